@@ -1,0 +1,113 @@
+//! Rust has no CO-RE, so userspace finds these numbers in the running kernel's BTF and writes them to
+//! the read-only global `LAYOUT`. The verifier then treats them as constants.
+
+/// Stands for a field that this kernel does not have.
+pub const ABSENT: u32 = u32::MAX;
+
+/// Where the number of a [`Field`] comes from.
+#[derive(Clone, Copy, Debug)]
+pub enum Source {
+    /// The offset of a dotted path within a struct, which the programs cannot do without.
+    Required(&'static str, &'static str),
+    /// The same, for a field that only adds detail.
+    Optional(&'static str, &'static str),
+    /// The size of a struct.
+    Size(&'static str),
+    /// The value of an enumerator.
+    Enumerator(&'static str, &'static str),
+    /// Not in BTF as such: the loader works it out.
+    Loader,
+}
+
+macro_rules! fields {
+    ($($name:ident = $source:expr,)*) => {
+        /// An index into `LAYOUT`.
+        #[derive(Clone, Copy, Debug)]
+        pub enum Field {
+            $(#[doc = concat!("`", stringify!($source), "`")] $name,)*
+        }
+
+        /// The source of each [`Field`], in order.
+        pub const SOURCES: &[Source] = {
+            use Source::*;
+            &[$($source,)*]
+        };
+    };
+}
+
+fields! {
+    SkbHead = Required("sk_buff", "head"),
+    SkbTail = Required("sk_buff", "tail"),
+    SkbNetworkHeader = Required("sk_buff", "network_header"),
+    SkbMacHeader = Required("sk_buff", "mac_header"),
+    SkbProtocol = Required("sk_buff", "protocol"),
+    SkbDevice = Required("sk_buff", "dev"),
+    SkbSocket = Required("sk_buff", "sk"),
+    SkbIngress = Required("sk_buff", "skb_iif"),
+    SkbMark = Required("sk_buff", "mark"),
+    SkbRoute = Required("sk_buff", "_skb_refdst"),
+    SkbConntrack = Optional("sk_buff", "_nfct"),
+    RouteDevice = Required("dst_entry", "dev"),
+    DeviceIndex = Required("net_device", "ifindex"),
+    DeviceName = Required("net_device", "name"),
+    DeviceNet = Required("net_device", "nd_net.net"),
+    NetInode = Required("net", "ns.inum"),
+    NetSalt = Optional("net", "hash_mix"),
+    SocketSock = Required("socket", "sk"),
+    SockNet = Required("sock_common", "skc_net.net"),
+    SockFamily = Required("sock_common", "skc_family"),
+    SockState = Required("sock_common", "skc_state"),
+    SockRemotePort = Required("sock_common", "skc_dport"),
+    SockRemote4 = Required("sock_common", "skc_daddr"),
+    SockRemote6 = Optional("sock_common", "skc_v6_daddr"),
+    SockLocal6 = Optional("sock_common", "skc_v6_rcv_saddr"),
+    SockLocal4 = Required("inet_sock", "inet_saddr"),
+    SockLocalPort = Required("inet_sock", "inet_sport"),
+    SockProtocol = Required("sock", "sk_protocol"),
+    SockError = Required("sock", "sk_err"),
+    SockShutdown = Required("sock", "sk_shutdown"),
+    SockCgroup = Optional("sock", "sk_cgrp_data"),
+    TcpWriteSeq = Required("tcp_sock", "write_seq"),
+    TcpUnacked = Required("tcp_sock", "snd_una"),
+    TcpSendNext = Required("tcp_sock", "snd_nxt"),
+    TcpReceiveNext = Required("tcp_sock", "rcv_nxt"),
+    TcpBytesSent = Required("tcp_sock", "bytes_sent"),
+    TcpBytesReceived = Required("tcp_sock", "bytes_received"),
+    TcpOutOfOrder = Required("tcp_sock", "out_of_order_queue.rb_node"),
+    TcpLastAck = Required("tcp_sock", "rcv_tstamp"),
+    TcpLastData = Required("inet_connection_sock", "icsk_ack.lrcvtime"),
+    EntryTuples = Optional("nf_conn", "tuplehash"),
+    EntryStatus = Optional("nf_conn", "status"),
+    TupleSize = Size("nf_conntrack_tuple_hash"),
+    TupleFamily = Optional("nf_conntrack_tuple_hash", "tuple.src.l3num"),
+    TupleSource = Optional("nf_conntrack_tuple_hash", "tuple.src.u3"),
+    TupleSourcePort = Optional("nf_conntrack_tuple_hash", "tuple.src.u"),
+    TupleDestination = Optional("nf_conntrack_tuple_hash", "tuple.dst.u3"),
+    TupleDestinationPort = Optional("nf_conntrack_tuple_hash", "tuple.dst.u"),
+    TaskLeader = Required("task_struct", "group_leader"),
+    TaskName = Required("task_struct", "comm"),
+    TaskNamespaces = Required("task_struct", "nsproxy"),
+    NamespacesNet = Required("nsproxy", "net_ns"),
+    TaskFiles = Required("task_struct", "files"),
+    FilesTable = Required("files_struct", "fdt"),
+    TableFiles = Required("fdtable", "fd"),
+    FileSocket = Required("file", "private_data"),
+    TaskCgroups = Optional("task_struct", "cgroups"),
+    CgroupsUnified = Optional("css_set", "dfl_cgrp"),
+    CgroupsControllers = Optional("css_set", "subsys"),
+    ControllerCgroup = Optional("cgroup_subsys_state", "cgroup"),
+    CgroupParent = Optional("cgroup", "self.parent"),
+    CgroupNode = Optional("cgroup", "kn"),
+    NodeName = Optional("kernfs_node", "name"),
+    MemoryController = Enumerator("cgroup_subsys_id", "memory_cgrp_id"),
+    PidsController = Enumerator("cgroup_subsys_id", "pids_cgrp_id"),
+    HasDropReason = Loader,
+    RegisterArg0 = Loader,
+    RegisterArg1 = Loader,
+    RegisterReturn = Loader,
+    RegisterSyscall = Loader,
+    ConnectSyscall = Loader,
+}
+
+/// The value of `LAYOUT`.
+pub type Layout = [u32; SOURCES.len()];

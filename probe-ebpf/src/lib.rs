@@ -1,0 +1,56 @@
+//! What the eBPF programs and userspace share: the records in the ring, the keys of the maps, and the
+//! list of kernel fields whose offsets userspace must supply.
+#![no_std]
+
+pub mod layout;
+pub mod records;
+
+use bytemuck::{Pod, Zeroable};
+
+/// IP protocol number of TCP.
+pub const TCP: u8 = 6;
+/// IP protocol number of UDP.
+pub const UDP: u8 = 17;
+
+/// The name of the threads that make the requests of `probe check`.
+pub const CHECK_THREAD: &str = "probe-check";
+
+/// A busy connection reports only so many packets in each window; see [`records::BUSY`].
+pub const BUSY_WINDOW_NS: u64 = 250_000_000;
+
+/// One end of a connection, and the key of the `TARGETS` map.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Endpoint {
+    /// In network order. An IPv4 address is mapped into `::ffff:0:0/96`.
+    pub address: [u32; 4],
+    /// In host order.
+    pub port: u16,
+    /// The IP protocol number.
+    pub protocol: u16,
+}
+
+/// Values of the `TARGETS` map: what the programs may learn from a packet's payload.
+pub mod payload {
+    /// Nothing.
+    pub const OPAQUE: u8 = 0;
+    /// The method and the status code.
+    pub const HTTP: u8 = 1;
+}
+
+/// The value of the `PORTS` map, which lets most packets go after two array reads.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct PortUse {
+    /// [`PortUse::TARGET`] and [`PortUse::TUNNEL`], set by userspace.
+    pub roles: u32,
+    /// Until when, in the kernel's coarse seconds, some client may be using this port.
+    pub client_until: u32,
+}
+
+impl PortUse {
+    /// Some target listens on this port.
+    pub const TARGET: u32 = 1;
+    /// VXLAN or Geneve is carried on this UDP port.
+    pub const TUNNEL: u32 = 2;
+}

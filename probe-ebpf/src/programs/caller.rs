@@ -1,0 +1,201 @@
+//! Reports who addresses a target.
+//!
+//! The destination is noted on entry to `connect`, before a socket load balancer can rewrite it.
+
+use aya_ebpf::{
+    helpers::{
+        bpf_get_current_pid_tgid,
+        generated::{bpf_get_current_task, bpf_probe_read_user},
+    },
+    macros::map,
+    maps::LruHashMap,
+};
+use bytemuck::Zeroable;
+use probe_ebpf::{
+    Endpoint, PortUse, UDP,
+    layout::{ABSENT, Field},
+    records::{Caller, Headers, kind},
+};
+
+use crate::{
+    filter,
+    kernel::{AF_INET, AF_INET6, Pointer, layout, mapped},
+    ring, socket,
+};
+
+/// How far below its pod's cgroup a process may be, as under systemd or Docker in a container.
+const MAX_CGROUP_DEPTH: usize = 8;
+
+const EISCONN: i32 = 106;
+const EALREADY: i32 = 114;
+const EINPROGRESS: i32 = 115;
+
+/// The start of a `sockaddr_in` or `sockaddr_in6`.
+type SocketAddress = [u32; 6];
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct Dial {
+    sock: u64,
+    target: Endpoint,
+    padding: u32,
+}
+
+/// The threads that are inside `connect` to a target and have sent nothing yet.
+#[map]
+static DIALLING: LruHashMap<u64, Dial> = LruHashMap::with_max_entries(1024, 0);
+
+#[inline(always)]
+pub fn entering_syscall(registers: Pointer) {
+    let mut address = SocketAddress::zeroed();
+    let (size, source) = (size_of_val(&address) as u32, registers.follow(Field::RegisterArg1).0);
+    // SAFETY: the helper survives any source address and writes `size` bytes, zeros on a fault.
+    unsafe { bpf_probe_read_user(address.as_mut_ptr().cast(), size, source as _) };
+    let files = current_task().follow(Field::TaskFiles).follow(Field::FilesTable).follow(Field::TableFiles);
+    let file = Pointer(files.plus(registers.get::<u32>(Field::RegisterArg0).wrapping_mul(8)).read());
+    dialling(file.follow(Field::FileSocket), &address);
+}
+
+#[inline(always)]
+pub fn dialling(socket: Pointer, address: &SocketAddress) {
+    let [family, port]: [u16; 2] = bytemuck::must_cast(address[0]);
+    let port = u16::from_be(port);
+    if !filter::port_has(port, PortUse::TARGET) {
+        return;
+    }
+    let address = match family {
+        AF_INET => mapped(address[1]),
+        AF_INET6 => [address[2], address[3], address[4], address[5]],
+        _ => return,
+    };
+    let sock = socket.follow(Field::SocketSock);
+    let target = Endpoint { address, port, protocol: sock.get(Field::SockProtocol) };
+    if filter::target(&target).is_some() {
+        // The map evicts rather than fills, so there is no failure to handle.
+        _ = DIALLING.insert(bpf_get_current_pid_tgid(), Dial { sock: sock.0, target, padding: 0 }, 0);
+    }
+}
+
+#[inline(always)]
+fn take_dial() -> Option<Dial> {
+    let thread = bpf_get_current_pid_tgid();
+    // SAFETY: only this thread writes its entry, and the memory stays valid while we run.
+    let dial = *unsafe { DIALLING.get(thread) }?;
+    _ = DIALLING.remove(thread);
+    Some(dial)
+}
+
+#[inline(always)]
+pub fn sending_syn(sock: Pointer) {
+    if let Some(dial) = take_dial() {
+        connected(sock, &dial.target, sock.get(Field::TcpWriteSeq), 0);
+    }
+}
+
+/// The socket has neither a port nor a sequence number yet. Userspace takes them from what follows.
+#[inline(always)]
+pub fn about_to_send_syn(sock: Pointer) {
+    let (mut local, mut remote) = (Endpoint::zeroed(), Endpoint::zeroed());
+    if let Some(dial) = take_dial().filter(|dial| dial.sock == sock.0) {
+        socket::read_ends(sock, &mut local, &mut remote);
+        filter::follow_server(&remote);
+        connected(sock, &dial.target, 0, 0);
+    } else if filter::port_has(u16::from_be(sock.get(Field::SockRemotePort)), PortUse::TARGET) {
+        socket::read_ends(sock, &mut local, &mut remote);
+        if filter::target(&remote).is_some() {
+            connected(sock, &remote, 0, 0);
+        }
+    }
+}
+
+#[inline(always)]
+pub fn returned(status: i32) {
+    let Some(dial) = take_dial() else { return };
+    let error = status.wrapping_neg();
+    let is_udp = dial.target.protocol == u16::from(UDP);
+    if (error == 0 && is_udp) || !matches!(error, 0 | EISCONN | EALREADY | EINPROGRESS) {
+        connected(Pointer(dial.sock), &dial.target, 0, error as u32);
+    }
+}
+
+#[inline(always)]
+fn connected(sock: Pointer, target: &Endpoint, first_seq: u32, error: u32) {
+    let (mut local, mut remote) = (Endpoint::zeroed(), Endpoint::zeroed());
+    socket::read_ends(sock, &mut local, &mut remote);
+    if error == 0 && local.port != 0 {
+        filter::remember(&local, first_seq);
+    }
+    ring::report(|caller: &mut Caller| {
+        let kind = if error == 0 { kind::CONNECT } else { kind::CONNECT_FAILED };
+        ring::stamp(&mut caller.head, kind, sock.follow(Field::SockNet));
+        caller.dialled = *target;
+        caller.local = local;
+        caller.remote = remote;
+        caller.first_seq = first_seq;
+        caller.error = u64::from(error);
+        describe_process(caller);
+    });
+}
+
+/// Names the sender of a datagram that had no `connect`, as musl's resolver sends them.
+#[inline(always)]
+pub fn sending_datagram(sock: Pointer, headers: &Headers) {
+    if sock.is_null() || sock.get::<u16>(Field::SockRemotePort) != 0 {
+        return;
+    }
+    // A datagram that waited for ARP leaves during some other task, which must not be named.
+    let (task, net) = (current_task(), sock.follow(Field::SockNet));
+    let cgroup = task.follow(Field::TaskCgroups).follow(Field::CgroupsUnified);
+    if task.follow(Field::TaskNamespaces).follow(Field::NamespacesNet).0 != net.0
+        || sock.follow(Field::SockCgroup).0 != cgroup.0
+        || filter::target(&headers.destination).is_none()
+    {
+        return;
+    }
+    ring::report(|caller: &mut Caller| {
+        ring::stamp(&mut caller.head, kind::CONNECT, net);
+        caller.dialled = headers.destination;
+        caller.local = headers.source;
+        caller.remote = headers.destination;
+        describe_process(caller);
+    });
+}
+
+#[inline(always)]
+fn current_task() -> Pointer {
+    // SAFETY: the helper takes no arguments.
+    Pointer(unsafe { bpf_get_current_task() })
+}
+
+#[inline(never)]
+fn describe_process(caller: &mut Caller) {
+    let task = current_task();
+    task.at(Field::TaskName).read_text(&mut caller.thread);
+    task.follow(Field::TaskLeader).at(Field::TaskName).read_text(&mut caller.process);
+    let cgroups = task.follow(Field::TaskCgroups);
+    let mut name = pod_cgroup_name(cgroups.follow(Field::CgroupsUnified));
+    for controller in [layout(Field::MemoryController), layout(Field::PidsController)] {
+        if name.is_null() && controller != ABSENT {
+            let state = Pointer(cgroups.at(Field::CgroupsControllers).plus(8 * controller).read());
+            name = pod_cgroup_name(state.follow(Field::ControllerCgroup));
+        }
+    }
+    name.read_text(&mut caller.cgroup);
+}
+
+/// The kubelet calls a pod's cgroup `podUID` or `kube...-podUID.slice`, depending on its driver.
+#[inline(never)]
+fn pod_cgroup_name(mut cgroup: Pointer) -> Pointer {
+    for _ in 0..MAX_CGROUP_DEPTH {
+        if cgroup.is_null() {
+            break;
+        }
+        let name = cgroup.follow(Field::CgroupNode).follow(Field::NodeName);
+        let start = u32::from_be(name.read());
+        if start == u32::from_be_bytes(*b"kube") || start >> 8 == u32::from_be_bytes(*b"\0pod") {
+            return name;
+        }
+        cgroup = cgroup.follow(Field::CgroupParent);
+    }
+    Pointer(0)
+}

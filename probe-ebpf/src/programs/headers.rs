@@ -1,0 +1,151 @@
+//! Parses IP, TCP and UDP, and one layer of tunnel or ICMP around them.
+
+use bytemuck::Pod;
+use probe_ebpf::{
+    PortUse, TCP, UDP,
+    records::{self, Headers, Packet, method},
+};
+
+use crate::{filter, kernel::mapped};
+
+const ICMP: u8 = 1;
+const IP_IN_IP: u8 = 4;
+const IPV6_IN_IP: u8 = 41;
+const ICMP6: u8 = 58;
+
+const HOP_BY_HOP: u8 = 0;
+const ROUTING: u8 = 43;
+const FRAGMENT: u8 = 44;
+const AUTHENTICATION: u8 = 51;
+const DESTINATION_OPTIONS: u8 = 60;
+const MAX_EXTENSION_HEADERS: usize = 6;
+
+const ETHERNET_HEADER: u32 = 14;
+
+/// The bytes of a packet, counted from its outermost IP header.
+pub trait Bytes {
+    fn read<T: Pod>(&self, offset: u32) -> Option<T>;
+}
+
+/// Fills `headers` from the IP header at `offset`. Later fragments have no ports, and give `None`.
+#[inline(always)]
+pub fn parse(bytes: &impl Bytes, offset: u32, headers: &mut Headers) -> Option<()> {
+    // One read covers all that is needed of most packets: plain IPv4 and both ports.
+    let words: [u32; 7] = bytes.read(offset)?;
+    let first = u32::from_be(words[0]);
+    let (protocol, network_length) = match first >> 28 {
+        4 => {
+            if u32::from_be(words[1]) & 0x1fff != 0 {
+                return None;
+            }
+            let third = u32::from_be(words[2]);
+            headers.length = first & 0xffff;
+            headers.ttl = (third >> 24) as u16;
+            headers.source.address = mapped(words[3]);
+            headers.destination.address = mapped(words[4]);
+            ((third >> 16) as u8, (first >> 24 & 0xf) * 4)
+        }
+        6 => {
+            let second = u32::from_be(words[1]);
+            headers.length = 40 + (second >> 16);
+            headers.ttl = (second & 0xff) as u16;
+            headers.source.address = [words[2], words[3], words[4], words[5]];
+            headers.destination.address = bytes.read(offset + 24)?;
+            skip_extensions(bytes, offset, (second >> 8) as u8)?
+        }
+        _ => return None,
+    };
+    let ports = if network_length == 20 { words[5] } else { bytes.read(offset + network_length)? };
+    let ports = u32::from_be(ports);
+    headers.offset = offset;
+    headers.control = 0;
+    headers.header_length = network_length;
+    headers.source.protocol = u16::from(protocol);
+    headers.destination.protocol = u16::from(protocol);
+    headers.source.port = (ports >> 16) as u16;
+    headers.destination.port = ports as u16;
+    Some(())
+}
+
+#[inline(always)]
+fn skip_extensions(bytes: &impl Bytes, offset: u32, mut next: u8) -> Option<(u8, u32)> {
+    let mut length = 40;
+    for _ in 0..MAX_EXTENSION_HEADERS {
+        if !matches!(next, HOP_BY_HOP | ROUTING | FRAGMENT | AUTHENTICATION | DESTINATION_OPTIONS) {
+            break;
+        }
+        let word = u32::from_be(bytes.read(offset + length)?);
+        let units = word >> 16 & 0xff;
+        length += match next {
+            FRAGMENT if word & 0xfff8 != 0 => return None,
+            FRAGMENT => 8,
+            AUTHENTICATION => (units + 2) * 4,
+            _ => (units + 1) * 8,
+        };
+        next = (word >> 24) as u8;
+    }
+    Some((next, length))
+}
+
+/// If `outer` carries another IP packet: where that starts, and the flag that says how.
+#[inline(always)]
+pub fn inner_packet(bytes: &impl Bytes, outer: &mut Headers) -> Option<(u32, u32)> {
+    let transport = outer.header_length;
+    // In ICMP, the type and the code stand where TCP has its source port.
+    let icmp_type = outer.source.port >> 8;
+    match outer.source.protocol as u8 {
+        UDP if filter::port_has(outer.destination.port, PortUse::TUNNEL) => {
+            // Geneve has its options' length here. VXLAN has flags, and 0 where Geneve has a protocol.
+            let word = u32::from_be(bytes.read(transport + 8)?);
+            let options = if word & 0xffff == 0x6558 { (word >> 24 & 0x3f) * 4 } else { 0 };
+            Some((transport + 16 + options + ETHERNET_HEADER, records::TUNNELLED))
+        }
+        IP_IN_IP | IPV6_IN_IP => Some((transport, records::TUNNELLED)),
+        ICMP if icmp_type == 3 || icmp_type == 11 => Some((transport + 8, records::QUOTED)),
+        ICMP6 if (1..=3).contains(&icmp_type) => Some((transport + 8, records::QUOTED)),
+        _ => None,
+    }
+    .inspect(|_| outer.control = outer.source.port)
+}
+
+/// Adds the rest of the transport header. An ICMP error may quote only its first eight bytes.
+#[inline(always)]
+pub fn parse_transport(bytes: &impl Bytes, headers: &mut Headers) {
+    let start = headers.offset + headers.header_length;
+    if headers.source.protocol != u16::from(TCP) {
+        headers.header_length += 8;
+        return;
+    }
+    headers.seq = u32::from_be(bytes.read(start + 4).unwrap_or(0));
+    if let Some([ack, control]) = bytes.read::<[u32; 2]>(start + 8) {
+        headers.ack = u32::from_be(ack);
+        headers.control = (u32::from_be(control) >> 16 & 0xff) as u16;
+        headers.header_length += (u32::from_be(control) >> 28) * 4;
+    }
+}
+
+#[inline(always)]
+pub fn summarise_dns(bytes: &impl Bytes, packet: &mut Packet) {
+    if packet.headers.source.protocol == u16::from(UDP)
+        && let Some(word) = bytes.read::<u32>(packet.headers.offset + packet.headers.header_length)
+    {
+        packet.dns_id = (u32::from_be(word) >> 16) as u16;
+        packet.code = (u32::from_be(word) & 0xf) as u16;
+        packet.flags |= records::DNS;
+    }
+}
+
+/// Reduces the start of an HTTP message to its method or its status code.
+#[inline(always)]
+pub fn summarise_http(bytes: &impl Bytes, packet: &mut Packet) {
+    let Some(start) = bytes.read::<[u32; 3]>(packet.headers.offset + packet.headers.header_length) else {
+        return;
+    };
+    let [_, hundreds, tens, ones] = start[2].to_ne_bytes().map(|digit| u16::from(digit & 0xf));
+    packet.code = match &start[0].to_ne_bytes() {
+        b"HTTP" => hundreds * 100 + tens * 10 + ones,
+        b"GET " => method::GET,
+        b"PUT " => method::PUT,
+        _ => 0,
+    };
+}

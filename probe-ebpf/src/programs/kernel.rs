@@ -1,0 +1,115 @@
+//! Reads of kernel memory at the offsets that the loader found.
+
+use core::{mem::MaybeUninit, ptr};
+
+use aya_ebpf::helpers::generated::{bpf_ktime_get_ns, bpf_probe_read_kernel, bpf_probe_read_kernel_str};
+use bytemuck::{Pod, Zeroable};
+use probe_ebpf::layout::{ABSENT, Field, Layout, SOURCES};
+
+pub const AF_INET: u16 = 2;
+pub const AF_INET6: u16 = 10;
+
+#[unsafe(no_mangle)]
+static LAYOUT: Layout = [ABSENT; SOURCES.len()];
+
+#[inline(always)]
+pub fn layout(field: Field) -> u32 {
+    // SAFETY: a reference is valid to read. Volatile, since the loader replaces the initial value.
+    unsafe { ptr::read_volatile(&LAYOUT[field as usize]) }
+}
+
+#[inline(always)]
+pub fn now() -> u64 {
+    // SAFETY: the helper takes no arguments.
+    unsafe { bpf_ktime_get_ns() }
+}
+
+#[inline(always)]
+pub fn mapped(ipv4: u32) -> [u32; 4] {
+    [0, 0, 0xffff_u32.to_be(), ipv4]
+}
+
+/// Fills `place` with zeros. A plain assignment would become a byte-wise `memset`.
+#[inline(always)]
+pub fn zero<T: Zeroable>(place: &mut MaybeUninit<T>) -> &mut T {
+    const { assert!(align_of::<T>() == 8) };
+    for word in 0..size_of::<T>() / 8 {
+        // SAFETY: within `place`, and aligned as asserted.
+        unsafe { ptr::write_volatile(place.as_mut_ptr().cast::<u64>().add(word), 0) };
+    }
+    // SAFETY: all of it was just zeroed, which `Zeroable` allows.
+    unsafe { place.assume_init_mut() }
+}
+
+/// A kernel address, possibly null or stale. What cannot be read comes back as zeros.
+#[derive(Clone, Copy, Zeroable)]
+pub struct Pointer(pub u64);
+
+impl Pointer {
+    /// Turns a pointer whose type the verifier tracks into a plain number, on which it allows any
+    /// arithmetic.
+    #[inline(always)]
+    pub fn opaque(tracked: u64) -> Self {
+        Self(Self(ptr::from_ref(&tracked) as u64).read())
+    }
+
+    #[inline(always)]
+    pub fn is_null(self) -> bool {
+        self.0 == 0
+    }
+
+    #[inline(always)]
+    pub fn plus(self, bytes: u32) -> Self {
+        Self(self.0.wrapping_add(u64::from(bytes)))
+    }
+
+    #[inline(always)]
+    pub fn at(self, field: Field) -> Self {
+        if layout(field) == ABSENT { Self(0) } else { self.plus(layout(field)) }
+    }
+
+    #[inline(always)]
+    pub fn read<T: Pod>(self) -> T {
+        let mut value = MaybeUninit::<T>::uninit();
+        // SAFETY: the helper survives any source address and fills all of `value`, with zeros on a
+        // fault. Any bytes make a valid `Pod`.
+        unsafe {
+            bpf_probe_read_kernel(value.as_mut_ptr().cast(), size_of::<T>() as u32, self.0 as _);
+            value.assume_init()
+        }
+    }
+
+    #[inline(always)]
+    pub fn read_into<T: Pod>(self, value: &mut T) {
+        // SAFETY: as in `read`.
+        unsafe { bpf_probe_read_kernel(ptr::from_mut(value).cast(), size_of::<T>() as u32, self.0 as _) };
+    }
+
+    #[inline(always)]
+    pub fn read_text<const N: usize>(self, text: &mut [u8; N]) {
+        // SAFETY: the helper survives any source address and writes at most `N` bytes.
+        unsafe { bpf_probe_read_kernel_str(text.as_mut_ptr().cast(), N as u32, self.0 as _) };
+    }
+
+    #[inline(always)]
+    pub fn get<T: Pod>(self, field: Field) -> T {
+        self.at(field).read()
+    }
+
+    #[inline(always)]
+    pub fn follow(self, field: Field) -> Self {
+        Self(self.get(field))
+    }
+}
+
+/// A tracepoint's argument. The verifier knows its type, so its fields can be loaded without a helper call.
+#[derive(Clone, Copy)]
+pub struct Typed(pub *const u8);
+
+impl Typed {
+    #[inline(always)]
+    pub fn load<T: Pod>(self, field: Field) -> T {
+        // SAFETY: the verifier checks the offset and the size against the kernel's own type.
+        unsafe { ptr::read_volatile(self.0.add(layout(field) as usize).cast()) }
+    }
+}

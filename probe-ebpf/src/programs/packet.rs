@@ -1,0 +1,203 @@
+//! Reports the packets that tracepoints show.
+
+use core::mem::MaybeUninit;
+
+use aya_ebpf::{EbpfContext, helpers::generated::bpf_get_stack, programs::BtfTracePointContext};
+use aya_log_ebpf::debug;
+use bytemuck::{Pod, Zeroable};
+use probe_ebpf::{
+    Endpoint, PortUse, TCP, UDP,
+    layout::{ABSENT, Field},
+    records::{self, Dropped, Entry, Headers, Packet, kind},
+};
+
+use crate::{
+    caller,
+    filter::{self, Match},
+    headers::{self, Bytes},
+    kernel::{AF_INET, Pointer, Typed, layout, mapped, zero},
+    ring, socket,
+};
+
+const ETH_P_IP: u16 = 0x0800;
+const ETH_P_IPV6: u16 = 0x86dd;
+
+/// `skb->_nfct` is a pointer with an `enum ip_conntrack_info` in its low bits.
+const INFO_MASK: u64 = 7;
+const IP_CT_IS_REPLY: u64 = 3;
+const IP_CT_UNTRACKED: u64 = 7;
+
+/// The linear part of a packet. Tracing programs cannot reach page fragments; the uplink filter can.
+#[derive(Zeroable)]
+struct Linear {
+    start: Pointer,
+    length: u32,
+}
+
+impl Bytes for Linear {
+    #[inline(always)]
+    fn read<T: Pod>(&self, offset: u32) -> Option<T> {
+        (offset + size_of::<T>() as u32 <= self.length).then(|| self.start.plus(offset).read())
+    }
+}
+
+/// A packet that concerns a target.
+#[derive(Zeroable)]
+struct Sighting {
+    bytes: Linear,
+    headers: Headers,
+    outer: Headers,
+    conntrack: u64,
+    flags: u32,
+}
+
+#[inline(always)]
+pub fn crossed(context: &BtfTracePointContext, kind: u32) {
+    let skb = Typed(context.arg(0));
+    let mut room = MaybeUninit::uninit();
+    let sighting = zero(&mut room);
+    if recognise(context, skb, sighting, true).is_some() {
+        let skb = Pointer::opaque(skb.0 as u64);
+        if kind == kind::TRANSMIT {
+            name_sender(skb, sighting);
+        }
+        ring::report(|packet: &mut Packet| describe(skb, sighting, kind, packet));
+    }
+}
+
+#[inline(always)]
+pub fn dropped(context: &BtfTracePointContext, location: u64, reason: u32) {
+    let skb = Typed(context.arg(0));
+    let mut room = MaybeUninit::uninit();
+    let sighting = zero(&mut room);
+    if recognise(context, skb, sighting, false).is_none() {
+        return;
+    }
+    let skb = Pointer::opaque(skb.0 as u64);
+    name_sender(skb, sighting);
+    ring::report(|record: &mut Dropped| {
+        describe(skb, sighting, kind::DROP, &mut record.packet);
+        record.location = location;
+        record.reason = u64::from(reason);
+        let mac_header: u16 = skb.get(Field::SkbMacHeader);
+        if mac_header != u16::MAX {
+            skb.follow(Field::SkbHead).plus(u32::from(mac_header)).read_into(&mut record.frame_destination);
+        }
+        let size = size_of_val(&record.stack) as u32;
+        // SAFETY: the helper writes at most `size` bytes, and zeros where it has no frames.
+        unsafe { bpf_get_stack(context.as_ptr(), record.stack.as_mut_ptr().cast(), size, 0) };
+    });
+}
+
+/// Runs for every packet on the machine, so it gives up as early as it can.
+#[inline(always)]
+fn recognise(context: &BtfTracePointContext, skb: Typed, seen: &mut Sighting, rationed: bool) -> Option<()> {
+    if !matches!(u16::from_be(skb.load(Field::SkbProtocol)), ETH_P_IP | ETH_P_IPV6) {
+        return None;
+    }
+    let network_header = u32::from(skb.load::<u16>(Field::SkbNetworkHeader));
+    seen.bytes.start = Pointer(skb.load(Field::SkbHead)).plus(network_header);
+    seen.bytes.length = skb.load::<u32>(Field::SkbTail).saturating_sub(network_header);
+    if layout(Field::SkbConntrack) != ABSENT {
+        seen.conntrack = skb.load(Field::SkbConntrack);
+    }
+    headers::parse(&seen.bytes, 0, &mut seen.headers)?;
+    if let Some((offset, wrapping)) = headers::inner_packet(&seen.bytes, &mut seen.headers) {
+        seen.outer = seen.headers;
+        seen.flags = wrapping;
+        headers::parse(&seen.bytes, offset, &mut seen.headers)?;
+    }
+    if !matches!(seen.headers.source.protocol as u8, TCP | UDP) {
+        return None;
+    }
+    let translated = if seen.flags == 0 { by_conntrack(seen.conntrack, &seen.headers) } else { None };
+    let found = match translated {
+        Some(found) => found,
+        None => filter::by_address(&seen.headers)?,
+    };
+    headers::parse_transport(&seen.bytes, &mut seen.headers);
+    if seen.flags == 0 && seen.headers.header_length > seen.bytes.length {
+        debug!(context, "a transport header lies outside the linear data");
+        return None;
+    }
+    seen.flags |= filter::admit(&seen.headers, found, rationed)?;
+    Some(())
+}
+
+/// Recognises a packet whose connection was first addressed to a target.
+#[inline(always)]
+fn by_conntrack(conntrack: u64, headers: &Headers) -> Option<Match> {
+    if conntrack & !INFO_MASK == 0 {
+        return None;
+    }
+    let original = Pointer(conntrack & !INFO_MASK).at(Field::EntryTuples);
+    if !filter::port_has(u16::from_be(original.get(Field::TupleDestinationPort)), PortUse::TARGET) {
+        return None;
+    }
+    let mut dialled = headers.source;
+    tuple_end(original, Field::TupleDestination, Field::TupleDestinationPort, &mut dialled);
+    filter::target(&dialled)?;
+    Some(Match { reply: conntrack & INFO_MASK >= IP_CT_IS_REPLY, by_target: true })
+}
+
+#[inline(always)]
+fn tuple_end(tuple: Pointer, address: Field, port: Field, end: &mut Endpoint) {
+    tuple.at(address).read_into(&mut end.address);
+    if tuple.get::<u16>(Field::TupleFamily) == AF_INET {
+        end.address = mapped(end.address[0]);
+    }
+    end.port = u16::from_be(tuple.get(port));
+}
+
+#[inline(never)]
+fn describe_entry(conntrack: u64, entry: &mut Entry) {
+    let pointer = Pointer(conntrack & !INFO_MASK);
+    let original = pointer.at(Field::EntryTuples);
+    let reply = original.plus(layout(Field::TupleSize));
+    let [client, dialled, server, translated] = &mut entry.ends;
+    tuple_end(original, Field::TupleSource, Field::TupleSourcePort, client);
+    tuple_end(original, Field::TupleDestination, Field::TupleDestinationPort, dialled);
+    tuple_end(reply, Field::TupleSource, Field::TupleSourcePort, server);
+    tuple_end(reply, Field::TupleDestination, Field::TupleDestinationPort, translated);
+    entry.status = pointer.get::<u64>(Field::EntryStatus) as u32;
+    entry.info = (conntrack & INFO_MASK) as u32;
+}
+
+#[inline(always)]
+fn name_sender(skb: Pointer, seen: &Sighting) {
+    if seen.flags == 0 && seen.headers.source.protocol == u16::from(UDP) {
+        caller::sending_datagram(skb.follow(Field::SkbSocket), &seen.headers);
+    }
+}
+
+#[inline(always)]
+fn describe(skb: Pointer, seen: &Sighting, kind: u32, packet: &mut Packet) {
+    packet.headers = seen.headers;
+    packet.outer = seen.outer;
+    packet.flags = seen.flags;
+    packet.ingress = skb.get(Field::SkbIngress);
+    packet.mark = skb.get(Field::SkbMark);
+    // The lowest bit says whether the packet holds a reference on its route.
+    let route = Pointer(skb.get::<u64>(Field::SkbRoute) & !1);
+    packet.routed_to = route.follow(Field::RouteDevice).get(Field::DeviceIndex);
+    let device = skb.follow(Field::SkbDevice);
+    packet.device = device.get(Field::DeviceIndex);
+    device.at(Field::DeviceName).read_text(&mut packet.device_name);
+
+    // In the output hook a packet has a socket and no device yet.
+    let sock = skb.follow(Field::SkbSocket);
+    let own_net = sock.follow(Field::SockNet);
+    let net = if device.is_null() { own_net } else { device.follow(Field::DeviceNet) };
+    ring::stamp(&mut packet.head, kind, net);
+    if net.0 == own_net.0 && seen.flags & (records::REPLY | records::QUOTED) == 0 {
+        socket::describe_sender(sock, packet);
+    }
+
+    if seen.conntrack == IP_CT_UNTRACKED {
+        packet.flags |= records::UNTRACKED;
+    } else if seen.conntrack != 0 {
+        packet.flags |= records::TRACKED;
+        describe_entry(seen.conntrack, &mut packet.entry);
+    }
+    headers::summarise_dns(&seen.bytes, packet);
+}
