@@ -1,0 +1,270 @@
+//! A cause is how a request died, on any distro.
+
+super::catalog! { Cause:
+    ImdsHopLimit "imds-hop-limit" {
+        "The IMDSv2 token reply runs out of TTL before it reaches the client.",
+        "EC2 sends the token reply, and only that, with the instance's hop limit as its TTL. Each \
+         routed namespace between the uplink and the client takes one off. The handshake arrives, so a \
+         connect-only test passes. Where tokens are optional, SDKs wait and then fall back to IMDSv1: \
+         slow rather than broken. probe sees the reply expire, and counts the hops on packets that \
+         got through.",
+        "Limit 1 is often deliberate: raising it exposes the node's role to every pod. Either give the \
+         pod its own role with IRSA or EKS Pod Identity (they replace only credentials: pass the region \
+         and the VPC as flags), or raise the limit. New nodes take it from \
+         instanceMetadata.httpPutResponseHopLimit (kops), metadataOptions.httpPutResponseHopLimit \
+         (Karpenter), disablePodIMDS: false (eksctl, which gives 2) or \
+         MetadataOptions.HttpPutResponseHopLimit (launch template)."
+    }
+    ImdsTokenRequired "imds-token-required" {
+        "The client speaks only IMDSv1, and the instance requires tokens.",
+        "IMDS answered 401, no token reply had been lost before, and the client did not go on to \
+         fetch a token.",
+        "Upgrade the client's AWS SDK, or make the script fetch a token with PUT /latest/api/token \
+         first. Making tokens optional works too, but gives up IMDSv2's protection against request \
+         forgery."
+    }
+    ImdsRefused "imds-refused" {
+        "IMDS answers, but refuses the request.",
+        "403 means that the endpoint is turned off, 400 that the request is malformed, and 429 or 503 \
+         that IMDS is throttling. A 404 is an ordinary answer. Only replies that arrive at an uplink \
+         count, so a local proxy's errors are never blamed on IMDS.",
+        "For 403, turn the instance's metadata endpoint on. For 429 or 503, make the client cache its \
+         token and credentials, and back off. For 400, mend the client's token request."
+    }
+    ImdsRedirectDead "imds-redirect-dead" {
+        "A NAT rule sends IMDS traffic to a local agent that is not running.",
+        "Agents such as kube2iam and kiam redirect IMDS to their own port, and the rule stays when \
+         the agent goes. probe sees the translated SYN find no socket.",
+        "Start the agent again or, if it was removed on purpose, delete its rule."
+    }
+    VethMacStale "veth-mac-stale" {
+        "The pod sends to a MAC address that its veth no longer has, so the node discards every packet.",
+        "Some CNIs pin the MAC of the veth's host end in the pod, as a permanent neighbour entry. If \
+         that MAC changes afterwards, the node takes the pod's frames for another host's. tcpdump \
+         shows the SYN; conntrack and iptables never see it.",
+        "Correct the pod's neighbour entry, and stop whatever changes the MACs of new veths."
+    }
+    VethDown "veth-down" {
+        "The host end of the pod's veth is down.",
+        "The pod's interface has no carrier, so its packets die before they leave it. A device that \
+         goes down also loses its routes.",
+        "Bring the veth up again or recreate the pod, and stop whatever takes it down."
+    }
+    ForwardingDisabled "forwarding-disabled" {
+        "IP forwarding is off, so the packet is not passed on.",
+        "For IPv4, the setting of the interface that the packet came in by decides, so requests may \
+         pass while replies die. For IPv6, net.ipv6.conf.all.forwarding decides.",
+        "Turn forwarding on, and keep it on with a file in /etc/sysctl.d that sorts last."
+    }
+    RpFilter "rp-filter" {
+        "The reverse-path filter drops the packet: the route back to its sender uses another interface.",
+        "Strict filtering breaks asymmetric routing, which is usual with several ENIs. The value in \
+         force is the larger of `all` and the interface's own. IPv6 has no such setting.",
+        "Make the filter loose on that interface, and keep it so in /etc/sysctl.d; or restore the \
+         route or `ip rule` that made the paths symmetric."
+    }
+    NoRoute "no-route" {
+        "There is no usable route to the packet's destination.",
+        "The route is missing, or it is a blackhole, unreachable or prohibit route. In the client's \
+         own namespace this shows only as a failed `connect`.",
+        "Delete the route that discards it, or restore the missing one. If a pod lost its routes, \
+         recreate it."
+    }
+    Misrouted "misrouted" {
+        "A packet takes the wrong interface.",
+        "Policy routing sends each pod's traffic through the ENI that owns its address. When a rule \
+         is lost or shadowed, requests leave by another ENI and the VPC discards them, or replies go \
+         back out instead of to the pod.",
+        "Restore the `ip rule` or route, and stop whatever removes or shadows it."
+    }
+    NeighbourUnresolved "neighbour-unresolved" {
+        "The next hop's MAC address cannot be resolved.",
+        "ARP or NDP got no answer, or the neighbour table is full. The kernel takes 3 s to give up, so \
+         probe also accepts an entry that is still incomplete at the time-out.",
+        "If the table is full, raise gc_thresh3. Otherwise nothing on that link has the address: bring \
+         the host back, or correct the endpoint or the route."
+    }
+    MtuBlackhole "mtu-blackhole" {
+        "The handshake passes, but full-size packets never arrive.",
+        "Some link has a smaller MTU than both ends assume, and the ICMP error that would tell them \
+         is lost or never sent. TLS then hangs at the certificate. probe sees a hole of whole segments \
+         that is never filled, or the oversized packet's drop.",
+        "Set the CNI's MTU to the path's, or let ICMP \"fragmentation needed\" and \"packet too big\" \
+         through. Until then, clamp the segment size."
+    }
+    ServiceNotTranslated "service-not-translated" {
+        "The ClusterIP leaves the node untranslated, and nothing outside knows that address.",
+        "kube-proxy or its replacement must turn a ClusterIP into an endpoint's address. probe saw the \
+         ClusterIP itself on an uplink, and no answer.",
+        "Get kube-proxy or its replacement running on this node; its log says why it writes no rules. \
+         It must reach the API server by its real address, not by the ClusterIP."
+    }
+    ServiceNoEndpoints "service-no-endpoints" {
+        "The Service has no ready endpoints, so the node rejects the connection.",
+        "kube-proxy writes a reject rule or leaves the IPVS service empty; a socket load balancer \
+         fails the `connect` itself.",
+        "Find out why the Service's pods, or the API servers, are not ready. If they are, kube-proxy \
+         has lost its watch: restart it."
+    }
+    EndpointDead "endpoint-dead" {
+        "One endpoint of the Service is silent, while another answers.",
+        "Connections are spread over the endpoints, so only some of them time out.",
+        "Mend that endpoint or the path to it, or remove it from the Service's EndpointSlice."
+    }
+    SnatMissing "snat-missing" {
+        "The request leaves with the pod's own address, to which the network has no route back.",
+        "Inferred: it left untranslated, its source is in no uplink's subnet, and nothing has ever \
+         answered a pod's own address. Never claimed for a tunnel.",
+        "Turn on the CNI's masquerading (ipMasq, ip-masq-agent), or route the pod range in the VPC."
+    }
+    ReplyNotTranslated "reply-not-translated" {
+        "The reply skips reverse NAT, so the client gets it from an address that it never asked.",
+        "When the client and the endpoint share a bridge, the reply is switched and not routed. Only \
+         br_netfilter shows it to conntrack.",
+        "Load br_netfilter and turn its sysctl on, and keep both in /etc/modules-load.d and \
+         /etc/sysctl.d."
+    }
+    ConntrackFull "conntrack-full" {
+        "The conntrack table is full, so new connections are dropped.",
+        "The drop looks like a firewall's. probe tells them apart: the packet has no entry, and the \
+         table is at its limit or conntrack's own drop counter rose.",
+        "Raise the limit (kube-proxy sets it from conntrack.maxPerCore), and find what opens so many \
+         connections."
+    }
+    ConntrackInsertFailed "conntrack-insert-failed" {
+        "Conntrack cannot insert the connection, since another one has the same tuple.",
+        "Two connections were given the same source port by SNAT, in a race or because the range is \
+         used up; or two DNS queries raced from one socket. The packet dies after every rule has \
+         accepted it.",
+        "Give SNAT the whole port range and --random-fully. For DNS, use NodeLocal DNSCache or the \
+         resolver option single-request-reopen."
+    }
+    ConntrackInvalid "conntrack-invalid" {
+        "Conntrack calls the packet INVALID, and so it is dropped or reset.",
+        "Conntrack saw only one direction (a NOTRACK rule, an asymmetric route), lost the entry, or \
+         found the segment outside the window. Untracked packets are not INVALID.",
+        "Let conntrack see both directions or neither. For segments outside the window, set \
+         net.netfilter.nf_conntrack_tcp_be_liberal=1."
+    }
+    ConntrackStale "conntrack-stale" {
+        "An old conntrack entry pins this flow to a destination that today's rules no longer give.",
+        "NAT rules are consulted only for a flow's first packet. A client that keeps sending from one \
+         port keeps the old entry alive, while a fresh socket works.",
+        "Delete the entry, or restart the client."
+    }
+    FirewallDrop "firewall-drop" {
+        "A firewall rule or policy drops the packet.",
+        "The kernel shows the drop and its hook. probe then reads that hook's chains from both \
+         netfilter backends and walks them with the packet. Where a match cannot be decided (rate \
+         limits, ipsets) and more than one rule remains, they are listed as candidates.",
+        "Allow the traffic in whatever manages that chain. An inserted rule lasts only until that \
+         manager rewrites the chain."
+    }
+    TcDrop "tc-drop" {
+        "A tc program on the interface drops the packet.",
+        "Cilium, Calico's eBPF mode and the AWS network policy agent enforce NetworkPolicy there.",
+        "Allow the traffic in the pod's NetworkPolicy. If the program's owner is gone, remove the \
+         filter."
+    }
+    NoReply "no-reply" {
+        "The request leaves the node in good order, and nothing comes back.",
+        "Inferred from seeing it leave, with no events lost. A security group, a network ACL, a VPC \
+         route and a dead peer all look the same from here.",
+        "The node cannot tell which it is: check the security groups, network ACLs and routes between \
+         these addresses, and that the peer is up. VPC flow logs show rejects."
+    }
+    AllowanceExceeded "allowance-exceeded" {
+        "The instance is over an EC2 network allowance, so the hypervisor drops its packets.",
+        "Nothing came back, and meanwhile one of ENA's allowance counters rose. IMDS, the VPC resolver \
+         and NTP share 1,024 packets a second.",
+        "For the link-local allowance, cache DNS on the node and find what polls IMDS. For the \
+         conntrack allowance, use fewer connections or a larger instance."
+    }
+    ConnectionRefused "connection-refused" {
+        "The packet arrives, and the other end refuses it.",
+        "The endpoint answered with a reset or an ICMP error, or nothing listens at a node-local \
+         address.",
+        "Start the server at that address, or correct the Service's endpoints."
+    }
+    ConnectionStalled "connection-stalled" {
+        "An established connection has gone dead: what the client sends is not acknowledged.",
+        "The server was replaced without a reset, or a load balancer or NAT gateway forgot an idle \
+         flow. The client may wait for 15 minutes.",
+        "Restart the client for now. Keep its keepalive interval below the path's idle time-out, and \
+         turn on HTTP/2 health checks."
+    }
+    SidecarBlocked "sidecar-blocked" {
+        "A rule inside the pod redirects the connection to a mesh proxy that is not up, or refuses it.",
+        "Init containers and early starters meet the redirect before the proxy listens. Where the \
+         proxy does connect onward, only that leg is judged.",
+        "Start the proxy first (a native sidecar, or holdApplicationUntilProxyStarts), or exempt the \
+         address (traffic.sidecar.istio.io/excludeOutboundIPRanges, \
+         config.linkerd.io/skip-outbound-ports)."
+    }
+    DnsServerError "dns-server-error" {
+        "The resolver is reachable, but answers with an error.",
+        "It answered SERVFAIL or REFUSED. NXDOMAIN is an ordinary answer.",
+        "Read the resolver's log: usually it cannot reach its upstream servers or the API server."
+    }
+    ServerSilent "server-silent" {
+        "The server acknowledges the request, and never sends a byte.",
+        "The network works in both directions. An API server gets 10 s unless the client gives up \
+         first, and an idle watch does not count.",
+        "Look at the server, and at any proxy or load balancer in front of it: it hangs or has no \
+         healthy backend."
+    }
+    UnexplainedDrop "unexplained-drop" {
+        "The kernel drops the packet, for a reason that probe has no rule for.",
+        "The reason, the location and the path are given as the kernel reported them.",
+        "Look up the reason and the function in the kernel's source, and please report the case with \
+         this output."
+    }
+}
+
+impl Cause {
+    pub fn is_often_deliberate(self) -> bool {
+        matches!(self, Self::ImdsHopLimit | Self::ImdsRefused | Self::FirewallDrop | Self::TcDrop)
+    }
+}
+
+/// What people find in their logs, and the likeliest causes of each.
+pub const ERROR_STRINGS: &[(&str, &[Cause])] = {
+    use Cause::*;
+    &[
+        (
+            "dial tcp ...:443: i/o timeout",
+            &[
+                VethMacStale,
+                ServiceNotTranslated,
+                FirewallDrop,
+                ForwardingDisabled,
+                SnatMissing,
+                NoReply,
+                EndpointDead,
+            ],
+        ),
+        (
+            "ec2imds ... context deadline exceeded",
+            &[ImdsHopLimit, VethMacStale, FirewallDrop, AllowanceExceeded],
+        ),
+        ("EC2MetadataError ... status code: 401", &[ImdsHopLimit, ImdsTokenRequired]),
+        ("EC2MetadataError ... status code: 403", &[ImdsRefused]),
+        ("TLS handshake timeout", &[MtuBlackhole, ServerSilent]),
+        (
+            "connect: connection refused",
+            &[ServiceNoEndpoints, ConnectionRefused, SidecarBlocked, ImdsRedirectDead],
+        ),
+        ("connect: no route to host", &[NeighbourUnresolved, FirewallDrop, VethDown]),
+        ("connect: network is unreachable", &[NoRoute]),
+        ("connect: operation not permitted", &[ServiceNoEndpoints]),
+        ("connection reset by peer", &[ConntrackInvalid, SidecarBlocked, ConnectionRefused]),
+        ("http2: client connection lost", &[ConnectionStalled]),
+        (
+            "read udp ...:53: i/o timeout",
+            &[ConntrackStale, ReplyNotTranslated, ConntrackInsertFailed, NoReply],
+        ),
+        ("reply from unexpected source", &[ReplyNotTranslated]),
+        ("server misbehaving", &[DnsServerError]),
+        ("nf_conntrack: table full, dropping packet", &[ConntrackFull]),
+    ]
+};

@@ -1,0 +1,108 @@
+//! Who asks what.
+
+use std::{
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+};
+
+use anyhow::{Result, ensure};
+
+use super::proxy;
+use crate::{
+    model::{
+        event::Namespace,
+        finding::{Client, pod_matches},
+        node::Place,
+        target::{Target, TargetKind},
+    },
+    node::{discovery, host::HostRoot, pods, topology::Topology},
+};
+
+/// A network namespace to ask from.
+pub struct Asker {
+    pub place: Place,
+    processes: Vec<u32>,
+    resolver: Option<SocketAddr>,
+}
+
+impl Asker {
+    pub fn address_for(&self, target: SocketAddr) -> Option<IpAddr> {
+        self.place.addresses.iter().copied().find(|own| own.is_ipv4() == target.is_ipv4())
+    }
+
+    pub fn client(&self, ip: IpAddr) -> Client {
+        Client {
+            ip,
+            pod: self.place.pod.clone(),
+            process: None,
+            namespace: self.place.namespace,
+            host_network: self.place.is_node(),
+        }
+    }
+
+    pub fn asks(&self, target: &Target) -> bool {
+        let own_resolver =
+            self.resolver.map_or(target.source != Plan::RESOLVER_SOURCE, |own| own == target.address);
+        self.address_for(target.address).is_some() && (target.kind != TargetKind::Dns || own_resolver)
+    }
+}
+
+pub struct Plan {
+    pub askers: Vec<Arc<Asker>>,
+    /// It finds out whether a default address exists here, also when `--pod` leaves it out.
+    pub host: Arc<Asker>,
+}
+
+impl Plan {
+    pub const RESOLVER_SOURCE: &str = "from a pod's resolv.conf";
+
+    pub fn survey(node: Namespace, host: &HostRoot, pod: Option<&str>, own_resolvers: bool) -> Result<Self> {
+        let mut topology = Topology::new(node, host.clone());
+        let mut askers = Vec::new();
+        for mut place in topology.places() {
+            let processes =
+                if place.is_node() { Vec::new() } else { topology.index.processes(place.namespace).to_vec() };
+            if let (true, Some(glob)) = (place.is_node(), pod) {
+                place.pod =
+                    pods::on_host_network(host).into_iter().find(|name| pod_matches(glob, Some(name)));
+            }
+            let resolver = own_resolvers.then(|| discovery::resolver(&processes)).flatten();
+            askers.push(Arc::new(Asker { place, processes, resolver }));
+        }
+        let host = askers[0].clone();
+        if let Some(glob) = pod {
+            askers.retain(|asker| pod_matches(glob, asker.place.pod.as_deref()));
+            ensure!(
+                !askers.is_empty(),
+                "no pod on this node matches --pod {glob}; without the flag, all are listed"
+            );
+        }
+        askers.sort_by_key(|asker| {
+            (
+                !asker.place.is_node(),
+                asker.place.pod.clone(),
+                asker.place.attachments.len(),
+                asker.place.addresses.clone(),
+            )
+        });
+        Ok(Self { askers, host })
+    }
+
+    pub fn resolvers(&self) -> impl Iterator<Item = SocketAddr> {
+        self.askers.iter().filter_map(|asker| asker.resolver)
+    }
+
+    /// What no request of ours can show.
+    pub fn notes(&self, targets: &[Target]) -> Vec<String> {
+        let proxied = self.askers.iter().filter_map(|asker| {
+            let bypass = asker
+                .processes
+                .iter()
+                .find_map(|process| proxy::caught(&discovery::environment(*process), targets))?;
+            Some(format!("{} {bypass}", asker.client(*asker.place.addresses.first()?)))
+        });
+        let limit = "These requests come from each pod's network namespace, but not from its cgroup or user. Policy that is \
+                     attached to those shows only in the pod's own traffic: use `probe trace`.";
+        proxied.chain([limit.to_owned()]).collect()
+    }
+}

@@ -1,0 +1,280 @@
+//! Paces the requests, and pairs each with the tracer's verdict.
+
+use std::{io, path::Path, sync::Arc, thread, time::Duration};
+
+use probe_ebpf::CHECK_THREAD;
+use tokio::{
+    sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel},
+    time::{Instant, sleep_until},
+};
+
+use super::{
+    plan::{Asker, Plan},
+    request::{self, Reply},
+};
+use crate::{
+    catalog::Cause,
+    engine::{Effect, Input},
+    model::{
+        event::Namespace,
+        finding::{Connection, Outcome},
+        target::{Target, TargetKind, is_link_local},
+    },
+    node::namespaces,
+    report::table::CheckResult,
+};
+
+/// A token request is about five packets each way, so this is a quarter of what AWS allows link-local
+/// services.
+const LINK_LOCAL_GAP: Duration = Duration::from_millis(20);
+const GAP: Duration = Duration::from_millis(2);
+/// The tracer holds a failure for 2.5 s, and then has its look-ups to do.
+const WAIT_FOR_VERDICT: Duration = Duration::from_secs(4);
+
+enum Stage {
+    /// Its address is a default, and the host has yet to show that it exists here.
+    Held,
+    Queued,
+    Sent,
+    Ended(Instant, Reply),
+    /// Its pod has gone, or it could not be started.
+    Skipped(String),
+}
+
+struct Attempt {
+    asker: Arc<Asker>,
+    target: Target,
+    stage: Stage,
+    verdict: Option<Connection>,
+}
+
+type Ending = (usize, io::Result<Reply>);
+
+pub struct Round {
+    attempts: Vec<Attempt>,
+    timeout: Duration,
+    /// When the next ordinary request may go, and when the next link-local one.
+    next_turn: [Instant; 2],
+    endings: (UnboundedSender<Ending>, UnboundedReceiver<Ending>),
+    /// Findings about other connections, such as a sidecar's onward leg.
+    onward: Vec<(Namespace, TargetKind, Cause, bool)>,
+}
+
+impl Attempt {
+    fn lane(&self) -> usize {
+        (self.target.kind == TargetKind::Imds || is_link_local(self.target.address.ip())).into()
+    }
+
+    fn is_over(&self) -> bool {
+        match (&self.stage, self.verdict.as_ref().map(|verdict| verdict.outcome)) {
+            (Stage::Skipped(_), _) | (Stage::Ended(..), Some(Outcome::Ok)) => true,
+            // The tracer knows why it fails, so there is no need to wait out its time-out.
+            (_, Some(Outcome::Failed | Outcome::Expected | Outcome::NotOffered)) => true,
+            (Stage::Ended(at, reply), verdict) => {
+                at.elapsed() >= WAIT_FOR_VERDICT
+                    || (verdict.is_some() && (reply.error.is_none() || verdict != Some(Outcome::Proxied)))
+            }
+            _ => false,
+        }
+    }
+}
+
+impl Round {
+    pub fn start(plan: &Plan, targets: &[Target], timeout: Duration) -> Self {
+        let host_left_out = !plan.askers.iter().any(|asker| asker.place.is_node());
+        let scouting = targets
+            .iter()
+            .filter(|target| target.default && host_left_out)
+            .map(|target| (&plan.host, target));
+        let pairs = scouting
+            .chain(plan.askers.iter().flat_map(|asker| targets.iter().map(move |target| (asker, target))));
+        let attempts = pairs.filter(|(asker, target)| asker.asks(target)).map(|(asker, target)| {
+            let held = target.default && !asker.place.is_node();
+            Attempt {
+                asker: asker.clone(),
+                target: target.clone(),
+                stage: if held { Stage::Held } else { Stage::Queued },
+                verdict: None,
+            }
+        });
+        let mut attempts: Vec<Attempt> = attempts.collect();
+        attempts.retain(|attempt| !matches!(attempt.stage, Stage::Held) || plan.host.asks(&attempt.target));
+        Self {
+            attempts,
+            timeout,
+            next_turn: [Instant::now(); 2],
+            endings: unbounded_channel(),
+            onward: Vec::new(),
+        }
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.attempts.iter().all(|attempt| attempt.is_over() && (!matches!(attempt.stage, Stage::Held)))
+    }
+
+    pub fn progress(&self) -> String {
+        format!(
+            "checking: {} of {} requests done",
+            self.attempts.iter().filter(|attempt| attempt.is_over()).count(),
+            self.attempts.len()
+        )
+    }
+
+    /// Starts the next request or takes in one that has ended, and gives what the engine should know.
+    pub async fn advance(&mut self) -> Option<Input> {
+        let queued =
+            self.attempts.iter().enumerate().filter(|(_, attempt)| matches!(attempt.stage, Stage::Queued));
+        let next = queued.map(|(index, attempt)| (self.next_turn[attempt.lane()], index)).min();
+        tokio::select! {
+            Some((index, result)) = self.endings.1.recv() => return self.take_ending(index, result),
+            () = sleep_until(next.map_or(Instant::now() + WAIT_FOR_VERDICT / 40, |(turn, _)| turn)) => {}
+        }
+        self.launch(next?.1);
+        None
+    }
+
+    fn launch(&mut self, index: usize) {
+        let attempt = &mut self.attempts[index];
+        let (lane, now) = (attempt.lane(), Instant::now());
+        // Timers round up, which must not add up. Only a late start moves the schedule.
+        let gap = [GAP, LINK_LOCAL_GAP][lane];
+        self.next_turn[lane] = (self.next_turn[lane] + gap).max(now + gap / 2);
+        let (asker, target, timeout, endings) =
+            (attempt.asker.clone(), attempt.target.clone(), self.timeout, self.endings.0.clone());
+        // The kernel side tells these requests by the thread's name.
+        let thread = thread::Builder::new()
+            .name(CHECK_THREAD.to_owned())
+            .spawn(move || _ = endings.send((index, ask(&asker, &target, timeout))));
+        attempt.stage = thread.map_or_else(|error| Stage::Skipped(error.to_string()), |_| Stage::Sent);
+    }
+
+    fn take_ending(&mut self, index: usize, result: io::Result<Reply>) -> Option<Input> {
+        let reply = result.as_ref().ok().cloned().unwrap_or_default();
+        let attempt = &mut self.attempts[index];
+        attempt.stage = result.map_or_else(
+            |error| Stage::Skipped(error.to_string()),
+            |reply| Stage::Ended(Instant::now(), reply),
+        );
+        if attempt.asker.place.is_node() && reply.connected {
+            self.release(index, true);
+        }
+        reply.foreign.then_some(Input::ForeignMetadata)
+    }
+
+    /// Lets the pods ask the default address that the host has tried, or drops their requests.
+    fn release(&mut self, index: usize, offered: bool) {
+        let address = self.attempts[index].target.address;
+        for attempt in self
+            .attempts
+            .iter_mut()
+            .filter(|attempt| attempt.target.address == address && matches!(attempt.stage, Stage::Held))
+        {
+            attempt.stage = if offered { Stage::Queued } else { Stage::Skipped(String::new()) };
+        }
+    }
+
+    pub fn observe(&mut self, effect: &Effect) {
+        let Effect::Connection(connection) = effect else { return };
+        let key = (connection.client.namespace, connection.address);
+        let Some(index) = self
+            .attempts
+            .iter()
+            .position(|attempt| (attempt.asker.place.namespace, attempt.target.address) == key)
+        else {
+            return;
+        };
+        if !connection.by_check {
+            let finding = connection
+                .cause
+                .map(|cause| (key.0, connection.target, cause, connection.outcome == Outcome::Expected));
+            self.onward.extend(finding.filter(|finding| !self.onward.contains(finding)));
+        } else if !matches!(self.attempts[index].stage, Stage::Held | Stage::Queued) {
+            self.attempts[index].verdict = Some((**connection).clone());
+            if connection.client.host_network {
+                self.release(index, connection.outcome != Outcome::NotOffered);
+            }
+        }
+    }
+
+    pub fn results(&self) -> Vec<CheckResult> {
+        let tried =
+            self.attempts.iter().filter(|attempt| matches!(attempt.stage, Stage::Sent | Stage::Ended(..)));
+        tried.filter_map(|attempt| self.result(attempt)).collect()
+    }
+
+    fn result(&self, Attempt { asker, target, stage, verdict }: &Attempt) -> Option<CheckResult> {
+        let error = if let Stage::Ended(_, reply) = stage {
+            reply.error.clone()
+        } else {
+            Some("no answer".to_owned())
+        };
+        let onward = self
+            .onward
+            .iter()
+            .find(|(namespace, kind, ..)| (*namespace, *kind) == (asker.place.namespace, target.kind));
+        let (outcome, cause) =
+            match (verdict.as_ref().map(|verdict| (verdict.outcome, verdict.cause)), &error, onward) {
+                (Some(judged @ ((_, Some(_)) | (Outcome::NotOffered, _))), ..) => judged,
+                (_, None, _) => (Outcome::Ok, None),
+                (_, _, Some((.., cause, expected))) => {
+                    (if *expected { Outcome::Expected } else { Outcome::Failed }, Some(*cause))
+                }
+                _ if has_vanished(asker) || matches!(stage, Stage::Sent) => (Outcome::Abandoned, None),
+                _ => (Outcome::Undiagnosed, None),
+            };
+        let ip = verdict.as_ref().map(|verdict| verdict.client.ip).or(asker.address_for(target.address))?;
+        Some(CheckResult {
+            client: asker.client(ip),
+            target: target.kind,
+            address: target.address,
+            outcome,
+            cause,
+            error,
+        })
+    }
+
+    pub fn notes(&self) -> Vec<String> {
+        let mut notes: Vec<String> = Vec::new();
+        for attempt in &self.attempts {
+            let Some(client) =
+                attempt.asker.address_for(attempt.target.address).map(|ip| attempt.asker.client(ip))
+            else {
+                continue;
+            };
+            let note = match (&attempt.stage, self.result(attempt)) {
+                (Stage::Held | Stage::Queued, _) => {
+                    "The check was interrupted, so some requests were not made.".to_owned()
+                }
+                (Stage::Skipped(why), _) if why.is_empty() => continue,
+                (_, Some(CheckResult { outcome: Outcome::Abandoned, .. }))
+                    if has_vanished(&attempt.asker) =>
+                {
+                    format!("{client} went away during the check, and was skipped.")
+                }
+                (Stage::Skipped(why), _) => format!("{client} was skipped: {why}."),
+                (_, Some(CheckResult { outcome: Outcome::Undiagnosed, error: Some(error), .. })) => {
+                    format!("{client} -> {}: {error}. Too little was seen to say why.", attempt.target)
+                }
+                _ => continue,
+            };
+            if !notes.contains(&note) {
+                notes.push(note);
+            }
+        }
+        notes
+    }
+}
+
+fn open(asker: &Asker) -> Option<io::Result<std::fs::File>> {
+    let own = asker.place.attachments.first()?;
+    Some(namespaces::open(Path::new(&own.handle), own.namespace).ok_or(io::Error::other("it has gone")))
+}
+
+fn has_vanished(asker: &Asker) -> bool {
+    open(asker).is_some_and(|file| file.is_err())
+}
+
+fn ask(asker: &Asker, target: &Target, timeout: Duration) -> io::Result<Reply> {
+    let send = || Ok(request::send(target.kind, target.address, timeout));
+    open(asker).map_or_else(send, |file| namespaces::within(&file?, send))
+}

@@ -1,0 +1,184 @@
+//! Faults of conntrack and NAT.
+
+use super::{Inquiry, Ruling, first_of, sysctl_name};
+use crate::{
+    catalog::Cause,
+    engine::facts::Pending,
+    model::{
+        event::{Entry, Namespace, Tracking},
+        finding::Diagnosis,
+        lookup::{ConntrackCounters, CountersOf, HolderOf},
+        story::Sighting,
+    },
+};
+
+impl Inquiry<'_> {
+    /// Conntrack's counters, with the events counted from just before the flow began where that is known.
+    fn conntrack_since_start(&self, namespace: Namespace) -> Result<Option<ConntrackCounters>, Pending> {
+        let now = self.ask(CountersOf { namespace })?.and_then(|counters| counters.conntrack);
+        let before = self.memory.counters_before(self.story.started).filter(|_| namespace == self.node());
+        let before = before.and_then(|counters| counters.conntrack).unwrap_or_default();
+        Ok(now.map(|now| ConntrackCounters {
+            invalid: now.invalid.saturating_sub(before.invalid),
+            drop: now.drop.saturating_sub(before.drop),
+            insert_failed: now.insert_failed.saturating_sub(before.insert_failed),
+            ..now
+        }))
+    }
+
+    pub(super) fn table_full(&self, at: &Sighting) -> Ruling {
+        const KEY: &str = "net/netfilter/nf_conntrack_max";
+        let Some(counters) = self.conntrack_since_start(at.namespace)? else { return Ok(None) };
+        let ConntrackCounters { entries, limit, drop, insert_failed, .. } = counters;
+        let is_full =
+            at.packet.tracking == Tracking::Absent && limit > 0 && (entries >= limit || drop > insert_failed);
+        Ok(is_full.then(|| {
+            Diagnosis::observed(Cause::ConntrackFull)
+                .detail("entries", entries)
+                .detail("limit", limit)
+                .detail("sysctl", sysctl_name(KEY))
+                .proof(format!(
+                    "the table has {entries} of {limit} entries, and conntrack's drop counter rose by {drop}"
+                ))
+                .command(self.set_sysctl(self.node(), KEY, limit.saturating_mul(2).max(262_144)))
+        }))
+    }
+
+    pub(super) fn insert_failed(&self, at: &Sighting) -> Ruling {
+        let Some(entry) =
+            at.packet.tracking.entry().filter(|entry| !at.packet.reply && !entry.has(Entry::SEEN_REPLY))
+        else {
+            return Ok(None);
+        };
+        let Some(rise) = self
+            .conntrack_since_start(at.namespace)?
+            .map(|counters| counters.insert_failed)
+            .filter(|rise| *rise > 0)
+        else {
+            return Ok(None);
+        };
+        let holder =
+            self.ask(HolderOf { namespace: at.namespace, protocol: at.packet.protocol, tuple: entry.reply })?;
+        let clash = holder.map(|holder| format!("its reply tuple {} is taken by {holder}", entry.reply));
+        let source = entry.original.source.ip();
+        let widen = entry.snat().map(|to| {
+            format!(
+                "{} -t nat -I POSTROUTING -s {source} -d {} -j SNAT --to-source {} --random-fully",
+                self.iptables(),
+                entry.reply.source.ip(),
+                to.ip()
+            )
+        });
+        Ok(Some(
+            Diagnosis::observed(Cause::ConntrackInsertFailed)
+                .proofs(clash)
+                .proof(format!("no rule drops it, and conntrack's insert_failed rose by {rise}"))
+                .commands(widen.map(|command| self.run_in(at.namespace, &command))),
+        ))
+    }
+
+    /// A packet without an entry in a namespace where conntrack has just called something INVALID.
+    pub(super) fn invalid(&self, at: &Sighting) -> Ruling {
+        const KEY: &str = "net/netfilter/nf_conntrack_tcp_be_liberal";
+        if at.packet.tracking != Tracking::Absent {
+            return Ok(None);
+        }
+        let Some(rise) = self
+            .conntrack_since_start(at.namespace)?
+            .map(|counters| counters.invalid)
+            .filter(|rise| *rise > 0)
+        else {
+            return Ok(None);
+        };
+        let diagnosis = Diagnosis::observed(Cause::ConntrackInvalid).proof(format!(
+            "the {} has no conntrack entry, and the invalid counter rose by {rise}",
+            at.packet.noun()
+        ));
+        let untracked = self
+            .story
+            .requests()
+            .any(|stop| stop.namespace == at.namespace && stop.packet.tracking == Tracking::Untracked);
+        if !untracked {
+            return Ok(Some(diagnosis.command(self.set_sysctl(at.namespace, KEY, 1))));
+        }
+        let track = self.exempt(at.namespace, |walk| walk.base.precedes_conntrack())?;
+        Ok(Some(
+            diagnosis
+                .proof("the request was exempt from conntrack (NOTRACK), so only its reply was seen")
+                .commands(track),
+        ))
+    }
+
+    pub(super) fn stale_entry(&self) -> Ruling {
+        let story = self.story;
+        let Some(entry) = story
+            .entry_in(self.node())
+            .filter(|entry| entry.has(Entry::CONFIRMED) && !entry.has(Entry::SEEN_REPLY))
+        else {
+            return Ok(None);
+        };
+        let today = self
+            .todays_endpoints()?
+            .filter(|today| !today.is_empty() && !today.contains(&entry.reply.source));
+        let (Some(today), true) = (today, entry.original.destination == story.target.address) else {
+            return Ok(None);
+        };
+        let today: Vec<String> = today.iter().take(4).map(ToString::to_string).collect();
+        let (source, destination) = (entry.original.source, entry.original.destination);
+        let pinned =
+            entry.dnat().map_or("leaves it untranslated".to_owned(), |to| format!("sends it to {to}"));
+        Ok(Some(
+            Diagnosis::observed(Cause::ConntrackStale)
+                .detail("endpoint", entry.reply.source.to_string())
+                .proof(format!("the unanswered entry for {} {pinned}", entry.original))
+                .proof(format!("today's rules would send it to {}", today.join(", ")))
+                .command(format!(
+                    "conntrack -D -p {} -s {} --sport {} -d {}",
+                    story.protocol.name(),
+                    source.ip(),
+                    source.port(),
+                    destination.ip()
+                )),
+        ))
+    }
+
+    pub(super) fn wrong_source(&self, at: &Sighting) -> Result<Diagnosis, Pending> {
+        let (story, node) = (self.story, self.node());
+        let key = if at.packet.tuple.source.is_ipv4() {
+            "net/bridge/bridge-nf-call-iptables"
+        } else {
+            "net/bridge/bridge-nf-call-ip6tables"
+        };
+        let proof = format!(
+            "the {} came from {}, but the client asked {}",
+            at.packet.noun(),
+            at.packet.tuple.source,
+            story.tuple.destination
+        );
+        let diagnosis = Diagnosis::observed(Cause::ReplyNotTranslated).proof(proof.clone());
+        let port = self
+            .network(node)?
+            .zip(story.place.attachments.last())
+            .and_then(|(network, own)| network.link(own.parent_device));
+        let setting = self.sysctl(node, key)?;
+        if port.is_some_and(|port| port.master.is_some()) && setting != Some(1) {
+            let state = setting.map_or("br_netfilter is not loaded".to_owned(), |value| {
+                format!("{} is {value}", sysctl_name(key))
+            });
+            let load = setting.is_none().then(|| "modprobe br_netfilter".to_owned());
+            return Ok(diagnosis
+                .detail("sysctl", sysctl_name(key))
+                .proof(state)
+                .commands(load)
+                .command(self.set_sysctl(node, key, 1)));
+        }
+        if let Some(on_node) = [at]
+            .into_iter()
+            .chain(story.replies())
+            .find(|stop| stop.namespace == node && stop.packet.tracking == Tracking::Absent)
+        {
+            first_of!(self.invalid(on_node).map(|found| found.map(|invalid| invalid.proof(proof))));
+        }
+        Ok(diagnosis)
+    }
+}

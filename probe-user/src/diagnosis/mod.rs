@@ -1,0 +1,152 @@
+//! The rules that turn a symptom into a cause, by family.
+//!
+//! A rule asks for what it needs with `?`: if the answer is not in yet, the engine fetches it and runs the
+//! rules again. Rules are tried in the order in which a packet meets things, so the first fault is named.
+
+mod conntrack;
+mod drops;
+mod firewall;
+mod imds;
+pub mod path;
+mod routing;
+pub mod ruleset;
+mod server;
+mod service;
+mod silence;
+pub mod wiring;
+
+pub use self::drops::is_routine_drop;
+use crate::{
+    engine::{
+        Settings,
+        facts::{Facts, Pending},
+        memory::Memory,
+    },
+    model::{
+        event::Namespace,
+        finding::{Diagnosis, Outcome},
+        lookup::{NetworkOf, Question, Sysctl},
+        network::Network,
+        story::{Story, Symptom},
+        text::shell_word,
+        time::Time,
+    },
+};
+
+#[derive(Clone, Debug)]
+pub enum Verdict {
+    Found(Diagnosis),
+    /// It only looked like a failure, or it is the consequence of one that has its own finding.
+    Harmless(Outcome),
+    /// Too little was seen, and a guess would be worse than nothing.
+    Undecided,
+}
+
+/// The answer of one rule: its cause, or that it does not apply.
+type Ruling = Result<Option<Diagnosis>, Pending>;
+
+/// Returns with the first rule that applies.
+macro_rules! first_of {
+    ($($rule:expr),+ $(,)?) => {
+        $(if let Some(diagnosis) = $rule? {
+            return Ok(diagnosis.into());
+        })+
+    };
+}
+use first_of;
+
+impl From<Diagnosis> for Verdict {
+    fn from(diagnosis: Diagnosis) -> Self {
+        Self::Found(diagnosis)
+    }
+}
+
+pub struct Inquiry<'a> {
+    pub story: &'a Story,
+    pub settings: &'a Settings,
+    pub memory: &'a Memory,
+    pub facts: &'a Facts,
+    /// Only answers from this time on count.
+    pub since: Time,
+}
+
+impl<'a> Inquiry<'a> {
+    pub fn diagnose(&self, symptom: &Symptom) -> Result<Verdict, Pending> {
+        // A pod that is torn down takes its connections with it, which is nobody's fault.
+        if !matches!(symptom, Symptom::HttpStatus(_) | Symptom::DnsError(_)) && self.is_unplugged()? {
+            return Ok(Verdict::Harmless(Outcome::Abandoned));
+        }
+        match symptom {
+            Symptom::Dropped(sighting, site) => self.dropped(sighting, site),
+            Symptom::ConnectFailed(errno) => self.connect_failed(*errno),
+            Symptom::ReplyLeft(sighting) => self.reply_left(sighting),
+            Symptom::WrongSource(sighting) => Ok(self.wrong_source(sighting)?.into()),
+            Symptom::Silence => self.silence(),
+            Symptom::Refused => Ok(self.refused("a reset answered the SYN".to_owned())?.into()),
+            Symptom::Icmp(from, error) => Ok(self.icmp(*from, *error)?.into()),
+            Symptom::HttpStatus(status) => Ok(self.http_status(*status)),
+            Symptom::DnsError(rcode) => Ok(self.dns_error(*rcode).into()),
+            Symptom::HungUp { .. } | Symptom::Mute | Symptom::Gap(_) | Symptom::Unacknowledged { .. } => {
+                self.stuck(symptom)
+            }
+        }
+    }
+
+    fn ask<Q: Question>(&self, question: Q) -> Result<Option<&'a Q::Answer>, Pending> {
+        self.facts.get(question, self.since)
+    }
+
+    fn network(&self, namespace: Namespace) -> Result<Option<&'a Network>, Pending> {
+        self.ask(NetworkOf { namespace })
+    }
+
+    fn sysctl(&self, namespace: Namespace, key: &str) -> Result<Option<i64>, Pending> {
+        Ok(self.ask(Sysctl { namespace, key: key.to_owned() })?.copied())
+    }
+
+    fn node(&self) -> Namespace {
+        self.settings.namespace
+    }
+
+    /// Whether the client's requests pass through `namespace` on their way out.
+    fn is_on_the_way(&self, namespace: Namespace) -> bool {
+        namespace == self.node() || self.story.place.attachment_of(namespace).is_some()
+    }
+
+    /// "on the node" or "in the pod".
+    fn whereabouts(&self, namespace: Namespace) -> String {
+        let preposition = if namespace == self.node() { "on" } else { "in" };
+        format!("{preposition} the {}", path::label(&self.story.place, namespace, self.node()))
+    }
+
+    /// Makes a command run in `namespace`.
+    fn run_in(&self, namespace: Namespace, command: &str) -> String {
+        match self.story.place.attachment_of(namespace) {
+            Some(attachment) => format!("nsenter --net={} {command}", shell_word(&attachment.handle)),
+            None if namespace == self.node() => command.to_owned(),
+            None => format!(
+                "nsenter --net=/proc/$(lsns -no pid {} | head -1 | tr -d ' ')/ns/net {command}",
+                namespace.0
+            ),
+        }
+    }
+
+    fn set_sysctl(&self, namespace: Namespace, key: &str, value: impl std::fmt::Display) -> String {
+        self.run_in(namespace, &format!("sysctl -w {}", shell_word(&format!("{}={value}", sysctl_name(key)))))
+    }
+
+    /// `ip` or `ip -6`.
+    fn ip(&self) -> &'static str {
+        if self.story.target.address.is_ipv4() { "ip" } else { "ip -6" }
+    }
+}
+
+/// The dotted name of a path below `/proc/sys`. A dot within an interface's name becomes a slash.
+pub fn sysctl_name(key: &str) -> String {
+    let swap = |c| match c {
+        '/' => '.',
+        '.' => '/',
+        c => c,
+    };
+    key.chars().map(swap).collect()
+}

@@ -1,0 +1,170 @@
+//! Works out what netfilter rules do with a packet, without inserting trace rules.
+//!
+//! Both backends are read into one form. Every test has three answers: match, no match and unknown.
+//! Where it is unknown both ways are followed, so the result is the set of all possible endings.
+
+mod describe;
+mod fields;
+mod kube_proxy;
+mod sets;
+mod walk;
+
+use std::rc::Rc;
+
+pub use self::{kube_proxy::services, walk::walk_hook};
+use crate::model::firewall::{Action, BaseChain};
+
+/// Fetches chains and sets as the walk comes to them: a large cluster has tens of thousands.
+pub trait RuleSource {
+    fn base_chains(&mut self) -> Rc<[BaseChain]>;
+    /// The chain `name` in the table of `base`.
+    fn chain(&mut self, base: &BaseChain, name: &str) -> Option<Rc<[Rule]>>;
+    fn set(&mut self, base: &BaseChain, name: &str) -> Option<Rc<[Element]>>;
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Rule {
+    pub steps: Vec<Step>,
+    pub handle: Option<u64>,
+    pub comment: Option<String>,
+    pub packets: Option<u64>,
+}
+
+/// An nftables expression or an iptables match. Registers are given as byte offsets.
+#[derive(Clone, Debug)]
+pub enum Step {
+    Load {
+        field: Field,
+        register: usize,
+    },
+    Mask {
+        from: usize,
+        to: usize,
+        mask: Vec<u8>,
+        xor: Vec<u8>,
+    },
+    Compare {
+        register: usize,
+        comparison: Comparison,
+        value: Vec<u8>,
+    },
+    Range {
+        register: usize,
+        low: Vec<u8>,
+        high: Vec<u8>,
+        inverted: bool,
+    },
+    /// `into` is set for a map: 0 for a map of verdicts.
+    Lookup {
+        set: String,
+        register: usize,
+        into: Option<usize>,
+        inverted: bool,
+    },
+    Test {
+        test: Test,
+        inverted: bool,
+    },
+    /// A match that the packet alone does not decide, such as a rate limit or an ipset.
+    Undecidable(String),
+    SetMarkFrom(usize),
+    /// The value and the mask of iptables' MARK, or `None` for an unknown new mark.
+    SetMark(Option<(u32, u32)>),
+    Dnat {
+        address: Option<usize>,
+        port: Option<usize>,
+        ipv6: bool,
+    },
+    Verdict(Verdict),
+    Nothing,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Field {
+    Network { offset: usize, length: usize },
+    Transport { offset: usize, length: usize },
+    Length,
+    EtherType,
+    Family,
+    Protocol,
+    Mark,
+    InterfaceIndex { output: bool },
+    InterfaceName { output: bool },
+    AddressType { source: bool },
+    State,
+    Status,
+    Direction,
+    EntryAddress { reply: bool, source: bool },
+    EntryPort { reply: bool, source: bool },
+    Constant(Vec<u8>),
+    Opaque(String),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Comparison {
+    Equal,
+    NotEqual,
+    Less,
+    AtMost,
+    Greater,
+    AtLeast,
+}
+
+#[derive(Clone, Debug)]
+pub enum Test {
+    Address {
+        source: bool,
+        address: Vec<u8>,
+        mask: Vec<u8>,
+    },
+    /// The prefix ends with a NUL unless the name ends with `+`.
+    Interface {
+        output: bool,
+        prefix: Vec<u8>,
+    },
+    Protocol(u8),
+    Fragment,
+    Ports {
+        source: bool,
+        destination: bool,
+        ranges: Vec<(u16, u16)>,
+    },
+    TcpFlags {
+        mask: u8,
+        value: u8,
+    },
+    Mark {
+        value: u32,
+        mask: u32,
+    },
+    /// The bits of `--ctstate`.
+    State(u16),
+    AddressType {
+        source: bool,
+        mask: u16,
+    },
+    Length(u16, u16),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    End(Action),
+    /// A program in userspace decides.
+    Queue,
+    Continue,
+    Return,
+    Jump(String),
+    Goto(String),
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Element {
+    /// `None` for the catch-all element.
+    pub key: Option<Vec<u8>>,
+    /// The upper end of a range of concatenated keys.
+    pub last_key: Option<Vec<u8>>,
+    pub ends_interval: bool,
+    pub value: Option<Vec<u8>>,
+    pub verdict: Option<Verdict>,
+    pub comment: Option<String>,
+}

@@ -1,0 +1,111 @@
+//! Faults in the veth between a pod and its parent. The node's state alone proves these.
+
+use super::{Inquiry, Ruling, first_of};
+use crate::{
+    catalog::Cause,
+    engine::facts::Pending,
+    model::{
+        event::Namespace,
+        finding::Diagnosis,
+        network::{Link, NeighbourState, Network},
+        node::Attachment,
+        text::shell_word,
+    },
+};
+
+impl Inquiry<'_> {
+    pub(super) fn is_unplugged(&self) -> Result<bool, Pending> {
+        let Some(attachment) = self.story.place.attachments.first() else { return Ok(false) };
+        let inside = self.network(attachment.namespace)?;
+        Ok(inside.is_none_or(|inside| inside.link(attachment.device).is_none()))
+    }
+
+    /// Checks each veth on the way out, as far as the one that leads into `last`.
+    pub(super) fn wiring(&self, last: Namespace) -> Ruling {
+        for attachment in &self.story.place.attachments {
+            if let (Some(inside), Some(outside)) =
+                (self.network(attachment.namespace)?, self.network(attachment.parent)?)
+                && let Some(host_end) = outside.link(attachment.parent_device)
+            {
+                first_of!(
+                    Ok(self.veth_down(attachment, host_end, inside)),
+                    Ok(self.stale_mac(attachment, host_end, inside, outside))
+                );
+            }
+            if attachment.parent == last {
+                break;
+            }
+        }
+        Ok(None)
+    }
+
+    fn veth_down(&self, attachment: &Attachment, host_end: &Link, inside: &Network) -> Option<Diagnosis> {
+        if host_end.up {
+            return None;
+        }
+        let name = shell_word(&host_end.name);
+        let own = inside.link(attachment.device)?;
+        let addresses = own
+            .addresses
+            .iter()
+            .map(|address| address.addr())
+            .filter(|address| !crate::model::target::is_link_local(*address));
+        let routes = addresses
+            .filter(|_| host_end.master.is_none())
+            .map(|address| format!("ip route replace {address} dev {name}"));
+        let commands = [format!("ip link set {name} up")].into_iter().chain(routes);
+        Some(
+            Diagnosis::observed(Cause::VethDown)
+                .detail("interface", host_end.name.as_str())
+                .proof(format!(
+                    "{} is down {}, so {} has no carrier",
+                    host_end.name,
+                    self.whereabouts(attachment.parent),
+                    own.name
+                ))
+                .commands(commands.map(|command| self.run_in(attachment.parent, &command))),
+        )
+    }
+
+    fn stale_mac(
+        &self,
+        attachment: &Attachment,
+        host_end: &Link,
+        inside: &Network,
+        outside: &Network,
+    ) -> Option<Diagnosis> {
+        let ipv4 = self.story.target.address.is_ipv4();
+        let routes = inside.routes.iter().filter(|route| route.device == Some(attachment.device));
+        let route = routes
+            .filter(|route| route.destination.contains(&self.story.target.address.ip()))
+            .max_by_key(|route| route.destination.prefix_len());
+        let gateway = route?.gateway.filter(|gateway| gateway.is_ipv4() == ipv4)?;
+        let entry = inside
+            .neighbours
+            .iter()
+            .find(|entry| entry.address == gateway && entry.state == NeighbourState::Permanent)?;
+        let (pinned, receiver) = (entry.mac?, outside.routing_link(host_end.index)?);
+        let actual = receiver.mac?;
+        // A bridge takes frames for its ports' addresses too, and its gateway may be another host.
+        let mut accepted = outside
+            .links
+            .iter()
+            .filter(|link| link.index == receiver.index || link.master == Some(receiver.index));
+        let is_foreign_gateway = host_end.master.is_some() && outside.owner_of(gateway).is_none();
+        if accepted.any(|link| link.mac == Some(pinned)) || is_foreign_gateway {
+            return None;
+        }
+        let device = inside.name_of(attachment.device);
+        let mend =
+            format!("ip neigh replace {gateway} lladdr {actual} dev {} nud permanent", shell_word(&device));
+        Some(
+            Diagnosis::observed(Cause::VethMacStale)
+                .detail("interface", host_end.name.as_str())
+                .proof(format!("frames are addressed to {pinned}, but {} is {actual}", receiver.name))
+                .proof(format!(
+                    "the permanent neighbour entry for {gateway} on {device} holds the old address"
+                ))
+                .command(self.run_in(attachment.namespace, &mend)),
+        )
+    }
+}

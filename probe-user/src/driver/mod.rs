@@ -1,0 +1,170 @@
+//! Feeds the engine and carries out its look-ups and leases, for every live command.
+
+mod workers;
+
+use std::{future::pending, io, os::fd::AsRawFd, time::Duration};
+
+use anyhow::{Context, Result};
+use tokio::{
+    io::{Interest, unix::AsyncFd},
+    sync::mpsc,
+    time::{Instant, sleep_until, timeout},
+};
+
+use self::workers::{HookCommand, Workers};
+use crate::{
+    engine::{Effect, Engine, Input, Mode, Settings},
+    kernel::{self, Events, Hooks},
+    model::{target::Target, time::Time},
+    node::{exits::Changes, host::HostRoot},
+};
+
+const BUSY_TICK: Duration = Duration::from_millis(25);
+const IDLE_TICK: Duration = Duration::from_secs(5);
+/// Bounds how long a flood can keep signals and answers waiting.
+const RECORDS_PER_TURN: usize = 1024;
+/// Pod churn changes links and routes all the time, and each change would cost a dump.
+const EXITS_REFRESH: Duration = Duration::from_millis(250);
+const LONGEST_FINISH: Duration = Duration::from_secs(10);
+
+pub struct Driver {
+    engine: Engine,
+    events: Option<AsyncFd<Events>>,
+    changes: AsyncFd<Changes>,
+    workers: Workers,
+    inbox: mpsc::UnboundedReceiver<Input>,
+    last_tick: Instant,
+    refresh_exits: Option<Instant>,
+    effects: Vec<Effect>,
+}
+
+fn watch_readable<T: AsRawFd>(source: T) -> io::Result<AsyncFd<T>> {
+    // SAFETY: both sources own their one descriptor, and neither replaces or closes it while it lives.
+    Ok(unsafe { AsyncFd::register_with_interest(source, Interest::READABLE) }?)
+}
+
+impl Driver {
+    /// When this returns, the hooks are live.
+    pub async fn start(
+        settings: Settings,
+        host: &HostRoot,
+        targets: &[Target],
+        kernel: Option<(Hooks, Events)>,
+    ) -> Result<Self> {
+        let changes = Changes::subscribe().context("cannot watch the node's links")?;
+        let (hooks, events) = kernel.unzip();
+        let (outbox, inbox) = mpsc::unbounded_channel();
+        let mut driver = Self {
+            workers: Workers::start(settings.namespace, host, hooks, outbox)?,
+            events: events.map(watch_readable).transpose()?,
+            changes: watch_readable(changes)?,
+            engine: Engine::new(settings.clone()),
+            inbox,
+            last_tick: Instant::now(),
+            refresh_exits: None,
+            effects: Vec::new(),
+        };
+        driver.feed(Input::Tick(kernel::now()));
+        driver.workers.command(HookCommand::RefreshExits);
+        driver.workers.command(HookCommand::Trace(settings.mode != Mode::Daemon));
+        // Targets come last, so that no connection is seen only in part.
+        driver.watch(targets);
+        loop {
+            let input = driver.inbox.recv().await.context("a worker thread ended")?;
+            let is_last = matches!(input, Input::Targets(_));
+            driver.feed(input);
+            if is_last {
+                return Ok(driver);
+            }
+        }
+    }
+
+    pub fn watch(&mut self, targets: &[Target]) {
+        self.workers.command(HookCommand::Watch(targets.to_vec()));
+    }
+
+    pub fn feed(&mut self, input: Input) {
+        for effect in self.engine.step(input) {
+            match effect {
+                Effect::Lookup(lookup) => self.workers.look_up(lookup),
+                Effect::Lease(wanted) => self.workers.command(HookCommand::Trace(wanted)),
+                news => self.effects.push(news),
+            }
+        }
+    }
+
+    /// Waits for news. Nothing is lost if the future is dropped.
+    pub async fn next(&mut self) -> Vec<Effect> {
+        while self.effects.is_empty() {
+            let tick = self.last_tick + if self.engine.wants_ticks() { BUSY_TICK } else { IDLE_TICK };
+            let ring = async {
+                match &self.events {
+                    Some(events) => events.readable().await.map(|mut ready| ready.clear_ready()),
+                    None => pending().await,
+                }
+            };
+            tokio::select! {
+                Some(input) = self.inbox.recv() => self.feed(input),
+                _ = ring => {}
+                () = sleep_until(tick) => {}
+                Ok(mut ready) = self.changes.readable(), if self.refresh_exits.is_none() => {
+                    ready.clear_ready();
+                    self.refresh_exits = Some(Instant::now() + EXITS_REFRESH);
+                }
+                () = sleep_until(self.refresh_exits.unwrap_or(tick)), if self.refresh_exits.is_some() => {
+                    self.refresh_exits = None;
+                    self.changes.get_ref().clear();
+                    self.workers.command(HookCommand::RefreshExits);
+                }
+            }
+            if self.drain().is_none() {
+                // The ring wakes only a reader that had caught up, so come back without being woken.
+                self.last_tick = Instant::now() - IDLE_TICK;
+            }
+        }
+        std::mem::take(&mut self.effects)
+    }
+
+    /// Gives the engine what the ring holds. If that empties it: the time up to which all was given.
+    fn drain(&mut self) -> Option<Time> {
+        while let Ok(input) = self.inbox.try_recv() {
+            self.feed(input);
+        }
+        let (now, mut inputs) = (kernel::now(), Vec::new());
+        let emptied =
+            self.events.as_mut().is_none_or(|events| events.get_mut().drain(RECORDS_PER_TURN, &mut inputs));
+        let is_due = self.last_tick.elapsed() >= BUSY_TICK;
+        if let Some(lost @ 1..) =
+            self.events.as_mut().filter(|_| is_due).map(|events| events.get_mut().newly_lost())
+        {
+            inputs.push(Input::Lost(lost));
+        }
+        if is_due {
+            self.last_tick = Instant::now();
+            // While records are waiting, the engine's time is that of the latest one that it has seen.
+            inputs.push(Input::Tick(if emptied { now } else { Time::default() }));
+        }
+        inputs.into_iter().for_each(|input| self.feed(input));
+        emptied.then_some(now)
+    }
+
+    /// Judges what is pending.
+    pub async fn finish(mut self) -> Vec<Effect> {
+        const MOST_TURNS: usize = 16;
+        let now = (0..MOST_TURNS).find_map(|_| self.drain()).unwrap_or_default();
+        if let Some(lost @ 1..) = self.events.as_mut().map(|events| events.get_mut().newly_lost()) {
+            self.feed(Input::Lost(lost));
+        }
+        self.feed(Input::Finish(now));
+        let settle = async {
+            while !self.engine.is_settled() {
+                let Some(input) = self.inbox.recv().await else { break };
+                self.feed(input);
+            }
+        };
+        if timeout(LONGEST_FINISH, settle).await.is_err() {
+            tracing::warn!("the node did not answer in time; some connections were not judged");
+        }
+        self.effects
+    }
+}

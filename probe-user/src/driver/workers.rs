@@ -1,0 +1,116 @@
+//! The threads for what blocks: entering namespaces, reading rulesets, attaching and detaching hooks.
+//!
+//! Their queues are bounded by the engine, which has at most one look-up under way for each case.
+
+use std::{
+    io,
+    sync::mpsc::{Receiver, Sender, channel},
+    thread,
+};
+
+use tokio::sync::mpsc::UnboundedSender;
+
+use crate::{
+    engine::Input,
+    kernel::Hooks,
+    model::{event::Namespace, lookup::Lookup, target::Target},
+    node::{
+        Node,
+        exits::{self, Exits},
+        host::HostRoot,
+    },
+};
+
+pub enum HookCommand {
+    Trace(bool),
+    RefreshExits,
+    Watch(Vec<Target>),
+}
+
+pub struct Workers {
+    urgent: Sender<Lookup>,
+    patient: Sender<Lookup>,
+    hooks: Sender<HookCommand>,
+}
+
+fn spawn<T: Send + 'static>(
+    name: &str,
+    serve: impl FnOnce(Receiver<T>) + Send + 'static,
+) -> io::Result<Sender<T>> {
+    let (sender, receiver) = channel();
+    thread::Builder::new().name(name.to_owned()).spawn(move || serve(receiver))?;
+    Ok(sender)
+}
+
+// A send fails only when the other side has ended, and then nobody needs the message.
+impl Workers {
+    pub fn start(
+        node: Namespace,
+        host: &HostRoot,
+        hooks: Option<Hooks>,
+        outbox: UnboundedSender<Input>,
+    ) -> io::Result<Self> {
+        let looker = |name| {
+            let (host, outbox) = (host.clone(), outbox.clone());
+            spawn(name, move |lookups| serve_lookups(Node::new(node, host), &lookups, &outbox))
+        };
+        let (urgent, patient) = (looker("probe-places")?, looker("probe-lookups")?);
+        Ok(Self {
+            urgent,
+            patient,
+            hooks: spawn("probe-hooks", move |commands| serve_hooks(hooks, commands, &outbox))?,
+        })
+    }
+
+    pub fn look_up(&self, lookup: Lookup) {
+        _ = if lookup.is_urgent() { &self.urgent } else { &self.patient }.send(lookup);
+    }
+
+    pub fn command(&self, command: HookCommand) {
+        _ = self.hooks.send(command);
+    }
+}
+
+fn serve_lookups(mut node: Node, lookups: &Receiver<Lookup>, outbox: &UnboundedSender<Input>) {
+    while let Ok(first) = lookups.recv() {
+        let batch: Vec<Lookup> = [first].into_iter().chain(lookups.try_iter()).collect();
+        node.answer_all(batch, |lookup, answer| _ = outbox.send(Input::Answer(Box::new(lookup), answer)));
+    }
+}
+
+fn serve_hooks(mut hooks: Option<Hooks>, commands: Receiver<HookCommand>, outbox: &UnboundedSender<Input>) {
+    let mut known = Exits::default();
+    let complain = |result: Option<anyhow::Result<()>>| {
+        if let Some(Err(error)) = result {
+            tracing::warn!("{error:#}");
+        }
+    };
+    for command in commands {
+        match command {
+            HookCommand::Trace(wanted) => {
+                // The engine must never believe that it sees more than it does.
+                if !wanted {
+                    _ = outbox.send(Input::Tracing(false));
+                }
+                if hooks.as_mut().is_some_and(|hooks| hooks.trace_packets(wanted)) {
+                    _ = outbox.send(Input::Tracing(true));
+                }
+            }
+            HookCommand::RefreshExits => match exits::read() {
+                Ok(exits) if exits == known => {}
+                Ok(exits) => {
+                    complain(
+                        hooks.as_mut().map(|hooks| hooks.watch_exits(&exits.devices, &exits.tunnel_ports)),
+                    );
+                    _ = outbox.send(Input::Exits(exits.devices.clone()));
+                    known = exits;
+                }
+                Err(error) => tracing::warn!("cannot read the node's uplinks: {error}"),
+            },
+            HookCommand::Watch(targets) => {
+                complain(hooks.as_mut().map(|hooks| hooks.watch_targets(&targets)));
+                _ = outbox.send(Input::Targets(targets));
+            }
+        }
+    }
+}

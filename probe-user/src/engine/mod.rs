@@ -1,0 +1,284 @@
+//! Joins events into flows and judges them: `step(input) -> effects`.
+//!
+//! The engine does no I/O and reads no clock, so the same inputs always give the same findings.
+
+mod cases;
+pub mod facts;
+mod flow;
+mod flows;
+mod intake;
+mod judge;
+mod lease;
+pub mod memory;
+mod recent;
+mod review;
+mod scope;
+mod stream;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    collections::VecDeque,
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
+
+use serde::{Deserialize, Serialize};
+
+use self::{
+    cases::Cases,
+    facts::{Facts, Pending},
+    flows::Flows,
+    lease::Lease,
+    memory::Memory,
+    recent::Recent,
+    scope::Scope,
+};
+use crate::{
+    catalog::Cause,
+    model::{
+        event::{Connect, Event, Namespace},
+        finding::{Connection, Expectation, Finding},
+        lookup::{Answer, Counters, CountersOf, Lookup},
+        node::{Exit, NodeInfo},
+        target::{Target, TargetKind},
+        time::Time,
+    },
+};
+
+/// Events that wait for a namespace to be placed.
+const MAX_BACKLOG: usize = 16_384;
+const HOUSEKEEPING: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Mode {
+    #[default]
+    Trace,
+    Check,
+    Daemon,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Settings {
+    pub mode: Mode,
+    pub node: NodeInfo,
+    pub namespace: Namespace,
+    pub timeout: Duration,
+    pub expectations: Vec<Expectation>,
+    pub pod: Option<String>,
+    /// Without that hook, a flow starts at its first packet.
+    pub sees_connect: bool,
+    /// Give each connection's path, and not only each finding's.
+    #[serde(skip)]
+    pub paths: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Input {
+    Event(Event),
+    /// Every event up to this time has been given.
+    Tick(Time),
+    Lost(u64),
+    Answer(Box<Lookup>, Answer),
+    /// Whether the per-packet hooks are attached.
+    Tracing(bool),
+    Targets(Vec<Target>),
+    Exits(Vec<Exit>),
+    /// This inode now stands for another namespace.
+    Replaced(Namespace),
+    /// `check` met a metadata service that has no tokens.
+    ForeignMetadata,
+    /// Judge what is pending: no more events will come.
+    Finish(Time),
+}
+
+#[derive(Debug)]
+pub enum Effect {
+    Lookup(Lookup),
+    /// Attach the per-packet hooks, or detach them.
+    Lease(bool),
+    Finding {
+        finding: Box<Finding>,
+        repeat: bool,
+    },
+    Connection(Box<Connection>),
+    Drop {
+        target: TargetKind,
+        reason: String,
+    },
+    TokenTtl(u8),
+    HopLimitNeeded(u8),
+    Counters(Counters),
+    /// Events that the ring or a table had no room for.
+    Lost(u64),
+}
+
+/// Pods on the host's network share its address, so their name is part of the key.
+type FindingKey = (Cause, TargetKind, Namespace, IpAddr, Option<String>);
+
+#[derive(Default)]
+pub struct Engine {
+    settings: Settings,
+    now: Time,
+    targets: Vec<Arc<Target>>,
+    exits: Vec<Exit>,
+    tracing: bool,
+    finishing: bool,
+    /// A reply with another TTL than this is a token reply.
+    imds_handshake_ttl: Option<u8>,
+    backlog: VecDeque<Input>,
+    scope: Scope,
+    /// Connected UDP sockets. Each query on one is a flow.
+    datagram_sockets: Recent<(Namespace, SocketAddr), Connect>,
+    flows: Flows,
+    cases: Cases,
+    facts: Facts,
+    memory: Memory,
+    lease: Lease,
+    reported: Recent<FindingKey, Option<SocketAddr>>,
+    last_housekeeping: Option<Time>,
+    effects: Vec<Effect>,
+}
+
+impl Engine {
+    pub fn new(settings: Settings) -> Self {
+        Self { settings, ..Self::default() }
+    }
+
+    pub fn step(&mut self, input: Input) -> Vec<Effect> {
+        match input {
+            Input::Answer(lookup, answer) => self.take_answer(*lookup, answer),
+            Input::Event(_) | Input::Tick(_) if self.backlog.len() >= MAX_BACKLOG => {
+                if !matches!(self.backlog.back(), Some(Input::Lost(0))) {
+                    self.backlog.push_back(Input::Lost(0));
+                }
+                self.effects.push(Effect::Lost(matches!(input, Input::Event(_)).into()));
+            }
+            input => self.backlog.push_back(input),
+        }
+        // Order matters, so an event that awaits an answer holds up those behind it.
+        while let Some(input) = self.backlog.pop_front() {
+            if let Err(pending) = self.take(&input) {
+                self.backlog.push_front(input);
+                self.ask(pending);
+                break;
+            }
+        }
+        if self.settings.mode == Mode::Daemon {
+            self.effects.extend(self.lease.update(self.now).map(Effect::Lease));
+        }
+        std::mem::take(&mut self.effects)
+    }
+
+    /// Whether time alone could bring news.
+    pub fn wants_ticks(&self) -> bool {
+        !self.flows.awake.is_empty() || self.lease.is_held()
+    }
+
+    /// After `Finish`: whether everything has been judged.
+    pub fn is_settled(&self) -> bool {
+        self.backlog.is_empty() && self.flows.awake.is_empty() && !self.facts.is_waiting()
+    }
+
+    fn take(&mut self, input: &Input) -> Result<(), Pending> {
+        match input {
+            Input::Event(event) => {
+                self.now = self.now.max(event.at);
+                self.take_event(event)?;
+            }
+            Input::Tick(now) | Input::Finish(now) => {
+                self.now = self.now.max(*now);
+                if matches!(input, Input::Finish(_)) {
+                    self.finishing = true;
+                    let open: Vec<_> = self.flows.unfinished().map(|(id, _)| id).collect();
+                    self.flows.awake.extend(open);
+                }
+                self.keep_house();
+                self.review_flows();
+            }
+            Input::Lost(count) => {
+                self.effects.push(Effect::Lost(*count));
+                self.go_blind(true);
+            }
+            &Input::Tracing(tracing) => {
+                self.tracing = tracing;
+                if !tracing {
+                    self.go_blind(false);
+                }
+            }
+            Input::Targets(targets) => self.targets = targets.iter().cloned().map(Arc::new).collect(),
+            Input::Exits(exits) => self.exits.clone_from(exits),
+            Input::Replaced(namespace) => self.forget(*namespace),
+            Input::ForeignMetadata => self.memory.foreign_metadata = true,
+            Input::Answer(..) => {}
+        }
+        Ok(())
+    }
+
+    fn ask(&mut self, Pending(lookup): Pending) {
+        if self.facts.ask(&lookup, self.now) {
+            self.effects.push(Effect::Lookup(*lookup));
+        }
+    }
+
+    fn take_answer(&mut self, lookup: Lookup, answer: Answer) {
+        if lookup.is_urgent() {
+            self.scope.learn(&lookup, answer, self.now);
+            return self.facts.answered(lookup, Answer::Nothing, self.now);
+        }
+        if let (Lookup::CountersOf(CountersOf { namespace }), Answer::CountersOf(counters)) =
+            (&lookup, &answer)
+            && *namespace == self.settings.namespace
+        {
+            self.memory.sample(self.now, counters.clone());
+            self.effects.push(Effect::Counters(counters.clone()));
+        }
+        self.cases.wake(&lookup);
+        self.facts.answered(lookup, answer, self.now);
+        self.run_cases();
+        if self.finishing {
+            self.review_flows();
+        }
+    }
+
+    /// From now on, nothing follows from what these flows did not show.
+    fn go_blind(&mut self, by_loss: bool) {
+        for (_, flow) in self.flows.unfinished() {
+            flow.story.traced = false;
+            flow.tainted |= by_loss;
+            flow.stream.go_blind(self.now);
+        }
+    }
+
+    fn forget(&mut self, namespace: Namespace) {
+        // Look-ups would describe its successor, so only what is already decided may still be said.
+        self.close_flows_of(namespace);
+        self.scope.forget(namespace);
+        self.memory.forget(namespace);
+        self.datagram_sockets.forget(|(own, _)| *own == namespace);
+        self.reported.forget(|(_, _, own, ..)| *own == namespace);
+    }
+
+    fn keep_house(&mut self) {
+        const DAEMON_REPEATS_AFTER: Duration = Duration::from_secs(600);
+        if self.finishing || self.last_housekeeping.is_some_and(|last| self.now.since(last) < HOUSEKEEPING) {
+            return;
+        }
+        self.last_housekeeping = Some(self.now);
+        self.flows.expire(self.now);
+        self.cases.expire(self.now);
+        self.facts.expire(self.now, self.cases.oldest_undecided());
+        self.scope.expire(self.now);
+        self.memory.expire(self.now);
+        self.datagram_sockets.expire(self.now, Duration::from_secs(60));
+        if self.settings.mode == Mode::Daemon {
+            self.reported.expire(self.now, DAEMON_REPEATS_AFTER);
+        }
+        // A baseline, so that a later reading shows which counter rose.
+        self.ask(Pending(Box::new(CountersOf { namespace: self.settings.namespace }.into())));
+    }
+}

@@ -1,0 +1,125 @@
+//! Fits the eBPF object to the running kernel, or says why that cannot be done.
+
+use std::{collections::HashMap, fs, io, thread};
+
+use aya::{EbpfLoader, VerifierLogLevel};
+use nix::sys::resource::{RLIM_INFINITY, Resource, setrlimit};
+use probe_ebpf::layout::{Field, Layout};
+
+use super::{
+    btf::{Btf, BtfError},
+    decode::Events,
+    hooks::Hooks,
+    symbols::Symbols,
+};
+use crate::model::event::Namespace;
+
+const BTF_PATH: &str = "/sys/kernel/btf/vmlinux";
+
+const CAP_SYS_ADMIN: u32 = 21;
+const CAP_PERFMON: u32 = 38;
+const CAP_BPF: u32 = 39;
+
+#[derive(Debug, thiserror::Error)]
+pub enum LoadError {
+    #[error("tracing needs root. Run it with sudo; in a container, add the capabilities in docs/security.md")]
+    NotRoot,
+    #[error(
+        "this kernel has no BTF ({BTF_PATH}: {0}). Boot a kernel from 5.10 on that was built with \
+         CONFIG_DEBUG_INFO_BTF=y; in a container, mount /sys"
+    )]
+    NoBtf(io::Error),
+    #[error("cannot use {BTF_PATH}: {0}. probe needs Linux 5.10 or later; please report this kernel")]
+    BadBtf(#[from] BtfError),
+    #[error(
+        "kernel lockdown is in confidentiality mode, which forbids eBPF programs to read the kernel. Boot \
+         with lockdown=integrity"
+    )]
+    Lockdown,
+    #[error(
+        "the kernel refused the eBPF programs: {0}. Check that no seccomp, SELinux or AppArmor policy denies bpf()"
+    )]
+    Refused(String),
+}
+
+impl LoadError {
+    pub(super) fn refused(error: impl Into<anyhow::Error>) -> Self {
+        let text = format!("{:#}", error.into());
+        // Under lockdown the verifier does not know the helper. securityfs may not be mounted to ask.
+        if ["unknown func bpf_probe_read", "cannot use helper bpf_probe_read"]
+            .iter()
+            .any(|sign| text.contains(sign))
+        {
+            return Self::Lockdown;
+        }
+        let lines: Vec<&str> = text.lines().filter(|line| !line.trim().is_empty()).collect();
+        Self::Refused(lines[lines.len().saturating_sub(6)..].join("; "))
+    }
+}
+
+/// Loads the programs, and attaches those that stay attached.
+pub fn load(node: Namespace) -> Result<(Hooks, Events), LoadError> {
+    if !may_trace() {
+        return Err(LoadError::NotRoot);
+    }
+    if fs::read_to_string("/sys/kernel/security/lockdown")
+        .is_ok_and(|modes| modes.contains("[confidentiality]"))
+    {
+        return Err(LoadError::Lockdown);
+    }
+    // Kernels before 5.11 count maps against this limit. If it cannot be raised, loading says so.
+    _ = setrlimit(Resource::RLIMIT_MEMLOCK, RLIM_INFINITY, RLIM_INFINITY);
+    let symbols = thread::spawn(Symbols::read);
+    let (layout, reasons) = inspect(&fs::read(BTF_PATH).map_err(LoadError::NoBtf)?)?;
+    let log_level = if tracing::enabled!(tracing::Level::DEBUG) { u8::MAX } else { 0 };
+    let mut ebpf = EbpfLoader::new()
+        .btf(None)
+        .verifier_log_level(VerifierLogLevel::DEBUG)
+        .override_global("LAYOUT", &layout[..], true)
+        .override_global("AYA_LOG_LEVEL", &log_level, true)
+        .load(aya::include_bytes_aligned!("programs.bpf.o"))
+        .map_err(LoadError::refused)?;
+    let mut hooks = Hooks::attach(&mut ebpf)?;
+    let symbols = symbols.join().unwrap_or_default();
+    hooks.note(
+        "drop_reasons",
+        reasons.is_empty().then_some("this kernel gives none; drops are told apart by location"),
+    );
+    hooks.note(
+        "symbols",
+        symbols.is_empty().then_some("/proc/kallsyms hides addresses; drops have no location"),
+    );
+    let events = Events::new(&mut ebpf, node, reasons, symbols).map_err(LoadError::refused)?;
+    Ok((hooks.keep(ebpf), events))
+}
+
+fn may_trace() -> bool {
+    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let effective =
+        status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("CapEff:")?.trim(), 16).ok());
+    let has = |capability: u32| effective.is_none_or(|mask| mask >> capability & 1 == 1);
+    has(CAP_SYS_ADMIN) || (has(CAP_BPF) && has(CAP_PERFMON))
+}
+
+/// The offsets for the programs, and the names of the drop reasons.
+fn inspect(file: &[u8]) -> Result<(Layout, HashMap<u32, String>), BtfError> {
+    let btf = Btf::parse(file)?;
+    let mut layout = btf.layout()?;
+    let has_reasons = btf.tracepoint_arguments("kfree_skb").is_some_and(|count| count >= 3);
+    layout[Field::HasDropReason as usize] = has_reasons.into();
+    // Offsets in `struct pt_regs`, which is part of the kernel's ABI.
+    let (first, second, returned, syscall) =
+        if cfg!(target_arch = "x86_64") { (112, 104, 80, 120) } else { (0, 8, 0, 280) };
+    layout[Field::RegisterSyscall as usize] = syscall;
+    layout[Field::ConnectSyscall as usize] = nix::libc::SYS_connect as u32;
+    layout[Field::RegisterArg0 as usize] = first;
+    layout[Field::RegisterArg1 as usize] = second;
+    layout[Field::RegisterReturn as usize] = returned;
+    let reasons = ["skb_drop_reason", "qdisc_drop_reason"]
+        .into_iter()
+        .filter(|_| has_reasons)
+        .flat_map(|name| btf.enumerators(name));
+    let short =
+        |(name, number): (String, u32)| (number, name.trim_start_matches("SKB_DROP_REASON_").to_owned());
+    Ok((layout, reasons.map(short).collect()))
+}

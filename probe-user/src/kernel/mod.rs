@@ -1,0 +1,23 @@
+//! The eBPF programs from userspace: fitting them to this kernel, attaching them, and reading them.
+
+mod btf;
+mod decode;
+mod hooks;
+mod load;
+mod symbols;
+mod uplinks;
+
+use nix::time::{ClockId, clock_gettime};
+
+pub use self::{
+    decode::Events,
+    hooks::Hooks,
+    load::{LoadError, load},
+};
+use crate::model::time::Time;
+
+/// The clock of the kernel's records.
+pub fn now() -> Time {
+    let since_boot = clock_gettime(ClockId::CLOCK_MONOTONIC).map(Into::into).unwrap_or_default();
+    Time(0) + since_boot
+}

@@ -1,0 +1,259 @@
+//! What probe tells its user.
+
+use std::{
+    collections::BTreeMap,
+    fmt,
+    net::{IpAddr, SocketAddr},
+    str::FromStr,
+    time::Duration,
+};
+
+use serde::{Deserialize, Serialize};
+use wildmatch::WildMatch;
+
+use super::{event::Namespace, target::TargetKind};
+use crate::catalog::Cause;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Confidence {
+    /// The kernel showed it.
+    Observed,
+    /// The rest was ruled out.
+    Inferred,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Client {
+    /// Before any NAT.
+    pub ip: IpAddr,
+    pub pod: Option<String>,
+    pub process: Option<String>,
+    #[serde(skip)]
+    pub namespace: Namespace,
+    #[serde(skip)]
+    pub host_network: bool,
+}
+
+impl fmt::Display for Client {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let host = if self.host_network { "host " } else { "" };
+        match (&self.pod, &self.process) {
+            (Some(pod), _) => f.write_str(pod),
+            (None, Some(process)) => write!(f, "{host}{} ({process})", self.ip),
+            (None, None) => write!(f, "{host}{}", self.ip),
+        }
+    }
+}
+
+/// How a request died.
+#[derive(Clone, Debug)]
+pub struct Diagnosis {
+    pub cause: Cause,
+    pub confidence: Confidence,
+    pub details: BTreeMap<&'static str, serde_json::Value>,
+    pub evidence: Vec<String>,
+    /// Shell commands that mend it here, run as root on the node.
+    pub commands: Vec<String>,
+}
+
+impl Diagnosis {
+    pub fn observed(cause: Cause) -> Self {
+        Self {
+            cause,
+            confidence: Confidence::Observed,
+            details: BTreeMap::new(),
+            evidence: vec![],
+            commands: vec![],
+        }
+    }
+
+    pub fn inferred(cause: Cause) -> Self {
+        Self { confidence: Confidence::Inferred, ..Self::observed(cause) }
+    }
+
+    pub fn detail(mut self, name: &'static str, value: impl Into<serde_json::Value>) -> Self {
+        self.details.insert(name, value.into());
+        self
+    }
+
+    pub fn proof(mut self, line: impl Into<String>) -> Self {
+        self.evidence.push(line.into());
+        self
+    }
+
+    pub fn proofs(mut self, lines: impl IntoIterator<Item = String>) -> Self {
+        self.evidence.extend(lines);
+        self
+    }
+
+    pub fn command(self, line: impl Into<String>) -> Self {
+        self.commands([line.into()])
+    }
+
+    pub fn commands(mut self, lines: impl IntoIterator<Item = String>) -> Self {
+        self.commands.extend(lines);
+        self
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Finding {
+    pub diagnosis: Diagnosis,
+    pub target: TargetKind,
+    pub address: Option<SocketAddr>,
+    pub client: Option<Client>,
+    /// The way that the fatal packet took, step by step.
+    pub path: Vec<String>,
+    /// The user said with `--expect` that this is on purpose.
+    pub expected: bool,
+}
+
+impl Finding {
+    pub fn is_repeated_by(&self, other: &Self) -> bool {
+        let who = |finding: &Self| {
+            finding
+                .client
+                .as_ref()
+                .map(|client| (client.namespace, client.ip, client.host_network.then(|| client.pod.clone())))
+        };
+        (self.diagnosis.cause, self.target, who(self)) == (other.diagnosis.cause, other.target, who(other))
+    }
+
+    /// Whether `other` is the same fault, met by another client.
+    pub fn is_like(&self, other: &Self) -> bool {
+        let shared = |finding: &Self| {
+            let details = finding
+                .diagnosis
+                .details
+                .iter()
+                .filter(|(name, _)| !matches!(**name, "interface" | "entries"));
+            (
+                finding.diagnosis.cause,
+                finding.address,
+                finding.expected,
+                details.map(|(_, value)| value.clone()).collect::<Vec<_>>(),
+            )
+        };
+        shared(self) == shared(other)
+    }
+
+    /// For the causes that are often deliberate.
+    pub fn expect_hint(&self) -> Option<String> {
+        let (cause, target) = (self.diagnosis.cause.id(), self.target.id());
+        self.diagnosis
+            .cause
+            .is_often_deliberate()
+            .then(|| format!("If this is on purpose: --expect {cause}:{target}"))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Outcome {
+    Ok,
+    /// It worked after a drop, or after a silence longer than the time-out.
+    Slow,
+    Failed,
+    /// It failed, and too little was seen to say why.
+    Undiagnosed,
+    Expected,
+    /// The client lost interest, or probe stopped, too early to tell.
+    Abandoned,
+    /// A local proxy took it over; the proxy's own connection is judged.
+    Proxied,
+    /// A default address that does not exist here.
+    NotOffered,
+}
+
+impl Outcome {
+    pub fn id(self) -> &'static str {
+        ["ok", "slow", "failed", "undiagnosed", "expected", "abandoned", "proxied", "not_offered"]
+            [self as usize]
+    }
+}
+
+/// A connection or query whose fate is known.
+#[derive(Clone, Debug)]
+pub struct Connection {
+    pub target: TargetKind,
+    pub address: SocketAddr,
+    pub client: Client,
+    pub by_check: bool,
+    pub outcome: Outcome,
+    pub cause: Option<Cause>,
+    /// From the SYN to the SYN-ACK, or from a query to its answer.
+    pub latency: Option<Duration>,
+    /// For IMDS, such as `PUT 200`.
+    pub exchange: Option<String>,
+    /// Filled in only on request.
+    pub request_path: Vec<String>,
+    pub reply_path: Vec<String>,
+}
+
+/// `CAUSE[:TARGET[:POD]]`: a failure that is on purpose.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Expectation {
+    cause: String,
+    target: Option<TargetKind>,
+    pod: Option<String>,
+}
+
+impl Expectation {
+    pub fn covers(&self, cause: Cause, target: TargetKind, pod: Option<&str>) -> bool {
+        self.cause == cause.id()
+            && self.target.is_none_or(|own| own == target)
+            && self.pod.as_deref().is_none_or(|glob| pod_matches(glob, pod))
+    }
+}
+
+impl FromStr for Expectation {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let mut parts = text.splitn(3, ':');
+        let cause = parts.next().unwrap_or_default();
+        Cause::from_id(cause).ok_or_else(|| format!("`{cause}` is no cause; `probe explain` lists them"))?;
+        let target = match parts.next().unwrap_or_default() {
+            "" | "*" => None,
+            id => Some(
+                serde_json::from_value(id.into())
+                    .map_err(|_| format!("`{id}` is no target; use imds, api, dns or *"))?,
+            ),
+        };
+        Ok(Self { cause: cause.to_owned(), target, pod: parts.next().map(pod_glob).transpose()? })
+    }
+}
+
+pub fn pod_glob(text: &str) -> Result<String, String> {
+    if text.contains(['/', '*']) {
+        Ok(text.to_owned())
+    } else {
+        Err(format!("give NAMESPACE/NAME, or '*/{text}'"))
+    }
+}
+
+pub fn pod_matches(glob: &str, pod: Option<&str>) -> bool {
+    pod.is_some_and(|pod| WildMatch::new(glob).matches(pod))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_expectation_narrows_by_target_and_pod() {
+        let expectation: Expectation = "firewall-drop:api:shop/*".parse().unwrap();
+        assert!(expectation.covers(Cause::FirewallDrop, TargetKind::Api, Some("shop/cart")));
+        assert!(!expectation.covers(Cause::FirewallDrop, TargetKind::Dns, Some("shop/cart")));
+        assert!(!expectation.covers(Cause::FirewallDrop, TargetKind::Api, Some("bank/cart")));
+        assert!(!expectation.covers(Cause::FirewallDrop, TargetKind::Api, None));
+        assert!(!expectation.covers(Cause::NoReply, TargetKind::Api, Some("shop/cart")));
+    }
+
+    #[test]
+    fn a_misspelt_expectation_is_refused_by_name() {
+        assert!("firewall".parse::<Expectation>().unwrap_err().contains("`firewall` is no cause"));
+        assert!("no-reply:apis".parse::<Expectation>().unwrap_err().contains("`apis` is no target"));
+    }
+}

@@ -1,0 +1,115 @@
+//! The questions that the engine may ask about the node. The driver answers them, and a recording
+//! keeps the answers.
+
+use std::{
+    collections::BTreeMap,
+    net::{IpAddr, SocketAddr},
+};
+
+use serde::{Deserialize, Serialize};
+
+use super::{
+    event::{Namespace, Protocol, Tuple},
+    firewall::{Subject, Walk},
+    network::{Network, Route},
+    node::Place,
+};
+
+/// Ties a question to the type of its answer.
+pub trait Question: Into<Lookup> {
+    type Answer;
+
+    fn extract(answer: &Answer) -> Option<&Self::Answer>;
+}
+
+macro_rules! questions {
+    ($($(#[$doc:meta])* $name:ident { $($field:ident: $type:ty),* } -> $answer:ty;)*) => {
+        $(
+            $(#[$doc])*
+            #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+            pub struct $name { $(pub $field: $type),* }
+
+            impl From<$name> for Lookup {
+                fn from(question: $name) -> Self {
+                    Self::$name(question)
+                }
+            }
+
+            impl Question for $name {
+                type Answer = $answer;
+
+                fn extract(answer: &Answer) -> Option<&$answer> {
+                    if let Answer::$name(value) = answer { Some(value) } else { None }
+                }
+            }
+        )*
+
+        #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+        #[serde(rename_all = "snake_case")]
+        pub enum Lookup { $($name($name),)* }
+
+        #[derive(Clone, Debug, Serialize, Deserialize)]
+        #[serde(rename_all = "snake_case")]
+        pub enum Answer {
+            $($name($answer),)*
+            /// There is no such thing, or it could not be read.
+            Nothing,
+        }
+    };
+}
+
+questions! {
+    /// Nothing if the namespace is not the node's.
+    PlaceOf { namespace: Namespace } -> Place;
+    /// The node's namespace that has this address.
+    OwnerOf { address: IpAddr } -> Place;
+    PodNamed { uid: String } -> String;
+    NetworkOf { namespace: Namespace } -> Network;
+    /// The route that a packet would take, or else the errno. `ingress` is 0 for a local sender.
+    RouteFor { namespace: Namespace, source: Option<IpAddr>, destination: IpAddr, ingress: u32, mark: u32 }
+        -> Result<Route, i32>;
+    /// `key` is a path below `/proc/sys`.
+    Sysctl { namespace: Namespace, key: String } -> i64;
+    CountersOf { namespace: Namespace } -> Counters;
+    /// The base chains at the subject's hook, in the order in which they run.
+    RulesFor { namespace: Namespace, subject: Subject } -> Vec<Walk>;
+    /// The original tuple of the conntrack entry that has this tuple.
+    HolderOf { namespace: Namespace, protocol: Protocol, tuple: Tuple } -> Tuple;
+    /// What the node's conntrack table shows to have worked.
+    PrecedentsFor { target: SocketAddr, source: IpAddr } -> Precedents;
+    /// Descriptions of the tc filters and programs on a device.
+    TcFilters { namespace: Namespace, device: u32 } -> Vec<String>;
+    /// The destinations of an IPVS service on the node.
+    VirtualServer { protocol: Protocol, address: SocketAddr } -> Vec<SocketAddr>;
+}
+
+impl Lookup {
+    /// Events wait for these, so they must not queue behind the reading of a large ruleset.
+    pub fn is_urgent(&self) -> bool {
+        matches!(self, Self::PlaceOf(_) | Self::OwnerOf(_) | Self::PodNamed(_))
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Counters {
+    pub conntrack: Option<ConntrackCounters>,
+    /// ENA's `*_allowance_exceeded`, summed over the uplinks.
+    pub allowances: BTreeMap<String, u64>,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct ConntrackCounters {
+    pub entries: u64,
+    pub limit: u64,
+    pub invalid: u64,
+    pub drop: u64,
+    pub insert_failed: u64,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Precedents {
+    /// The endpoints behind the target that have answered in the last minutes.
+    pub endpoints: Vec<SocketAddr>,
+    /// Something beyond an uplink answered the source at its own address.
+    pub source_answered: bool,
+}

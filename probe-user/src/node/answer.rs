@@ -1,0 +1,116 @@
+//! Answers the engine's look-ups from the live node.
+
+use std::{collections::HashMap, io};
+
+use super::{
+    conntrack, ethtool, host::HostRoot, ipvs, namespaces, network, pods, ruleset::Ruleset, tc,
+    topology::Topology,
+};
+use crate::{
+    diagnosis::ruleset::walk_hook,
+    model::{
+        event::{Entry, Namespace},
+        lookup::{
+            Answer, Counters, CountersOf, HolderOf, Lookup, NetworkOf, OwnerOf, PlaceOf, PodNamed,
+            PrecedentsFor, RouteFor, RulesFor, Sysctl, TcFilters, VirtualServer,
+        },
+    },
+};
+
+/// Belongs to one thread, which it moves between namespaces.
+pub struct Node {
+    host: HostRoot,
+    topology: Topology,
+    rulesets: HashMap<Namespace, Ruleset>,
+    answered: Option<Vec<(Entry, bool)>>,
+}
+
+impl Node {
+    pub fn new(node: Namespace, host: HostRoot) -> Self {
+        Self { topology: Topology::new(node, host.clone()), host, rulesets: HashMap::new(), answered: None }
+    }
+
+    /// Look-ups that were asked together share one reading of what is large.
+    pub fn answer_all(
+        &mut self,
+        lookups: impl IntoIterator<Item = Lookup>,
+        mut deliver: impl FnMut(Lookup, Answer),
+    ) {
+        self.topology.forget();
+        for lookup in lookups {
+            let answer = self.answer(&lookup).unwrap_or_else(|error| {
+                tracing::debug!("no answer to {lookup:?}: {error}");
+                None
+            });
+            deliver(lookup, answer.unwrap_or(Answer::Nothing));
+        }
+        self.rulesets.clear();
+        self.answered = None;
+    }
+
+    fn answer(&mut self, lookup: &Lookup) -> io::Result<Option<Answer>> {
+        Ok(match lookup {
+            Lookup::PlaceOf(PlaceOf { namespace }) => self.topology.place(*namespace).map(Answer::PlaceOf),
+            Lookup::OwnerOf(OwnerOf { address }) => {
+                let mut owners =
+                    self.topology.places().into_iter().filter(|place| place.addresses.contains(address));
+                owners.next().filter(|_| owners.next().is_none()).map(Answer::OwnerOf)
+            }
+            Lookup::PodNamed(PodNamed { uid }) => pods::name_of_uid(&self.host, uid).map(Answer::PodNamed),
+            Lookup::NetworkOf(NetworkOf { namespace }) => {
+                Some(Answer::NetworkOf(self.within(*namespace, network::read)?))
+            }
+            &Lookup::RouteFor(RouteFor { namespace, source, destination, ingress, mark }) => {
+                Some(Answer::RouteFor(
+                    self.within(namespace, || network::route_for(source, destination, ingress, mark))?,
+                ))
+            }
+            Lookup::Sysctl(Sysctl { namespace, key }) => {
+                Some(Answer::Sysctl(self.within(*namespace, || conntrack::sysctl(key))?))
+            }
+            Lookup::CountersOf(CountersOf { namespace }) => {
+                Some(Answer::CountersOf(self.within(*namespace, counters)?))
+            }
+            Lookup::RulesFor(RulesFor { namespace, subject }) => {
+                let mut ruleset = self.rulesets.remove(namespace).unwrap_or_default();
+                let walks = self.within(*namespace, || Ok(walk_hook(&mut ruleset, subject)))?;
+                self.rulesets.insert(*namespace, ruleset);
+                Some(Answer::RulesFor(walks))
+            }
+            &Lookup::HolderOf(HolderOf { namespace, protocol, tuple }) => {
+                Some(Answer::HolderOf(self.within(namespace, || conntrack::holder(protocol, tuple))?))
+            }
+            &Lookup::PrecedentsFor(PrecedentsFor { target, source }) => {
+                let uplinks: Vec<u32> = self.topology.own().uplinks().map(|link| link.index).collect();
+                let answered = self.answered.get_or_insert_with(|| conntrack::answered().unwrap_or_default());
+                Some(Answer::PrecedentsFor(conntrack::precedents(answered, target, source, &uplinks)))
+            }
+            &Lookup::TcFilters(TcFilters { namespace, device }) => {
+                Some(Answer::TcFilters(self.within(namespace, || tc::filters(device))?))
+            }
+            &Lookup::VirtualServer(VirtualServer { protocol, address }) => {
+                ipvs::destinations(&ipvs::table()?, protocol, address).map(Answer::VirtualServer)
+            }
+        })
+    }
+
+    fn within<T>(&mut self, namespace: Namespace, work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+        if namespace == self.topology.node {
+            return work();
+        }
+        let (_, file) = self.topology.index.open(namespace).ok_or(io::ErrorKind::NotFound)?;
+        namespaces::within(&file, work)
+    }
+}
+
+fn counters() -> io::Result<Counters> {
+    let mut counters = Counters { conntrack: conntrack::counters().ok(), ..Counters::default() };
+    for link in network::links()?.iter().filter(|link| link.kind.is_empty() && link.up && !link.loopback) {
+        for (name, value) in ethtool::statistics(&link.name).unwrap_or_default() {
+            if name.ends_with("_allowance_exceeded") {
+                *counters.allowances.entry(name).or_default() += value;
+            }
+        }
+    }
+    Ok(counters)
+}

@@ -1,0 +1,187 @@
+//! Finds the ClusterIPs of the API and of DNS, without the API server.
+
+use std::{
+    collections::BTreeMap,
+    fs::{self, File},
+    io::Read,
+    net::{IpAddr, SocketAddr},
+};
+
+use super::{
+    host::HostRoot,
+    namespaces::{self, Index},
+    pods,
+    ruleset::Ruleset,
+};
+use crate::{
+    diagnosis::ruleset::services,
+    model::{event::Namespace, target::TargetKind},
+};
+
+const MAX_PROCESS_FILE_BYTES: u64 = 2 << 20;
+const KUBELET_CONFIGS: [&str; 5] = [
+    "var/lib/kubelet/config.yaml",
+    "etc/kubernetes/kubelet/kubelet-config.json",
+    "etc/kubernetes/kubelet/config.json",
+    "home/kubernetes/kubelet-config.yaml",
+    "var/lib/kubelet/kubelet.conf",
+];
+
+pub struct Found {
+    pub address: SocketAddr,
+    pub source: &'static str,
+}
+
+fn from(source: &'static str, addresses: impl IntoIterator<Item = SocketAddr>) -> Option<Vec<Found>> {
+    let found: Vec<Found> = addresses.into_iter().map(|address| Found { address, source }).collect();
+    (!found.is_empty()).then_some(found)
+}
+
+/// Asks each source in turn, until one knows.
+pub fn discover(kind: TargetKind, host: &HostRoot, node: Namespace) -> Vec<Found> {
+    let mut index = Index::default();
+    index.rescan();
+    let pods: Vec<&[u32]> =
+        index.all().into_iter().filter(|own| *own != node).map(|own| index.processes(own)).collect();
+    let rules = || from("kube-proxy's rules", services(&mut Ruleset::default(), kind));
+    let found = if kind == TargetKind::Api {
+        let own = std::env::vars_os()
+            .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
+        let in_pods = || {
+            commonest(
+                pods.iter().filter_map(|pod| pod.iter().find_map(|process| api_in(&environment(*process)))),
+            )
+        };
+        from("the environment", api_in(&own.collect()))
+            .or_else(|| from("the pods' environments", in_pods()))
+            .or_else(rules)
+    } else {
+        let in_pods = || commonest(pods.iter().filter_map(|pod| cluster_resolver(pod)));
+        let configured = kubelet_dns(host).into_iter().map(|ip| SocketAddr::new(ip, 53));
+        from("the kubelet's config", configured)
+            .or_else(rules)
+            .or_else(|| from("the pods' resolv.conf", in_pods()))
+    };
+    found.unwrap_or_default()
+}
+
+/// A few pods, such as a CNI's, are told the API server's real address instead.
+fn commonest(addresses: impl Iterator<Item = SocketAddr>) -> Option<SocketAddr> {
+    let mut counts = BTreeMap::new();
+    addresses.for_each(|address| *counts.entry(address).or_insert(0) += 1);
+    counts.into_iter().max_by_key(|(_, count)| *count).map(|(address, _)| address)
+}
+
+fn nul_separated(process: u32, file: &str) -> Vec<String> {
+    let mut bytes = Vec::new();
+    // A process that has gone or is not ours to read simply has nothing.
+    _ = File::open(format!("/proc/{process}/{file}"))
+        .map(|file| file.take(MAX_PROCESS_FILE_BYTES).read_to_end(&mut bytes));
+    bytes.split(|byte| *byte == 0).map(|word| String::from_utf8_lossy(word).into_owned()).collect()
+}
+
+/// Environments hold secrets: no value may be shown or stored, other than an address parsed from one.
+pub fn environment(process: u32) -> BTreeMap<String, String> {
+    let pairs = nul_separated(process, "environ");
+    pairs
+        .iter()
+        .filter_map(|pair| pair.split_once('='))
+        .map(|(name, value)| (name.to_owned(), value.to_owned()))
+        .collect()
+}
+
+fn api_in(environment: &BTreeMap<String, String>) -> Option<SocketAddr> {
+    // The first survives where a pod overrides the second with the server's real address.
+    let linked = environment.get("KUBERNETES_PORT").and_then(|url| url.strip_prefix("tcp://")?.parse().ok());
+    linked.or_else(|| {
+        let port =
+            environment.get("KUBERNETES_SERVICE_PORT").and_then(|port| port.parse().ok()).unwrap_or(443);
+        Some(SocketAddr::new(environment.get("KUBERNETES_SERVICE_HOST")?.parse().ok()?, port))
+    })
+}
+
+fn resolv_conf(processes: &[u32]) -> Option<String> {
+    let host = fs::read_to_string("/proc/1/root/etc/resolv.conf").ok();
+    processes.iter().find_map(|process| {
+        let text = HostRoot::new(format!("/proc/{process}/root").as_ref()).read("etc/resolv.conf")?;
+        // A process that merely entered the namespace still sees the host's file.
+        (pods::uid_of_process(*process).is_some() || host.as_ref() != Some(&text)).then_some(text)
+    })
+}
+
+fn first_nameserver(resolv_conf: &str) -> Option<SocketAddr> {
+    let ip: IpAddr = resolv_conf
+        .lines()
+        .find_map(|line| line.strip_prefix("nameserver")?.split_whitespace().next()?.parse().ok())?;
+    (!ip.is_loopback()).then_some(SocketAddr::new(ip, 53))
+}
+
+/// The resolver that these processes of one pod ask first.
+pub fn resolver(processes: &[u32]) -> Option<SocketAddr> {
+    first_nameserver(&resolv_conf(processes)?)
+}
+
+fn cluster_resolver(processes: &[u32]) -> Option<SocketAddr> {
+    first_nameserver(&resolv_conf(processes).filter(|text| text.contains(".svc."))?)
+}
+
+fn kubelet_arguments() -> Vec<String> {
+    let is_kubelet =
+        |process: &u32| fs::read(format!("/proc/{process}/comm")).is_ok_and(|name| name == b"kubelet\n");
+    namespaces::all_processes()
+        .filter(is_kubelet)
+        .take(1)
+        .flat_map(|process| nul_separated(process, "cmdline"))
+        .collect()
+}
+
+pub fn kubelet_flag(name: &str) -> Option<String> {
+    let arguments = kubelet_arguments();
+    let mut words = arguments.iter().flat_map(|argument| argument.splitn(2, '='));
+    words.find(|word| *word == name).and_then(|_| words.next()).map(str::to_owned)
+}
+
+fn kubelet_dns(host: &HostRoot) -> Vec<IpAddr> {
+    if let Some(list) = kubelet_flag("--cluster-dns") {
+        return list.split(',').filter_map(|ip| ip.parse().ok()).collect();
+    }
+    let paths = kubelet_flag("--config").into_iter().chain(KUBELET_CONFIGS.map(str::to_owned));
+    paths
+        .filter_map(|path| host.read(&path))
+        .map(|config| cluster_dns(&config))
+        .find(|found| !found.is_empty())
+        .unwrap_or_default()
+}
+
+/// The list after `clusterDNS`, in YAML's block or flow style or in JSON.
+fn cluster_dns(config: &str) -> Vec<IpAddr> {
+    let lines = config.lines().map(|line| line.split('#').next().unwrap_or_default());
+    let mut words = lines.flat_map(|line| line.split(|c: char| c.is_whitespace() || "[]{},\"'".contains(c)));
+    words.find(|word| word.trim_end_matches(':') == "clusterDNS");
+    words.filter(|word| !matches!(*word, "" | "-" | ":")).map_while(|word| word.parse().ok()).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn cluster_dns_is_read_from_yaml_and_json() {
+        let both: Vec<IpAddr> = vec!["203.0.113.10".parse().unwrap(), "2001:db8::a".parse().unwrap()];
+        for config in [
+            "# clusterDNS: [192.0.2.1]\r\nclusterDNS:\r\n- 203.0.113.10 # v4\r\n- \"2001:db8::a\"\r\nclusterDomain: x\r\n",
+            "clusterDNS: [203.0.113.10, '2001:db8::a']\naddress: 0.0.0.0",
+            r#"{"address":"0.0.0.0","clusterDNS":["203.0.113.10","2001:db8::a"],"port":1}"#,
+        ] {
+            assert_eq!(cluster_dns(config), both, "{config}");
+        }
+        assert_eq!(cluster_dns("clusterDNS: []\naddress: 0.0.0.0"), Vec::<IpAddr>::new());
+    }
+
+    #[test]
+    fn a_pod_that_overrides_the_api_host_still_tells_the_cluster_ip() {
+        let pairs = [("KUBERNETES_SERVICE_HOST", "192.0.2.20"), ("KUBERNETES_PORT", "tcp://203.0.113.1:443")];
+        let environment = pairs.map(|(name, value)| (name.to_owned(), value.to_owned())).into();
+        assert_eq!(api_in(&environment), "203.0.113.1:443".parse().ok());
+    }
+}

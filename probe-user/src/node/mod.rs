@@ -1,0 +1,18 @@
+//! Reads the node's state. Nothing here changes it.
+
+mod answer;
+mod conntrack;
+pub mod discovery;
+mod ethtool;
+pub mod exits;
+pub mod host;
+mod ipvs;
+pub mod namespaces;
+mod netlink;
+pub mod network;
+pub mod pods;
+mod ruleset;
+mod tc;
+pub mod topology;
+
+pub use answer::Node;

@@ -1,0 +1,181 @@
+//! Asks netlink questions.
+//!
+//! The typed netlink crates have no nftables, and fail a whole dump on one attribute that has changed
+//! size. This reads only the attributes that it is asked for.
+
+use std::{
+    io,
+    net::IpAddr,
+    os::fd::{AsRawFd, OwnedFd},
+};
+
+use nix::sys::{
+    socket::{
+        AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType, recv, send, setsockopt, socket, sockopt,
+    },
+    time::TimeVal,
+};
+
+use crate::model::text::from_c;
+
+const HEADER: usize = 16;
+const REQUEST: u16 = 0x1;
+const DUMP: u16 = 0x300;
+const ERROR: u16 = 2;
+const DONE: u16 = 3;
+pub const NESTED: u16 = 0x8000;
+
+pub struct Netlink(OwnedFd);
+
+impl Netlink {
+    /// Speaks to the network namespace that this thread is in now.
+    pub fn open(protocol: SockProtocol) -> io::Result<Self> {
+        let socket = socket(AddressFamily::Netlink, SockType::Raw, SockFlag::SOCK_CLOEXEC, protocol)?;
+        setsockopt(&socket, sockopt::ReceiveTimeout, &TimeVal::new(5, 0))?;
+        Ok(Self(socket))
+    }
+
+    pub fn get(&self, kind: u16, body: &[u8]) -> io::Result<Vec<u8>> {
+        let mut reply = Vec::new();
+        self.exchange(kind, REQUEST, body, |message| {
+            reply = message.to_vec();
+            false
+        })?;
+        Ok(reply)
+    }
+
+    /// Collects what `parse` makes of the first `most` messages. After a dump that was cut short, the
+    /// socket is of no further use, so this takes it.
+    pub fn dump<T>(
+        self,
+        kind: u16,
+        body: &[u8],
+        most: usize,
+        mut parse: impl FnMut(&[u8]) -> Option<T>,
+    ) -> io::Result<Vec<T>> {
+        let (mut items, mut seen) = (Vec::new(), 0);
+        self.exchange(kind, REQUEST | DUMP, body, |message| {
+            items.extend(parse(message));
+            seen += 1;
+            seen < most
+        })?;
+        Ok(items)
+    }
+
+    fn exchange(
+        &self,
+        kind: u16,
+        flags: u16,
+        body: &[u8],
+        mut wants_more: impl FnMut(&[u8]) -> bool,
+    ) -> io::Result<()> {
+        let length = (HEADER + body.len()) as u32;
+        let request =
+            [&length.to_ne_bytes()[..], &kind.to_ne_bytes(), &flags.to_ne_bytes(), &[0; 8], body].concat();
+        send(self.0.as_raw_fd(), &request, MsgFlags::empty())?;
+        let mut buffer = vec![0; 32 << 10];
+        loop {
+            let received = match recv(self.0.as_raw_fd(), &mut buffer, MsgFlags::empty()) {
+                Err(nix::Error::EINTR) => continue,
+                other => other?,
+            };
+            let mut rest = &buffer[..received];
+            while let Some(length) = native(rest, 0).map(|length| length as usize) {
+                let message = rest.get(HEADER..length).ok_or(io::ErrorKind::InvalidData)?;
+                if matches!(u16::from_ne_bytes([rest[4], rest[5]]), ERROR | DONE) {
+                    let errno = (native(message, 0).unwrap_or(0) as i32).wrapping_neg();
+                    return if errno > 0 { Err(io::Error::from_raw_os_error(errno)) } else { Ok(()) };
+                }
+                if !wants_more(message) {
+                    return Ok(());
+                }
+                rest = rest.get(length.next_multiple_of(4)..).unwrap_or_default();
+            }
+        }
+    }
+}
+
+pub fn native(bytes: &[u8], at: usize) -> Option<u32> {
+    Some(u32::from_ne_bytes(*bytes.get(at..)?.first_chunk()?))
+}
+
+pub fn ip_from(bytes: &[u8]) -> Option<IpAddr> {
+    <[u8; 4]>::try_from(bytes)
+        .map(IpAddr::from)
+        .or_else(|_| <[u8; 16]>::try_from(bytes).map(IpAddr::from))
+        .ok()
+}
+
+pub fn octets(address: IpAddr) -> Vec<u8> {
+    match address {
+        IpAddr::V4(address) => address.octets().into(),
+        IpAddr::V6(address) => address.octets().into(),
+    }
+}
+
+pub fn family(address: IpAddr) -> u8 {
+    if address.is_ipv4() { AddressFamily::Inet as u8 } else { AddressFamily::Inet6 as u8 }
+}
+
+pub fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
+    let mut bytes = [&(4 + value.len() as u16).to_ne_bytes()[..], &kind.to_ne_bytes(), value].concat();
+    bytes.resize(bytes.len().next_multiple_of(4), 0);
+    bytes
+}
+
+pub fn text_attribute(kind: u16, text: &str) -> Vec<u8> {
+    attribute(kind, &[text.as_bytes(), &[0]].concat())
+}
+
+/// A run of attributes. What is malformed reads as absent.
+#[derive(Clone, Copy, Default)]
+pub struct Attributes<'a>(pub &'a [u8]);
+
+impl<'a> Iterator for Attributes<'a> {
+    type Item = (u16, &'a [u8]);
+
+    fn next(&mut self) -> Option<Self::Item> {
+        let [a, b, c, d] = *self.0.first_chunk()?;
+        let length = usize::from(u16::from_ne_bytes([a, b]));
+        let value = self.0.get(4..length)?;
+        self.0 = self.0.get(length.next_multiple_of(4)..).unwrap_or_default();
+        Some((u16::from_ne_bytes([c, d]) & 0x3fff, value))
+    }
+}
+
+impl<'a> Attributes<'a> {
+    /// The attributes that follow a message's fixed header.
+    pub fn after(message: &'a [u8], header: usize) -> Self {
+        Self(message.get(header..).unwrap_or_default())
+    }
+
+    pub fn get(mut self, kind: u16) -> Option<&'a [u8]> {
+        self.find(|(own, _)| *own == kind).map(|(_, value)| value)
+    }
+
+    pub fn nested(self, kind: u16) -> Self {
+        Self(self.get(kind).unwrap_or_default())
+    }
+
+    /// The elements of a list.
+    pub fn items(self) -> impl Iterator<Item = Self> {
+        self.map(|(_, value)| Self(value))
+    }
+
+    pub fn text(self, kind: u16) -> Option<String> {
+        self.get(kind).map(from_c)
+    }
+
+    pub fn ip(self, kind: u16) -> Option<IpAddr> {
+        ip_from(self.get(kind)?)
+    }
+
+    pub fn native(self, kind: u16) -> Option<u32> {
+        native(self.get(kind)?, 0)
+    }
+
+    /// A big-endian number of any width.
+    pub fn big(self, kind: u16) -> Option<u64> {
+        Some(self.get(kind)?.iter().fold(0, |number, byte| number << 8 | u64::from(*byte)))
+    }
+}

@@ -1,0 +1,41 @@
+//! The tc filters and programs on a device.
+
+use std::io;
+
+use aya::programs::{SchedClassifier, TcAttachType};
+use nix::libc;
+
+use super::{netlink::Attributes, network};
+
+const CLSACT_INGRESS: u32 = 0xffff_fff2;
+const CLSACT_EGRESS: u32 = 0xffff_fff3;
+const TCA_BPF_NAME: u16 = 7;
+
+/// Each is described as `DIRECTION pref N KIND [NAME]` or `DIRECTION tcx NAME`.
+pub fn filters(device: u32) -> io::Result<Vec<String>> {
+    let name = nix::net::if_::if_indextoname(device)?.to_string_lossy().into_owned();
+    let mut found = Vec::new();
+    for (direction, parent, tcx) in
+        [("ingress", CLSACT_INGRESS, TcAttachType::Ingress), ("egress", CLSACT_EGRESS, TcAttachType::Egress)]
+    {
+        let header: [u32; 5] = [0, device, 0, parent, 0];
+        found.extend(network::dump(libc::RTM_GETTFILTER, bytemuck::cast_slice(&header), |message| {
+            let attributes = Attributes::after(message, 20);
+            let (kind, options) =
+                (attributes.text(libc::TCA_KIND)?, Attributes(attributes.get(libc::TCA_OPTIONS)?));
+            let program = options.text(TCA_BPF_NAME).filter(|_| kind == "bpf").unwrap_or_default();
+            let preference = super::netlink::native(message, 16)? >> 16;
+            Some(format!("{direction} pref {preference} {kind} {program}").trim_end().to_owned())
+        })?);
+        // Kernels before 6.6 have no tcx.
+        let programs =
+            SchedClassifier::query_tcx(&name, tcx).map(|(_, programs)| programs).unwrap_or_default();
+        found.extend(
+            programs
+                .iter()
+                .map(|program| format!("{direction} tcx {}", String::from_utf8_lossy(program.name()))),
+        );
+    }
+    found.dedup();
+    Ok(found)
+}

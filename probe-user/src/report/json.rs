@@ -1,0 +1,100 @@
+//! One JSON object per line. docs/reference.md lists the fields, which are kept for good.
+
+use serde_json::{Value, json};
+
+use super::{Ready, Tally, table::CheckResult};
+use crate::model::finding::{Connection, Finding};
+
+const SCHEMA: u32 = 1;
+
+/// `type` comes first, for people who read the stream.
+fn line(kind: &str, fields: &Value) -> String {
+    // serde_json leaves these control characters as they are, and terminals obey them.
+    let escape = |c: char| {
+        if c.is_control() || matches!(c, '\u{2028}'..='\u{202e}') {
+            format!("\\u{:04x}", c as u32)
+        } else {
+            c.to_string()
+        }
+    };
+    format!("{{\"type\":\"{kind}\",{}\n", fields.to_string().chars().skip(1).map(escape).collect::<String>())
+}
+
+pub fn ready(ready: &Ready) -> String {
+    line(
+        "ready",
+        &json!({ "schema": SCHEMA, "node": ready.node, "targets": ready.targets, "hooks": ready.hooks }),
+    )
+}
+
+pub fn finding_fields(finding: &Finding) -> Value {
+    let (diagnosis, text) = (&finding.diagnosis, finding.diagnosis.cause.text());
+    let fix: Vec<String> = [text.fix.to_owned()]
+        .into_iter()
+        .chain(finding.expect_hint())
+        .chain(diagnosis.commands.clone())
+        .collect();
+    json!({
+        "cause": text.id,
+        "target": finding.target,
+        "address": finding.address,
+        "confidence": diagnosis.confidence,
+        "expected": finding.expected,
+        "client": finding.client,
+        "summary": text.summary,
+        "details": diagnosis.details,
+        "path": finding.path,
+        "evidence": diagnosis.evidence,
+        "fix": fix.join("\n"),
+        "commands": diagnosis.commands,
+        "origin": null,
+    })
+}
+
+pub fn finding(finding: &Finding) -> String {
+    line("finding", &finding_fields(finding))
+}
+
+pub fn connection(connection: &Connection) -> String {
+    let fields = json!({
+        "target": connection.target,
+        "address": connection.address,
+        "client": connection.client,
+        "outcome": connection.outcome,
+        "cause": connection.cause.map(|cause| cause.id()),
+        "seconds": connection.latency.map(|latency| latency.as_secs_f64()),
+        "exchange": connection.exchange,
+        "request_path": connection.request_path,
+        "reply_path": connection.reply_path,
+    });
+    line("connection", &fields)
+}
+
+pub fn result(result: &CheckResult) -> String {
+    let fields = json!({
+        "target": result.target,
+        "address": result.address,
+        "client": result.client,
+        "outcome": result.outcome,
+        "cause": result.cause.map(|cause| cause.id()),
+        "error": result.error,
+    });
+    line("result", &fields)
+}
+
+pub fn note(text: &str) -> String {
+    line("note", &json!({ "text": text }))
+}
+
+pub fn summary(tally: &Tally) -> String {
+    let count = |(finding, count): &(Finding, u64)| json!({ "cause": finding.diagnosis.cause.id(), "target": finding.target, "client": finding.client, "count": count });
+    let fields = json!({
+        "connections": tally.connections(),
+        "findings": tally.findings,
+        "expected": tally.expected,
+        "lost_events": tally.lost,
+        "targets": tally.outcomes,
+        "counts": tally.listed.iter().map(count).collect::<Vec<_>>(),
+    });
+    line("summary", &fields)
+}

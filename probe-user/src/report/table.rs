@@ -1,0 +1,76 @@
+//! The pod-by-target table of `probe check`.
+
+use std::net::SocketAddr;
+
+use super::layout::Style;
+use crate::{
+    catalog::Cause,
+    model::{
+        finding::{Client, Outcome},
+        target::TargetKind,
+        text::printable,
+    },
+};
+
+const CELL: usize = 23;
+const NAME: usize = 100 - 3 * CELL;
+
+pub struct CheckResult {
+    pub client: Client,
+    pub target: TargetKind,
+    pub address: SocketAddr,
+    pub outcome: Outcome,
+    pub cause: Option<Cause>,
+    /// What the request itself ended with.
+    pub error: Option<String>,
+}
+
+impl CheckResult {
+    pub fn is_failure(&self) -> bool {
+        matches!(self.outcome, Outcome::Failed | Outcome::Undiagnosed)
+    }
+
+    fn cell(&self, style: Style) -> String {
+        let word = match (self.outcome, self.cause) {
+            (Outcome::Failed, Some(cause)) => cause.id(),
+            (Outcome::Abandoned, _) => "skipped",
+            (Outcome::NotOffered, _) => "not offered",
+            (outcome, _) => outcome.id(),
+        };
+        let padded = format!("{word:width$} ", width = CELL - 1);
+        match self.outcome {
+            _ if self.is_failure() => style.bad(&padded),
+            Outcome::Ok => style.good(&padded),
+            _ => padded,
+        }
+    }
+}
+
+/// `results` are in the order of their clients. Of several addresses of one target, the worst shows.
+pub fn render(results: &[CheckResult], style: Style) -> String {
+    let kinds: Vec<TargetKind> = TargetKind::NETWORK
+        .into_iter()
+        .filter(|kind| results.iter().any(|result| result.target == *kind))
+        .collect();
+    let heads: String = kinds.iter().map(|kind| format!("{:CELL$}", kind.title())).collect();
+    let mut text = style.strong(format!("{:NAME$}{heads}", "Client").trim_end()) + "\n";
+    for row in results.chunk_by(|a, b| a.client.namespace == b.client.namespace) {
+        let client = &row[0].client;
+        let name =
+            printable(&if client.host_network { "host".to_owned() } else { client.to_string() }).into_owned();
+        let mut line = if name.chars().count() < NAME {
+            format!("{name:NAME$}")
+        } else {
+            format!("{name}\n{:NAME$}", "")
+        };
+        for kind in &kinds {
+            let own = row.iter().filter(|result| result.target == *kind);
+            let worst = own.max_by_key(|result| {
+                (result.is_failure(), result.outcome != Outcome::NotOffered, result.outcome)
+            });
+            line += &worst.map_or(format!("{:CELL$}", "-"), |result| result.cell(style));
+        }
+        text += &format!("{}\n", line.trim_end());
+    }
+    text + "\n"
+}
