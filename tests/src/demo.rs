@@ -1,0 +1,41 @@
+//! Three real failures: first the client's own error, then probe's answer.
+
+use anyhow::{Result, bail, ensure};
+use nix::sys::signal::Signal;
+
+use crate::{
+    lab::{Lab, Target, Variant, Wiring, probe::Probe, rules::Backend},
+    seal::Sealed,
+};
+
+pub const NAMES: [&str; 3] = ["hop-limit", "stale-mac", "no-dnat"];
+
+pub fn show(name: &str, sealed: Sealed) -> Result<()> {
+    let mut lab =
+        Lab::healthy(sealed, Variant { wiring: Wiring::Routed, ipv6: false, backend: Backend::IptablesNft })?;
+    lab.kubelet_knows("kube-system_ebs-csi-node-ssq8p", lab.client.ip)?;
+    lab.habit(&["--name=aws-ebs-csi"]);
+    let (title, target) = match name {
+        "hop-limit" => {
+            lab.servers.behaviour().hop_limit = 1;
+            ("1/3: the instance's hop limit is 1", Target::Imds)
+        }
+        "stale-mac" => {
+            lab.node("ip link set $LINK address 02:5e:11:22:33:44")?;
+            ("2/3: the veth's MAC changed after the CNI had pinned it", Target::Api)
+        }
+        "no-dnat" => {
+            lab.services(None, None)?;
+            ("3/3: kube-proxy wrote no rules", Target::Api)
+        }
+        _ => bail!("there is no scenario {name}"),
+    };
+    let mut probe = Probe::start(&mut lab.probe_command(&["trace"])?)?;
+    ensure!(probe.next_line()?.is_some(), "probe did not start: {}", probe.wait()?.log);
+    println!("\n=== {title} ===\n\nThe pod's log says:\n\n    {}\n\n$ probe trace", lab.fails(target)?);
+    while probe.next_line()?.is_some_and(|line| !line.starts_with("FAIL")) {}
+    let transcript = probe.stop(Signal::SIGINT)?;
+    print!("{}", transcript.text);
+    ensure!(transcript.status == Some(1), "probe found nothing: {}", transcript.log);
+    Ok(())
+}

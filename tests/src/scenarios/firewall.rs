@@ -1,0 +1,158 @@
+//! Rules and policies, in each hook and backend.
+
+use std::{fmt::Write, fs};
+
+use anyhow::{Result, ensure};
+
+use super::{EVERYWHERE, PODS, ROUTED, Scenario, scenario};
+use crate::lab::{
+    Finding, Lab,
+    Target::{self, Api, Dns, Imds},
+    rules::{Backend, Rule},
+};
+
+pub const ALL: &[Scenario] = &[
+    scenario!(the_forward_policy_is_drop, PODS),
+    scenario!(a_rule_drops_requests, EVERYWHERE),
+    scenario!(a_rule_drops_replies, EVERYWHERE),
+    scenario!(a_rule_drops_before_conntrack, EVERYWHERE),
+    scenario!(a_rule_drops_after_routing, EVERYWHERE),
+    scenario!(a_rule_inside_the_pod_rejects, PODS),
+    scenario!(undecidable_rules_are_given_as_candidates, ROUTED).once(),
+    scenario!(sets_marks_and_jumps_are_followed, ROUTED).once(),
+    scenario!(a_drop_that_is_overcome_is_still_a_finding, ROUTED).once(),
+    scenario!(the_rule_is_found_among_ten_thousand_services, ROUTED),
+];
+
+fn blocked(
+    lab: &mut Lab,
+    namespace: &str,
+    (table, hook): (&'static str, &'static str),
+    rule: impl Fn(Rule) -> Rule,
+    target: Target,
+) -> Result<()> {
+    lab.rule(namespace, &rule(Rule::new(table, hook)).comment("no way out"))?;
+    // It comes first, and matches other traffic.
+    lab.rule(namespace, &Rule::new(table, hook).to(lab.at.spare_server()).drop())?;
+    let finding = lab.explains(target, "firewall-drop")?;
+    names_chain(lab, &finding, table, hook)?.detail("comment", "no way out")?.mentions("rule 2 of")?;
+    lab.cure(&finding, target)
+}
+
+fn names_chain<'a>(lab: &Lab, finding: &'a Finding, table: &str, hook: &str) -> Result<&'a Finding> {
+    let backend = if lab.variant.backend == Backend::IptablesLegacy { "iptables-legacy" } else { "nftables" };
+    let (table, chain) = lab.chain_of(table, hook);
+    finding.detail("backend", backend)?.detail("table", table)?.detail("hook", hook)?.detail("chain", chain)
+}
+
+fn the_forward_policy_is_drop(lab: &mut Lab) -> Result<()> {
+    lab.drop_by_default("forward")?;
+    let finding = lab.explains(Api, "firewall-drop")?;
+    names_chain(lab, &finding, "filter", "forward")?.detail("policy", "drop")?;
+    lab.cure(&finding, Api)
+}
+
+fn a_rule_drops_requests(lab: &mut Lab) -> Result<()> {
+    let resolver = lab.at.resolver();
+    blocked(lab, "node", ("filter", lab.passage()), |rule| rule.to(resolver).drop(), Dns)
+}
+
+fn a_rule_drops_replies(lab: &mut Lab) -> Result<()> {
+    let (imds, hook) = (lab.address(Imds), if lab.is_host() { "input" } else { "forward" });
+    blocked(lab, "node", ("filter", hook), |rule| rule.sent_by(imds).drop(), Imds)
+}
+
+fn a_rule_drops_before_conntrack(lab: &mut Lab) -> Result<()> {
+    let api = lab.address(Api);
+    blocked(lab, "node", ("raw", lab.entrance()), |rule| rule.to(api).drop(), Api)
+}
+
+fn a_rule_drops_after_routing(lab: &mut Lab) -> Result<()> {
+    let server = lab.at.api_server();
+    blocked(lab, "node", ("mangle", "postrouting"), |rule| rule.to(server).drop(), Api)
+}
+
+fn a_rule_inside_the_pod_rejects(lab: &mut Lab) -> Result<()> {
+    let api = lab.address(Api);
+    blocked(lab, &lab.client.namespace.clone(), ("filter", "output"), |rule| rule.to(api).reject(), Api)
+}
+
+fn undecidable_rules_are_given_as_candidates(lab: &mut Lab) -> Result<()> {
+    lab.node("nft 'add table ip t; add chain ip t c { type filter hook forward priority 0; }; add rule ip t c limit rate over 9000/second drop; add rule ip t c quota 1 mbytes drop'")?;
+    let finding = lab.explains(Api, "firewall-drop")?;
+    finding
+        .detail("chain", "c")?
+        .mentions("candidate: nft ip t: rule 1")?
+        .mentions("candidate: nft ip t: rule 2")?;
+    ensure!(finding.0["details"]["rule"].is_null(), "a candidate must not pass for the rule");
+    lab.cure(&finding, Api)
+}
+
+fn sets_marks_and_jumps_are_followed(lab: &mut Lab) -> Result<()> {
+    lab.node(
+        r#"nft -f - <<END
+        table inet netpol {
+            set trusted { type ipv4_addr; flags interval; elements = { 198.51.100.8-198.51.100.20, 192.0.2.0/25 } }
+            set watched { type ipv4_addr . inet_service; flags interval; elements = { 192.0.2.16/28 . 6000-7000 } }
+            chain pod { ip saddr @trusted accept; ip daddr . tcp dport @watched meta mark set 4; return; drop; }
+            chain main {
+                type filter hook forward priority -5
+                ct state established accept
+                tcp dport { 22, 25 } drop
+                iifname vmap { "lo" : drop, "$LINK" : jump pod }
+                meta mark and 4 == 0 drop
+                meta mark and 4 == 4 ct original ip daddr $API drop comment "denied by policy"
+            }
+        }
+END"#,
+    )?;
+    let finding = lab.explains(Api, "firewall-drop")?;
+    lab.cure(finding.detail("comment", "denied by policy")?, Api)
+}
+
+fn a_drop_that_is_overcome_is_still_a_finding(lab: &mut Lab) -> Result<()> {
+    lab.node("$IPTABLES -A FORWARD -p tcp --syn -m statistic --mode nth --every 2 --packet 0 -j DROP")?;
+    lab.habit(&["--patience=3000"]);
+    lab.trace()?;
+    lab.works(Api)?;
+    lab.finds(Api, "firewall-drop")?.detail("recovered", true).map(drop)
+}
+
+fn the_rule_is_found_among_ten_thousand_services(lab: &mut Lab) -> Result<()> {
+    let (mut chains, mut rules, family) =
+        (String::new(), String::new(), crate::lab::rules::family(lab.at.node));
+    let (nft, other) = (lab.variant.backend == Backend::Nftables, lab.at.service(77));
+    for port in 10_000..20_000 {
+        if nft {
+            writeln!(chains, "add chain inet big service-{port} {{ reject; }}")?;
+            writeln!(
+                rules,
+                "add rule inet big services {family} daddr {other} tcp dport {port} jump service-{port}"
+            )?;
+        } else {
+            writeln!(chains, ":KUBE-SVC-{port} -")?;
+            writeln!(
+                rules,
+                "-A KUBE-SERVICES -d {other} -p tcp --dport {port} -m comment --comment big/svc-{port} -j KUBE-SVC-{port}\n-A KUBE-SVC-{port} -j REJECT"
+            )?;
+        }
+    }
+    if nft {
+        let base = "add chain inet big main { type filter hook forward priority 0; jump services; }";
+        fs::write(
+            "/run/rules",
+            format!(
+                "add table inet big\nadd chain inet big services\n{base}\n{chains}{rules}add rule inet big services tcp dport 6443 drop\n"
+            ),
+        )?;
+        lab.node("nft -f /run/rules")?;
+    } else {
+        let end = "-A KUBE-SERVICES -p tcp --dport 6443 -j DROP\n-A FORWARD -j KUBE-SERVICES\nCOMMIT\n";
+        fs::write("/run/rules", format!("*filter\n:KUBE-SERVICES -\n{chains}{rules}{end}"))?;
+        lab.node(&format!(
+            "{family}tables-{}-restore /run/rules",
+            if lab.variant.backend == Backend::IptablesNft { "nft" } else { "legacy" }
+        ))?;
+    }
+    lab.explains(Api, "firewall-drop")?.mentions("rule 10001 of").map(drop)
+}

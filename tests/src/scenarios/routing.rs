@@ -1,0 +1,131 @@
+//! Forwarding, routes, policy rules, neighbours and MTU.
+
+use std::net::SocketAddr;
+
+use anyhow::Result;
+
+use super::{EVERYWHERE, PODS, ROUTED, Scenario, scenario};
+use crate::lab::{
+    Lab,
+    Target::{Api, Imds},
+    Wiring,
+};
+
+pub const ALL: &[Scenario] = &[
+    scenario!(forwarding_is_off, PODS),
+    scenario!(forwarding_is_off_only_for_replies, PODS).ipv4_only(),
+    scenario!(forwarding_is_off_inside_the_pod, &[Wiring::Nested]).once(),
+    scenario!(a_strict_reverse_path_filter_drops_replies, EVERYWHERE).ipv4_only(),
+    scenario!(a_blackhole_route_covers_the_endpoint, EVERYWHERE),
+    scenario!(the_client_has_no_route, EVERYWHERE),
+    scenario!(a_request_leaves_by_the_wrong_uplink, &[Wiring::Routed, Wiring::Nested]),
+    scenario!(a_reply_is_routed_back_out, PODS),
+    scenario!(the_host_claims_the_pods_address, ROUTED).once(),
+    scenario!(the_endpoint_does_not_answer_arp, EVERYWHERE),
+    scenario!(full_size_replies_vanish_on_the_way, EVERYWHERE),
+    scenario!(the_ends_of_a_veth_differ_in_mtu, ROUTED).once(),
+];
+
+fn forwarding_is_off(lab: &mut Lab) -> Result<()> {
+    lab.node("sysctl -qw $FORWARDING=0")?;
+    let finding = lab.explains(Api, "forwarding-disabled")?;
+    finding
+        .detail("interface", if lab.variant.wiring == Wiring::Bridged { "cni0" } else { &lab.client.link })?;
+    lab.cure(&finding, Api)
+}
+
+fn forwarding_is_off_only_for_replies(lab: &mut Lab) -> Result<()> {
+    lab.node("sysctl -qw net.ipv4.conf.ens5.forwarding=0")?;
+    let finding = lab.explains(Imds, "forwarding-disabled")?;
+    lab.cure(finding.detail("interface", "ens5")?, Imds)
+}
+
+fn forwarding_is_off_inside_the_pod(lab: &mut Lab) -> Result<()> {
+    lab.sh("pod", "sysctl -qw $FORWARDING=0")?;
+    let finding = lab.explains(Api, "forwarding-disabled")?;
+    lab.cure(finding.detail("interface", "docker0")?, Api)
+}
+
+pub fn reply_by_second_uplink(lab: &Lab) -> Result<()> {
+    lab.second_uplink()?;
+    lab.vpc("ip route add $NODE via $NODE2; ip neigh add $NODE2 lladdr 02:00:00:00:00:06 dev up1")?;
+    lab.node("sysctl -qw net.ipv4.conf.ens6.rp_filter=1").map(drop)
+}
+
+fn a_strict_reverse_path_filter_drops_replies(lab: &mut Lab) -> Result<()> {
+    reply_by_second_uplink(lab)?;
+    let finding = lab.explains(Api, "rp-filter")?;
+    lab.cure(finding.detail("interface", "ens6")?, Api)
+}
+
+fn a_blackhole_route_covers_the_endpoint(lab: &mut Lab) -> Result<()> {
+    lab.node("ip route add blackhole $SERVER")?;
+    let finding = lab.explains(Api, "no-route")?;
+    lab.cure(&finding, Api)
+}
+
+fn the_client_has_no_route(lab: &mut Lab) -> Result<()> {
+    lab.sh(&lab.client.namespace, "ip route add unreachable $IMDS")?;
+    let finding = lab.explains(Imds, "no-route")?;
+    lab.cure(finding.mentions("failed at once")?, Imds)
+}
+
+/// A pod with an address of the second ENI and no rule for it. The VPC checks sources, as AWS does.
+pub fn lose_the_policy_rule(lab: &mut Lab) -> Result<()> {
+    lab.second_uplink()?;
+    lab.client = lab.pod("second", lab.at.vpc(150))?;
+    lab.vpc("ip route add $POD via $NODE2; $IPTABLES -t raw -A PREROUTING -i up0 -s $POD -j DROP").map(drop)
+}
+
+fn a_request_leaves_by_the_wrong_uplink(lab: &mut Lab) -> Result<()> {
+    // The first client would have the same address inside its own pod.
+    lab.node("ip link del $LINK")?;
+    lose_the_policy_rule(lab)?;
+    let finding = lab.explains(Api, "misrouted")?;
+    lab.cure(&finding, Api)
+}
+
+fn a_reply_is_routed_back_out(lab: &mut Lab) -> Result<()> {
+    lab.node(
+        "ip route add default via $GATEWAY table 30200; $IP rule add iif ens5 lookup 30200 priority 30200",
+    )?;
+    let finding = lab.explains(Api, "misrouted")?;
+    lab.cure(&finding, Api)
+}
+
+fn the_host_claims_the_pods_address(lab: &mut Lab) -> Result<()> {
+    lab.node("ip address add $POD dev ens5")?;
+    let finding = lab.explains(Api, "misrouted")?;
+    lab.cure(&finding, Api)
+}
+
+fn the_endpoint_does_not_answer_arp(lab: &mut Lab) -> Result<()> {
+    let endpoint = SocketAddr::new(lab.at.vpc(99), 6443);
+    lab.api_endpoint(endpoint)?;
+    lab.explains(Api, "neighbour-unresolved")?.mentions(&endpoint.ip().to_string())?;
+    lab.api_endpoint(lab.at.api_server())?;
+    lab.cured(Api)
+}
+
+fn full_size_replies_vanish_on_the_way(lab: &mut Lab) -> Result<()> {
+    let (router, endpoint) = (lab.at.vpc(225), SocketAddr::new(lab.at.vpc(226), 6443));
+    lab.namespace("far")?;
+    lab.vpc(&format!(
+        "ip link add far0 type veth peer name eth0 netns far; ip address add {router}/$SMALL_BITS dev far0; ip link set far0 up
+        sysctl -qw $FORWARDING=1; $IPTABLES -A FORWARD -m length --length 1300:65535 -j DROP"
+    ))?;
+    lab.sh("far", &format!("ip address add {}/$SMALL_BITS dev eth0; ip link set eth0 gso_max_segs 1 up; ip route add default via {router}", endpoint.ip()))?;
+    lab.await_carrier("far", "eth0")?;
+    lab.await_carrier("vpc", "far0")?;
+    lab.servers.api("far", endpoint)?;
+    lab.api_endpoint(endpoint)?;
+    let finding = lab.explains(Api, "mtu-blackhole")?;
+    lab.cure(&finding, Api)
+}
+
+fn the_ends_of_a_veth_differ_in_mtu(lab: &mut Lab) -> Result<()> {
+    lab.vpc("ip link set up0 gso_max_segs 1")?;
+    lab.sh("pod", "ip link set eth0 mtu 1300; ip route change default via $POD_GATEWAY advmss 1460")?;
+    let finding = lab.explains(Api, "mtu-blackhole")?;
+    lab.cure(finding.mentions("MTU of 1300")?, Api)
+}
