@@ -1,0 +1,227 @@
+//! Boots Debian's kernels under QEMU, with no network device, and runs the lab in them.
+
+use std::{
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+    sync::Mutex,
+    thread,
+    time::Instant,
+};
+
+use anyhow::{Context, Result, ensure};
+use xshell::{Shell, cmd};
+
+use crate::{build, debian::Archive, machine};
+
+pub struct Kernel {
+    pub name: &'static str,
+    suites: &'static [&'static str],
+    architecture: &'static str,
+    /// The scenarios that it runs unless all are asked for.
+    set: &'static str,
+}
+
+/// The longest run comes first.
+pub const KERNELS: [Kernel; 5] = [
+    Kernel { name: "5.10", suites: &["bullseye"], architecture: "amd64", set: "every-cause" },
+    Kernel { name: "arm64", suites: &["bullseye"], architecture: "arm64", set: "sensitive" },
+    Kernel { name: "6.1", suites: &["bookworm"], architecture: "amd64", set: "sensitive" },
+    Kernel { name: "6.12", suites: &["trixie"], architecture: "amd64", set: "sensitive" },
+    Kernel { name: "7", suites: &["trixie", "trixie-backports"], architecture: "amd64", set: "sensitive" },
+];
+
+const USERLAND: &[&str] = &[
+    "bash",
+    "conntrack",
+    "coreutils",
+    "dash",
+    "ethtool",
+    "grep",
+    "iproute2",
+    "iptables",
+    "ipvsadm",
+    "kmod",
+    "mount",
+    "nftables",
+    "procps",
+    "util-linux",
+];
+const MODULES: &[&str] =
+    &["net", "lib", "crypto", "drivers/net/veth.ko", "drivers/net/dummy.ko", "drivers/net/vxlan"];
+/// What the lab prints when every scenario has passed.
+const SUCCESS: &str = "the guest's scenarios passed";
+const SECONDS_ALLOWED: &str = "3600";
+
+/// A guest that is ready to boot.
+struct Guest {
+    name: &'static str,
+    qemu: Command,
+}
+
+pub fn test(shell: &Shell, kernels: &[&Kernel], everything: bool, filter: Option<&str>) -> Result<()> {
+    let mut guests = Vec::new();
+    for kernel in kernels {
+        guests.push(prepare(shell, kernel, if everything { "all" } else { kernel.set }, filter)?);
+    }
+    // Emulation keeps one core busy for each guest.
+    let (queue, failed) = (Mutex::new(guests.into_iter()), Mutex::new(Vec::new()));
+    thread::scope(|scope| {
+        for _ in 0..thread::available_parallelism().map_or(1, usize::from) {
+            scope.spawn(|| {
+                while let Some(guest) = queue.lock().ok().and_then(|mut queue| queue.next()) {
+                    let name = guest.name;
+                    if let (Err(error), Ok(mut failed)) = (boot(guest), failed.lock()) {
+                        failed.push(format!("{name}: {error:#}"));
+                    }
+                }
+            });
+        }
+    });
+    let failed = failed.into_inner()?;
+    ensure!(failed.is_empty(), "guests failed: {}", failed.join("; "));
+    Ok(())
+}
+
+fn boot(Guest { name, mut qemu }: Guest) -> Result<()> {
+    eprintln!("Booting kernel {name}");
+    let started = Instant::now();
+    let output = qemu.stdin(Stdio::null()).output().context("cannot run QEMU")?;
+    let console = String::from_utf8_lossy(&output.stdout).replace('\r', "");
+    println!(
+        "=== kernel {name}, {} s ===\n{console}{}",
+        started.elapsed().as_secs(),
+        String::from_utf8_lossy(&output.stderr)
+    );
+    ensure!(console.contains(SUCCESS), "see its console above");
+    Ok(())
+}
+
+fn prepare(shell: &Shell, kernel: &Kernel, set: &str, filter: Option<&str>) -> Result<Guest> {
+    let is_arm = kernel.architecture == "arm64";
+    machine::install(
+        shell,
+        &[
+            "cpio",
+            "debian-archive-keyring",
+            "kmod",
+            "xz-utils",
+            if is_arm { "qemu-system-arm" } else { "qemu-system-x86" },
+        ],
+    )?;
+    let system =
+        cached(shell, &format!("kernel-{}", kernel.name), |folder| fetch_kernel(shell, kernel, folder))?;
+    let userland = cached(shell, &format!("userland-{}", kernel.architecture), |folder| {
+        fetch_userland(shell, kernel.architecture, folder)
+    })?;
+    let programs = build::static_programs(shell, if is_arm { "aarch64" } else { "x86_64" })?;
+
+    // The kernel unpacks archives that follow each other into one tree.
+    let staging = shell.create_dir(format!("target/guests/{}", kernel.name))?;
+    shell.create_dir(staging.join("root/lab"))?;
+    for program in ["probe", "lab"] {
+        shell.copy_file(programs.join(program), staging.join("root/lab").join(program))?;
+    }
+    let mut initramfs = shell.read_binary_file(userland.join("root.cpio"))?;
+    initramfs.extend(shell.read_binary_file(system.join("root.cpio"))?);
+    initramfs.extend(archive(shell, &staging.join("root"))?);
+    shell.write_file(staging.join("initramfs"), initramfs)?;
+
+    let (emulator, machine, console): (_, &[&str], _) = if is_arm {
+        ("qemu-system-aarch64", &["-M", "virt", "-cpu", "cortex-a72"], "ttyAMA0")
+    } else {
+        ("qemu-system-x86_64", &["-cpu", "Nehalem"], "ttyS0")
+    };
+    let arguments = format!(
+        "console={console} quiet loglevel=1 panic=-1 mitigations=off cryptomgr.notests rdinit=/lab/lab -- guest {set} {}",
+        filter.unwrap_or_default()
+    );
+    let mut qemu = Command::new("timeout");
+    qemu.args([
+        SECONDS_ALLOWED,
+        emulator,
+        "-nic",
+        "none",
+        "-accel",
+        "tcg",
+        "-m",
+        "2048",
+        "-nodefaults",
+        "-display",
+        "none",
+        "-serial",
+        "stdio",
+        "-no-reboot",
+    ]);
+    qemu.args(machine)
+        .arg("-kernel")
+        .arg(system.join("vmlinuz"))
+        .arg("-initrd")
+        .arg(staging.join("initramfs"))
+        .args(["-append", &arguments]);
+    Ok(Guest { name: kernel.name, qemu })
+}
+
+/// A folder in the cache that `make` fills once. Delete it to get Debian's newer packages.
+fn cached(shell: &Shell, name: &str, make: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
+    let folder = machine::cache(shell)?.join("guests").join(name);
+    if !folder.join("root.cpio").exists() {
+        eprintln!("Fetching {name} from Debian");
+        shell.remove_path(&folder)?;
+        make(&shell.create_dir(&folder)?)?;
+        shell.write_file(folder.join("root.partial"), archive(shell, &folder.join("root"))?)?;
+        std::fs::rename(folder.join("root.partial"), folder.join("root.cpio"))?;
+        shell.remove_path(folder.join("root"))?;
+    }
+    Ok(folder)
+}
+
+fn archive(shell: &Shell, root: &Path) -> Result<Vec<u8>> {
+    let _inside = shell.push_dir(root);
+    Ok(cmd!(shell, "cpio --quiet -o -H newc -R 0:0").stdin(cmd!(shell, "find .").read()?).output()?.stdout)
+}
+
+fn fetch_kernel(shell: &Shell, kernel: &Kernel, folder: &Path) -> Result<()> {
+    let (unpacked, root) = (folder.join("unpacked"), folder.join("root"));
+    let archive = Archive::open(shell, kernel.suites, kernel.architecture)?;
+    archive.unpack(
+        &[&format!("linux-image-{}", kernel.architecture)],
+        |name| name.starts_with("linux-"),
+        &unpacked,
+    )?;
+    let image = cmd!(shell, "find {unpacked} -name 'vmlinuz*' -type f").read()?;
+    shell.copy_file(image.lines().next().context("the package has no kernel")?, folder.join("vmlinuz"))?;
+
+    let modules =
+        shell.read_dir(unpacked.join("usr/lib/modules"))?.pop().context("the package has no modules")?;
+    let version = modules.file_name().context("no version")?;
+    let kept = shell.create_dir(root.join("usr/lib/modules").join(version))?;
+    let _inside = shell.push_dir(&modules);
+    let files = cmd!(shell, "find . -type f").read()?;
+    let is_needed = |file: &&str| {
+        file.starts_with("./modules.")
+            || MODULES.iter().any(|part| file.starts_with(&format!("./kernel/{part}")))
+    };
+    let needed: Vec<&str> = files.lines().filter(is_needed).collect();
+    cmd!(shell, "cp --parents {needed...} {kept}").quiet().run()?;
+    // Unpacking them under emulation would cost seconds each.
+    cmd!(shell, "find {kept} -name '*.xz' -exec unxz").args(["{}", "+"]).quiet().run()?;
+    cmd!(shell, "/sbin/depmod -b {root}/usr {version}").quiet().run()?;
+    shell.remove_path(&unpacked)?;
+    if kernel.name == "5.10" {
+        archive.unpack(&["udev", "base-files"], |_| true, &root.join("debian-11"))?;
+    }
+    Ok(())
+}
+
+fn fetch_userland(shell: &Shell, architecture: &str, folder: &Path) -> Result<()> {
+    let root = folder.join("root");
+    Archive::open(shell, &["bookworm"], architecture)?.unpack(USERLAND, |_| true, &root)?;
+    // Installing would have made these.
+    for tool in ["iptables", "ip6tables"] {
+        std::os::unix::fs::symlink("xtables-nft-multi", root.join("usr/sbin").join(tool))?;
+    }
+    ["proc", "sys", "dev", "run", "tmp"]
+        .into_iter()
+        .try_for_each(|name| shell.create_dir(root.join(name)).map(drop))?;
+    Ok(())
+}

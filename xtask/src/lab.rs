@@ -1,0 +1,55 @@
+//! Runs the lab: on this machine's kernel, and on Debian's in guests.
+
+use std::env::consts::ARCH;
+
+use anyhow::Result;
+use clap::builder::PossibleValuesParser;
+use xshell::{Cmd, Shell};
+
+use crate::{
+    build,
+    guests::{self, KERNELS},
+    machine,
+};
+
+const PACKAGES: &[&str] = &["iproute2", "iptables", "nftables", "procps", "util-linux"];
+
+#[derive(clap::Args)]
+pub struct Selection {
+    /// Only the lab scenarios whose names contain this
+    filter: Option<String>,
+    /// Only this guest kernel, or `none` for only this machine's [default: all]
+    #[arg(long, value_parser = PossibleValuesParser::new(KERNELS.iter().map(|kernel| kernel.name).chain(["none"])))]
+    kernel: Option<String>,
+    /// Run every scenario in the guests too, which takes hours
+    #[arg(long)]
+    full: bool,
+}
+
+impl Selection {
+    pub fn includes_this_machine(&self) -> bool {
+        self.kernel.as_deref().is_none_or(|name| name == "none")
+    }
+}
+
+pub fn demo(shell: &Shell) -> Result<()> {
+    machine::install(shell, PACKAGES)?;
+    Ok(lab(shell, "demo")?.quiet().run()?)
+}
+
+pub fn test(shell: &Shell, selection: &Selection) -> Result<()> {
+    if selection.includes_this_machine() {
+        machine::install(shell, &[PACKAGES, &["conntrack", "ethtool"]].concat())?;
+        lab(shell, "test")?.args(&selection.filter).run()?;
+    }
+    let kernels: Vec<_> = KERNELS
+        .iter()
+        .filter(|kernel| selection.kernel.as_deref().is_none_or(|name| name == kernel.name))
+        .collect();
+    guests::test(shell, &kernels, selection.full, selection.filter.as_deref())
+}
+
+/// The lab finds the `probe` beside it.
+fn lab<'a>(shell: &'a Shell, verb: &str) -> Result<Cmd<'a>> {
+    Ok(machine::as_root(shell, build::static_programs(shell, ARCH)?.join("lab")).arg(verb))
+}

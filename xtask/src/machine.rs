@@ -1,0 +1,55 @@
+//! The machine that the tasks run on: its packages, its root account and a cache.
+
+use std::{
+    env,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, ensure};
+use xshell::{Cmd, Shell, cmd};
+
+/// Runs `program` as root, through sudo if need be.
+pub fn as_root(shell: &Shell, program: impl AsRef<Path>) -> Cmd<'_> {
+    if nix::unistd::geteuid().is_root() {
+        shell.cmd(program)
+    } else {
+        shell.cmd("sudo").arg(program.as_ref())
+    }
+}
+
+pub fn find_program(name: &str) -> Option<PathBuf> {
+    env::split_paths(&env::var_os("PATH")?).map(|folder| folder.join(name)).find(|path| path.is_file())
+}
+
+/// Where tools and downloads stay between runs and between checkouts.
+pub fn cache(shell: &Shell) -> Result<PathBuf> {
+    let base = env::var_os("XDG_CACHE_HOME").map(PathBuf::from);
+    let base = base.or_else(|| Some(env::home_dir()?.join(".cache"))).context("HOME is not set")?;
+    Ok(shell.create_dir(base.join("probe-xtask"))?)
+}
+
+/// Installs those of the Debian or Ubuntu `packages` that are missing.
+pub fn install(shell: &Shell, packages: &[&str]) -> Result<()> {
+    ensure!(
+        find_program("apt-get").is_some(),
+        "the tasks install {} with apt-get, so they need Debian or Ubuntu",
+        packages.join(", ")
+    );
+    let format = "--showformat=${db:Status-Status}";
+    let is_installed = |package: &str| {
+        let status = cmd!(shell, "dpkg-query --show {format} {package}").ignore_stderr().read();
+        status.is_ok_and(|status| status.starts_with("installed"))
+    };
+    let missing: Vec<&str> = packages.iter().copied().filter(|package| !is_installed(package)).collect();
+    if missing.is_empty() {
+        return Ok(());
+    }
+    eprintln!("Installing {}", missing.join(", "));
+    // One unreachable third-party source must not stop us: the install itself says what it lacks.
+    as_root(shell, "apt-get").args(["update", "-qq"]).ignore_status().run()?;
+    as_root(shell, "env")
+        .args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "install", "-qq", "--no-install-recommends"])
+        .args(&missing)
+        .run()
+        .with_context(|| format!("could not install {}", missing.join(", ")))
+}

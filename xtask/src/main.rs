@@ -1,0 +1,48 @@
+//! Builds, demonstrates and tests probe: `cargo xtask --help`.
+
+mod build;
+mod debian;
+mod ebpf;
+mod guests;
+mod lab;
+mod machine;
+
+use anyhow::Result;
+use clap::Parser;
+use xshell::{Shell, cmd};
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask", about = "Each task installs what it needs, and says so.")]
+enum Task {
+    /// Show probe explaining three real failures in a sealed lab
+    Demo,
+    /// Run all tests
+    Test(lab::Selection),
+    /// Run rustfmt and clippy on all code, with warnings denied
+    Lint,
+    /// Rebuild the committed eBPF object
+    BuildEbpf,
+}
+
+fn main() -> Result<()> {
+    let task = Task::parse();
+    let shell = Shell::new()?;
+    shell.change_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/.."));
+    machine::install(&shell, &["gcc", "libc6-dev"])?;
+    match task {
+        Task::Demo => lab::demo(&shell),
+        Task::Test(selection) => {
+            if selection.includes_this_machine() {
+                ebpf::check_committed(&shell)?;
+                cmd!(shell, "cargo test --locked --workspace").run()?;
+            }
+            lab::test(&shell, &selection)
+        }
+        Task::Lint => {
+            cmd!(shell, "cargo fmt --all --check").run()?;
+            cmd!(shell, "cargo clippy --locked --workspace --all-targets -- --deny warnings").run()?;
+            ebpf::lint(&shell)
+        }
+        Task::BuildEbpf => ebpf::rebuild(&shell),
+    }
+}
