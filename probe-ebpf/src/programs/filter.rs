@@ -125,7 +125,7 @@ pub fn first_seq(headers: &Headers) -> u32 {
 #[derive(Clone, Copy)]
 pub struct Match {
     pub reply: bool,
-    /// By the target's address, which is certain, rather than by the client's.
+    /// By the target's address or a conntrack entry, rather than by the client's end alone.
     pub by_target: bool,
 }
 
@@ -153,8 +153,12 @@ pub fn admit(headers: &Headers, found: Match, rationed: bool) -> Option<u32> {
         if found.reply { (&headers.destination, records::REPLY) } else { (&headers.source, 0) };
     let is_tcp = end.protocol == u16::from(TCP);
     let first_seq = first_seq(headers);
-    if !found.by_target && first_seq != 0 && client(end).is_some_and(|known| known.first_seq != first_seq) {
+    if !found.by_target
+        && first_seq != 0
+        && let Some(known) = client(end).filter(|known| known.first_seq != first_seq)
+    {
         // The port now serves an unrelated connection.
+        known.until = 0;
         return None;
     }
     if found.by_target {

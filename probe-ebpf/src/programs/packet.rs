@@ -124,20 +124,25 @@ fn recognise(context: &BtfTracePointContext, skb: Typed, seen: &mut Sighting, ra
     Some(())
 }
 
-/// Recognises a packet whose connection was first addressed to a target.
+/// Recognises a packet by how its connection began.
 #[inline(always)]
 fn by_conntrack(conntrack: u64, headers: &Headers) -> Option<Match> {
     if conntrack & !INFO_MASK == 0 {
         return None;
     }
     let original = Pointer(conntrack & !INFO_MASK).at(Field::EntryTuples);
-    if !filter::port_has(u16::from_be(original.get(Field::TupleDestinationPort)), PortUse::TARGET) {
-        return None;
+    let mut end = headers.source;
+    let mut is_ours = false;
+    if filter::port_has(u16::from_be(original.get(Field::TupleDestinationPort)), PortUse::TARGET) {
+        tuple_end(original, Field::TupleDestination, Field::TupleDestinationPort, &mut end);
+        is_ours = filter::target(&end).is_some();
     }
-    let mut dialled = headers.source;
-    tuple_end(original, Field::TupleDestination, Field::TupleDestinationPort, &mut dialled);
-    filter::target(&dialled)?;
-    Some(Match { reply: conntrack & INFO_MASK >= IP_CT_IS_REPLY, by_target: true })
+    // After a socket load balancer and SNAT, only the entry still has the client's own end.
+    if !is_ours && filter::port_had_client(u16::from_be(original.get(Field::TupleSourcePort))) {
+        tuple_end(original, Field::TupleSource, Field::TupleSourcePort, &mut end);
+        is_ours = filter::is_client(&end);
+    }
+    is_ours.then_some(Match { reply: conntrack & INFO_MASK >= IP_CT_IS_REPLY, by_target: true })
 }
 
 #[inline(always)]
