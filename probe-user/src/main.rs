@@ -11,6 +11,7 @@ mod engine;
 mod kernel;
 mod model;
 mod node;
+mod recording;
 mod report;
 
 fn main() -> std::process::ExitCode {

@@ -222,6 +222,10 @@ super::catalog! { Cause:
 }
 
 impl Cause {
+    pub fn from_id(id: &str) -> Option<Self> {
+        Self::ALL.iter().copied().find(|cause| cause.id() == id)
+    }
+
     pub fn is_often_deliberate(self) -> bool {
         matches!(self, Self::ImdsHopLimit | Self::ImdsRefused | Self::FirewallDrop | Self::TcDrop)
     }

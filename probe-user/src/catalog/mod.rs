@@ -1,8 +1,10 @@
-//! The texts of the causes. They stand here once, and feed findings, `probe explain` and the docs.
+//! The texts of the causes and origins. They stand here once, and feed findings, `probe explain` and the docs.
 
 mod causes;
+mod origins;
 
 pub use causes::{Cause, ERROR_STRINGS};
+pub use origins::Origin;
 
 pub struct Text {
     pub id: &'static str,
@@ -32,9 +34,7 @@ macro_rules! catalog {
                 self.text().id
             }
 
-            pub fn from_id(id: &str) -> Option<Self> {
-                Self::ALL.iter().copied().find(|entry| entry.id() == id)
-            }
+
         }
     };
 }

@@ -93,7 +93,7 @@ impl Plan {
     }
 
     /// What no request of ours can show.
-    pub fn notes(&self, targets: &[Target]) -> Vec<String> {
+    pub fn notes(&self, targets: &[Target], traced: bool) -> Vec<String> {
         let proxied = self.askers.iter().filter_map(|asker| {
             let bypass = asker
                 .processes
@@ -103,6 +103,8 @@ impl Plan {
         });
         let limit = "These requests come from each pod's network namespace, but not from its cgroup or user. Policy that is \
                      attached to those shows only in the pod's own traffic: use `probe trace`.";
-        proxied.chain([limit.to_owned()]).collect()
+        let blind = "Without eBPF no packet was seen. Only what the node's state proves is named; drops by firewalls, \
+                     conntrack, routes and tc, and anything beyond the node, show as undiagnosed.";
+        proxied.chain([limit.to_owned()]).chain((!traced).then(|| blind.to_owned())).collect()
     }
 }

@@ -14,25 +14,16 @@ use rustls::{
     pki_types::{CertificateDer, ServerName, UnixTime},
 };
 
-use crate::model::target::TargetKind;
+use crate::model::{event::check_query_id, host::Reply, target::TargetKind};
 
 /// Gives the first retransmission of a SYN time to be answered.
 const GRACE: Duration = Duration::from_millis(200);
 const BUSY_API_SERVER: Duration = Duration::from_secs(10);
 
-#[derive(Clone, Debug, Default)]
-pub struct Reply {
-    pub error: Option<String>,
-    /// Something answered at that address.
-    pub connected: bool,
-    /// A metadata service that is not AWS's.
-    pub foreign: bool,
-}
-
 pub fn send(kind: TargetKind, address: SocketAddr, timeout: Duration) -> Reply {
     let (mut reply, patience) = (Reply::default(), timeout + GRACE);
     let result = if kind == TargetKind::Dns {
-        query(address, patience)
+        query(address, patience, &mut reply)
     } else {
         TcpStream::connect_timeout(&address, patience).and_then(|stream| {
             reply.connected = true;
@@ -45,13 +36,14 @@ pub fn send(kind: TargetKind, address: SocketAddr, timeout: Duration) -> Reply {
             if kind == TargetKind::Api {
                 shake_hands(stream, address)
             } else {
-                ask_for_token(stream, address, &mut reply.foreign)
+                ask_for_token(stream, address, &mut reply)
             }
         })
     };
     let is_timeout =
         |error: &io::Error| matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::TimedOut);
     Reply {
+        errno: result.as_ref().err().and_then(io::Error::raw_os_error),
         error: result
             .err()
             .map(|error| if is_timeout(&error) { "timed out".to_owned() } else { error.to_string() }),
@@ -59,7 +51,7 @@ pub fn send(kind: TargetKind, address: SocketAddr, timeout: Duration) -> Reply {
     }
 }
 
-fn ask_for_token(mut stream: TcpStream, address: SocketAddr, foreign: &mut bool) -> io::Result<()> {
+fn ask_for_token(mut stream: TcpStream, address: SocketAddr, reply: &mut Reply) -> io::Result<()> {
     const FOREIGN_SIGNS: [&str; 4] =
         ["metadata-flavor: google", "server: metadata server for vm", "server: imds/", "server: microsoft-"];
     let host = address.to_string();
@@ -76,11 +68,11 @@ fn ask_for_token(mut stream: TcpStream, address: SocketAddr, foreign: &mut bool)
         }
     }
     let head = String::from_utf8_lossy(&response[..length]).to_lowercase();
-    *foreign = FOREIGN_SIGNS.iter().any(|sign| head.contains(sign));
+    reply.foreign = FOREIGN_SIGNS.iter().any(|sign| head.contains(sign));
     match head.strip_prefix("http/").and_then(|rest| rest.split(' ').nth(1)?.parse::<u16>().ok()) {
         // 404, 405, 411 and 501 come from services that have no tokens.
-        Some(status) if *foreign || matches!(status, 200..400 | 404 | 405 | 411 | 501) => Ok(()),
-        Some(status) => Err(io::Error::other(format!("answered {status}"))),
+        Some(status) if reply.foreign || matches!(status, 200..400 | 404 | 405 | 411 | 501) => Ok(()),
+        Some(status) => Err(io::Error::other(format!("answered {}", reply.refusal.insert(status)))),
         None if length == 0 => Err(io::Error::other("closed without an answer")),
         None => Err(io::Error::other("the answer is not HTTP")),
     }
@@ -120,7 +112,7 @@ fn shake_hands(mut stream: TcpStream, address: SocketAddr) -> io::Result<()> {
     Ok(())
 }
 
-fn query(address: SocketAddr, patience: Duration) -> io::Result<()> {
+fn query(address: SocketAddr, patience: Duration, reply: &mut Reply) -> io::Result<()> {
     const QUESTION: &[u8] = b"\x0akubernetes\x07default\x03svc\x07cluster\x05local\0\0\x01\0\x01";
     let socket = if address.is_ipv4() {
         UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))
@@ -129,11 +121,12 @@ fn query(address: SocketAddr, patience: Duration) -> io::Result<()> {
     }?;
     socket.set_read_timeout(Some(patience))?;
     socket.connect(address)?;
-    // The kernel has just picked the port at random.
-    let id = socket.local_addr()?.port().to_be_bytes();
+    let id = check_query_id(socket.local_addr()?.port()).to_be_bytes();
     socket.send(&[&id[..], b"\x01\0\0\x01\0\0\0\0\0\0", QUESTION].concat())?;
     let mut header = [0; 12];
     socket.recv(&mut header)?;
+    reply.connected = true;
+    reply.refusal = Some(u16::from(header[3] & 0xf)).filter(|rcode| matches!(rcode, 2 | 5));
     match header[3] & 0xf {
         2 => Err(io::Error::other("answered SERVFAIL")),
         5 => Err(io::Error::other("answered REFUSED")),

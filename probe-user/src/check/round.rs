@@ -10,14 +10,17 @@ use tokio::{
 
 use super::{
     plan::{Asker, Plan},
-    request::{self, Reply},
+    request,
+    sniffer::Sniffer,
 };
 use crate::{
     catalog::Cause,
     engine::{Effect, Input},
+    kernel,
     model::{
-        event::Namespace,
+        event::{Namespace, Tuple},
         finding::{Connection, Outcome},
+        host::Reply,
         target::{Target, TargetKind, is_link_local},
     },
     node::namespaces,
@@ -46,6 +49,7 @@ struct Attempt {
     target: Target,
     stage: Stage,
     verdict: Option<Connection>,
+    explained_to_engine: bool,
 }
 
 type Ending = (usize, io::Result<Reply>);
@@ -53,6 +57,8 @@ type Ending = (usize, io::Result<Reply>);
 pub struct Round {
     attempts: Vec<Attempt>,
     timeout: Duration,
+    traced: bool,
+    host_token_ttl: Option<u8>,
     /// When the next ordinary request may go, and when the next link-local one.
     next_turn: [Instant; 2],
     endings: (UnboundedSender<Ending>, UnboundedReceiver<Ending>),
@@ -65,8 +71,29 @@ impl Attempt {
         (self.target.kind == TargetKind::Imds || is_link_local(self.target.address.ip())).into()
     }
 
+    fn as_input(&self, host_token_ttl: Option<u8>) -> Option<Input> {
+        let Stage::Ended(_, reply) = &self.stage else { return None };
+        let tuple = Tuple {
+            source: (self.asker.address_for(self.target.address)?, 0).into(),
+            destination: self.target.address,
+        };
+        let reply = Reply { host_token_ttl, ..reply.clone() };
+        Some(Input::Attempt { at: kernel::now(), namespace: self.asker.place.namespace, tuple, reply })
+    }
+
+    /// The request was refused, and the tracer, which saw no status at an uplink, thinks that it worked.
+    fn was_refused_unseen(&self) -> bool {
+        matches!(&self.stage, Stage::Ended(_, reply) if reply.refusal.is_some())
+            && self
+                .verdict
+                .as_ref()
+                .is_some_and(|verdict| verdict.outcome == Outcome::Ok && verdict.exchange.is_none())
+            && !self.explained_to_engine
+    }
+
     fn is_over(&self) -> bool {
         match (&self.stage, self.verdict.as_ref().map(|verdict| verdict.outcome)) {
+            _ if self.was_refused_unseen() => false,
             (Stage::Skipped(_), _) | (Stage::Ended(..), Some(Outcome::Ok)) => true,
             // The tracer knows why it fails, so there is no need to wait out its time-out.
             (_, Some(Outcome::Failed | Outcome::Expected | Outcome::NotOffered)) => true,
@@ -80,7 +107,7 @@ impl Attempt {
 }
 
 impl Round {
-    pub fn start(plan: &Plan, targets: &[Target], timeout: Duration) -> Self {
+    pub fn start(plan: &Plan, targets: &[Target], timeout: Duration, traced: bool) -> Self {
         let host_left_out = !plan.askers.iter().any(|asker| asker.place.is_node());
         let scouting = targets
             .iter()
@@ -95,6 +122,7 @@ impl Round {
                 target: target.clone(),
                 stage: if held { Stage::Held } else { Stage::Queued },
                 verdict: None,
+                explained_to_engine: false,
             }
         });
         let mut attempts: Vec<Attempt> = attempts.collect();
@@ -102,6 +130,8 @@ impl Round {
         Self {
             attempts,
             timeout,
+            traced,
+            host_token_ttl: None,
             next_turn: [Instant::now(); 2],
             endings: unbounded_channel(),
             onward: Vec::new(),
@@ -122,6 +152,10 @@ impl Round {
 
     /// Starts the next request or takes in one that has ended, and gives what the engine should know.
     pub async fn advance(&mut self) -> Option<Input> {
+        if let Some(attempt) = self.attempts.iter_mut().find(|attempt| attempt.was_refused_unseen()) {
+            (attempt.verdict, attempt.explained_to_engine) = (None, true);
+            return attempt.as_input(None);
+        }
         let queued =
             self.attempts.iter().enumerate().filter(|(_, attempt)| matches!(attempt.stage, Stage::Queued));
         let next = queued.map(|(index, attempt)| (self.next_turn[attempt.lane()], index)).min();
@@ -141,10 +175,11 @@ impl Round {
         self.next_turn[lane] = (self.next_turn[lane] + gap).max(now + gap / 2);
         let (asker, target, timeout, endings) =
             (attempt.asker.clone(), attempt.target.clone(), self.timeout, self.endings.0.clone());
+        let sniff = !self.traced && asker.place.is_node() && target.kind == TargetKind::Imds;
         // The kernel side tells these requests by the thread's name.
         let thread = thread::Builder::new()
             .name(CHECK_THREAD.to_owned())
-            .spawn(move || _ = endings.send((index, ask(&asker, &target, timeout))));
+            .spawn(move || _ = endings.send((index, ask(&asker, &target, timeout, sniff))));
         attempt.stage = thread.map_or_else(|error| Stage::Skipped(error.to_string()), |_| Stage::Sent);
     }
 
@@ -158,7 +193,11 @@ impl Round {
         if attempt.asker.place.is_node() && reply.connected {
             self.release(index, true);
         }
-        reply.foreign.then_some(Input::ForeignMetadata)
+        if self.traced {
+            return reply.foreign.then_some(Input::ForeignMetadata);
+        }
+        self.host_token_ttl = self.host_token_ttl.or(reply.host_token_ttl);
+        self.attempts[index].as_input(self.host_token_ttl)
     }
 
     /// Lets the pods ask the default address that the host has tried, or drops their requests.
@@ -202,7 +241,7 @@ impl Round {
         tried.filter_map(|attempt| self.result(attempt)).collect()
     }
 
-    fn result(&self, Attempt { asker, target, stage, verdict }: &Attempt) -> Option<CheckResult> {
+    fn result(&self, Attempt { asker, target, stage, verdict, .. }: &Attempt) -> Option<CheckResult> {
         let error = if let Stage::Ended(_, reply) = stage {
             reply.error.clone()
         } else {
@@ -274,7 +313,11 @@ fn has_vanished(asker: &Asker) -> bool {
     open(asker).is_some_and(|file| file.is_err())
 }
 
-fn ask(asker: &Asker, target: &Target, timeout: Duration) -> io::Result<Reply> {
-    let send = || Ok(request::send(target.kind, target.address, timeout));
+fn ask(asker: &Asker, target: &Target, timeout: Duration, sniff: bool) -> io::Result<Reply> {
+    let send = || {
+        let sniffer = sniff.then(|| Sniffer::start(target.address.ip()).ok()).flatten();
+        let reply = request::send(target.kind, target.address, timeout);
+        Ok(Reply { host_token_ttl: sniffer.and_then(|sniffer| sniffer.lowest_ttl()), ..reply })
+    };
     open(asker).map_or_else(send, |file| namespaces::within(&file?, send))
 }

@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use super::{
     Found,
-    session::{Flags, Scene, Session, summarise},
+    session::{Flags, RecordFlag, Scene, Session, summarise},
     targets::{MAX_TARGETS, is_cluster_ip},
 };
 use crate::{
@@ -18,9 +18,11 @@ use crate::{
 pub struct Arguments {
     #[command(flatten)]
     flags: Flags,
+    #[command(flatten)]
+    record: RecordFlag,
 }
 
-pub async fn run(Arguments { flags }: Arguments) -> Result<Found> {
+pub async fn run(Arguments { flags, record }: Arguments) -> Result<Found> {
     let mut scene = Scene::survey(&flags)?;
     let plan = Plan::survey(
         scene.node,
@@ -41,9 +43,9 @@ pub async fn run(Arguments { flags }: Arguments) -> Result<Found> {
             });
         }
     }
-    let Session { mut driver, mut report, mut signals, started } =
-        Session::start(&flags, &scene, Mode::Check).await?;
-    let mut round = Round::start(&plan, &scene.targets, flags.timeout);
+    let Session { mut driver, mut report, mut signals, started, traced, .. } =
+        Session::start(&flags, &scene, Mode::Check, record.record.as_deref()).await?;
+    let mut round = Round::start(&plan, &scene.targets, flags.timeout, traced);
     while !round.is_over() {
         report.status(&round.progress());
         tokio::select! {
@@ -61,6 +63,6 @@ pub async fn run(Arguments { flags }: Arguments) -> Result<Found> {
     }
     let results = round.results();
     report.results(&results);
-    round.notes().into_iter().chain(plan.notes(&scene.targets)).for_each(|note| report.note(&note));
+    round.notes().into_iter().chain(plan.notes(&scene.targets, traced)).for_each(|note| report.note(&note));
     Ok(summarise(report, started.elapsed(), signals).await || results.iter().any(CheckResult::is_failure))
 }

@@ -1,7 +1,10 @@
 //! The command line: one file per command, with wiring only.
 
 mod check;
+mod daemon;
+mod diff;
 mod explain;
+mod replay;
 mod session;
 mod targets;
 mod trace;
@@ -27,7 +30,13 @@ enum Command {
     Trace(trace::Arguments),
     /// Ask every target from the host and from every pod, and finish
     Check(check::Arguments),
-    /// Print the long text of a cause, or list them all
+    /// Watch for good, and serve metrics
+    Daemon(daemon::Arguments),
+    /// Diagnose a recording again, anywhere, without root
+    Replay(replay::Arguments),
+    /// Compare the recordings of a node that works and one that fails
+    Diff(diff::Arguments),
+    /// Print the long text of a cause or an origin, or list them all
     Explain(explain::Arguments),
 }
 
@@ -36,15 +45,7 @@ type Found = bool;
 
 pub fn main() -> ExitCode {
     let command = Command::parse();
-    let level =
-        std::env::var("PROBE_LOG").ok().and_then(|level| level.parse().ok()).unwrap_or(LevelFilter::INFO);
-    tracing_subscriber::fmt()
-        .with_writer(std::io::stderr)
-        .with_max_level(level)
-        .with_target(false)
-        .without_time()
-        .log_internal_errors(false)
-        .init();
+    start_logging(matches!(&command, Command::Daemon(arguments) if arguments.logs_json()));
     match run(command) {
         Ok(found) => ExitCode::from(u8::from(found)),
         Err(error) => {
@@ -55,12 +56,26 @@ pub fn main() -> ExitCode {
     }
 }
 
+fn start_logging(json: bool) {
+    let level =
+        std::env::var("PROBE_LOG").ok().and_then(|level| level.parse().ok()).unwrap_or(LevelFilter::INFO);
+    let logs = tracing_subscriber::fmt()
+        .with_writer(std::io::stderr)
+        .with_max_level(level)
+        .with_target(false)
+        .log_internal_errors(false);
+    if json { logs.json().init() } else { logs.without_time().init() }
+}
+
 fn run(command: Command) -> Result<Found> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let found = runtime.block_on(async {
         match command {
             Command::Trace(arguments) => trace::run(arguments).await,
             Command::Check(arguments) => check::run(arguments).await,
+            Command::Daemon(arguments) => daemon::run(arguments).await,
+            Command::Replay(arguments) => replay::run(arguments).await,
+            Command::Diff(arguments) => diff::run(&arguments),
             Command::Explain(arguments) => explain::run(&arguments),
         }
     });

@@ -1,6 +1,9 @@
 //! What the live commands share: their flags, their start and their end.
 
-use std::{path::PathBuf, time::Duration};
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use anyhow::{Context, Result, ensure};
 use tokio::{
@@ -16,9 +19,11 @@ use crate::{
     model::{
         event::Namespace,
         finding::{Expectation, Outcome, pod_glob},
+        node::HookStatus,
         target::Target,
     },
-    node::{host::HostRoot, namespaces},
+    node::{host::HostRoot, namespaces, snapshot},
+    recording::{Header, Recorder},
     report::{Format, Ready, Report},
 };
 
@@ -47,6 +52,13 @@ pub struct Flags {
     /// Print every connection, with its path, TTLs and NAT
     #[arg(short, long, env = "PROBE_VERBOSE", value_parser = clap::builder::FalseyValueParser::new())]
     pub verbose: bool,
+}
+
+#[derive(clap::Args)]
+pub struct RecordFlag {
+    /// Keep what `replay` and `diff` need. It holds no payload, environment or secret
+    #[arg(long, env = "PROBE_RECORD", value_name = "FILE")]
+    pub record: Option<PathBuf>,
 }
 
 pub fn duration(text: &str) -> Result<Duration, String> {
@@ -99,6 +111,7 @@ pub struct Scene {
 
 impl Scene {
     pub fn survey(flags: &Flags) -> Result<Self> {
+        kernel::require_root()?;
         ensure!(flags.host_root.is_dir(), "--host-root {} is not a folder", flags.host_root.display());
         let (host, node) = (
             HostRoot::new(&flags.host_root),
@@ -112,14 +125,29 @@ pub struct Session {
     pub driver: Driver,
     pub report: Report,
     pub signals: Signals,
+    pub ready: Ready,
     pub started: Instant,
+    /// Whether the eBPF programs could be loaded.
+    pub traced: bool,
 }
 
 impl Session {
     /// Loads the programs, and prints that they are ready.
-    pub async fn start(flags: &Flags, scene: &Scene, mode: Mode) -> Result<Self> {
+    pub async fn start(flags: &Flags, scene: &Scene, mode: Mode, record: Option<&Path>) -> Result<Self> {
         let signals = Signals::new()?;
-        let kernel = kernel::load(scene.node)?;
+        let (kernel, hooks) = match kernel::load(scene.node) {
+            Ok((hooks, events)) => {
+                let status = hooks.status().to_vec();
+                (Some((hooks, events)), status)
+            }
+            Err(error) if mode == Mode::Trace => {
+                return Err(error.into());
+            }
+            Err(error) => (
+                None,
+                vec![HookStatus { name: "ebpf".to_owned(), available: false, note: Some(error.to_string()) }],
+            ),
+        };
         let missing = flags.targets.missing(&scene.targets);
         for kind in &missing {
             tracing::warn!(
@@ -132,11 +160,7 @@ impl Session {
             !scene.targets.is_empty() || (mode == Mode::Daemon && !missing.is_empty()),
             "there is no target; give --imds, --api or --dns"
         );
-        let ready = Ready {
-            node: scene.host.identify(),
-            targets: scene.targets.clone(),
-            hooks: kernel.0.status().to_vec(),
-        };
+        let ready = Ready { node: scene.host.identify(), targets: scene.targets.clone(), hooks };
         for hook in ready.hooks.iter().filter(|hook| !hook.available) {
             tracing::warn!("{} is not available: {}", hook.name, hook.note.as_deref().unwrap_or_default());
         }
@@ -150,10 +174,14 @@ impl Session {
             sees_connect: ready.hooks.iter().any(|hook| hook.name == "connect" && hook.available),
             paths: flags.verbose,
         };
-        let driver = Driver::start(settings, &scene.host, &scene.targets, Some(kernel)).await?;
+        let header =
+            || Header::new(settings.clone(), ready.clone(), snapshot::take(&scene.host, &ready.node));
+        let (recorder, traced) =
+            (record.map(|path| Recorder::create(path, &header())).transpose()?, kernel.is_some());
+        let driver = Driver::start(settings, &scene.host, &scene.targets, kernel, recorder).await?;
         let mut report = Report::new(flags.output, mode, flags.verbose)?;
         report.ready(&ready);
-        Ok(Self { driver, report, signals, started: Instant::now() })
+        Ok(Self { driver, report, signals, ready, started: Instant::now(), traced })
     }
 
     /// Judges what is pending, then summarises.

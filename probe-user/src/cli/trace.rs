@@ -7,7 +7,7 @@ use tokio::time::{interval, sleep};
 
 use super::{
     Found,
-    session::{Flags, Scene, Session, duration},
+    session::{Flags, RecordFlag, Scene, Session, duration},
 };
 use crate::{
     engine::Mode,
@@ -19,13 +19,16 @@ use crate::{
 pub struct Arguments {
     #[command(flatten)]
     flags: Flags,
+    #[command(flatten)]
+    record: RecordFlag,
     /// Stop after this long [default: at Ctrl-C]
     #[arg(long, env = "PROBE_DURATION", value_parser = duration)]
     duration: Option<Duration>,
 }
 
-pub async fn run(Arguments { flags, duration }: Arguments) -> Result<Found> {
-    let mut session = Session::start(&flags, &Scene::survey(&flags)?, Mode::Trace).await?;
+pub async fn run(Arguments { flags, record, duration }: Arguments) -> Result<Found> {
+    let mut session =
+        Session::start(&flags, &Scene::survey(&flags)?, Mode::Trace, record.record.as_deref()).await?;
     let mut end = Box::pin(sleep(duration.unwrap_or(Duration::MAX)));
     let mut redraw = interval(Duration::from_millis(500));
     while session.report.is_heard() {

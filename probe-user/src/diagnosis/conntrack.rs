@@ -123,6 +123,10 @@ impl Inquiry<'_> {
         let (Some(today), true) = (today, entry.original.destination == story.target.address) else {
             return Ok(None);
         };
+        // A rule that only may match does not contradict an entry that it did not translate.
+        if entry.dnat().is_none() && !self.always_translates(self.node())? {
+            return Ok(None);
+        }
         let today: Vec<String> = today.iter().take(4).map(ToString::to_string).collect();
         let (source, destination) = (entry.original.source, entry.original.destination);
         let pinned =

@@ -87,14 +87,15 @@ impl Inquiry<'_> {
         if is_netfilter {
             return Ok(self.netfilter(at, site)?.into());
         }
+        // A drop on the way out of a namespace may be due to the veth that it was about to cross.
+        let leaving = self
+            .story
+            .place
+            .attachment_of(at.namespace)
+            .filter(|own| [packet.device, packet.routed_to].contains(&own.device));
+        let reached = leaving.map_or(at.namespace, |own| own.parent);
         if !packet.reply && !is_tc {
-            // A drop on the way out of a namespace may be due to the veth that it was about to cross.
-            let leaving = self
-                .story
-                .place
-                .attachment_of(at.namespace)
-                .filter(|own| [packet.device, packet.routed_to].contains(&own.device));
-            first_of!(self.wiring(leaving.map_or(at.namespace, |own| own.parent)), self.stale_entry());
+            first_of!(self.wiring(reached), self.stale_entry());
         }
         if is_forwarding && packet.tuple.source.is_ipv6() {
             first_of!(self.forwarding_off(at));
@@ -107,7 +108,7 @@ impl Inquiry<'_> {
             return self.hop_limit(at, site);
         }
         if is_tc {
-            first_of!(self.tc(at, site), self.wiring(at.namespace));
+            first_of!(self.tc(at, site), self.wiring(reached));
         }
         if is(site, &["NO_SOCKET"], SOCKET_LOOKUP) {
             first_of!(self.no_socket(at));
@@ -129,11 +130,18 @@ impl Inquiry<'_> {
             first_of!(self.neighbour_drop(at, site));
         }
         first_of!(self.too_big(at, site));
-        Ok(Diagnosis::observed(Cause::UnexplainedDrop)
+        let addressee = site.frame_destination.filter(|_| is(site, &["OTHERHOST"], IP_RECEIVE));
+        Ok(self
+            .unexplained(at, site)
+            .proofs(addressee.map(|mac| format!("its frame was addressed to {mac}")))
+            .into())
+    }
+
+    pub(super) fn unexplained(&self, at: &Sighting, site: &DropSite) -> Diagnosis {
+        Diagnosis::observed(Cause::UnexplainedDrop)
             .detail("reason", site.reason.clone())
             .detail("location", site.location.clone())
             .proof(self.fate(at, site))
-            .into())
     }
 
     /// One line that says which packet was dropped where.

@@ -16,9 +16,10 @@ use crate::{
 
 const MAX_CANDIDATES_SHOWN: usize = 5;
 
-/// The function that runs each hook, and whether the hook is the bridge's own.
-const CALLERS: &[(&[&str], Hook, bool)] = &[
+/// The functions that run each of IP's hooks.
+const CALLERS: [(Hook, &[&str]); 5] = [
     (
+        Hook::Prerouting,
         &[
             "ip_rcv",
             "ipv6_rcv",
@@ -27,51 +28,50 @@ const CALLERS: &[(&[&str], Hook, bool)] = &[
             "br_nf_pre_routing",
             "br_nf_pre_routing_ipv6",
         ],
-        Hook::Prerouting,
-        false,
     ),
-    (&["ip_local_deliver", "ip6_input"], Hook::Input, false),
-    (&["ip_forward", "ip6_forward", "br_nf_forward_ip", "br_nf_forward"], Hook::Forward, false),
-    (
-        &["__ip_local_out", "ip_local_out", "__ip6_local_out", "ip6_local_out", "ip6_xmit"],
-        Hook::Output,
-        false,
-    ),
-    (&["ip_output", "ip6_output", "br_nf_post_routing"], Hook::Postrouting, false),
-    (&["br_pass_frame_up"], Hook::Input, true),
-    (&["__br_forward", "br_nf_forward_finish"], Hook::Forward, true),
-    (&["br_forward_finish"], Hook::Postrouting, true),
-    (&["br_handle_frame"], Hook::Prerouting, true),
-    (&["__netif_receive_skb_core"], Hook::Ingress, false),
-    (&["__dev_queue_xmit"], Hook::Egress, false),
+    (Hook::Input, &["ip_local_deliver", "ip6_input"]),
+    (Hook::Forward, &["ip_forward", "ip6_forward", "br_nf_forward_ip", "br_nf_forward"]),
+    (Hook::Output, &["__ip_local_out", "ip_local_out", "__ip6_local_out", "ip6_local_out", "ip6_xmit"]),
+    (Hook::Postrouting, &["ip_output", "ip6_output", "br_nf_post_routing"]),
 ];
 
-/// The stack tells the hook at no cost to other packets. Where a tail call hides the caller, or there are
-/// no symbols, the packet's state does.
-fn hook_of(site: &DropSite, packet: &Packet, network: &Network) -> (Hook, bool) {
-    let caller = site
+/// The hooks in which the drop may have been, the likeliest first, and whether they are the bridge's own.
+///
+/// The stack tells that at no cost to other packets. Where a tail call hides the caller, or there are no
+/// symbols, the packet's state does.
+fn hooks_of(site: &DropSite, packet: &Packet, network: &Network) -> (Vec<Hook>, bool) {
+    let mut callers = site
         .callers
         .iter()
-        .skip_while(|name| *name != "nf_hook_slow")
-        .find(|name| !name.starts_with("nf_hook"));
-    if let Some((_, hook, bridged)) =
-        caller.and_then(|caller| CALLERS.iter().find(|(names, ..)| names.contains(&caller.as_str())))
+        .map(String::as_str)
+        .skip_while(|name| !name.starts_with("nft_do_chain") && *name != "nf_hook_slow");
+    let is_within_hook =
+        |name: &&str| name.starts_with("nf_hook") || name.starts_with("nft_") || name.starts_with("nf_nat");
+    let inner: Vec<&str> = callers.clone().take_while(is_within_hook).collect();
+    let caller = callers.find(|name| !is_within_hook(name)).unwrap_or_default();
+    let by_caller = CALLERS.iter().find(|(_, names)| names.contains(&caller)).map(|(hook, _)| *hook);
+    let is_loopback = |device| network.link(device).is_some_and(|link| link.loopback);
+    if inner.contains(&"nft_do_chain_bridge")
+        || (by_caller.is_none() && caller.trim_start_matches('_').starts_with("br_"))
     {
-        return (*hook, *bridged);
+        return (Hook::IP.into(), true);
     }
-    let hook = match packet.routed_to {
-        0 => Hook::Prerouting,
-        _ if packet.device == 0 => Hook::Output,
-        device if packet.ingress != 0 && network.link(device).is_some_and(|link| link.loopback) => {
-            Hook::Input
+    let hooks = match (caller, by_caller, packet.routed_to) {
+        ("__netif_receive_skb_core", ..) => vec![Hook::Ingress],
+        ("__dev_queue_xmit", ..) => vec![Hook::Egress],
+        (_, Some(hook), _) => vec![hook],
+        (.., 0) => vec![Hook::Prerouting, Hook::Ingress],
+        _ if packet.device == 0 => vec![Hook::Output],
+        (.., device) if is_loopback(device) && packet.ingress != 0 => vec![Hook::Input],
+        (.., device) if device == packet.device && device != packet.ingress => {
+            vec![Hook::Postrouting, Hook::Egress]
         }
-        device if device == packet.device && device != packet.ingress => Hook::Postrouting,
-        _ => Hook::Forward,
+        _ => vec![Hook::Forward, Hook::Postrouting],
     };
-    (hook, false)
+    (hooks, false)
 }
 
-fn subject(packet: &Packet, (hook, bridged): (Hook, bool), network: &Network) -> Subject {
+fn subject(packet: &Packet, hook: Hook, bridged: bool, network: &Network) -> Subject {
     let interface = |index| {
         let link = if bridged || matches!(hook, Hook::Ingress | Hook::Egress) {
             network.link(index)
@@ -151,26 +151,38 @@ fn is_missing_endpoints(ending: &Ending) -> bool {
             .is_some_and(|comment| comment.ends_with("has no endpoints"))
 }
 
-impl Inquiry<'_> {
+impl<'a> Inquiry<'a> {
     pub(super) fn iptables(&self) -> &'static str {
         if self.story.target.address.is_ipv4() { "iptables" } else { "ip6tables" }
+    }
+
+    /// The first of the possible hooks that has a rule or policy that could have done it; else the likeliest.
+    fn locate(
+        &self,
+        at: &Sighting,
+        site: &DropSite,
+        network: &Network,
+    ) -> Result<(Subject, &'a [Walk]), Pending> {
+        let (hooks, bridged) = hooks_of(site, &at.packet, network);
+        for hook in &hooks {
+            // Rules in this hook may have changed the mark after testing it.
+            for mark in [Some(at.packet.mark), None] {
+                let subject = Subject { mark, ..subject(&at.packet, *hook, bridged, network) };
+                let walks =
+                    self.ask(RulesFor { namespace: at.namespace, subject: Box::new(subject.clone()) })?;
+                if let Some(walks) = walks.filter(|walks| !suspects(walks, site).is_empty()) {
+                    return Ok((subject, walks));
+                }
+            }
+        }
+        Ok((subject(&at.packet, hooks[0], bridged, network), &[]))
     }
 
     pub(super) fn netfilter(&self, at: &Sighting, site: &DropSite) -> Result<Diagnosis, Pending> {
         let unknown = Network::default();
         let network = self.network(at.namespace)?.unwrap_or(&unknown);
-        let mut subject = subject(&at.packet, hook_of(site, &at.packet, network), network);
-        let walks = |subject: &Subject| {
-            Ok(self
-                .ask(RulesFor { namespace: at.namespace, subject: subject.clone() })?
-                .map_or(&[][..], Vec::as_slice))
-        };
-        let mut found = suspects(walks(&subject)?, site);
-        if found.is_empty() {
-            // Rules in this hook may have changed the mark after testing it.
-            subject.mark = None;
-            found = suspects(walks(&subject)?, site);
-        }
+        let (subject, walks) = self.locate(at, site, network)?;
+        let found = suspects(walks, site);
         let with_fate = |ruling: super::Ruling| {
             ruling.map(|found| found.map(|diagnosis| diagnosis.proof(self.fate(at, site))))
         };
@@ -196,14 +208,10 @@ impl Inquiry<'_> {
             first_of!(self.unroutable_after_nat(at, site));
         }
         let Some(&(walk, ending)) = found.first() else {
-            return Ok(Diagnosis::observed(Cause::UnexplainedDrop)
-                .detail("reason", site.reason.clone())
-                .detail("location", site.location.clone())
-                .proof(self.fate(at, site))
-                .proof(format!(
-                    "that was in netfilter's {} hook, but no rule that is there now drops it",
-                    subject.hook.id()
-                )));
+            return Ok(self.unexplained(at, site).proof(format!(
+                "that was in netfilter's {} hook, but no rule that is there now drops it",
+                subject.hook.id()
+            )));
         };
         let rule = describe(&walk.base, ending);
         if found.iter().all(|(_, ending)| is_missing_endpoints(ending)) {
@@ -214,7 +222,10 @@ impl Inquiry<'_> {
         if at.packet.tracking == Tracking::Absent && !walk.base.precedes_conntrack() {
             first_of!(with_fate(self.invalid(at).map(|found| found.map(|invalid| invalid.proof(&rule)))));
         }
-        Ok(self.blame(at, &subject, &found).proof(self.fate(at, site)))
+        let is_known = found.len() == 1 && at.namespace == self.node();
+        let origin =
+            is_known.then(|| self.firewall_origin(walk, ending, walks, &rule)).transpose()?.flatten();
+        Ok(Diagnosis { origin, ..self.blame(at, &subject, &found).proof(self.fate(at, site)) })
     }
 
     fn blame(&self, at: &Sighting, subject: &Subject, found: &[(&Walk, &Ending)]) -> Diagnosis {

@@ -7,13 +7,15 @@ mod conntrack;
 mod drops;
 mod firewall;
 mod imds;
+pub mod origins;
 pub mod path;
 mod routing;
 pub mod ruleset;
 mod server;
 mod service;
 mod silence;
-pub mod wiring;
+mod untraced;
+mod wiring;
 
 pub use self::drops::is_routine_drop;
 use crate::{
@@ -72,8 +74,23 @@ pub struct Inquiry<'a> {
 
 impl<'a> Inquiry<'a> {
     pub fn diagnose(&self, symptom: &Symptom) -> Result<Verdict, Pending> {
-        // A pod that is torn down takes its connections with it, which is nobody's fault.
-        if !matches!(symptom, Symptom::HttpStatus(_) | Symptom::DnsError(_)) && self.is_unplugged()? {
+        let mut verdict = self.cause(symptom)?;
+        if let Verdict::Found(diagnosis @ Diagnosis { origin: None, .. }) = &mut verdict {
+            diagnosis.origin = self.origin_of(diagnosis)?;
+        }
+        Ok(verdict)
+    }
+
+    pub fn cause(&self, symptom: &Symptom) -> Result<Verdict, Pending> {
+        // A pod that is torn down takes its connections with it, which is nobody's fault. A container in
+        // it may well have exited because of the failure, so that excuses only a drop.
+        let attachments = &self.story.place.attachments;
+        let excuse = match symptom {
+            Symptom::HttpStatus(_) | Symptom::DnsError(_) => None,
+            Symptom::Dropped(..) => attachments.first(),
+            _ => attachments.last(),
+        };
+        if excuse.map(|attachment| self.is_unplugged(attachment)).transpose()? == Some(true) {
             return Ok(Verdict::Harmless(Outcome::Abandoned));
         }
         match symptom {
@@ -81,6 +98,7 @@ impl<'a> Inquiry<'a> {
             Symptom::ConnectFailed(errno) => self.connect_failed(*errno),
             Symptom::ReplyLeft(sighting) => self.reply_left(sighting),
             Symptom::WrongSource(sighting) => Ok(self.wrong_source(sighting)?.into()),
+            Symptom::Untraced(reply) => self.untraced(reply),
             Symptom::Silence => self.silence(),
             Symptom::Refused => Ok(self.refused("a reset answered the SYN".to_owned())?.into()),
             Symptom::Icmp(from, error) => Ok(self.icmp(*from, *error)?.into()),

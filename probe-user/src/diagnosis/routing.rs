@@ -12,7 +12,7 @@ use crate::{
         event::{DropSite, Namespace},
         finding::{Diagnosis, Outcome},
         lookup::RouteFor,
-        network::{MAIN_TABLE, NeighbourState, Network, Route},
+        network::{MAIN_TABLE, NeighbourState, Network, PolicyRule, Route},
         story::Sighting,
         text::shell_word,
     },
@@ -24,7 +24,7 @@ const FROM_POD_PRIORITY: u32 = 1536;
 
 impl<'a> Inquiry<'a> {
     /// The route that a local sender in `namespace` would get.
-    fn route_to(
+    pub(super) fn route_to(
         &self,
         namespace: Namespace,
         destination: IpAddr,
@@ -282,7 +282,7 @@ impl<'a> Inquiry<'a> {
         let route = network.routes.iter().find(|route| {
             route.is_default() && route.device == Some(owner.index) && route.destination.contains(&source)
         })?;
-        let question = |rule: &&crate::model::network::PolicyRule| {
+        let question = |rule: &&PolicyRule| {
             rule.ipv6 == source.is_ipv6() && rule.priority > 0 && rule.table != route.table
         };
         let shadow = network

@@ -47,7 +47,7 @@ impl Inquiry<'_> {
         let story = self.story;
         match story.redirect() {
             Some((namespace, to)) if story.place.attachment_of(namespace).is_some() => {
-                self.sidecar_blocked(namespace, to, &proof)
+                self.sidecar_blocked(namespace, Some(to), &proof)
             }
             Some((namespace, to)) if story.target.kind == TargetKind::Imds && story.departure.is_none() => {
                 let walks = self.nat_walks(namespace)?;
@@ -92,10 +92,10 @@ impl Inquiry<'_> {
         }
     }
 
-    fn sidecar_blocked(
+    pub(super) fn sidecar_blocked(
         &self,
         namespace: Namespace,
-        proxy: SocketAddr,
+        proxy: Option<SocketAddr>,
         proof: &str,
     ) -> Result<Diagnosis, Pending> {
         let story = self.story;
@@ -103,8 +103,12 @@ impl Inquiry<'_> {
             walk.endings.iter().any(|ending| matches!(ending.action, Action::Dnat(_)))
         })?;
         Ok(Diagnosis::observed(Cause::SidecarBlocked)
-            .detail("proxy", proxy.to_string())
-            .proof(format!("a NAT rule in the pod sends {} to {proxy}", story.target.address))
+            .detail("proxy", proxy.map(|proxy| proxy.to_string()))
+            .proof(format!(
+                "a NAT rule in the pod sends {} to {}",
+                story.target.address,
+                proxy.map_or("a proxy".to_owned(), |proxy| proxy.to_string())
+            ))
             .proof(proof)
             .commands(exempt))
     }
@@ -124,7 +128,7 @@ impl Inquiry<'_> {
             return Ok(Some(Verdict::Harmless(Outcome::Proxied)));
         }
         let proof = format!("{what_happened}, and the proxy did not connect onward");
-        in_pod.then(|| self.sidecar_blocked(namespace, proxy, &proof).map(Verdict::Found)).transpose()
+        in_pod.then(|| self.sidecar_blocked(namespace, Some(proxy), &proof).map(Verdict::Found)).transpose()
     }
 
     /// An established connection that went no further.

@@ -23,6 +23,13 @@ impl<'a> Inquiry<'a> {
         Ok(self.entrance(namespace)?.1.iter().filter(|walk| walk.base.nat).collect())
     }
 
+    pub(super) fn always_translates(&self, namespace: Namespace) -> Result<bool, Pending> {
+        Ok(self
+            .nat_walks(namespace)?
+            .iter()
+            .any(|walk| walk.endings.iter().all(|ending| matches!(ending.action, Action::Dnat(_)))))
+    }
+
     /// Commands that let this client's requests skip those chains at the entrance that `chosen` picks.
     pub(super) fn exempt(
         &self,
@@ -65,7 +72,7 @@ impl<'a> Inquiry<'a> {
             destination_is_local: network
                 .is_some_and(|network| network.owner_of(tuple.destination.ip()).is_some()),
         };
-        let walks = self.ask(RulesFor { namespace, subject: subject.clone() })?;
+        let walks = self.ask(RulesFor { namespace, subject: Box::new(subject.clone()) })?;
         Ok((subject, walks.map_or(&[], Vec::as_slice)))
     }
 

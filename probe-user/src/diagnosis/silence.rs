@@ -13,6 +13,7 @@ use crate::{
         network::Network,
         story::Departure,
         target::is_link_local,
+        text::shell_word,
     },
 };
 
@@ -124,10 +125,7 @@ impl Inquiry<'_> {
         {
             return Ok(None);
         }
-        let rule = format!(
-            "POSTROUTING -s {source} -o {} -j MASQUERADE",
-            crate::model::text::shell_word(&left.device_name)
-        );
+        let rule = format!("POSTROUTING -s {source} -o {} -j MASQUERADE", shell_word(&left.device_name));
         Ok(Some(
             Diagnosis::inferred(Cause::SnatMissing)
                 .detail("interface", left.device_name.as_str())
@@ -165,10 +163,7 @@ impl Inquiry<'_> {
                 .detail("counter", name)
                 .proof(format!("the {} left by {}, and nothing came back", left.noun(), left.device_name))
                 .proof(format!("{name} rose by {rise} meanwhile"))
-                .command(format!(
-                    "ethtool -S {} | grep allowance",
-                    crate::model::text::shell_word(&left.device_name)
-                ))
+                .command(format!("ethtool -S {} | grep allowance", shell_word(&left.device_name)))
         }))
     }
 

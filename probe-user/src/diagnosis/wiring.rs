@@ -9,13 +9,13 @@ use crate::{
         finding::Diagnosis,
         network::{Link, NeighbourState, Network},
         node::Attachment,
+        target::is_link_local,
         text::shell_word,
     },
 };
 
 impl Inquiry<'_> {
-    pub(super) fn is_unplugged(&self) -> Result<bool, Pending> {
-        let Some(attachment) = self.story.place.attachments.first() else { return Ok(false) };
+    pub(super) fn is_unplugged(&self, attachment: &Attachment) -> Result<bool, Pending> {
         let inside = self.network(attachment.namespace)?;
         Ok(inside.is_none_or(|inside| inside.link(attachment.device).is_none()))
     }
@@ -45,11 +45,8 @@ impl Inquiry<'_> {
         }
         let name = shell_word(&host_end.name);
         let own = inside.link(attachment.device)?;
-        let addresses = own
-            .addresses
-            .iter()
-            .map(|address| address.addr())
-            .filter(|address| !crate::model::target::is_link_local(*address));
+        let addresses =
+            own.addresses.iter().map(|address| address.addr()).filter(|address| !is_link_local(*address));
         let routes = addresses
             .filter(|_| host_end.master.is_none())
             .map(|address| format!("ip route replace {address} dev {name}"));

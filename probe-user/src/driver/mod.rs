@@ -17,6 +17,7 @@ use crate::{
     kernel::{self, Events, Hooks},
     model::{target::Target, time::Time},
     node::{exits::Changes, host::HostRoot},
+    recording::Recorder,
 };
 
 const BUSY_TICK: Duration = Duration::from_millis(25);
@@ -32,6 +33,7 @@ pub struct Driver {
     events: Option<AsyncFd<Events>>,
     changes: AsyncFd<Changes>,
     workers: Workers,
+    recorder: Option<Recorder>,
     inbox: mpsc::UnboundedReceiver<Input>,
     last_tick: Instant,
     refresh_exits: Option<Instant>,
@@ -50,6 +52,7 @@ impl Driver {
         host: &HostRoot,
         targets: &[Target],
         kernel: Option<(Hooks, Events)>,
+        recorder: Option<Recorder>,
     ) -> Result<Self> {
         let changes = Changes::subscribe().context("cannot watch the node's links")?;
         let (hooks, events) = kernel.unzip();
@@ -60,6 +63,7 @@ impl Driver {
             changes: watch_readable(changes)?,
             engine: Engine::new(settings.clone()),
             inbox,
+            recorder,
             last_tick: Instant::now(),
             refresh_exits: None,
             effects: Vec::new(),
@@ -69,14 +73,15 @@ impl Driver {
         driver.workers.command(HookCommand::Trace(settings.mode != Mode::Daemon));
         // Targets come last, so that no connection is seen only in part.
         driver.watch(targets);
-        loop {
+        // The first look-up is the baseline of the node's counters, which must precede every connection.
+        let (mut has_targets, mut has_baseline) = (false, false);
+        while !(has_targets && has_baseline) {
             let input = driver.inbox.recv().await.context("a worker thread ended")?;
-            let is_last = matches!(input, Input::Targets(_));
+            has_targets |= matches!(input, Input::Targets(_));
+            has_baseline |= matches!(input, Input::Answer(..));
             driver.feed(input);
-            if is_last {
-                return Ok(driver);
-            }
         }
+        Ok(driver)
     }
 
     pub fn watch(&mut self, targets: &[Target]) {
@@ -84,6 +89,9 @@ impl Driver {
     }
 
     pub fn feed(&mut self, input: Input) {
+        if let Some(recorder) = &mut self.recorder {
+            recorder.record(&input);
+        }
         for effect in self.engine.step(input) {
             match effect {
                 Effect::Lookup(lookup) => self.workers.look_up(lookup),
@@ -145,6 +153,7 @@ impl Driver {
             inputs.push(Input::Tick(if emptied { now } else { Time::default() }));
         }
         inputs.into_iter().for_each(|input| self.feed(input));
+        self.recorder.iter_mut().for_each(Recorder::flush);
         emptied.then_some(now)
     }
 
@@ -165,6 +174,7 @@ impl Driver {
         if timeout(LONGEST_FINISH, settle).await.is_err() {
             tracing::warn!("the node did not answer in time; some connections were not judged");
         }
+        self.recorder.iter_mut().for_each(Recorder::flush);
         self.effects
     }
 }

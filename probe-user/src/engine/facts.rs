@@ -23,7 +23,9 @@ impl Facts {
     pub fn get<Q: Question>(&self, question: Q, since: Time) -> Result<Option<&Q::Answer>, Pending> {
         let lookup = question.into();
         match self.answers.get(&lookup) {
-            Some((asked, answer)) if *asked >= since => Ok(Q::extract(answer)),
+            Some((asked, answer)) if *asked >= since && !matches!(answer, Answer::Unrecorded) => {
+                Ok(Q::extract(answer))
+            }
             _ => Err(Pending(Box::new(lookup))),
         }
     }
@@ -36,6 +38,11 @@ impl Facts {
     pub fn answered(&mut self, lookup: Lookup, answer: Answer, now: Time) {
         let asked = self.asked.remove(&lookup).unwrap_or(now);
         self.answers.insert(lookup, (asked, answer));
+    }
+
+    /// Whether this question was never answered in the recording that is being replayed.
+    pub fn is_unrecorded(&self, lookup: &Lookup) -> bool {
+        matches!(self.answers.get(lookup), Some((_, Answer::Unrecorded)))
     }
 
     pub fn is_waiting(&self) -> bool {

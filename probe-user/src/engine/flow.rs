@@ -163,7 +163,11 @@ impl Flow {
     }
 
     fn note_entry(&mut self, sighting: &Sighting) {
-        let Some(entry) = sighting.packet.tracking.entry() else { return };
+        // A tunnel's outer packet has an entry of its own.
+        let Some(entry) = sighting.packet.tracking.entry().filter(|_| sighting.packet.wrapper.is_none())
+        else {
+            return;
+        };
         let entries = &mut self.story.entries;
         match entries.iter().position(|(namespace, _)| *namespace == sighting.namespace) {
             Some(index) => entries[index].1 = *entry,

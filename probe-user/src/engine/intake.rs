@@ -7,9 +7,11 @@ use crate::{
     diagnosis::is_routine_drop,
     model::{
         event::{
-            Connect, Event, Message, Packet, Point, Process, Protocol, Socket, SocketChange, Tuple, What,
+            Connect, Event, Message, Namespace, Packet, Point, Process, Protocol, Socket, SocketChange,
+            Tuple, What, check_query_id,
         },
         finding::pod_matches,
+        host::Reply,
         node::Place,
         story::{Sighting, Story, Symptom},
         target::{Target, TargetKind},
@@ -95,6 +97,30 @@ impl Engine {
             flow.rejection = connect.error.map(|errno| (at, Symptom::ConnectFailed(errno)));
             self.start(flow);
         }
+        Ok(())
+    }
+
+    pub(super) fn take_attempt(
+        &mut self,
+        namespace: Namespace,
+        tuple: Tuple,
+        reply: &Reply,
+    ) -> Result<(), Pending> {
+        let Some(place) = self.scope.place(namespace, self.now)? else { return Ok(()) };
+        let connect = Connect {
+            process: Process { is_check: true, ..Process::default() },
+            ..anonymous(Protocol::Tcp, tuple)
+        };
+        let Some(mut story) = self.story(self.now, place, &connect)? else { return Ok(()) };
+        if story.target.kind == TargetKind::Dns {
+            story.protocol = Protocol::Udp;
+        }
+        story.answered = reply.error.is_none().then_some(self.now);
+        self.memory.foreign_metadata |= reply.foreign;
+        self.effects.extend(reply.host_token_ttl.map(Effect::TokenTtl));
+        let mut flow = Flow::new(story, true);
+        flow.rejection = reply.error.is_some().then(|| (self.now, Symptom::Untraced(reply.clone())));
+        self.start(flow);
         Ok(())
     }
 
@@ -202,7 +228,9 @@ impl Engine {
         let Some(place) = place else { return Ok(None) };
         let known = self.datagram_sockets.get(&(place.namespace, tuple.source)).map(|(_, connect)| connect);
         let known = known.filter(|connect| packet.protocol == Protocol::Udp && connect.tuple == tuple);
-        let Some(story) = self.story(at, place, known.unwrap_or(&anonymous(packet.protocol, tuple)))? else {
+        let mut unknown = anonymous(packet.protocol, tuple);
+        unknown.process.is_check = packet.dns_id() == Some(check_query_id(tuple.source.port()));
+        let Some(story) = self.story(at, place, known.unwrap_or(&unknown))? else {
             return Ok(None);
         };
         let mut flow = if is_syn || packet.protocol == Protocol::Udp {

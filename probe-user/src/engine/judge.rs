@@ -1,6 +1,6 @@
 //! Takes flows from a symptom through a diagnosis to a finding.
 
-use std::mem::discriminant;
+use std::{mem::discriminant, time::Duration};
 
 use super::{
     Effect, Engine, Mode,
@@ -83,6 +83,9 @@ impl Engine {
             };
             case.progress = match inquiry.diagnose(&case.symptom) {
                 Ok(verdict) => Progress::Decided(verdict),
+                Err(Pending(lookup)) if self.facts.is_unrecorded(&lookup) => {
+                    Progress::Decided(inquiry.cause(&case.symptom).unwrap_or(Verdict::Undecided))
+                }
                 Err(Pending(lookup)) => {
                     questions.push(Pending(lookup.clone()));
                     Progress::Awaiting(lookup)
@@ -195,6 +198,21 @@ impl Engine {
         }
     }
 
+    /// Untraced, an answer shows only at the close, and a watch may stay open for hours.
+    pub(super) fn count_long_lived(&mut self) {
+        const LONG: Duration = Duration::from_secs(30);
+        let now = self.now;
+        let lasting =
+            |flow: &Flow| !flow.counted && flow.story.established.is_some_and(|at| now.since(at) > LONG);
+        let ids: Vec<FlowId> =
+            self.flows.unfinished().filter(|(_, flow)| lasting(flow)).map(|(id, _)| id).collect();
+        for id in ids {
+            if !self.flows.awake.contains(&id) {
+                self.count(id, Outcome::Ok, None);
+            }
+        }
+    }
+
     fn conclude(&mut self, id: FlowId, outcome: Outcome, cause: Option<Cause>) {
         self.count(id, outcome, cause);
         self.flows.finish(id);
@@ -251,7 +269,7 @@ impl Engine {
                     let decided = self.flows.get(id).and_then(|flow| self.cases.all.get(&flow.case?));
                     match decided.map(|case| &case.progress) {
                         Some(Progress::Decided(_)) => self.publish(id, &symptom),
-                        _ => self.conclude(id, Outcome::Undiagnosed, None),
+                        _ => self.conclude(id, Outcome::Abandoned, None),
                     }
                 }
                 Review::Over(outcome) => self.conclude(id, outcome, None),

@@ -46,9 +46,15 @@ impl Memory {
         self.counters.push_back((now, counters));
     }
 
-    /// The node's counters as they last stood before `time`.
+    /// The node's counters as they stood before `time`.
     pub fn counters_before(&self, time: Time) -> Option<&Counters> {
-        self.counters.iter().rfind(|(at, _)| *at <= time).map(|(_, counters)| counters)
+        // A sample is read a little later than the engine's time says. The first precedes every flow.
+        const MARGIN: Duration = Duration::from_millis(500);
+        self.counters
+            .iter()
+            .rfind(|(at, _)| *at + MARGIN <= time)
+            .or(self.counters.front())
+            .map(|(_, counters)| counters)
     }
 
     pub fn forget(&mut self, namespace: Namespace) {

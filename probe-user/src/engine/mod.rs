@@ -38,8 +38,9 @@ use self::{
 use crate::{
     catalog::Cause,
     model::{
-        event::{Connect, Event, Namespace},
+        event::{Connect, Event, Namespace, Tuple},
         finding::{Connection, Expectation, Finding},
+        host::Reply,
         lookup::{Answer, Counters, CountersOf, Lookup},
         node::{Exit, NodeInfo},
         target::{Target, TargetKind},
@@ -78,6 +79,7 @@ pub struct Settings {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
+#[expect(clippy::large_enum_variant, reason = "nearly every input is an event, which a box would only slow")]
 pub enum Input {
     Event(Event),
     /// Every event up to this time has been given.
@@ -92,6 +94,13 @@ pub enum Input {
     Replaced(Namespace),
     /// `check` met a metadata service that has no tokens.
     ForeignMetadata,
+    /// How a request of `check` ended, where no hook could see it.
+    Attempt {
+        at: Time,
+        namespace: Namespace,
+        tuple: Tuple,
+        reply: Reply,
+    },
     /// Judge what is pending: no more events will come.
     Finish(Time),
 }
@@ -214,6 +223,10 @@ impl Engine {
             Input::Exits(exits) => self.exits.clone_from(exits),
             Input::Replaced(namespace) => self.forget(*namespace),
             Input::ForeignMetadata => self.memory.foreign_metadata = true,
+            Input::Attempt { at, namespace, tuple, reply } => {
+                self.now = self.now.max(*at);
+                self.take_attempt(*namespace, *tuple, reply)?;
+            }
             Input::Answer(..) => {}
         }
         Ok(())
@@ -269,6 +282,7 @@ impl Engine {
             return;
         }
         self.last_housekeeping = Some(self.now);
+        self.count_long_lived();
         self.flows.expire(self.now);
         self.cases.expire(self.now);
         self.facts.expire(self.now, self.cases.oldest_undecided());

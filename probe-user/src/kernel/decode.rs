@@ -39,6 +39,8 @@ const MAX_NAMESPACES: usize = 16_384;
 /// The inodes of namespaces start about here. Anything lower was read from a field that held no device.
 const LOWEST_NAMESPACE: u32 = 0xefff_0000;
 
+const FREEING: [&str; 3] = ["kfree_skb", "kfree_skb_reason", "sk_skb_reason_drop"];
+
 const TCP_ESTABLISHED: u8 = 1;
 const TCP_SYN_SENT: u8 = 2;
 const TCP_CLOSE: u8 = 7;
@@ -146,19 +148,20 @@ impl Decoder {
     }
 
     fn site(&mut self, dropped: &records::Dropped) -> DropSite {
-        self.symbols.learn(dropped.location);
+        let is_free = |address: &u64| self.symbols.name(*address).is_some_and(|name| FREEING.contains(&name));
+        // Where the compiler split the freeing function in two, as for arm64, it names itself as its caller.
+        let caller =
+            dropped.stack.iter().skip_while(|address| !is_free(address)).find(|address| !is_free(address));
+        let location = caller.copied().filter(|_| is_free(&dropped.location)).unwrap_or(dropped.location);
+        self.symbols.learn(location);
         let name = |address: &u64| self.symbols.name(*address).map(str::to_owned);
+        let frames = dropped.stack.iter().take_while(|address| **address != 0);
         let reason = self.reasons.get(&(dropped.reason as u32)).cloned();
         let mac = Mac(std::array::from_fn(|index| dropped.frame_destination[index]));
         DropSite {
             reason: reason.filter(|reason| reason != "NOT_SPECIFIED"),
-            location: name(&dropped.location),
-            callers: dropped
-                .stack
-                .iter()
-                .take_while(|address| **address != 0)
-                .map(|address| name(address).unwrap_or_default())
-                .collect(),
+            location: name(&location),
+            callers: frames.map(|address| name(address).unwrap_or_default()).collect(),
             frame_destination: (mac != Mac::default()).then_some(mac),
         }
     }

@@ -59,9 +59,6 @@ impl LoadError {
 
 /// Loads the programs, and attaches those that stay attached.
 pub fn load(node: Namespace) -> Result<(Hooks, Events), LoadError> {
-    if !may_trace() {
-        return Err(LoadError::NotRoot);
-    }
     if fs::read_to_string("/sys/kernel/security/lockdown")
         .is_ok_and(|modes| modes.contains("[confidentiality]"))
     {
@@ -80,6 +77,7 @@ pub fn load(node: Namespace) -> Result<(Hooks, Events), LoadError> {
         .load(aya::include_bytes_aligned!("programs.bpf.o"))
         .map_err(LoadError::refused)?;
     let mut hooks = Hooks::attach(&mut ebpf)?;
+    hooks.note("ebpf", None::<&str>);
     let symbols = symbols.join().unwrap_or_default();
     hooks.note(
         "drop_reasons",
@@ -93,12 +91,12 @@ pub fn load(node: Namespace) -> Result<(Hooks, Events), LoadError> {
     Ok((hooks.keep(ebpf), events))
 }
 
-fn may_trace() -> bool {
+pub fn require_root() -> Result<(), LoadError> {
     let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
     let effective =
         status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("CapEff:")?.trim(), 16).ok());
     let has = |capability: u32| effective.is_none_or(|mask| mask >> capability & 1 == 1);
-    has(CAP_SYS_ADMIN) || (has(CAP_BPF) && has(CAP_PERFMON))
+    (has(CAP_SYS_ADMIN) || (has(CAP_BPF) && has(CAP_PERFMON))).then_some(()).ok_or(LoadError::NotRoot)
 }
 
 /// The offsets for the programs, and the names of the drop reasons.

@@ -12,7 +12,7 @@ use nix::time::{ClockId, clock_gettime};
 pub use self::{
     decode::Events,
     hooks::Hooks,
-    load::{LoadError, load},
+    load::{LoadError, load, require_root},
 };
 use crate::model::time::Time;
 

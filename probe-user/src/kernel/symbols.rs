@@ -10,8 +10,32 @@ use std::{
 };
 
 const PREFIXES: &[&str] = &[
-    "arp_", "br_", "dev_", "dst_", "geneve_", "icmp", "inet", "ip", "ndisc_", "neigh", "net", "nf_", "nft_",
-    "packet_", "sch_", "sk_", "skb_", "sock_", "tc_", "tcf_", "tcp", "tpacket_", "udp", "veth_", "vxlan_",
+    "arp_",
+    "br_",
+    "dev_",
+    "dst_",
+    "geneve_",
+    "icmp",
+    "inet",
+    "ip",
+    "kfree_skb",
+    "ndisc_",
+    "neigh",
+    "net",
+    "nf_",
+    "nft_",
+    "packet_",
+    "sch_",
+    "sk_",
+    "skb_",
+    "sock_",
+    "tc_",
+    "tcf_",
+    "tcp",
+    "tpacket_",
+    "udp",
+    "veth_",
+    "vxlan_",
 ];
 const MAX_STRANGERS: usize = 32;
 /// The last symbol of a module is followed by a gap, not by another symbol.

@@ -82,6 +82,11 @@ pub struct Process {
     pub is_check: bool,
 }
 
+/// The id of the DNS query that `check` sends from `port`. It marks the query where no hook names its sender.
+pub fn check_query_id(port: u16) -> u16 {
+    !port
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum SocketChange {

@@ -9,10 +9,9 @@ use std::{
 };
 
 use serde::{Deserialize, Serialize};
-use wildmatch::WildMatch;
 
 use super::{event::Namespace, target::TargetKind};
-use crate::catalog::Cause;
+use crate::catalog::{Cause, Origin};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -55,6 +54,27 @@ pub struct Diagnosis {
     pub evidence: Vec<String>,
     /// Shell commands that mend it here, run as root on the node.
     pub commands: Vec<String>,
+    pub origin: Option<Attribution>,
+}
+
+/// Who set the node up that way.
+#[derive(Clone, Debug)]
+pub struct Attribution {
+    pub origin: Origin,
+    pub distro: String,
+    pub evidence: Vec<String>,
+    pub commands: Vec<String>,
+}
+
+impl Attribution {
+    pub fn commands(mut self, lines: impl IntoIterator<Item = String>) -> Self {
+        self.commands.extend(lines);
+        self
+    }
+
+    pub fn summary(&self) -> String {
+        format!("{}: {}", self.distro, self.origin.text().summary)
+    }
 }
 
 impl Diagnosis {
@@ -65,6 +85,7 @@ impl Diagnosis {
             details: BTreeMap::new(),
             evidence: vec![],
             commands: vec![],
+            origin: None,
         }
     }
 
@@ -167,6 +188,17 @@ pub enum Outcome {
 }
 
 impl Outcome {
+    pub const ALL: [Self; 8] = [
+        Self::Ok,
+        Self::Slow,
+        Self::Failed,
+        Self::Undiagnosed,
+        Self::Expected,
+        Self::Abandoned,
+        Self::Proxied,
+        Self::NotOffered,
+    ];
+
     pub fn id(self) -> &'static str {
         ["ok", "slow", "failed", "undiagnosed", "expected", "abandoned", "proxied", "not_offered"]
             [self as usize]
@@ -226,6 +258,7 @@ impl FromStr for Expectation {
 }
 
 pub fn pod_glob(text: &str) -> Result<String, String> {
+    glob::Pattern::new(text).map_err(|error| error.msg)?;
     if text.contains(['/', '*']) {
         Ok(text.to_owned())
     } else {
@@ -234,7 +267,7 @@ pub fn pod_glob(text: &str) -> Result<String, String> {
 }
 
 pub fn pod_matches(glob: &str, pod: Option<&str>) -> bool {
-    pod.is_some_and(|pod| WildMatch::new(glob).matches(pod))
+    pod.is_some_and(|pod| glob::Pattern::new(glob).is_ok_and(|glob| glob.matches(pod)))
 }
 
 #[cfg(test)]

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     event::{Namespace, Protocol, Tuple},
     firewall::{Subject, Walk},
+    host::{Dataplane, ModuleState, Quote, Topic},
     network::{Network, Route},
     node::Place,
 };
@@ -54,6 +55,8 @@ macro_rules! questions {
             $($name($answer),)*
             /// There is no such thing, or it could not be read.
             Nothing,
+            /// A recording lacks the answer, so nothing may be concluded from its absence.
+            Unrecorded,
         }
     };
 }
@@ -72,13 +75,18 @@ questions! {
     Sysctl { namespace: Namespace, key: String } -> i64;
     CountersOf { namespace: Namespace } -> Counters;
     /// The base chains at the subject's hook, in the order in which they run.
-    RulesFor { namespace: Namespace, subject: Subject } -> Vec<Walk>;
+    RulesFor { namespace: Namespace, subject: Box<Subject> } -> Vec<Walk>;
     /// The original tuple of the conntrack entry that has this tuple.
     HolderOf { namespace: Namespace, protocol: Protocol, tuple: Tuple } -> Tuple;
     /// What the node's conntrack table shows to have worked.
     PrecedentsFor { target: SocketAddr, source: IpAddr } -> Precedents;
     /// Descriptions of the tc filters and programs on a device.
     TcFilters { namespace: Namespace, device: u32 } -> Vec<String>;
+    HostSetting { topic: Topic } -> Quote;
+    ModuleNamed { name: String } -> ModuleState;
+    DataplaneNow {} -> Dataplane;
+    /// Whether a device on the node offloads the checksums of what it sends.
+    ChecksumOffload { device: String } -> bool;
     /// The destinations of an IPVS service on the node.
     VirtualServer { protocol: Protocol, address: SocketAddr } -> Vec<SocketAddr>;
 }

@@ -3,6 +3,7 @@
 pub mod event;
 pub mod finding;
 pub mod firewall;
+pub mod host;
 pub mod lookup;
 pub mod network;
 pub mod node;

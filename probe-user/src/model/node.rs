@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
-use super::event::Namespace;
+use super::{event::Namespace, host::Dataplane};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -22,6 +22,8 @@ pub struct NodeInfo {
     pub kernel: String,
     pub arch: String,
     pub cloud: Option<Cloud>,
+    #[serde(flatten)]
+    pub dataplane: Dataplane,
 }
 
 impl NodeInfo {

@@ -9,6 +9,7 @@ use std::{
 use super::{
     event::{DropSite, Entry, IcmpError, Namespace, Packet, Point, Process, Protocol, Tuple},
     finding::Client,
+    host::Reply,
     node::Place,
     target::Target,
     time::Time,
@@ -61,6 +62,8 @@ pub enum Symptom {
     },
     HttpStatus(u16),
     DnsError(u8),
+    /// A request of `check` failed, and no hook could show how.
+    Untraced(Reply),
 }
 
 #[derive(Clone, Debug)]

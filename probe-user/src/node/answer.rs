@@ -3,7 +3,11 @@
 use std::{collections::HashMap, io};
 
 use super::{
-    conntrack, ethtool, host::HostRoot, ipvs, namespaces, network, pods, ruleset::Ruleset, tc,
+    conntrack, dataplane, ethtool,
+    host::{HostRoot, kernel_release},
+    ipvs, namespaces, network, pods,
+    ruleset::Ruleset,
+    tc,
     topology::Topology,
 };
 use crate::{
@@ -57,6 +61,14 @@ impl Node {
                 owners.next().filter(|_| owners.next().is_none()).map(Answer::OwnerOf)
             }
             Lookup::PodNamed(PodNamed { uid }) => pods::name_of_uid(&self.host, uid).map(Answer::PodNamed),
+            Lookup::HostSetting(question) => self.host.setting(&question.topic).map(Answer::HostSetting),
+            Lookup::ModuleNamed(question) => {
+                self.host.module_state(&kernel_release(), &question.name).map(Answer::ModuleNamed)
+            }
+            Lookup::DataplaneNow(_) => Some(Answer::DataplaneNow(dataplane::detect(&self.host))),
+            Lookup::ChecksumOffload(question) => {
+                Some(Answer::ChecksumOffload(ethtool::offloads_checksums(&question.device)?))
+            }
             Lookup::NetworkOf(NetworkOf { namespace }) => {
                 Some(Answer::NetworkOf(self.within(*namespace, network::read)?))
             }

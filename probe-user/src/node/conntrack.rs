@@ -8,12 +8,13 @@ use std::{
 use nix::sys::socket::SockProtocol;
 
 use super::{
-    netlink::{Attributes, NESTED, Netlink, attribute, family, octets},
+    netlink::{Attributes, NESTED, Netlink, attribute, family},
     network,
 };
 use crate::model::{
     event::{Entry, Protocol, Tuple},
     lookup::{ConntrackCounters, Precedents},
+    network::octets,
 };
 
 const CT_GET: u16 = 1 << 8 | 1;

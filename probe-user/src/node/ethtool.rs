@@ -10,6 +10,7 @@ use nix::{
 
 use crate::model::text::from_c;
 
+const GET_TX_CHECKSUM: u32 = 0x16;
 const GET_STRINGS: u32 = 0x1b;
 const GET_STATS: u32 = 0x1d;
 const GET_SET_INFO: u32 = 0x37;
@@ -37,6 +38,12 @@ pub fn statistics(device: &str) -> io::Result<Vec<(String, u64)>> {
     Ok(names.zip(numbers).take(count.min(values[1] as usize)).collect())
 }
 
+pub fn offloads_checksums(device: &str) -> io::Result<bool> {
+    let mut value = [GET_TX_CHECKSUM, 0];
+    ask(device, &mut value)?;
+    Ok(value[1] != 0)
+}
+
 fn ask(device: &str, command: &mut [u32]) -> io::Result<()> {
     let socket = socket(AddressFamily::Inet, SockType::Datagram, SockFlag::SOCK_CLOEXEC, None)?;
     let mut name = [0; libc::IFNAMSIZ];
@@ -47,8 +54,8 @@ fn ask(device: &str, command: &mut [u32]) -> io::Result<()> {
         ifr_name: name,
         ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_data: command.as_mut_ptr().cast() },
     };
-    // SAFETY: `request` and `command` outlive the call, and each caller's buffer has room for twice
-    // what the kernel has just said that it would write.
+    // SAFETY: `request` and `command` outlive the call, and each caller's buffer has room for the
+    // answer: for a list, twice what the kernel has just said that it would write.
     Errno::result(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCETHTOOL as _, &raw mut request) })?;
     Ok(())
 }

@@ -2,6 +2,7 @@
 
 mod answer;
 mod conntrack;
+mod dataplane;
 pub mod discovery;
 mod ethtool;
 pub mod exits;
@@ -12,6 +13,7 @@ mod netlink;
 pub mod network;
 pub mod pods;
 mod ruleset;
+pub mod snapshot;
 mod tc;
 pub mod topology;
 

@@ -16,7 +16,7 @@ use nix::sys::{
     time::TimeVal,
 };
 
-use crate::model::text::from_c;
+use crate::model::{network::ip_from, text::from_c};
 
 const HEADER: usize = 16;
 const REQUEST: u16 = 0x1;
@@ -97,20 +97,6 @@ impl Netlink {
 
 pub fn native(bytes: &[u8], at: usize) -> Option<u32> {
     Some(u32::from_ne_bytes(*bytes.get(at..)?.first_chunk()?))
-}
-
-pub fn ip_from(bytes: &[u8]) -> Option<IpAddr> {
-    <[u8; 4]>::try_from(bytes)
-        .map(IpAddr::from)
-        .or_else(|_| <[u8; 16]>::try_from(bytes).map(IpAddr::from))
-        .ok()
-}
-
-pub fn octets(address: IpAddr) -> Vec<u8> {
-    match address {
-        IpAddr::V4(address) => address.octets().into(),
-        IpAddr::V6(address) => address.octets().into(),
-    }
 }
 
 pub fn family(address: IpAddr) -> u8 {

@@ -8,8 +8,10 @@ use std::{
 use ipnet::IpNet;
 use nix::{libc, sys::socket::SockProtocol};
 
-use super::netlink::{Attributes, Netlink, attribute, family, ip_from, native, octets};
-use crate::model::network::{Link, Mac, Neighbour, NeighbourState, Network, PolicyRule, Route, RouteKind};
+use super::netlink::{Attributes, Netlink, attribute, family, native};
+use crate::model::network::{
+    Link, Mac, Neighbour, NeighbourState, Network, PolicyRule, Route, RouteKind, ip_from, octets,
+};
 
 /// Of each kind of object. IPVS puts every ClusterIP on one device, so addresses can be many.
 const MAX_OBJECTS: usize = 65_536;

@@ -1,10 +1,14 @@
 //! The catalog, as `probe explain` prints it and as docs/causes.md holds it.
 
 use super::layout::paragraph;
-use crate::catalog::{Cause, ERROR_STRINGS, Text};
+use crate::catalog::{Cause, ERROR_STRINGS, Origin, Text};
 
 fn causes() -> impl Iterator<Item = &'static Text> {
     Cause::ALL.iter().map(|cause| cause.text())
+}
+
+fn origins() -> impl Iterator<Item = &'static Text> {
+    Origin::ALL.iter().map(|origin| origin.text())
 }
 
 pub fn list() -> String {
@@ -16,19 +20,20 @@ pub fn list() -> String {
         )
     });
     format!(
-        "Causes\n{}\nFrom an error to its likely causes\n{}",
+        "Causes\n{}\nOrigins\n{}\nFrom an error to its likely causes\n{}",
         causes().map(entry).collect::<String>(),
+        origins().map(entry).collect::<String>(),
         errors.collect::<String>()
     )
 }
 
 /// The long text of `id`, or else the ids that it resembles.
 pub fn one(id: &str) -> Result<String, Vec<&'static str>> {
-    let Some(text) = causes().find(|text| text.id == id) else {
+    let Some(text) = causes().chain(origins()).find(|text| text.id == id) else {
         let resembles = |own: &&str| {
             id.split(['-', '_', ' ']).any(|word| word.len() > 2 && own.contains(&word.to_lowercase()))
         };
-        return Err(causes().map(|text| text.id).filter(resembles).collect());
+        return Err(causes().chain(origins()).map(|text| text.id).filter(resembles).collect());
     };
     Ok(format!(
         "{}\n\n{}\n{}\n{}",
@@ -55,9 +60,10 @@ mod tests {
         format!(
             "<!-- Made from probe-user/src/catalog. To update: UPDATE_DOCS=1 cargo test -->\n# Causes\n\n\
              `probe explain ID` prints the same texts. A finding adds its evidence, and commands for its node.\n\n\
-             ## From an error to its likely causes\n\n| The log says | Likeliest first |\n|---|---|\n{}\n## How requests die\n{}",
+             ## From an error to its likely causes\n\n| The log says | Likeliest first |\n|---|---|\n{}\n## How requests die\n{}\n## Origins: who set the node up that way\n{}",
             ERROR_STRINGS.iter().map(row).collect::<String>(),
             causes().map(entry).collect::<String>(),
+            origins().map(entry).collect::<String>(),
         )
     }
 
@@ -75,6 +81,6 @@ mod tests {
 
     #[test]
     fn an_unknown_id_gets_suggestions() {
-        assert_eq!(one("hop_limit"), Err(vec!["imds-hop-limit"]));
+        assert_eq!(one("hop_limit"), Err(vec!["imds-hop-limit", "extra-hop"]));
     }
 }

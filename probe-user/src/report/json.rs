@@ -8,7 +8,7 @@ use crate::model::finding::{Connection, Finding};
 const SCHEMA: u32 = 1;
 
 /// `type` comes first, for people who read the stream.
-fn line(kind: &str, fields: &Value) -> String {
+pub fn line(kind: &str, fields: &Value) -> String {
     // serde_json leaves these control characters as they are, and terminals obey them.
     let escape = |c: char| {
         if c.is_control() || matches!(c, '\u{2028}'..='\u{202e}') {
@@ -47,7 +47,13 @@ pub fn finding_fields(finding: &Finding) -> Value {
         "evidence": diagnosis.evidence,
         "fix": fix.join("\n"),
         "commands": diagnosis.commands,
-        "origin": null,
+        "origin": diagnosis.origin.as_ref().map(|origin| json!({
+            "id": origin.origin.id(),
+            "summary": origin.summary(),
+            "evidence": origin.evidence,
+            "fix": ([&[origin.origin.text().fix.to_owned()], &origin.commands[..]].concat().join("\n")),
+            "commands": origin.commands,
+        })),
     })
 }
 

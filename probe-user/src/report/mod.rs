@@ -1,8 +1,11 @@
 //! Tells the user: text for people, JSON lines for programs.
 
+pub mod diff;
 pub mod explain;
+pub mod http;
 mod json;
 pub mod layout;
+pub mod metrics;
 pub mod output;
 pub mod table;
 mod tally;
@@ -103,6 +106,11 @@ impl Report {
     /// A line that is redrawn in place, if stderr is a terminal.
     pub fn status(&self, line: &str) {
         self.output.status(line);
+    }
+
+    /// Where nothing is being traced, a slow reader can be waited for.
+    pub fn never_skip(&mut self) {
+        self.output.patient = true;
     }
 
     /// Whether anybody still reads stdout.

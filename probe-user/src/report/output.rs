@@ -31,6 +31,8 @@ pub struct Output {
     items: Sender<Item>,
     shared: Arc<Shared>,
     has_terminal: bool,
+    /// Wait for room in the queue, rather than leave lines out.
+    pub patient: bool,
 }
 
 // The thread runs until it is told to end, so sends do not fail before that.
@@ -41,12 +43,16 @@ impl Output {
         thread::Builder::new().name("probe-output".to_owned()).spawn(move || write_all(queue, &own))?;
         let has_terminal =
             io::stderr().is_terminal() && std::env::var_os("TERM").is_none_or(|name| name != "dumb");
-        Ok(Self { items, shared, has_terminal })
+        Ok(Self { items, shared, has_terminal, patient: false })
     }
 
     /// False if the queue is full, and the lines were left out.
     pub fn print(&self, lines: String) -> bool {
-        let has_room = self.shared.queued.load(Ordering::Relaxed) < MAX_QUEUED_BYTES;
+        let has_room = || self.shared.queued.load(Ordering::Relaxed) < MAX_QUEUED_BYTES;
+        while self.patient && !has_room() {
+            thread::sleep(std::time::Duration::from_millis(10));
+        }
+        let has_room = has_room();
         if has_room {
             self.queue(lines);
         }

@@ -29,11 +29,18 @@ fn section(name: &str, lines: &[String], write: fn(&str, &str) -> String) -> Str
 }
 
 pub fn ready(ready: &Ready, style: Style) -> String {
-    let title = format!("probe on {}, kernel {}", ready.node.title(), ready.node.kernel);
+    let (node, dataplane) = (&ready.node, &ready.node.dataplane);
+    let title = format!(
+        "probe on {}, kernel {}, CNI {}, proxy mode {}",
+        node.title(),
+        node.kernel,
+        dataplane.cni,
+        dataplane.proxy_mode
+    );
     let targets = ready.targets.iter().map(|target| {
         format!("  {:15} {:28} {}\n", target.kind.title(), target.address.to_string(), target.source)
     });
-    format!("{}\n{}\n", style.strong(&printable(&title)), targets.collect::<String>())
+    format!("{}\n{}\n", style.strong(paragraph("", &title).trim_end()), targets.collect::<String>())
 }
 
 pub fn note(note: &str, _: Style) -> String {
@@ -91,11 +98,23 @@ pub fn finding(finding: &Finding, others: &[Client], style: Style) -> String {
         text += &layout::path(&label("path"), &finding.path);
     }
     text += &section("proof", &diagnosis.evidence, paragraph);
+    if let Some(origin) = &diagnosis.origin {
+        text += &section(
+            "origin",
+            &[&[format!("{} ({})", origin.summary(), origin.origin.id())], &origin.evidence[..]].concat(),
+            paragraph,
+        );
+    }
     if finding.expected {
         return text + &paragraph(&label("quiet"), "--expect says that this is on purpose.") + "\n";
     }
     let advice: Vec<String> = [about.fix.to_owned()].into_iter().chain(finding.expect_hint()).collect();
-    text + &section("fix", &advice, paragraph) + &section("run", &diagnosis.commands, layout::command) + "\n"
+    text += &(section("fix", &advice, paragraph) + &section("run", &diagnosis.commands, layout::command));
+    if let Some(origin) = &diagnosis.origin {
+        text += &(paragraph(&label("for good"), origin.origin.text().fix)
+            + &section("run", &origin.commands, layout::command));
+    }
+    text + "\n"
 }
 
 pub fn connection(connection: &Connection, style: Style) -> String {

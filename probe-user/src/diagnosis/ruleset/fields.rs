@@ -1,11 +1,12 @@
 //! What a chain sees of the packet. `None` is unknown.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 
 use super::{Field, Test};
 use crate::model::{
     event::{Entry, Protocol, Tracking, Tuple},
     firewall::{BaseChain, Interface, Subject},
+    network::octets,
 };
 
 pub const INVALID: u16 = 1;
@@ -26,13 +27,6 @@ fn known(bytes: impl IntoIterator<Item = u8>) -> Bytes {
 
 fn maybe<const N: usize>(bytes: Option<[u8; N]>) -> Bytes {
     bytes.map_or(vec![None; N], known)
-}
-
-fn octets(address: IpAddr) -> Bytes {
-    match address {
-        IpAddr::V4(address) => known(address.octets()),
-        IpAddr::V6(address) => known(address.octets()),
-    }
 }
 
 fn end(tuple: Tuple, source: bool) -> SocketAddr {
@@ -110,7 +104,7 @@ impl<'a> View<'a> {
             _ if self.tracking == Tracking::Unknown => vec![None; WIDEST],
             Field::Status => known(self.tracking.entry()?.status.to_ne_bytes()),
             Field::Direction => known([self.tracking.entry().map(|_| self.subject.reply.into())?]),
-            Field::EntryAddress { reply, source } => octets(entry_end(reply, source)?.ip()),
+            Field::EntryAddress { reply, source } => known(octets(entry_end(reply, source)?.ip())),
             Field::EntryPort { reply, source } => known(entry_end(reply, source)?.port().to_be_bytes()),
         })
     }
@@ -119,11 +113,7 @@ impl<'a> View<'a> {
         Some(match *test {
             Test::Address { source, ref address, ref mask } => {
                 let own = octets(end(self.tuple, source).ip());
-                own.iter()
-                    .flatten()
-                    .zip(address)
-                    .zip(mask)
-                    .all(|((own, wanted), mask)| (own ^ wanted) & mask == 0)
+                own.iter().zip(address).zip(mask).all(|((own, wanted), mask)| (own ^ wanted) & mask == 0)
             }
             Test::Interface { output, ref prefix } => {
                 padded_name(self.interface(output)?).starts_with(prefix)
@@ -170,5 +160,5 @@ fn headers(subject: &Subject, tuple: Tuple) -> (Bytes, Bytes) {
         transport.resize(13, None);
         transport.push(Some(subject.tcp_flags));
     }
-    ([fixed, octets(tuple.source.ip()), octets(tuple.destination.ip())].concat(), transport)
+    ([fixed, known(octets(tuple.source.ip())), known(octets(tuple.destination.ip()))].concat(), transport)
 }

@@ -1,10 +1,11 @@
 //! Finds a Service's ClusterIP in the rules that kube-proxy writes.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 
 use super::{Comparison, Field, Rule, RuleSource, Step, Test, Verdict, describe::address_side};
 use crate::model::{
     firewall::{BaseChain, Family},
+    network::ip_from,
     target::TargetKind,
 };
 
@@ -63,17 +64,10 @@ pub fn services(source: &mut impl RuleSource, kind: TargetKind) -> Vec<SocketAdd
     found
 }
 
-fn ip(bytes: &[u8]) -> Option<IpAddr> {
-    <[u8; 4]>::try_from(bytes)
-        .map(IpAddr::from)
-        .or_else(|_| <[u8; 16]>::try_from(bytes).map(IpAddr::from))
-        .ok()
-}
-
 /// A key is `address . protocol . port`, each padded to four bytes.
 fn in_key(key: &[u8]) -> Option<SocketAddr> {
     let (address, [_, _, _, _, high, low, _, _]) = key.split_last_chunk()?;
-    Some(SocketAddr::new(ip(address)?, u16::from_be_bytes([*high, *low])))
+    Some(SocketAddr::new(ip_from(address)?, u16::from_be_bytes([*high, *low])))
 }
 
 fn in_rule(rule: &Rule, ipv4: bool) -> Option<SocketAddr> {
@@ -83,13 +77,13 @@ fn in_rule(rule: &Rule, ipv4: bool) -> Option<SocketAddr> {
             (Step::Load { field, .. }, _) => loaded = Some(field),
             (Step::Compare { comparison: Comparison::Equal, value, .. }, Some(field)) => {
                 if address_side(field, ipv4) == Some(false) {
-                    address = ip(value);
+                    address = ip_from(value);
                 } else if *field == (Field::Transport { offset: 2, length: 2 }) {
                     port = value.first_chunk().copied().map(u16::from_be_bytes);
                 }
             }
             (Step::Test { test: Test::Address { source: false, address: own, .. }, inverted: false }, _) => {
-                address = ip(own)
+                address = ip_from(own)
             }
             (Step::Test { test: Test::Ports { source: false, ranges, .. }, inverted: false }, _) => {
                 port = ranges.first().map(|range| range.0)

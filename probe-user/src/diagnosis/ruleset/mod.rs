@@ -30,6 +30,16 @@ pub struct Rule {
     pub packets: Option<u64>,
 }
 
+impl Rule {
+    /// The chains that it jumps or goes to by name.
+    pub fn jumps(&self) -> impl Iterator<Item = &String> {
+        self.steps.iter().filter_map(|step| match step {
+            Step::Verdict(Verdict::Jump(chain) | Verdict::Goto(chain)) => Some(chain),
+            _ => None,
+        })
+    }
+}
+
 /// An nftables expression or an iptables match. Registers are given as byte offsets.
 #[derive(Clone, Debug)]
 pub enum Step {

@@ -44,10 +44,7 @@ fn sees(base: &BaseChain, subject: &Subject) -> bool {
 
 fn walk(source: &mut impl RuleSource, base: BaseChain, subject: &Subject) -> Walk {
     let rules = source.chain(&base, &base.name).unwrap_or_default();
-    let jumps = rules.iter().flat_map(|rule| &rule.steps).filter_map(|step| match step {
-        Step::Verdict(Verdict::Jump(chain) | Verdict::Goto(chain)) => Some(chain.clone()),
-        _ => None,
-    });
+    let jumps = rules.iter().flat_map(Rule::jumps).cloned();
     let view = View::new(subject, &base);
     let mut walker = Walker {
         source,

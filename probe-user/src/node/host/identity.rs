@@ -2,10 +2,11 @@
 
 use std::fs;
 
-use nix::sys::utsname::uname;
-
 use super::HostRoot;
-use crate::model::node::{Cloud, NodeInfo};
+use crate::{
+    model::node::{Cloud, NodeInfo},
+    node::dataplane,
+};
 
 impl HostRoot {
     pub fn identify(&self) -> NodeInfo {
@@ -14,11 +15,16 @@ impl HostRoot {
         NodeInfo {
             distro: release_field(&release, "ID").unwrap_or_else(|| "unknown".to_owned()),
             distro_version: release_field(&release, "VERSION_ID").unwrap_or_default(),
-            kernel: uname().map(|name| name.release().to_string_lossy().into_owned()).unwrap_or_default(),
+            kernel: kernel_release(),
             arch: std::env::consts::ARCH.to_owned(),
             cloud: cloud(),
+            dataplane: dataplane::detect(self),
         }
     }
+}
+
+pub fn kernel_release() -> String {
+    fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default().trim().to_owned()
 }
 
 /// As in a shell, the last assignment wins.

@@ -1,6 +1,10 @@
 //! The host's files, which may be mounted anywhere.
 
 mod identity;
+mod layers;
+mod link_files;
+mod settings;
+mod sysctl_files;
 
 use std::{
     fs::{self, File},
@@ -11,8 +15,10 @@ use std::{
 
 use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
 
+pub use self::identity::kernel_release;
+
 /// No configuration file that probe reads comes near this.
-const MAX_FILE_BYTES: u64 = 4 << 20;
+const MAX_FILE_BYTES: u64 = 8 << 20;
 const MAX_FOLDER_ENTRIES: usize = 16_384;
 
 #[derive(Clone)]

@@ -4,8 +4,8 @@ use std::net::SocketAddr;
 
 use crate::{
     diagnosis::ruleset::{Rule, Step, Test, Verdict},
-    model::{firewall::Action, text::from_c},
-    node::netlink::{ip_from, native},
+    model::{firewall::Action, network::ip_from, text::from_c},
+    node::netlink::native,
 };
 
 fn short(info: &[u8], at: usize) -> Option<u16> {

@@ -1,0 +1,153 @@
+//! Reads a recording, also after a trip through a bug tracker: gzipped, with CRLF, or as UTF-16.
+
+use std::{
+    fs::File,
+    io::{self, BufRead, BufReader, Read},
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use encoding_rs_io::DecodeReaderBytesBuilder;
+use flate2::bufread::MultiGzDecoder;
+
+use super::{FORMAT, Header, MAX_BYTES, MAX_LINE_BYTES};
+use crate::{
+    engine::{Effect, Engine, Input, Settings},
+    model::{lookup::Answer, time::Time},
+};
+
+const GZIP: &[u8] = b"\x1f\x8b";
+const ZIP: &[u8] = b"PK\x03\x04";
+const MAX_HEADER_BYTES: u64 = 1 << 20;
+
+pub struct Recording {
+    pub header: Header,
+    path: PathBuf,
+    lines: Lines,
+}
+
+struct Lines {
+    reader: Box<dyn BufRead>,
+    number: usize,
+    bytes: u64,
+}
+
+impl Lines {
+    /// The next line that is not blank, and whether it is whole. A cut gzip stream ends like a cut file.
+    fn next(&mut self, limit: u64) -> Result<Option<(Vec<u8>, bool)>> {
+        const MOST_BLANK_LINES: usize = 64;
+        for _ in 0..MOST_BLANK_LINES {
+            let mut line = Vec::new();
+            match self.reader.by_ref().take(limit).read_until(b'\n', &mut line) {
+                Err(error) if error.kind() != io::ErrorKind::UnexpectedEof => {
+                    return Err(error).context("it is damaged");
+                }
+                _ if line.is_empty() => return Ok(None),
+                _ => (self.number, self.bytes) = (self.number + 1, self.bytes + line.len() as u64),
+            }
+            ensure!(
+                (line.len() as u64) < limit,
+                "line {} is longer than {} MiB, so this is not a probe recording",
+                self.number,
+                limit >> 20
+            );
+            ensure!(
+                self.bytes <= MAX_BYTES,
+                "it unpacks to more than {} MiB, which probe never writes",
+                MAX_BYTES >> 20
+            );
+            if !line.trim_ascii().is_empty() {
+                let is_whole = line.ends_with(b"\n");
+                return Ok(Some((line, is_whole)));
+            }
+        }
+        bail!("line {} is one of many blank ones, so this is not a probe recording", self.number)
+    }
+}
+
+impl Recording {
+    pub fn open(path: &Path) -> Result<Self> {
+        Self::read_header(path).with_context(|| format!("cannot read {}", path.display()))
+    }
+
+    fn read_header(path: &Path) -> Result<Self> {
+        let file = File::open(path)?;
+        ensure!(
+            file.metadata()?.len() <= MAX_BYTES,
+            "it is larger than {} MiB, which probe never writes",
+            MAX_BYTES >> 20
+        );
+        let mut raw = BufReader::new(file);
+        ensure!(!raw.fill_buf()?.starts_with(ZIP), "it is a zip archive; unpack it first");
+        let plain: Box<dyn Read> = if raw.fill_buf()?.starts_with(GZIP) {
+            Box::new(MultiGzDecoder::new(raw))
+        } else {
+            Box::new(raw)
+        };
+        let text = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(plain);
+        let mut lines = Lines { reader: Box::new(BufReader::new(text)), number: 0, bytes: 0 };
+        let (first, is_whole) = lines.next(MAX_HEADER_BYTES)?.context("it is empty")?;
+        let value: serde_json::Value = serde_json::from_slice(&first).unwrap_or_default();
+        match value["probe_recording"].as_u64() {
+            Some(format) if format > FORMAT.into() => {
+                bail!("it has format {format}, and this probe reads up to {FORMAT}; use a newer probe")
+            }
+            Some(_) => Ok(Self {
+                header: serde_json::from_value(value).context("its first line is damaged")?,
+                path: path.to_owned(),
+                lines,
+            }),
+            None if value["type"] == "ready" => {
+                bail!("it is probe's JSON output; a recording is made with --record FILE")
+            }
+            None if !is_whole && first.starts_with(b"{\"probe_recording\"") => {
+                bail!("it is cut short within its first line")
+            }
+            None => bail!("it is not a probe recording; one is made with `probe trace --record FILE`"),
+        }
+    }
+
+    fn next_input(&mut self) -> Result<Option<Input>> {
+        let Some((line, is_whole)) = self.lines.next(MAX_LINE_BYTES)? else { return Ok(None) };
+        match serde_json::from_slice(&line) {
+            Ok(input) => Ok(Some(input)),
+            Err(_) if !is_whole => Ok(None),
+            Err(error) => bail!("line {} is damaged: {error}", self.lines.number),
+        }
+    }
+
+    /// Gives each effect to `take`, and says how long the recorded run was.
+    pub fn replay(mut self, paths: bool, mut take: impl FnMut(&Effect)) -> Result<Duration> {
+        let mut engine = Engine::new(Settings { paths, ..self.header.settings.clone() });
+        let (mut unanswered, mut span, mut finished) = (Vec::new(), None::<(Time, Time)>, false);
+        let mut step = |input, unanswered: &mut Vec<_>| {
+            if let Input::Answer(lookup, _) = &input {
+                unanswered.retain(|other| other != &**lookup);
+            }
+            for effect in engine.step(input) {
+                take(&effect);
+                unanswered.extend(if let Effect::Lookup(lookup) = effect { Some(lookup) } else { None });
+            }
+        };
+        while let Some(input) =
+            self.next_input().with_context(|| format!("cannot read {}", self.path.display()))?
+        {
+            if let Input::Tick(at) | Input::Finish(at) = input {
+                span = Some(span.map_or((at, at), |(first, last)| (first, last.max(at))));
+            }
+            finished |= matches!(input, Input::Finish(_));
+            step(input, &mut unanswered);
+        }
+        let (first, last) = span.unwrap_or_default();
+        if !finished {
+            tracing::warn!("{} ends early; it is replayed up to its last whole record", self.path.display());
+            step(Input::Finish(last), &mut unanswered);
+        }
+        // The run was killed before these were answered, or an older probe did not ask them.
+        while let Some(lookup) = unanswered.pop() {
+            step(Input::Answer(Box::new(lookup), Answer::Unrecorded), &mut unanswered);
+        }
+        Ok(last.since(first))
+    }
+}
