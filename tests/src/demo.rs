@@ -5,6 +5,7 @@ use nix::sys::signal::Signal;
 
 use crate::{
     lab::{Lab, Target, Variant, Wiring, probe::Probe, rules::Backend},
+    scenarios::DEFAULT_LINK,
     seal::Sealed,
 };
 
@@ -21,6 +22,7 @@ pub fn show(name: &str, sealed: Sealed) -> Result<()> {
             ("1/3: the instance's hop limit is 1", Target::Imds)
         }
         "stale-mac" => {
+            lab.host_file(DEFAULT_LINK.0, DEFAULT_LINK.1)?;
             lab.node("ip link set $LINK address 02:5e:11:22:33:44")?;
             ("2/3: the veth's MAC changed after the CNI had pinned it", Target::Api)
         }

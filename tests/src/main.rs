@@ -1,6 +1,7 @@
 //! The sealed lab: runs the end-to-end tests and the demo against the `probe` that lies beside it.
 
 mod demo;
+mod guest;
 mod lab;
 mod scenarios;
 mod seal;
@@ -22,6 +23,9 @@ enum Command {
         /// Only those whose names contain this
         filter: Option<String>,
     },
+    /// Process 1 of a QEMU guest
+    #[command(hide = true)]
+    Guest { set: guest::Set, filter: Option<String> },
     /// Process 1 of a sealed lab
     #[command(hide = true)]
     Sealed { name: String },
@@ -38,9 +42,12 @@ fn main() -> Result<ExitCode> {
             }
         }
         Command::Test { filter } => return Ok(test(scenarios::cases(), filter)),
+        Command::Guest { set, filter } => guest::main(set, |cases| test(cases, filter.clone()))?,
         Command::Sealed { name } => {
             let proof = seal::prove()?;
-            match scenarios::cases().into_iter().find(|case| case.name == name) {
+            let cases =
+                if guest::is_guest() { scenarios::for_guest(guest::Set::All) } else { scenarios::cases() };
+            match cases.into_iter().find(|case| case.name == name) {
                 Some(case) => case.run(proof)?,
                 None => demo::show(&name, proof)?,
             }
@@ -53,13 +60,20 @@ fn main() -> Result<ExitCode> {
 fn test(cases: Vec<Case>, filter: Option<String>) -> ExitCode {
     // The scenarios mostly wait, but a machine with no time to spare makes healthy clients time out.
     let threads = std::thread::available_parallelism().map_or(2, |cores| (cores.get() * 3 / 2).min(8));
+    // In a guest they change the whole machine, and their order matters.
+    let threads = if guest::is_guest() { 1 } else { threads };
     let trials = cases.into_iter().map(|case| {
         Trial::test(case.name.clone(), move || {
             Ok(run_sealed(&case.name).map_err(|error| format!("{error:#}"))?)
         })
     });
     libtest_mimic::run(
-        &Arguments { filter, test_threads: Some(threads), ..Arguments::default() },
+        &Arguments {
+            filter,
+            test_threads: Some(threads),
+            color: guest::is_guest().then_some(libtest_mimic::ColorSetting::Never),
+            ..Arguments::default()
+        },
         trials.collect(),
     )
     .exit_code()

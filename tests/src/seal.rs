@@ -20,9 +20,9 @@ pub fn command(name: &str) -> Result<Command> {
         .args(["sealed", name]);
     // The machine's own cluster, proxy or settings must not reach what runs inside.
     command.env_clear().env("PATH", "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin");
-    command.envs(std::env::vars().filter(|(name, _)| {
-        name.starts_with("LAB_") || ["TERM", "NO_COLOR", "PROBE_LOG"].contains(&name.as_str())
-    }));
+    command.envs(
+        std::env::vars().filter(|(name, _)| ["TERM", "NO_COLOR", "PROBE_LOG"].contains(&name.as_str())),
+    );
     Ok(command)
 }
 

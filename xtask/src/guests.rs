@@ -1,6 +1,7 @@
 //! Boots Debian's kernels under QEMU, with no network device, and runs the lab in them.
 
 use std::{
+    io::{BufRead, BufReader},
     path::{Path, PathBuf},
     process::{Command, Stdio},
     sync::Mutex,
@@ -85,14 +86,16 @@ pub fn test(shell: &Shell, kernels: &[&Kernel], everything: bool, filter: Option
 fn boot(Guest { name, mut qemu }: Guest) -> Result<()> {
     eprintln!("Booting kernel {name}");
     let started = Instant::now();
-    let output = qemu.stdin(Stdio::null()).output().context("cannot run QEMU")?;
-    let console = String::from_utf8_lossy(&output.stdout).replace('\r', "");
-    println!(
-        "=== kernel {name}, {} s ===\n{console}{}",
-        started.elapsed().as_secs(),
-        String::from_utf8_lossy(&output.stderr)
-    );
-    ensure!(console.contains(SUCCESS), "see its console above");
+    let mut child = qemu.stdin(Stdio::null()).stdout(Stdio::piped()).spawn().context("cannot run QEMU")?;
+    let mut passed = false;
+    for line in BufReader::new(child.stdout.take().context("no console")?).split(b'\n') {
+        let line = String::from_utf8_lossy(&line?).trim_end().to_owned();
+        passed |= line == SUCCESS;
+        println!("[{name}] {line}");
+    }
+    child.wait()?;
+    eprintln!("Kernel {name} took {} s", started.elapsed().as_secs());
+    ensure!(passed, "see its console above");
     Ok(())
 }
 
@@ -195,7 +198,7 @@ fn fetch_kernel(shell: &Shell, kernel: &Kernel, folder: &Path) -> Result<()> {
         shell.read_dir(unpacked.join("usr/lib/modules"))?.pop().context("the package has no modules")?;
     let version = modules.file_name().context("no version")?;
     let kept = shell.create_dir(root.join("usr/lib/modules").join(version))?;
-    let _inside = shell.push_dir(&modules);
+    let inside = shell.push_dir(&modules);
     let files = cmd!(shell, "find . -type f").read()?;
     let is_needed = |file: &&str| {
         file.starts_with("./modules.")
@@ -203,12 +206,13 @@ fn fetch_kernel(shell: &Shell, kernel: &Kernel, folder: &Path) -> Result<()> {
     };
     let needed: Vec<&str> = files.lines().filter(is_needed).collect();
     cmd!(shell, "cp --parents {needed...} {kept}").quiet().run()?;
+    drop(inside);
     // Unpacking them under emulation would cost seconds each.
     cmd!(shell, "find {kept} -name '*.xz' -exec unxz").args(["{}", "+"]).quiet().run()?;
     cmd!(shell, "/sbin/depmod -b {root}/usr {version}").quiet().run()?;
     shell.remove_path(&unpacked)?;
     if kernel.name == "5.10" {
-        archive.unpack(&["udev", "base-files"], |_| true, &root.join("debian-11"))?;
+        archive.unpack(&["base-files", "coreutils", "dash", "udev"], |_| true, &root.join("debian-11"))?;
     }
     Ok(())
 }

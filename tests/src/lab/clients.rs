@@ -135,7 +135,8 @@ impl Request {
     }
 
     fn api(&self) -> Result<()> {
-        let config = ClientConfig::builder()
+        let config = ClientConfig::builder_with_provider(super::servers::provider())
+            .with_safe_default_protocol_versions()?
             .dangerous()
             .with_custom_certificate_verifier(Arc::new(Trusting))
             .with_no_client_auth();

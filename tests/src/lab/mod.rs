@@ -34,7 +34,7 @@ use self::{
     servers::{Resolver, Servers},
 };
 pub use self::{story::Finding, wiring::Client};
-use crate::seal::Sealed;
+use crate::{guest, seal::Sealed};
 
 pub const HOST_ROOT: &str = "/run/host";
 
@@ -87,7 +87,7 @@ pub struct Lab {
 
 /// Under emulation everything takes longer, so every time-out is multiplied.
 pub fn scaled(span: Duration) -> Duration {
-    span * std::env::var("LAB_SLOWDOWN").ok().and_then(|factor| factor.parse().ok()).unwrap_or(1)
+    span * if guest::is_guest() { guest::SLOWDOWN } else { 1 }
 }
 
 /// Runs `work` on a thread in `namespace`. A socket stays in the namespace in which it was made.
@@ -101,13 +101,20 @@ pub fn within<T: Send>(namespace: &str, work: impl FnOnce() -> Result<T> + Send)
 
 pub fn command_in(namespace: &str, program: impl AsRef<std::ffi::OsStr>) -> Command {
     let mut command = Command::new("nsenter");
-    command.arg(format!("--net=/run/netns/{namespace}")).arg(program);
+    command.arg(format!("--net={}", Path::new("/run/netns").join(namespace).display())).arg(program);
     command
 }
 
 impl Lab {
     /// A node that works: its client, the three servers, their Services and masquerading.
-    pub fn healthy(_: Sealed, variant: Variant) -> Result<Self> {
+    pub fn healthy(sealed: Sealed, variant: Variant) -> Result<Self> {
+        let lab = Self::without_rules(sealed, variant)?;
+        lab.api_endpoint(lab.at.api_server())?;
+        lab.masquerade()?;
+        Ok(lab)
+    }
+
+    pub fn without_rules(_: Sealed, variant: Variant) -> Result<Self> {
         let at = Addresses::new(variant.ipv6);
         let client = Client { namespace: "node".into(), ip: at.node, link: String::new(), outer_ip: at.node };
         let mut lab = Self {
@@ -128,8 +135,6 @@ impl Lab {
         lab.servers.imds("vpc", lab.address(Target::Imds))?;
         lab.servers.api("vpc", at.api_server())?;
         lab.servers.dns("vpc", at.resolver(), Resolver::Answers)?;
-        lab.services(Some(at.api_server()), Some(at.resolver()))?;
-        lab.masquerade()?;
         Ok(lab)
     }
 

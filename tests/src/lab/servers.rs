@@ -28,7 +28,8 @@ pub struct Behaviour {
     pub refusal: Option<&'static str>,
     pub delay: Duration,
     pub reset_after_answer: bool,
-    pub proxy_refuses: bool,
+    /// A proxy says this and hangs up, instead of connecting onward.
+    pub proxy_refusal: Option<&'static str>,
 }
 
 #[derive(Clone, Copy)]
@@ -42,13 +43,19 @@ pub struct Servers {
     tls: Arc<ServerConfig>,
 }
 
+#[expect(deprecated, reason = "ring lacks post-quantum key exchange, which the lab does not need")]
+pub fn provider() -> Arc<rustls::crypto::CryptoProvider> {
+    Arc::new(rustls::crypto::ring::default_provider())
+}
+
 impl Servers {
     pub fn new() -> Result<Self> {
         // So many names make the certificate span several full-size segments, as a real chain does.
         let names: Vec<String> = (0..150).map(|number| format!("name-{number}.cluster.example")).collect();
         let made = rcgen::generate_simple_self_signed(names)?;
         let key = PrivateKeyDer::Pkcs8(made.signing_key.serialize_der().into());
-        let tls = ServerConfig::builder()
+        let tls = ServerConfig::builder_with_provider(provider())
+            .with_safe_default_protocol_versions()?
             .with_no_client_auth()
             .with_single_cert(vec![made.cert.der().clone()], key)?;
         let behaviour = Behaviour {
@@ -57,7 +64,7 @@ impl Servers {
             refusal: None,
             delay: Duration::ZERO,
             reset_after_answer: false,
-            proxy_refuses: false,
+            proxy_refusal: None,
         };
         Ok(Self { behaviour: Arc::new(Mutex::new(behaviour)), tls: Arc::new(tls) })
     }
@@ -158,8 +165,8 @@ impl Servers {
     /// Passes each connection on to `upstream`, as a mesh sidecar or a metadata agent does.
     pub fn proxy(&self, namespace: &str, address: SocketAddr, upstream: SocketAddr) -> Result<()> {
         self.serve(namespace, address, move |mut near, behaviour| {
-            if behaviour.proxy_refuses {
-                return read_some(&mut near).map(drop);
+            if let Some(refusal) = behaviour.proxy_refusal {
+                return read_some(&mut near).and_then(|_| near.write_all(refusal.as_bytes()));
             }
             let socket = Socket::new(Domain::for_address(upstream), Type::STREAM, None)?;
             socket.set_mark(PROXY_MARK)?;

@@ -119,9 +119,9 @@ impl Lab {
         Ok(finding)
     }
 
-    /// The request fails, and both `trace` and `check` say why.
+    /// The request fails, and both `trace` and `check` say why. Guests are too slow to ask both each time.
     pub fn explains(&mut self, target: Target, cause: &str) -> Result<Finding> {
-        if !self.passive_only && std::env::var_os("LAB_TRACE_ONLY").is_none() {
+        if !self.passive_only && !crate::guest::is_guest() {
             // One at a time, or `trace` would report the requests of `check` too.
             if self.probe.is_some() {
                 self.stop_trace()?;

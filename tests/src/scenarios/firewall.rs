@@ -4,7 +4,7 @@ use std::{fmt::Write, fs};
 
 use anyhow::{Result, ensure};
 
-use super::{EVERYWHERE, PODS, ROUTED, Scenario, scenario};
+use super::{BRIDGED, EVERYWHERE, PODS, ROUTED, Scenario, scenario};
 use crate::lab::{
     Finding, Lab,
     Target::{self, Api, Dns, Imds},
@@ -13,11 +13,12 @@ use crate::lab::{
 
 pub const ALL: &[Scenario] = &[
     scenario!(the_forward_policy_is_drop, PODS),
-    scenario!(a_rule_drops_requests, EVERYWHERE),
+    scenario!(a_rule_drops_requests, EVERYWHERE).on_every_kernel(),
     scenario!(a_rule_drops_replies, EVERYWHERE),
     scenario!(a_rule_drops_before_conntrack, EVERYWHERE),
     scenario!(a_rule_drops_after_routing, EVERYWHERE),
     scenario!(a_rule_inside_the_pod_rejects, PODS),
+    scenario!(chains_below_ip_are_read_too, BRIDGED).once(),
     scenario!(undecidable_rules_are_given_as_candidates, ROUTED).once(),
     scenario!(sets_marks_and_jumps_are_followed, ROUTED).once(),
     scenario!(a_drop_that_is_overcome_is_still_a_finding, ROUTED).once(),
@@ -75,6 +76,18 @@ fn a_rule_drops_after_routing(lab: &mut Lab) -> Result<()> {
 fn a_rule_inside_the_pod_rejects(lab: &mut Lab) -> Result<()> {
     let api = lab.address(Api);
     blocked(lab, &lab.client.namespace.clone(), ("filter", "output"), |rule| rule.to(api).reject(), Api)
+}
+
+fn chains_below_ip_are_read_too(lab: &mut Lab) -> Result<()> {
+    for (family, hook, device) in
+        [("bridge", "prerouting", ""), ("bridge", "input", ""), ("netdev", "ingress", "device $LINK")]
+    {
+        lab.node(&format!("nft \"add table {family} low {{ chain guard {{ type filter hook {hook} {device} priority 0; tcp dport 80 drop; }}; }}\""))?;
+        let finding = lab.explains(Imds, "firewall-drop")?;
+        lab.cure(finding.detail("table", "low")?.detail("hook", hook)?, Imds)?;
+        lab.node(&format!("nft delete table {family} low"))?;
+    }
+    Ok(())
 }
 
 fn undecidable_rules_are_given_as_candidates(lab: &mut Lab) -> Result<()> {

@@ -15,16 +15,16 @@ use crate::lab::{
 };
 
 pub const ALL: &[Scenario] = &[
-    scenario!(a_healthy_node_is_reported_healthy, EVERYWHERE),
+    scenario!(a_healthy_node_is_reported_healthy, EVERYWHERE).on_every_kernel(),
     scenario!(odd_sockets_are_followed, ROUTED),
     scenario!(the_host_does_not_mind_hop_limit_1, &[Wiring::Host]).once(),
     scenario!(slow_answers_are_no_failures, ROUTED).once(),
     scenario!(an_idle_watch_is_no_failure, ROUTED).once(),
-    scenario!(a_bulk_transfer_is_no_failure, &[Wiring::Nested]).once(),
-    scenario!(a_reset_after_the_answer_is_no_failure, ROUTED).once(),
+    scenario!(a_bulk_transfer_is_no_failure, &[Wiring::Nested]).on_oldest_kernel().once(),
+    scenario!(a_reset_after_the_answer_is_no_failure, ROUTED).on_oldest_kernel().once(),
     scenario!(ordinary_refusals_are_no_failures, ROUTED).once(),
     scenario!(a_working_metadata_proxy_is_no_failure, ROUTED).once(),
-    scenario!(a_resolver_on_the_same_bridge_works, BRIDGED),
+    scenario!(a_resolver_on_the_same_bridge_works, BRIDGED).on_oldest_kernel(),
     scenario!(another_nodes_failures_are_ignored, ROUTED).once(),
 ];
 

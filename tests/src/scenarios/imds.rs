@@ -8,12 +8,12 @@ use super::{EVERYWHERE, PODS, ROUTED, Scenario, scenario};
 use crate::lab::{Lab, Target::Imds, Wiring, rules::Rule};
 
 pub const ALL: &[Scenario] = &[
-    scenario!(the_token_reply_runs_out_of_hops, PODS),
+    scenario!(the_token_reply_runs_out_of_hops, PODS).on_every_kernel(),
     scenario!(hops_are_counted_whatever_ttl_the_client_sends, &[Wiring::Nested]).once(),
     scenario!(a_fallback_to_v1_is_blamed_on_the_hop_limit, ROUTED).once(),
-    scenario!(a_v1_client_meets_required_tokens, EVERYWHERE),
-    scenario!(imds_is_turned_off, EVERYWHERE),
-    scenario!(a_redirect_outlives_its_agent, EVERYWHERE),
+    scenario!(a_v1_client_meets_required_tokens, EVERYWHERE).on_oldest_kernel(),
+    scenario!(imds_is_turned_off, EVERYWHERE).on_oldest_kernel(),
+    scenario!(a_redirect_outlives_its_agent, EVERYWHERE).on_oldest_kernel(),
 ];
 
 fn the_token_reply_runs_out_of_hops(lab: &mut Lab) -> Result<()> {

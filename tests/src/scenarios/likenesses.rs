@@ -20,9 +20,9 @@ pub const ALL: &[Scenario] = &[
         &[crate::lab::Wiring::Routed, crate::lab::Wiring::Bridged, crate::lab::Wiring::Host]
     )
     .ipv4_only(),
-    scenario!(a_socket_load_balancer, ROUTED).once(),
+    scenario!(a_socket_load_balancer, ROUTED).on_every_kernel().once(),
     scenario!(node_local_dns, PODS),
-    scenario!(a_sidecar_proxy, PODS),
+    scenario!(a_sidecar_proxy, PODS).on_oldest_kernel(),
 ];
 
 /// Pods come and go, on the same address, and each makes one request.
@@ -138,7 +138,11 @@ fn a_sidecar_proxy(lab: &mut Lab) -> Result<()> {
     lab.stop_trace()?.expect(1, &["no-reply"])?;
     lab.security_group(lab.at.imds, false)?;
 
-    lab.servers.behaviour().proxy_refuses = true;
+    // No hook can read a local proxy's status, but `check` gets it first hand.
+    lab.servers.behaviour().proxy_refusal = Some("HTTP/1.1 502 Bad Gateway\r\n\r\n");
+    lab.check(&[])?.expect(1, &["sidecar-blocked"])?;
+
+    lab.servers.behaviour().proxy_refusal = Some("");
     let finding = lab.explains(Imds, "sidecar-blocked")?;
     lab.cure(&finding, Imds)
 }

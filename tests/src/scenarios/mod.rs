@@ -3,19 +3,29 @@
 mod check;
 mod command_line;
 mod conntrack;
+mod daemon;
 mod firewall;
+mod guests;
 mod healthy;
 mod imds;
 mod likenesses;
+mod origins;
 mod pods;
+mod recordings;
 mod routing;
 mod servers;
 mod services;
+mod untraced;
 mod wiring;
+
+use std::path::Path;
+
+pub use origins::DEFAULT_LINK;
 
 use anyhow::Result;
 
 use crate::{
+    guest::Set,
     lab::{Lab, Variant, Wiring, rules::Backend},
     seal::Sealed,
 };
@@ -26,8 +36,19 @@ const ROUTED: &[Wiring] = &[Wiring::Routed];
 const BRIDGED: &[Wiring] = &[Wiring::Bridged];
 const BACKENDS: [Backend; 3] = [Backend::IptablesNft, Backend::Nftables, Backend::IptablesLegacy];
 
+/// On which of the guests' kernels a scenario runs by default, in one variant.
+#[derive(Clone, Copy)]
+enum Reach {
+    NoGuest,
+    /// 5.10, where every cause must be found without drop reasons.
+    OldestKernel,
+    EveryKernel,
+}
+
 #[derive(Clone, Copy)]
 struct Scenario {
+    reach: Reach,
+    set_up: fn(Sealed, Variant) -> Result<Lab>,
     name: &'static str,
     tell: fn(&mut Lab) -> Result<()>,
     wirings: &'static [Wiring],
@@ -37,6 +58,14 @@ struct Scenario {
 }
 
 impl Scenario {
+    const fn on_oldest_kernel(self) -> Self {
+        Self { reach: Reach::OldestKernel, ..self }
+    }
+
+    const fn on_every_kernel(self) -> Self {
+        Self { reach: Reach::EveryKernel, ..self }
+    }
+
     const fn ipv4_only(self) -> Self {
         Self { ipv4_only: true, ..self }
     }
@@ -49,6 +78,8 @@ impl Scenario {
 macro_rules! scenario {
     ($tell:ident, $wirings:expr) => {
         super::Scenario {
+            reach: super::Reach::NoGuest,
+            set_up: crate::lab::Lab::healthy,
             name: stringify!($tell),
             tell: $tell,
             wirings: $wirings,
@@ -68,13 +99,33 @@ pub struct Case {
 
 impl Case {
     pub fn run(&self, sealed: Sealed) -> Result<()> {
-        (self.scenario.tell)(&mut Lab::healthy(sealed, self.variant)?)
+        (self.scenario.tell)(&mut (self.scenario.set_up)(sealed, self.variant)?)
     }
 }
 
 /// Pairwise: each scenario meets each of its wirings, both families and all backends, and the starting
 /// point turns from one scenario to the next, so that those meet each other too.
-pub fn cases() -> Vec<Case> {
+fn variants(index: usize, scenario: Scenario) -> Vec<Case> {
+    let case = |turn| {
+        let variant = Variant {
+            wiring: scenario.wirings[turn % scenario.wirings.len()],
+            ipv6: !scenario.ipv4_only && (index + turn) % 2 == 1,
+            backend: BACKENDS[if scenario.once { 0 } else { (index + turn) % BACKENDS.len() }],
+        };
+        let name = format!(
+            "{}::{:?}_ipv{}_{:?}",
+            scenario.name,
+            variant.wiring,
+            if variant.ipv6 { 6 } else { 4 },
+            variant.backend
+        );
+        Case { name: name.to_lowercase(), scenario, variant }
+    };
+    (0..if scenario.once { 1 } else { scenario.wirings.len().max(BACKENDS.len()) }).map(case).collect()
+}
+
+/// The variants of each scenario that can run on any machine.
+fn anywhere() -> impl Iterator<Item = Vec<Case>> {
     let families = [
         imds::ALL,
         wiring::ALL,
@@ -88,24 +139,33 @@ pub fn cases() -> Vec<Case> {
         pods::ALL,
         check::ALL,
         command_line::ALL,
+        origins::ALL,
+        untraced::ALL,
+        recordings::ALL,
+        daemon::ALL,
     ];
-    let mut cases = Vec::new();
-    for (index, scenario) in families.concat().into_iter().enumerate() {
-        for turn in 0..if scenario.once { 1 } else { scenario.wirings.len().max(BACKENDS.len()) } {
-            let variant = Variant {
-                wiring: scenario.wirings[turn % scenario.wirings.len()],
-                ipv6: !scenario.ipv4_only && (index + turn) % 2 == 1,
-                backend: BACKENDS[if scenario.once { 0 } else { (index + turn) % BACKENDS.len() }],
-            };
-            let name = format!(
-                "{}::{:?}_ipv{}_{:?}",
-                scenario.name,
-                variant.wiring,
-                if variant.ipv6 { 6 } else { 4 },
-                variant.backend
-            );
-            cases.push(Case { name: name.to_lowercase(), scenario, variant });
-        }
-    }
-    cases
+    families.concat().into_iter().enumerate().map(|(index, scenario)| variants(index, scenario))
+}
+
+pub fn cases() -> Vec<Case> {
+    anywhere().flatten().collect()
+}
+
+pub fn for_guest(set: Set) -> Vec<Case> {
+    let chosen =
+        anywhere().enumerate().flat_map(|(index, mut variants)| match (set, variants[0].scenario.reach) {
+            (Set::All, _) => variants,
+            (_, Reach::EveryKernel) | (Set::EveryCause, Reach::OldestKernel) => {
+                vec![variants.swap_remove(index / 2 % variants.len())]
+            }
+            _ => Vec::new(),
+        });
+    let debian_11 = Path::new(guests::DEBIAN_11_ROOT).exists().then_some(guests::DEBIAN_11);
+    let own = guests::ALL
+        .iter()
+        .copied()
+        .chain(debian_11)
+        .chain([guests::LAST])
+        .flat_map(|scenario| variants(0, scenario));
+    variants(0, guests::FIRST).into_iter().chain(chosen).chain(own).collect()
 }

@@ -4,25 +4,27 @@ use std::net::SocketAddr;
 
 use anyhow::Result;
 
-use super::{EVERYWHERE, PODS, ROUTED, Scenario, scenario};
+use super::{BRIDGED, EVERYWHERE, PODS, ROUTED, Scenario, scenario};
 use crate::lab::{
     Lab,
-    Target::{Api, Imds},
+    Target::{Api, Dns, Imds},
     Wiring,
 };
 
 pub const ALL: &[Scenario] = &[
-    scenario!(forwarding_is_off, PODS),
+    scenario!(forwarding_is_off, PODS).on_every_kernel(),
     scenario!(forwarding_is_off_only_for_replies, PODS).ipv4_only(),
     scenario!(forwarding_is_off_inside_the_pod, &[Wiring::Nested]).once(),
-    scenario!(a_strict_reverse_path_filter_drops_replies, EVERYWHERE).ipv4_only(),
-    scenario!(a_blackhole_route_covers_the_endpoint, EVERYWHERE),
+    scenario!(a_strict_reverse_path_filter_drops_replies, EVERYWHERE).on_oldest_kernel().ipv4_only(),
+    scenario!(a_blackhole_route_covers_the_endpoint, EVERYWHERE).on_oldest_kernel(),
     scenario!(the_client_has_no_route, EVERYWHERE),
-    scenario!(a_request_leaves_by_the_wrong_uplink, &[Wiring::Routed, Wiring::Nested]),
+    scenario!(a_request_leaves_by_the_wrong_uplink, &[Wiring::Routed, Wiring::Nested]).on_oldest_kernel(),
     scenario!(a_reply_is_routed_back_out, PODS),
     scenario!(the_host_claims_the_pods_address, ROUTED).once(),
-    scenario!(the_endpoint_does_not_answer_arp, EVERYWHERE),
-    scenario!(full_size_replies_vanish_on_the_way, EVERYWHERE),
+    scenario!(the_endpoint_does_not_answer_arp, EVERYWHERE).on_oldest_kernel(),
+    scenario!(the_pod_does_not_answer_arp, BRIDGED).once(),
+    scenario!(path_mtu_discovery_works_until_its_icmp_is_dropped, PODS),
+    scenario!(full_size_replies_vanish_on_the_way, EVERYWHERE).on_oldest_kernel(),
     scenario!(the_ends_of_a_veth_differ_in_mtu, ROUTED).once(),
 ];
 
@@ -105,6 +107,22 @@ fn the_endpoint_does_not_answer_arp(lab: &mut Lab) -> Result<()> {
     lab.explains(Api, "neighbour-unresolved")?.mentions(&endpoint.ip().to_string())?;
     lab.api_endpoint(lab.at.api_server())?;
     lab.cured(Api)
+}
+
+fn the_pod_does_not_answer_arp(lab: &mut Lab) -> Result<()> {
+    lab.sh("pod", "ip neigh add $POD_GATEWAY lladdr 02:00:00:00:0c:01 dev eth0; sysctl -qw net.ipv4.conf.eth0.arp_ignore=8")?;
+    lab.explains(Dns, "neighbour-unresolved")?.detail("neighbour", lab.client.ip.to_string()).map(drop)
+}
+
+fn path_mtu_discovery_works_until_its_icmp_is_dropped(lab: &mut Lab) -> Result<()> {
+    let link = if lab.variant.wiring == Wiring::Bridged { "cni0" } else { "$LINK" };
+    lab.node(&format!("ip link set {link} mtu 1300"))?;
+    lab.trace()?;
+    lab.works(Api)?;
+    lab.stays_silent(1)?;
+    lab.vpc("$IP route flush cache; ip tcp_metrics flush all; $IPTABLES -A INPUT -m conntrack --ctstate RELATED -j DROP")?;
+    let finding = lab.explains(Api, "mtu-blackhole")?;
+    lab.cure(finding.mentions("MTU of 1300")?, Api)
 }
 
 fn full_size_replies_vanish_on_the_way(lab: &mut Lab) -> Result<()> {

@@ -12,11 +12,11 @@ use crate::lab::{
 };
 
 pub const ALL: &[Scenario] = &[
-    scenario!(nothing_listens_at_the_endpoint, EVERYWHERE),
+    scenario!(nothing_listens_at_the_endpoint, EVERYWHERE).on_oldest_kernel(),
     scenario!(nothing_listens_at_the_resolver, ROUTED),
-    scenario!(the_resolver_fails, EVERYWHERE),
-    scenario!(the_server_accepts_and_hangs, EVERYWHERE),
-    scenario!(data_on_an_old_connection_goes_unacknowledged, EVERYWHERE),
+    scenario!(the_resolver_fails, EVERYWHERE).on_oldest_kernel(),
+    scenario!(the_server_accepts_and_hangs, EVERYWHERE).on_oldest_kernel(),
+    scenario!(data_on_an_old_connection_goes_unacknowledged, EVERYWHERE).on_oldest_kernel(),
     scenario!(keepalives_older_than_probe_go_unanswered, ROUTED).once(),
 ];
 

@@ -13,14 +13,14 @@ use crate::lab::{
 };
 
 pub const ALL: &[Scenario] = &[
-    scenario!(kube_proxy_wrote_no_rules, EVERYWHERE),
+    scenario!(kube_proxy_wrote_no_rules, EVERYWHERE).on_oldest_kernel(),
     scenario!(a_silent_resolver_that_is_a_real_host_needs_no_dnat, ROUTED).once(),
-    scenario!(the_service_has_no_endpoints, EVERYWHERE),
-    scenario!(one_of_two_endpoints_is_dead, EVERYWHERE),
-    scenario!(nothing_masquerades_the_pods, PODS),
+    scenario!(the_service_has_no_endpoints, EVERYWHERE).on_oldest_kernel(),
+    scenario!(one_of_two_endpoints_is_dead, EVERYWHERE).on_oldest_kernel(),
+    scenario!(nothing_masquerades_the_pods, PODS).on_oldest_kernel(),
     scenario!(a_routed_pod_range_needs_no_masquerading, ROUTED).once(),
-    scenario!(a_bridged_reply_skips_reverse_nat, BRIDGED),
-    scenario!(a_security_group_blocks_the_endpoint, EVERYWHERE),
+    scenario!(a_bridged_reply_skips_reverse_nat, BRIDGED).on_oldest_kernel(),
+    scenario!(a_security_group_blocks_the_endpoint, EVERYWHERE).on_oldest_kernel(),
 ];
 
 fn kube_proxy_wrote_no_rules(lab: &mut Lab) -> Result<()> {
@@ -109,6 +109,14 @@ pub fn resolver_on_the_bridge(lab: &Lab, br_netfilter: bool) -> Result<()> {
     let endpoint = SocketAddr::new(lab.bridged_pod("coredns", lab.at.pod(53))?.ip, 53);
     lab.servers.dns("coredns", endpoint, Resolver::Answers)?;
     lab.dns_endpoint(endpoint)?;
+    if lab.node("test -d /proc/sys/net/bridge").is_err() {
+        // Loading it changes how every bridge on the machine is filtered.
+        anyhow::ensure!(
+            crate::guest::is_guest(),
+            "this scenario needs the br_netfilter module: modprobe br_netfilter"
+        );
+        return if br_netfilter { lab.node("modprobe br_netfilter").map(drop) } else { Ok(()) };
+    }
     let value = u8::from(br_netfilter);
     lab.node(&format!(
         "sysctl -qw net.bridge.bridge-nf-call-iptables={value} net.bridge.bridge-nf-call-ip6tables={value}"

@@ -1,0 +1,52 @@
+//! Process 1 of a QEMU guest. Only here may a scenario change what belongs to the whole machine.
+
+use std::{fs, process::ExitCode};
+
+use anyhow::{Result, ensure};
+use nix::{
+    mount::{MsFlags, mount},
+    sys::reboot::{RebootMode, reboot},
+};
+
+use crate::scenarios::{self, Case};
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Set {
+    /// What depends on the kernel's version.
+    Sensitive,
+    EveryCause,
+    All,
+}
+
+/// How much longer everything may take under emulation.
+pub const SLOWDOWN: u32 = 3;
+
+/// Where a lab finds the guest's first network namespace. An absolute path replaces `/run/netns`.
+pub const FIRST_NAMESPACE: &str = "/first-namespace";
+
+pub fn is_guest() -> bool {
+    fs::read_to_string("/proc/cmdline").is_ok_and(|line| line.contains("rdinit=/lab/lab"))
+}
+
+pub fn main(set: Set, run: impl Fn(Vec<Case>) -> ExitCode) -> Result<()> {
+    ensure!(std::process::id() == 1, "this is only for a guest's process 1");
+    for (kind, at) in
+        [("proc", "/proc"), ("sysfs", "/sys"), ("devtmpfs", "/dev"), ("securityfs", "/sys/kernel/security")]
+    {
+        mount(Some(kind), at, Some(kind), MsFlags::empty(), None::<&str>)?;
+    }
+    ensure!(
+        is_guest() && fs::read_dir("/sys/class/net")?.count() == 1,
+        "not sealed: this is no guest, or it has a network device"
+    );
+    fs::write(FIRST_NAMESPACE, "")?;
+    mount(Some("/proc/1/ns/net"), FIRST_NAMESPACE, None::<&str>, MsFlags::MS_BIND, None::<&str>)?;
+    println!("Linux {}", fs::read_to_string("/proc/sys/kernel/osrelease")?);
+    if run(scenarios::for_guest(set)) == ExitCode::SUCCESS {
+        println!("the guest's scenarios passed");
+    }
+    // The console is a slow serial line.
+    nix::sys::termios::tcdrain(std::io::stdout())?;
+    reboot(RebootMode::RB_POWER_OFF)?;
+    Ok(())
+}

@@ -1,0 +1,142 @@
+//! `probe daemon`: the same findings, through metrics, at less cost.
+
+use std::{
+    io::{Read, Write},
+    net::{SocketAddr, TcpStream},
+    process::Stdio,
+    time::Duration,
+};
+
+use anyhow::{Result, ensure};
+use nix::sys::signal::Signal;
+
+use super::{PODS, ROUTED, Scenario, command_line::refuses, scenario};
+use crate::lab::{
+    Finding, Lab,
+    Target::{self, Api, Dns, Imds},
+    Wiring, command_in,
+    probe::{Probe, refuse_secrets},
+    rules::Rule,
+    within,
+};
+
+pub const ALL: &[Scenario] = &[
+    scenario!(the_daemon_counts_a_hop_limit, PODS).on_every_kernel(),
+    scenario!(the_daemon_explains_failures_by_their_second_try, PODS),
+    scenario!(the_daemon_ignores_the_requests_of_a_check, ROUTED).once(),
+    scenario!(the_daemon_finds_a_target_that_appears_later, ROUTED).once(),
+    scenario!(idle_http_clients_cannot_starve_the_daemon, ROUTED).once(),
+    scenario!(the_daemon_stays_up_without_ebpf, ROUTED).once(),
+];
+
+const LOOPBACK: &str = "127.0.0.1:9654";
+
+fn get_from(namespace: &str, address: SocketAddr, path: &str) -> Result<String> {
+    let mut stream = within(namespace, || Ok(TcpStream::connect(address)?))?;
+    stream.set_read_timeout(Some(Duration::from_secs(8)))?;
+    stream.write_all(format!("GET {path} HTTP/1.1\r\nHost: lab\r\n\r\n").as_bytes())?;
+    let mut response = String::new();
+    stream.read_to_string(&mut response)?;
+    refuse_secrets(&response).map(|()| response)
+}
+
+fn shows(path: &str, wanted: &[&str]) -> Result<()> {
+    let page = get_from("node", LOOPBACK.parse()?, path)?;
+    wanted.iter().try_for_each(|words| {
+        ensure!(page.contains(words), "wanted `{words}` in {path}:\n{page}");
+        Ok(())
+    })
+}
+
+/// Asks twice, since the daemon may need a second try.
+fn daemon_finds(lab: &Lab, daemon: &mut Probe, target: Target, cause: &str) -> Result<Finding> {
+    (0..2).try_for_each(|_| lab.fails(target).map(drop))?;
+    let finding = Finding(daemon.next_finding()?);
+    finding.has("/cause", cause)?.has("/client/ip", lab.client.ip.to_string())?;
+    Ok(finding)
+}
+
+fn the_daemon_counts_a_hop_limit(lab: &mut Lab) -> Result<()> {
+    let needed = if lab.variant.wiring == Wiring::Nested { 3 } else { 2 };
+    lab.kubelet_knows("shop_web-0", lab.client.ip)?;
+    let mut daemon = lab.start_probe(&["daemon", "-v"])?;
+    let counter = r#"probe_findings_total{cause="imds-hop-limit",target="imds"}"#;
+    shows(
+        "/metrics",
+        &[&format!("{counter} 0"), r#"probe_target_known{target="api"} 1"#, r#"distro="debian""#],
+    )?;
+    shows("/readyz", &["200 OK"])?;
+    lab.works(Api)?;
+    daemon.next_where(|line| line["outcome"] == "ok")?;
+    lab.servers.behaviour().hop_limit = 1;
+    daemon_finds(lab, &mut daemon, Imds, "imds-hop-limit")?.detail("needed_hop_limit", needed)?;
+    let active = r#"probe_finding_active{cause="imds-hop-limit",client_namespace="shop",client_pod="web-0""#;
+    shows(
+        "/metrics",
+        &[
+            active,
+            "probe_imds_token_reply_ttl 1",
+            &format!("probe_imds_hops_needed {needed}"),
+            r#"probe_connections_total{outcome="ok",target="api"} 1"#,
+        ],
+    )?;
+    shows("/findings", &[r#""cause":"imds-hop-limit""#])?;
+    daemon.stop(Signal::SIGTERM)?.expect(0, &["imds-hop-limit"])
+}
+
+fn the_daemon_explains_failures_by_their_second_try(lab: &mut Lab) -> Result<()> {
+    let mut daemon = lab.start_probe(&["daemon"])?;
+    lab.services(None, Some(lab.at.resolver()))?;
+    daemon_finds(lab, &mut daemon, Api, "service-not-translated")?;
+    lab.rule("node", &Rule::new("filter", "forward").to(lab.address(Imds)).drop())?;
+    daemon_finds(lab, &mut daemon, Imds, "firewall-drop")?;
+    lab.rule("node", &Rule::new("filter", "forward").to(lab.at.resolver()).drop())?;
+    daemon_finds(lab, &mut daemon, Dns, "firewall-drop").map(drop)
+}
+
+fn the_daemon_ignores_the_requests_of_a_check(lab: &mut Lab) -> Result<()> {
+    lab.drop_by_default("forward")?;
+    let daemon = lab.start_probe(&["daemon"])?;
+    lab.check(&[])?.expect(1, &["firewall-drop"; 3])?;
+    daemon.stop(Signal::SIGTERM)?.expect(0, &[])
+}
+
+fn the_daemon_finds_a_target_that_appears_later(lab: &mut Lab) -> Result<()> {
+    lab.probe_flags = vec!["--imds=none".into(), "--dns=none".into()];
+    let mut daemon = lab.start_probe(&["daemon"])?;
+    shows("/readyz", &["503", "no target"])?;
+    let mut app = command_in("pod", "cat")
+        .env("KUBERNETES_SERVICE_HOST", lab.at.api.to_string())
+        .stdin(Stdio::piped())
+        .spawn()?;
+    let is_ready = (0..300).any(|_| {
+        shows("/readyz", &["200 OK"]).inspect_err(|_| std::thread::sleep(Duration::from_millis(100))).is_ok()
+    });
+    ensure!(is_ready, "the API's address was never found");
+    lab.drop_by_default("forward")?;
+    daemon_finds(lab, &mut daemon, Api, "firewall-drop")?;
+    Ok(app.kill()?)
+}
+
+fn idle_http_clients_cannot_starve_the_daemon(lab: &mut Lab) -> Result<()> {
+    let _daemon = lab.start_probe(&["daemon", "--listen=0.0.0.0:9654"])?;
+    let _idle = within("node", || {
+        Ok((0..200).map(|_| TcpStream::connect(LOOPBACK)).collect::<Result<Vec<_>, _>>()?)
+    })?;
+    shows("/healthz", &["200 OK"])?;
+    let from_vpc = |path| get_from("vpc", SocketAddr::new(lab.at.node, 9654), path);
+    ensure!(
+        from_vpc("/metrics")?.contains("200 OK") && from_vpc("/findings")?.contains("403"),
+        "only /findings is for loopback clients"
+    );
+    refuses(&mut lab.probe_command(&["daemon"])?, "choose another address with --listen")
+}
+
+fn the_daemon_stays_up_without_ebpf(lab: &mut Lab) -> Result<()> {
+    lab.node("mount -t tmpfs none /sys/kernel/btf")?;
+    let daemon = lab.start_probe(&["daemon"])?;
+    shows("/healthz", &["200 OK"])?;
+    shows("/readyz", &["503", "eBPF"])?;
+    shows("/metrics", &[r#"probe_hook_available{hook="ebpf"} 0"#])?;
+    daemon.stop(Signal::SIGTERM)?.expect(0, &[])
+}

@@ -1,0 +1,112 @@
+//! `--record`, `probe replay` and `probe diff`, on live runs. probe-user/tests has the damaged files.
+
+use std::{fs, process::Stdio};
+
+use anyhow::{Result, ensure};
+use nix::sys::signal::Signal;
+
+use super::{
+    ROUTED, Scenario, command_line::unprivileged, origins::DEFAULT_LINK, scenario, wiring::change_mac,
+};
+use crate::lab::{
+    Lab,
+    Target::{Api, Dns, Imds},
+    command_in,
+    probe::{Probe, Transcript, refuse_secrets},
+    rules::Rule,
+};
+
+pub const ALL: &[Scenario] = &[
+    scenario!(a_replay_gives_the_same_findings_without_root, ROUTED),
+    scenario!(a_killed_run_can_be_replayed, ROUTED).once(),
+    scenario!(a_full_disk_ends_the_recording_but_not_the_trace, ROUTED).once(),
+    scenario!(a_diff_leads_with_what_explains_the_failure, ROUTED).once(),
+];
+
+fn offline(arguments: &[&str]) -> Result<Transcript> {
+    Probe::start(unprivileged()?.args(arguments))?.wait()
+}
+
+fn a_replay_gives_the_same_findings_without_root(lab: &mut Lab) -> Result<()> {
+    let mut app = command_in("pod", "cat")
+        .env("AWS_SECRET_ACCESS_KEY", crate::lab::servers::CREDENTIAL)
+        .stdin(Stdio::piped())
+        .spawn()?;
+    lab.kubelet_knows("shop_web-0", lab.client.ip)?;
+    let mut probe = lab.start_probe(&["trace", "--record=/run/recording"])?;
+    lab.works(Imds)?;
+    lab.works(Dns)?;
+    lab.servers.behaviour().hop_limit = 1;
+    lab.rule("node", &Rule::new("filter", "forward").to(lab.at.api_server()).drop())?;
+    for target in [Imds, Api] {
+        lab.fails(target)?;
+        probe.next_finding()?;
+    }
+    let live = probe.stop(Signal::SIGINT)?;
+    let replayed = offline(&["replay", "/run/recording", "--output=json"])?;
+    ensure!(
+        replayed.text == live.text && replayed.status == Some(1),
+        "live:\n{}replayed:\n{}{}",
+        live.text,
+        replayed.text,
+        replayed.log
+    );
+    refuse_secrets(&fs::read_to_string("/run/recording")?)?;
+    Ok(app.kill()?)
+}
+
+fn a_killed_run_can_be_replayed(lab: &mut Lab) -> Result<()> {
+    change_mac(lab)?;
+    let mut probe = lab.start_probe(&["trace", "--record=/run/recording"])?;
+    lab.fails(Api)?;
+    probe.next_finding()?;
+    probe.stop(Signal::SIGKILL)?;
+    let replayed = offline(&["replay", "/run/recording", "--output=json"])?;
+    ensure!(replayed.log.contains("ends early"), "{replayed:#?}");
+    replayed.expect(1, &["veth-mac-stale"])
+}
+
+fn a_full_disk_ends_the_recording_but_not_the_trace(lab: &mut Lab) -> Result<()> {
+    lab.node("mkdir /run/small; mount -t tmpfs -o size=16k none /run/small")?;
+    let mut probe = lab.start_probe(&["trace", "--record=/run/small/recording"])?;
+    (0..5).try_for_each(|_| lab.works(Imds))?;
+    change_mac(lab)?;
+    lab.fails(Api)?;
+    probe.next_finding()?;
+    let live = probe.stop(Signal::SIGINT)?;
+    ensure!(live.log.matches("the recording stops here").count() == 1, "{}", live.log);
+    offline(&["replay", "/run/small/recording", "--output=json"])?.expect(0, &[])
+}
+
+fn a_diff_leads_with_what_explains_the_failure(lab: &mut Lab) -> Result<()> {
+    lab.host_file("etc/os-release", "ID=ubuntu\nVERSION_ID=\"20.04\"\n")?;
+    lab.check(&["--record=/run/good"])?.expect(0, &[])?;
+    lab.host_file("etc/os-release", "ID=debian\nVERSION_ID=\"11\"\n")?;
+    lab.host_file(DEFAULT_LINK.0, DEFAULT_LINK.1)?;
+    lab.node("ip link del $LINK; ip link set ens5 mtu 1400")?;
+    lab.client = lab.routed_pod("other", lab.at.pod(99))?;
+    change_mac(lab)?;
+    lab.check(&["--record=/run/bad"])?;
+    let diff = offline(&["diff", "/run/good", "/run/bad"])?;
+    let places = [
+        "ubuntu 20.04",
+        "1/2 ok, veth-mac-stale",
+        "MACAddressPolicy for veths",
+        "Other differences",
+        "MTU: 1500 on GOOD, 1400 on BAD",
+    ]
+    .map(|words| diff.text.find(words));
+    ensure!(
+        diff.status == Some(1)
+            && places[0].is_some()
+            && places.is_sorted()
+            && !diff.text.contains("198.51.100"),
+        "{}",
+        diff.text
+    );
+    ensure!(
+        offline(&["diff", "/run/good", "/run/good"])?.status == Some(0),
+        "a node does not differ from itself"
+    );
+    Ok(())
+}
