@@ -99,6 +99,7 @@ impl<'a> Inquiry<'a> {
             Symptom::ReplyLeft(sighting) => self.reply_left(sighting),
             Symptom::WrongSource(sighting) => Ok(self.wrong_source(sighting)?.into()),
             Symptom::Untraced(reply) => self.untraced(reply),
+            Symptom::Unfilled => Ok(self.unfilled().into()),
             Symptom::Silence => self.silence(),
             Symptom::Refused => Ok(self.refused("a reset answered the SYN".to_owned())?.into()),
             Symptom::Icmp(from, error) => Ok(self.icmp(*from, *error)?.into()),

@@ -139,7 +139,12 @@ impl Inquiry<'_> {
         } else {
             "it did not answer"
         };
-        if !story.traced {
+        // All that IMDS sends shows at the uplink, also while the per-packet hooks are off.
+        let is_watched = story.target.kind == TargetKind::Imds
+            && story.replies().any(|stop| {
+                stop.packet.tuple.source == story.target.address && stop.namespace == self.node()
+            });
+        if !(story.traced || (is_watched && story.lossless && matches!(symptom, Symptom::Mute))) {
             return Ok(Verdict::Undecided);
         }
         if let Some(verdict) = self.behind_proxy(what_happened)? {
@@ -172,6 +177,14 @@ impl Inquiry<'_> {
             _ => return Ok(Verdict::Undecided),
         };
         Ok(diagnosis.into())
+    }
+
+    pub(super) fn unfilled(&self) -> Diagnosis {
+        let proof = "the end of the reply reached the socket, but a part before it never did, and the node dropped nothing";
+        // Untraced, the endpoint that the clamp needs may be unknown.
+        Diagnosis::inferred(Cause::MtuBlackhole)
+            .proof(proof)
+            .commands(self.clamp(None).into_iter().filter(|_| self.story.departure.is_some()))
     }
 
     /// Makes both ends of new connections to this endpoint use segments that fit `mtu`.

@@ -1,5 +1,6 @@
 //! Feeds the engine and carries out its look-ups and leases, for every live command.
 
+mod memory;
 mod workers;
 
 use std::{future::pending, io, os::fd::AsRawFd, time::Duration};
@@ -81,6 +82,7 @@ impl Driver {
             has_baseline |= matches!(input, Input::Answer(..));
             driver.feed(input);
         }
+        memory::release();
         Ok(driver)
     }
 

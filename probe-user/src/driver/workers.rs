@@ -10,6 +10,7 @@ use std::{
 
 use tokio::sync::mpsc::UnboundedSender;
 
+use super::memory;
 use crate::{
     engine::Input,
     kernel::Hooks,
@@ -74,7 +75,11 @@ impl Workers {
 fn serve_lookups(mut node: Node, lookups: &Receiver<Lookup>, outbox: &UnboundedSender<Input>) {
     while let Ok(first) = lookups.recv() {
         let batch: Vec<Lookup> = [first].into_iter().chain(lookups.try_iter()).collect();
+        let reads_rules = batch.iter().any(|lookup| matches!(lookup, Lookup::RulesFor(_)));
         node.answer_all(batch, |lookup, answer| _ = outbox.send(Input::Answer(Box::new(lookup), answer)));
+        if reads_rules {
+            memory::release();
+        }
     }
 }
 

@@ -52,8 +52,6 @@ pub struct Flow {
     pub retransmitted: Option<Time>,
     /// It had been silent for longer than the time-out.
     pub slow: bool,
-    /// Events were lost during its life.
-    pub tainted: bool,
     pub case: Option<CaseId>,
     /// Its outcome has been given.
     pub counted: bool,
@@ -78,7 +76,6 @@ impl Flow {
             rejection: None,
             retransmitted: None,
             slow: false,
-            tainted: false,
             case: None,
             counted: !whole,
             done: false,

@@ -62,6 +62,7 @@ impl Engine {
             put: None,
             status: None,
             traced: self.tracing,
+            lossless: true,
         }))
     }
 
@@ -141,6 +142,13 @@ impl Engine {
         if let Some((id, flow)) = id.and_then(|id| Some((id, self.flows.get(id).filter(|flow| !flow.done)?)))
         {
             flow.on_socket(at, socket.clone());
+            // The client's next try may follow at once, before the flow has been reviewed.
+            let gave_up = socket.change == SocketChange::Closed
+                && socket.has_sent
+                && (!socket.has_received || socket.out_of_order);
+            if gave_up || socket.aborted {
+                self.lease.suspect(&flow.story, self.now);
+            }
             self.flows.awake.insert(id);
         }
         Ok(())
@@ -189,7 +197,7 @@ impl Engine {
             packet.device_name.clone_from(&exit.name);
         }
         let story = &mut flow.story;
-        story.traced |= self.tracing && !flow.tainted && packet.own_socket;
+        story.traced |= self.tracing && story.lossless && packet.own_socket;
         let kind = story.target.kind;
         if let (Some(site), None) = (packet.drop_site(), &flow.closed) {
             let reason =

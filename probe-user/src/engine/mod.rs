@@ -262,7 +262,7 @@ impl Engine {
     fn go_blind(&mut self, by_loss: bool) {
         for (_, flow) in self.flows.unfinished() {
             flow.story.traced = false;
-            flow.tainted |= by_loss;
+            flow.story.lossless &= !by_loss;
             flow.stream.go_blind(self.now);
         }
     }

@@ -158,16 +158,28 @@ fn review_closed(flow: &Flow, at: Time, socket: &Socket, clock: &Clock) -> Revie
     {
         return ill(Symptom::HungUp { reset: was_reset });
     }
+    // Ordinary loss is repaired within a round trip or two.
+    let idle = Duration::from_millis(socket.idle_ms);
+    if socket.out_of_order && idle >= LEAST_PATIENCE * 2 && flow.stream.hole.is_none() && story.lossless {
+        return ill(Symptom::Unfilled);
+    }
     let untraced_stall = || {
-        let idle = Duration::from_millis(socket.idle_ms);
-        let stuck =
-            socket.out_of_order || (socket.unacked != socket.send_next && flow.retransmitted.is_some());
+        let stuck = socket.unacked != socket.send_next && flow.retransmitted.is_some();
         (error == Some(Errno::ETIMEDOUT) || (stuck && idle >= LEAST_PATIENCE))
             .then_some(Symptom::Unacknowledged { bytes: 0, idle })
     };
     match awaited(flow) {
         // A reset after the answer is only a rude goodbye.
         Some(_) if was_reset => Review::Over(Outcome::Ok),
+        // Untraced, only the socket knows that the request was never acknowledged.
+        Some((since, Symptom::Mute))
+            if socket.unacked != socket.send_next && at.since(since) >= LEAST_PATIENCE =>
+        {
+            ill(Symptom::Unacknowledged {
+                bytes: socket.send_next.wrapping_sub(socket.unacked),
+                idle: Duration::ZERO,
+            })
+        }
         Some((since, symptom)) if at.since(since) >= LEAST_PATIENCE || error.is_some() => {
             // The next connection may show whether another endpoint answers.
             let wait = matches!(symptom, Symptom::Silence)
@@ -182,6 +194,7 @@ fn review_closed(flow: &Flow, at: Time, socket: &Socket, clock: &Clock) -> Revie
         {
             ill(symptom)
         }
+        Some(_) if socket.aborted && !story.traced => Review::Over(Outcome::Undiagnosed),
         Some(_) if story.answered.is_none() => Review::Over(Outcome::Abandoned),
         _ if !story.traced => untraced_stall().map_or(Review::Over(Outcome::Ok), ill),
         _ => Review::Over(Outcome::Ok),

@@ -132,7 +132,7 @@ impl Hooks {
                 }
             }
         } else if self.leased.is_empty() {
-            for (name, _) in PER_SYSCALL.into_iter().chain(PER_PACKET) {
+            for (name, _) in PER_PACKET.into_iter().chain(PER_SYSCALL) {
                 match program::<BtfTracePoint>(&mut self.ebpf, name).and_then(|own| Ok(own.attach()?)) {
                     Ok(link) => self.leased.push((name, link)),
                     Err(error) => tracing::debug!("cannot attach {name}: {error:#}"),

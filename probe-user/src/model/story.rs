@@ -55,6 +55,8 @@ pub enum Symptom {
     Mute,
     /// This many bytes of the reply are missing, and later ones came.
     Gap(u32),
+    /// The socket was closed with data that had long waited behind a hole, which no hook had shown.
+    Unfilled,
     /// What the client sent is not acknowledged.
     Unacknowledged {
         bytes: u32,
@@ -92,6 +94,8 @@ pub struct Story {
     pub status: Option<u16>,
     /// Every device that a request crossed was seen, and no event was lost.
     pub traced: bool,
+    /// No event was lost during its life.
+    pub lossless: bool,
 }
 
 impl Story {

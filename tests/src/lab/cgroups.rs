@@ -14,6 +14,7 @@ use nix::{
     errno::Errno,
     libc,
     mount::{MsFlags, mount},
+    sys::resource::{RLIM_INFINITY, Resource, setrlimit},
 };
 
 pub struct Cgroups(PathBuf);
@@ -58,6 +59,8 @@ impl Cgroups {
         };
         // return allowed
         program.extend([instruction(0xb7, 0, 0, endpoint.is_some().into()), instruction(0x95, 0, 0, 0)]);
+        // Kernels before 5.11 count it, and probe's maps, against this limit. If that fails, loading says so.
+        _ = setrlimit(Resource::RLIMIT_MEMLOCK, RLIM_INFINITY, RLIM_INFINITY);
         let halves = |pointer: u64| [pointer as u32, (pointer >> 32) as u32];
         let mut load = [
             [CGROUP_SOCK_ADDR, program.len() as u32],

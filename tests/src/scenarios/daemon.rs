@@ -10,14 +10,16 @@ use std::{
 use anyhow::{Result, ensure};
 use nix::sys::signal::Signal;
 
-use super::{PODS, ROUTED, Scenario, command_line::refuses, scenario};
+use super::{
+    PODS, ROUTED, Scenario, command_line::refuses, routing::put_the_api_behind_a_narrow_link, scenario,
+};
 use crate::lab::{
     Finding, Lab,
     Target::{self, Api, Dns, Imds},
     Wiring, command_in,
     probe::{Probe, refuse_secrets},
     rules::Rule,
-    within,
+    scaled, within,
 };
 
 pub const ALL: &[Scenario] = &[
@@ -48,9 +50,11 @@ fn shows(path: &str, wanted: &[&str]) -> Result<()> {
     })
 }
 
-/// Asks twice, since the daemon may need a second try.
+/// Asks twice, with an SDK's pause in between, since the daemon may need a second try.
 fn daemon_finds(lab: &Lab, daemon: &mut Probe, target: Target, cause: &str) -> Result<Finding> {
-    (0..2).try_for_each(|_| lab.fails(target).map(drop))?;
+    lab.fails(target)?;
+    std::thread::sleep(scaled(Duration::from_millis(200)));
+    lab.fails(target)?;
     let finding = Finding(daemon.next_finding()?);
     finding.has("/cause", cause)?.has("/client/ip", lab.client.ip.to_string())?;
     Ok(finding)
@@ -85,7 +89,12 @@ fn the_daemon_counts_a_hop_limit(lab: &mut Lab) -> Result<()> {
 }
 
 fn the_daemon_explains_failures_by_their_second_try(lab: &mut Lab) -> Result<()> {
-    let mut daemon = lab.start_probe(&["daemon"])?;
+    put_the_api_behind_a_narrow_link(lab)?;
+    let mut daemon = lab.start_probe(&["daemon", "-v"])?;
+    daemon_finds(lab, &mut daemon, Api, "mtu-blackhole")?;
+    // It would not trace this client and target again for a minute.
+    daemon.stop(Signal::SIGTERM)?;
+    let mut daemon = lab.start_probe(&["daemon", "-v"])?;
     lab.services(None, Some(lab.at.resolver()))?;
     daemon_finds(lab, &mut daemon, Api, "service-not-translated")?;
     lab.rule("node", &Rule::new("filter", "forward").to(lab.address(Imds)).drop())?;

@@ -125,7 +125,7 @@ fn path_mtu_discovery_works_until_its_icmp_is_dropped(lab: &mut Lab) -> Result<(
     lab.cure(finding.mentions("MTU of 1300")?, Api)
 }
 
-fn full_size_replies_vanish_on_the_way(lab: &mut Lab) -> Result<()> {
+pub fn put_the_api_behind_a_narrow_link(lab: &Lab) -> Result<()> {
     let (router, endpoint) = (lab.at.vpc(225), SocketAddr::new(lab.at.vpc(226), 6443));
     lab.namespace("far")?;
     lab.vpc(&format!(
@@ -136,7 +136,11 @@ fn full_size_replies_vanish_on_the_way(lab: &mut Lab) -> Result<()> {
     lab.await_carrier("far", "eth0")?;
     lab.await_carrier("vpc", "far0")?;
     lab.servers.api("far", endpoint)?;
-    lab.api_endpoint(endpoint)?;
+    lab.api_endpoint(endpoint)
+}
+
+fn full_size_replies_vanish_on_the_way(lab: &mut Lab) -> Result<()> {
+    put_the_api_behind_a_narrow_link(lab)?;
     let finding = lab.explains(Api, "mtu-blackhole")?;
     lab.cure(&finding, Api)
 }
