@@ -102,6 +102,8 @@ impl<'a> Inquiry<'a> {
             Symptom::Unfilled => Ok(self.unfilled().into()),
             Symptom::Silence => self.silence(),
             Symptom::Refused => Ok(self.refused("a reset answered the SYN".to_owned())?.into()),
+            // Only the path shows whether the router was asked for the ClusterIP itself.
+            Symptom::Icmp(..) if !self.story.traced && self.story.target.cluster_ip => Ok(Verdict::Undecided),
             Symptom::Icmp(from, error) => Ok(self.icmp(*from, *error)?.into()),
             Symptom::HttpStatus(status) => Ok(self.http_status(*status)),
             Symptom::DnsError(rcode) => Ok(self.dns_error(*rcode).into()),

@@ -18,6 +18,7 @@ use crate::model::{
 const MAX_FLOWS: usize = 16_384;
 /// So that one pod's flood leaves room for the others.
 const MAX_OPEN_PER_NAMESPACE: usize = 2048;
+const MOST_UNBOUND_CONSIDERED: usize = 256;
 const MAX_ALIASES: usize = 6;
 const MAX_FLOWS_PER_ALIAS: usize = 32;
 /// Longer than ARP takes to fail, so that stragglers do not start a flow of their own.
@@ -95,12 +96,11 @@ impl Flows {
 
     /// Gives a flow that lacks them the port and the sequence number of a SYN that was seen in `namespace`.
     pub fn adopt(&mut self, namespace: Namespace, tuple: Tuple, first_seq: u32) -> Option<FlowId> {
-        const MOST_CONSIDERED: usize = 256;
         let unbound = self
             .unbound
             .iter()
             .rev()
-            .take(MOST_CONSIDERED)
+            .take(MOST_UNBOUND_CONSIDERED)
             .filter_map(|id| Some((*id, &self.all.get(id)?.story)));
         let fitting: Vec<_> = unbound
             .filter(|(_, story)| {
@@ -126,6 +126,15 @@ impl Flows {
         self.by_first_seq.insert(first_seq, id);
         self.alias(id, client);
         Some(id)
+    }
+
+    /// The flow that an ICMP error about a SYN must mean, although SNAT has hidden its source.
+    pub fn only_unbound(&self, destination: SocketAddr) -> Option<FlowId> {
+        let is_open = |id: &&FlowId| {
+            self.all.get(id).is_some_and(|flow| !flow.done && flow.story.tuple.destination == destination)
+        };
+        let mut open = self.unbound.iter().rev().take(MOST_UNBOUND_CONSIDERED).filter(is_open);
+        open.next().copied().filter(|_| open.next().is_none())
     }
 
     /// The first reply of a target that is not translated acknowledges little more than the SYN.

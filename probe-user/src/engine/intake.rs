@@ -8,7 +8,7 @@ use crate::{
     model::{
         event::{
             Connect, Event, Message, Namespace, Packet, Point, Process, Protocol, Socket, SocketChange,
-            Tuple, What, check_query_id,
+            Tuple, What, Wrapper, check_query_id,
         },
         finding::pod_matches,
         host::Reply,
@@ -146,7 +146,7 @@ impl Engine {
             let gave_up = socket.change == SocketChange::Closed
                 && socket.has_sent
                 && (!socket.has_received || socket.out_of_order);
-            if gave_up || socket.aborted {
+            if gave_up {
                 self.lease.suspect(&flow.story, self.now);
             }
             self.flows.awake.insert(id);
@@ -166,6 +166,9 @@ impl Engine {
                 packet.tracking.entry().map_or(packet.tuple, |entry| entry.original),
                 packet.seq,
             );
+        }
+        if id.is_none() && packet.has(Packet::SYN) && matches!(packet.wrapper, Some(Wrapper::Icmp { .. })) {
+            id = self.flows.only_unbound(packet.tuple.destination);
         }
         if packet.reply
             && packet.has(Packet::SYN)

@@ -194,7 +194,6 @@ fn review_closed(flow: &Flow, at: Time, socket: &Socket, clock: &Clock) -> Revie
         {
             ill(symptom)
         }
-        Some(_) if socket.aborted && !story.traced => Review::Over(Outcome::Undiagnosed),
         Some(_) if story.answered.is_none() => Review::Over(Outcome::Abandoned),
         _ if !story.traced => untraced_stall().map_or(Review::Over(Outcome::Ok), ill),
         _ => Review::Over(Outcome::Ok),

@@ -228,7 +228,6 @@ impl Decoder {
             tuple: tuple(&record.local, &record.remote),
             error: (record.error != 0).then_some(record.error as i32),
             was_connecting: record.old_state == TCP_SYN_SENT,
-            aborted: (record.old_state, record.new_state, record.shutdown) == (TCP_SYN_SENT, TCP_CLOSE, 0),
             has_sent: record.bytes_sent > 0,
             has_received: record.bytes_received > 1,
             unacked: record.unacked,

@@ -103,9 +103,6 @@ pub struct Socket {
     pub tuple: Tuple,
     pub error: Option<i32>,
     pub was_connecting: bool,
-    /// The kernel ended it while it was connecting. It may have told only the caller why.
-    #[serde(default)]
-    pub aborted: bool,
     pub has_sent: bool,
     pub has_received: bool,
     pub unacked: u32,
