@@ -13,8 +13,10 @@ use crate::model::{
     time::Time,
 };
 
-/// How long a symptom is held, in case the connection recovers. Findings are due within 3 s.
-pub const HOLD: Duration = Duration::from_millis(2500);
+/// How long a drop is held, in case the connection recovers. Findings are due within 3 s.
+const HOLD: Duration = Duration::from_millis(2500);
+/// Shorter, since silence is examined only afterwards, which may mean reading a large ruleset.
+const SILENCE_HOLD: Duration = Duration::from_secs(2);
 /// Lets the last events of a burst arrive: they come from several CPUs.
 const SETTLE: Duration = Duration::from_millis(20);
 /// A client that gives up sooner has changed its mind, as in Happy Eyeballs.
@@ -56,7 +58,7 @@ impl Clock {
 
     /// Silence has no witness, so it is held like a drop: a late answer makes it merely slow.
     fn silence_hold(&self) -> Duration {
-        self.timeout.max(HOLD.min(self.timeout.saturating_mul(5) / 2))
+        self.timeout.max(SILENCE_HOLD.min(self.timeout.saturating_mul(2)))
     }
 }
 
@@ -185,7 +187,7 @@ fn review_closed(flow: &Flow, at: Time, socket: &Socket, clock: &Clock) -> Revie
             let wait = matches!(symptom, Symptom::Silence)
                 && story.departure.is_some()
                 && story.endpoint() != story.target.address;
-            Review::Ill { symptom, due: !wait || clock.held(since, HOLD) }
+            Review::Ill { symptom, due: !wait || clock.held(since, SILENCE_HOLD) }
         }
         // The hole showed only in the server's answer to the client's FIN.
         Some((_, symptom @ Symptom::Gap(_)))

@@ -63,7 +63,7 @@ fn the_host_does_not_mind_hop_limit_1(lab: &mut Lab) -> Result<()> {
 fn slow_answers_are_no_failures(lab: &mut Lab) -> Result<()> {
     lab.habit(&["--patience=8000"]);
     lab.trace()?;
-    for (target, delay) in [(Imds, 300), (Dns, 1500), (Api, 4000)] {
+    for (target, delay) in [(Imds, 300), (Dns, 1300), (Api, 4000)] {
         lab.servers.behaviour().delay = Duration::from_millis(delay);
         lab.works(target)?;
     }
