@@ -45,6 +45,7 @@ const USERLAND: &[&str] = &[
     "mount",
     "nftables",
     "procps",
+    "sed",
     "util-linux",
 ];
 const MODULES: &[&str] =

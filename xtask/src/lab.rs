@@ -21,7 +21,7 @@ pub struct Selection {
     /// Only this guest kernel, or `none` for only this machine's [default: all]
     #[arg(long, value_parser = PossibleValuesParser::new(KERNELS.iter().map(|kernel| kernel.name).chain(["none"])))]
     kernel: Option<String>,
-    /// Run every scenario in the guests too, which takes hours
+    /// Run every scenario in the guests too, which is slow
     #[arg(long)]
     full: bool,
 }

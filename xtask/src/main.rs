@@ -20,7 +20,7 @@ enum Task {
     Demo,
     /// Run all tests
     Test(lab::Selection),
-    /// Run rustfmt and clippy on all code, with warnings denied
+    /// Run rustfmt, clippy and shellcheck on all code, with warnings denied
     Lint,
     /// Rebuild the committed eBPF object
     BuildEbpf,
@@ -48,6 +48,8 @@ fn run(task: Task) -> Result<()> {
         Task::Lint => {
             cmd!(shell, "cargo fmt --all --check").run()?;
             cmd!(shell, "cargo clippy --locked --workspace --all-targets -- --deny warnings").run()?;
+            machine::install(&shell, &["shellcheck"])?;
+            cmd!(shell, "shellcheck .ci/run").run()?;
             ebpf::lint(&shell)
         }
         Task::BuildEbpf => ebpf::rebuild(&shell),
