@@ -68,6 +68,7 @@ fn gzip_and_windows_change_nothing() {
     for form in [
         &gzip(FORMAT_1.as_bytes()),
         windows.as_bytes(),
+        format!("```json\n{FORMAT_1}```\n").as_bytes(),
         &little,
         &big,
         &gzip(&little),

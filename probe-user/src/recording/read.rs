@@ -57,7 +57,8 @@ impl Lines {
                 "it unpacks to more than {} MiB, which probe never writes",
                 MAX_BYTES >> 20
             );
-            if !line.trim_ascii().is_empty() {
+            // A recording that was pasted into a bug report keeps its Markdown fence.
+            if !line.trim_ascii().is_empty() && !line.starts_with(b"```") {
                 let is_whole = line.ends_with(b"\n");
                 return Ok(Some((line, is_whole)));
             }
