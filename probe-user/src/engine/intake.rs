@@ -135,7 +135,7 @@ impl Engine {
             id = self.flows.adopt(place.namespace, socket.tuple, socket.send_next.wrapping_sub(1));
         }
         let in_trouble = socket.change == SocketChange::Retransmitted || socket.error.is_some();
-        if id.is_none() && in_trouble && socket.has_sent {
+        if id.is_none() && in_trouble && socket.was_open && socket.has_sent {
             let story = self.story(at, place, &anonymous(Protocol::Tcp, socket.tuple))?;
             id = story.and_then(|story| self.start(under_way(story)));
         }

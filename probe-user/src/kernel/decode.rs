@@ -228,6 +228,7 @@ impl Decoder {
             tuple: tuple(&record.local, &record.remote),
             error: (record.error != 0).then_some(record.error as i32),
             was_connecting: record.old_state == TCP_SYN_SENT,
+            was_open: matches!(record.old_state, TCP_ESTABLISHED | TCP_CLOSE_WAIT),
             has_sent: record.bytes_sent > 0,
             has_received: record.bytes_received > 1,
             unacked: record.unacked,

@@ -103,6 +103,9 @@ pub struct Socket {
     pub tuple: Tuple,
     pub error: Option<i32>,
     pub was_connecting: bool,
+    /// The client had not closed it yet. A closed socket goes on retransmitting for minutes.
+    #[serde(default)]
+    pub was_open: bool,
     pub has_sent: bool,
     pub has_received: bool,
     pub unacked: u32,

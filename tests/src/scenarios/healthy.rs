@@ -25,6 +25,7 @@ pub const ALL: &[Scenario] = &[
     scenario!(ordinary_refusals_are_no_failures, ROUTED).once(),
     scenario!(a_working_metadata_proxy_is_no_failure, ROUTED).once(),
     scenario!(a_resolver_on_the_same_bridge_works, BRIDGED).on_oldest_kernel(),
+    scenario!(a_connection_that_was_closed_earlier_is_no_failure, ROUTED).once(),
     scenario!(another_nodes_failures_are_ignored, ROUTED).once(),
 ];
 
@@ -135,6 +136,15 @@ fn a_resolver_on_the_same_bridge_works(lab: &mut Lab) -> Result<()> {
     lab.trace()?;
     Target::ALL.into_iter().try_for_each(|target| lab.works(target))?;
     lab.stays_silent(4).map(drop)
+}
+
+fn a_connection_that_was_closed_earlier_is_no_failure(lab: &mut Lab) -> Result<()> {
+    // Both ends go on retransmitting into the fault.
+    lab.servers.behaviour().hop_limit = 1;
+    lab.fails(Imds)?;
+    let transcript = lab.start_probe(&["trace", "--duration=3s"])?.wait()?;
+    ensure!(transcript.summary()?["connections"] == 0, "{}", transcript.text);
+    transcript.expect(0, &[])
 }
 
 fn another_nodes_failures_are_ignored(lab: &mut Lab) -> Result<()> {
