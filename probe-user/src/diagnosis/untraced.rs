@@ -54,7 +54,7 @@ impl Inquiry<'_> {
             let onward = self.memory.direct_request.within(
                 &(namespace, story.target.address),
                 self.since,
-                self.settings.timeout * 2,
+                self.settings.timeout.saturating_mul(2),
             );
             return Ok(match onward {
                 Some(()) => Verdict::Harmless(Outcome::Proxied),
@@ -80,7 +80,7 @@ impl Inquiry<'_> {
         let hops = self.story.place.attachments.len() as u8;
         let arrived =
             reply.host_token_ttl.filter(|ttl| *ttl <= hops && self.story.target.kind == TargetKind::Imds)?;
-        let diagnosis = hop_limit_diagnosis(arrived, hops + 1).proof(
+        let diagnosis = hop_limit_diagnosis(arrived, hops.saturating_add(1)).proof(
             "that TTL was seen on the host's own token reply; this client connected, and got no answer",
         );
         Some(Diagnosis { confidence: Confidence::Inferred, ..diagnosis })
