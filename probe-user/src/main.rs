@@ -5,6 +5,7 @@
 mod catalog;
 mod check;
 mod cli;
+mod cluster;
 mod diagnosis;
 mod driver;
 mod engine;

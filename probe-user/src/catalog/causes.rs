@@ -219,11 +219,49 @@ super::catalog! { Cause:
         "Look up the reason and the function in the kernel's source, and please report the case with \
          this output."
     }
+    NodeUninitialized "node-uninitialized" {
+        "The cloud controller has not initialised this Node. That is no network fault.",
+        "A kubelet with --cloud-provider=external registers with a taint, and the cloud controller then \
+         adds the instance-type and topology labels and lifts it. Until then most pods are not \
+         scheduled, and drivers that fall back from IMDS to those labels fail. probe reports a taint \
+         that is five minutes old, or an AWS, Azure or GCE node with none of those labels.",
+        "Get the cloud controller manager running, and read its log. If the Node never had the taint, \
+         give its kubelet --cloud-provider=external, delete the Node and restart the kubelet."
+    }
+    ProviderIdInvalid "provider-id-invalid" {
+        "The Node's provider id names no instance. That is no network fault.",
+        "The cloud controller finds a Node's instance by spec.providerID, and cannot initialise a Node \
+         whose id it cannot parse. The usual slip is --provider-id=aws for --cloud-provider=external.",
+        "Correct or remove the kubelet's --provider-id or providerID. The field cannot be changed, so \
+         then drain and delete the Node, and restart the kubelet to register it again."
+    }
+    NodeNotRegistered "node-not-registered" {
+        "The API server answers, but no kubelet has registered this Node. That is no network fault.",
+        "Without a Node nothing is scheduled on the machine. With no Nodes at all, CoreDNS stays \
+         Pending. probe looks for this machine by name, address and boot id.",
+        "Read the kubelet's log with `journalctl -u kubelet`. Unauthorized means that the node's role \
+         is not mapped: on EKS, add an access entry or an aws-auth entry for it. Check too that the \
+         kubelet was given this cluster's address."
+    }
+    NodeclaimMismatch "nodeclaim-mismatch" {
+        "Karpenter's NodeClaim and its Node are not paired. That is no network fault.",
+        "Karpenter pairs each NodeClaim with a Node by provider id, and neither consolidates nor \
+         replaces a machine that lacks one of the two. probe reports a Karpenter Node without a \
+         NodeClaim, a NodeClaim whose Node is gone, and a karpenter.sh/unregistered taint that is five \
+         minutes old.",
+        "Read Karpenter's log for why. Then delete the NodeClaim, or drain and delete the Node and \
+         terminate its instance; Karpenter launches another if pods need it."
+    }
 }
 
 impl Cause {
     pub fn from_id(id: &str) -> Option<Self> {
         Self::ALL.iter().copied().find(|cause| cause.id() == id)
+    }
+
+    pub fn is_of_cluster(self) -> bool {
+        use Cause::*;
+        matches!(self, NodeUninitialized | ProviderIdInvalid | NodeNotRegistered | NodeclaimMismatch)
     }
 
     pub fn is_often_deliberate(self) -> bool {
@@ -270,5 +308,9 @@ pub const ERROR_STRINGS: &[(&str, &[Cause])] = {
         ("reply from unexpected source", &[ReplyNotTranslated]),
         ("server misbehaving", &[DnsServerError]),
         ("nf_conntrack: table full, dropping packet", &[ConntrackFull]),
+        ("could not retrieve instance type from topology label", &[ImdsHopLimit, NodeUninitialized]),
+        ("Invalid format for AWS instance", &[ProviderIdInvalid]),
+        ("no nodes available to schedule pods", &[NodeNotRegistered]),
+        ("state node doesn't contain both a node and a nodeclaim", &[NodeclaimMismatch]),
     ]
 };

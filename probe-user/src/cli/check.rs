@@ -4,13 +4,18 @@ use anyhow::Result;
 
 use super::{
     Found,
+    cluster::{self, ClusterFlags},
     session::{Flags, RecordFlag, Scene, Session, summarise},
     targets::{MAX_TARGETS, is_cluster_ip},
 };
 use crate::{
     check::{Plan, Round},
+    cluster::not_checked,
     engine::Mode,
-    model::target::{Target, TargetKind},
+    model::{
+        finding::Outcome,
+        target::{Target, TargetKind},
+    },
     report::table::CheckResult,
 };
 
@@ -20,9 +25,17 @@ pub struct Arguments {
     flags: Flags,
     #[command(flatten)]
     record: RecordFlag,
+    /// Instead, examine every Node and NodeClaim. This needs only a kubeconfig, and no root or node
+    #[arg(long, conflicts_with = "record")]
+    cluster: bool,
+    #[command(flatten)]
+    kubernetes: ClusterFlags,
 }
 
-pub async fn run(Arguments { flags, record }: Arguments) -> Result<Found> {
+pub async fn run(Arguments { flags, record, cluster, kubernetes }: Arguments) -> Result<Found> {
+    if cluster {
+        return cluster::check(&flags, kubernetes).await;
+    }
     let mut scene = Scene::survey(&flags)?;
     let plan = Plan::survey(
         scene.node,
@@ -45,6 +58,7 @@ pub async fn run(Arguments { flags, record }: Arguments) -> Result<Found> {
     }
     let Session { mut driver, mut report, mut signals, started, traced, .. } =
         Session::start(&flags, &scene, Mode::Check, record.record.as_deref()).await?;
+    let examining = kubernetes.for_this_node(&flags).once();
     let mut round = Round::start(&plan, &scene.targets, flags.timeout, traced);
     while !round.is_over() {
         report.status(&round.progress());
@@ -62,7 +76,21 @@ pub async fn run(Arguments { flags, record }: Arguments) -> Result<Found> {
         report.take(&effect);
     }
     let results = round.results();
+    let is_fine = report.tally.listed.is_empty()
+        && results.iter().any(|result| result.outcome == Outcome::Ok)
+        && results.iter().all(|result| matches!(result.outcome, Outcome::Ok | Outcome::NotOffered));
+    let mut notes = round.notes();
+    notes.extend(plan.notes(&scene.targets, traced));
+    match signals.unless_received(examining).await {
+        Some(Ok(examination)) => {
+            cluster::take_findings(&mut report, &examination);
+            notes.extend(examination.notes);
+        }
+        Some(Err(error)) => notes.push(not_checked(&error)),
+        None => {}
+    }
+    notes.extend(is_fine.then(|| "The network is fine: every request was answered.".to_owned()));
     report.results(&results);
-    round.notes().into_iter().chain(plan.notes(&scene.targets, traced)).for_each(|note| report.note(&note));
+    notes.iter().for_each(|note| report.note(note));
     Ok(summarise(report, started.elapsed(), signals).await || results.iter().any(CheckResult::is_failure))
 }

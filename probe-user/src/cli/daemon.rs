@@ -12,12 +12,13 @@ use tokio::{net::TcpListener, sync::mpsc, task::spawn_blocking, time::sleep};
 
 use super::{
     Found,
+    cluster::ClusterFlags,
     session::{Flags, Scene, Session},
     targets::TargetFlags,
 };
 use crate::{
     engine::{Effect, Mode},
-    model::{node::NodeInfo, target::Target},
+    model::{finding::Finding, node::NodeInfo, target::Target},
     report::{
         Format,
         http::{self, Page},
@@ -35,9 +36,21 @@ const SURVEY: Duration = Duration::from_secs(300);
 pub struct Arguments {
     #[command(flatten)]
     flags: Flags,
-    /// Where to serve /metrics, /healthz, /readyz and, to loopback clients only, /findings
+    /// Where to serve /metrics, /healthz, /readyz and, to loopback clients only, /findings; repeatable
     #[arg(long, env = "PROBE_LISTEN", value_name = "ADDR:PORT", default_value = "127.0.0.1:9654")]
-    listen: SocketAddr,
+    #[arg(value_delimiter = ',', value_parser = listen_address)]
+    listen: Vec<SocketAddr>,
+    #[command(flatten)]
+    kubernetes: ClusterFlags,
+    /// Do not post findings as Events on Pods and Nodes
+    #[arg(long, env = "PROBE_NO_EVENTS", value_parser = clap::builder::FalseyValueParser::new())]
+    no_events: bool,
+}
+
+/// IPv4 may be in brackets too, since a manifest does not know the family of its node's address.
+fn listen_address(text: &str) -> Result<SocketAddr, &'static str> {
+    let address = text.parse().or_else(|_| text.replace(['[', ']'], "").parse());
+    address.map_err(|_| "write it like 127.0.0.1:9654 or [::]:9654")
 }
 
 impl Arguments {
@@ -85,10 +98,12 @@ impl State {
     }
 }
 
-pub async fn run(Arguments { flags, listen }: Arguments) -> Result<Found> {
-    let listener = TcpListener::bind(listen)
-        .await
-        .with_context(|| format!("cannot listen on {listen}; choose another address with --listen"))?;
+pub async fn run(Arguments { flags, listen, kubernetes, no_events }: Arguments) -> Result<Found> {
+    let mut listeners = Vec::new();
+    for address in listen {
+        let advice = || format!("cannot listen on {address}; choose another address with --listen");
+        listeners.push(TcpListener::bind(address).await.with_context(advice)?);
+    }
     let scene = Scene::survey(&flags)?;
     let mut session = Session::start(&flags, &scene, Mode::Daemon, None).await?;
     let metrics = Metrics::new()?;
@@ -100,21 +115,20 @@ pub async fn run(Arguments { flags, listen }: Arguments) -> Result<Found> {
         has_targets: !scene.targets.is_empty(),
     };
     let state = Arc::new(Mutex::new(state));
-    let shared = state.clone();
-    tokio::spawn(http::serve(listener, move |path, client| lock(&shared).page(path, client)));
+    for listener in listeners {
+        let state = state.clone();
+        tokio::spawn(http::serve(listener, move |path, client| lock(&state).page(path, client)));
+    }
+    let (mut examinations, mut announcer) = kubernetes.for_this_node(&flags).for_good(scene.host.clone())?;
+    let mut standing: Vec<Finding> = Vec::new();
     let (surveyed, mut surveys) = mpsc::channel(1);
     tokio::spawn(keep_surveying(flags.targets.clone(), scene, surveyed));
     loop {
-        tokio::select! {
-            effects = session.driver.next() => {
-                let mut state = lock(&state);
-                for effect in &effects {
-                    if matches!(effect, Effect::Counters(_)) {
-                        state.last_reading = Instant::now();
-                    }
-                    state.metrics.take(effect);
-                    session.report.take(effect);
-                }
+        let effects = tokio::select! {
+            effects = session.driver.next() => effects,
+            Some(examined) = examinations.recv() => {
+                lock(&state).metrics.note_cluster_checked(examined.is_some());
+                examined.map(|found| as_effects(found, &mut standing)).unwrap_or_default()
             }
             Some((node, targets)) = surveys.recv() => {
                 for target in targets.iter().filter(|target| !session.ready.targets.iter().any(|known| known.address == target.address)) {
@@ -125,12 +139,33 @@ pub async fn run(Arguments { flags, listen }: Arguments) -> Result<Found> {
                 let mut state = lock(&state);
                 state.metrics.describe(&session.ready);
                 state.has_targets = !session.ready.targets.is_empty();
+                continue;
             }
             () = session.signals.next() => break,
+        };
+        let mut state = lock(&state);
+        for effect in &effects {
+            match effect {
+                Effect::Counters(_) => state.last_reading = Instant::now(),
+                Effect::Finding { finding, .. } if !no_events => announcer.announce(finding),
+                _ => {}
+            }
+            state.metrics.take(effect);
+            session.report.take(effect);
         }
     }
     session.end().await;
     Ok(false)
+}
+
+/// What the last examination of the cluster found too is a repeat.
+fn as_effects(found: Vec<Finding>, standing: &mut Vec<Finding>) -> Vec<Effect> {
+    let before = std::mem::replace(standing, found);
+    let effect = |finding: &Finding| Effect::Finding {
+        repeat: before.iter().any(|known| known.is_repeated_by(finding)),
+        finding: Box::new(finding.clone()),
+    };
+    standing.iter().map(effect).collect()
 }
 
 async fn keep_surveying(

@@ -1,6 +1,7 @@
 //! The command line: one file per command, with wiring only.
 
 mod check;
+mod cluster;
 mod daemon;
 mod diff;
 mod explain;
@@ -13,7 +14,11 @@ use std::{io::Write, process::ExitCode};
 
 use anyhow::Result;
 use clap::Parser;
-use tracing_subscriber::filter::LevelFilter;
+use tracing_subscriber::{
+    filter::{LevelFilter, Targets},
+    layer::SubscriberExt,
+    util::SubscriberInitExt,
+};
 
 use crate::{model::text::printable, report::layout::paragraph};
 
@@ -59,12 +64,18 @@ pub fn main() -> ExitCode {
 fn start_logging(json: bool) {
     let level =
         std::env::var("PROBE_LOG").ok().and_then(|level| level.parse().ok()).unwrap_or(LevelFilter::INFO);
+    // The Kubernetes client logs each failed request, and whole answers. We say what matters once.
+    let filter = Targets::new().with_default(level).with_target("kube_client", LevelFilter::OFF);
     let logs = tracing_subscriber::fmt()
         .with_writer(std::io::stderr)
         .with_max_level(level)
         .with_target(false)
         .log_internal_errors(false);
-    if json { logs.json().init() } else { logs.without_time().init() }
+    if json {
+        logs.json().finish().with(filter).init()
+    } else {
+        logs.without_time().finish().with(filter).init()
+    }
 }
 
 fn run(command: Command) -> Result<Found> {

@@ -100,6 +100,16 @@ impl Signals {
         }
         self.received = true;
     }
+
+    pub async fn unless_received<T>(&mut self, work: impl Future<Output = T>) -> Option<T> {
+        if self.received {
+            return None;
+        }
+        tokio::select! {
+            done = work => Some(done),
+            () = self.next() => None,
+        }
+    }
 }
 
 /// The node, and what is to be watched on it.

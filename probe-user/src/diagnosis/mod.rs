@@ -3,6 +3,7 @@
 //! A rule asks for what it needs with `?`: if the answer is not in yet, the engine fetches it and runs the
 //! rules again. Rules are tried in the order in which a packet meets things, so the first fault is named.
 
+pub mod cluster;
 mod conntrack;
 mod drops;
 mod firewall;

@@ -70,6 +70,7 @@ impl Engine {
     fn start(&mut self, flow: Flow) -> Option<FlowId> {
         let story = &flow.story;
         let wanted = match self.settings.mode {
+            _ if story.process.is_probe => false,
             Mode::Daemon if story.process.is_check => false,
             Mode::Check if story.process.is_check => true,
             _ => self.settings.pod.as_deref().is_none_or(|glob| pod_matches(glob, story.pod.as_deref())),

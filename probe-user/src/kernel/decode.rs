@@ -252,6 +252,7 @@ fn connect(record: &records::Caller) -> Connect {
             name: (!is_check).then(|| from_c(&record.process)),
             pod_uid: uid_in_cgroup(&from_c(&record.cgroup)),
             is_check,
+            is_probe: from_c(&record.thread) == crate::cluster::THREAD,
         },
     }
 }

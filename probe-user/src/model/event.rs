@@ -80,6 +80,9 @@ pub struct Process {
     pub pod_uid: Option<String>,
     /// One of the requests of `probe check`.
     pub is_check: bool,
+    /// probe itself, talking to the API server.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_probe: bool,
 }
 
 /// The id of the DNS query that `check` sends from `port`. It marks the query where no hook names its sender.

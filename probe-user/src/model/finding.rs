@@ -93,6 +93,12 @@ impl Diagnosis {
         Self { confidence: Confidence::Inferred, ..Self::observed(cause) }
     }
 
+    /// The Kubernetes object that it is about, for the causes that have no client.
+    pub fn object(&self) -> Option<String> {
+        let named = |(kind, detail)| Some(format!("{kind} {}", self.details.get(detail)?.as_str()?));
+        [("Node", "node"), ("NodeClaim", "nodeclaim")].into_iter().find_map(named)
+    }
+
     pub fn detail(mut self, name: &'static str, value: impl Into<serde_json::Value>) -> Self {
         self.details.insert(name, value.into());
         self
@@ -131,6 +137,18 @@ pub struct Finding {
 }
 
 impl Finding {
+    /// The client, or else the object.
+    pub fn who(&self) -> Option<String> {
+        self.client.as_ref().map(Client::to_string).or_else(|| self.diagnosis.object())
+    }
+
+    pub fn subject(&self) -> String {
+        match (self.who(), self.address) {
+            (Some(client), Some(address)) => format!("{client} -> {} {address}", self.target.title()),
+            (who, _) => who.unwrap_or_else(|| self.target.title().to_owned()),
+        }
+    }
+
     pub fn is_repeated_by(&self, other: &Self) -> bool {
         let who = |finding: &Self| {
             finding
@@ -139,22 +157,19 @@ impl Finding {
                 .map(|client| (client.namespace, client.ip, client.host_network.then(|| client.pod.clone())))
         };
         (self.diagnosis.cause, self.target, who(self)) == (other.diagnosis.cause, other.target, who(other))
+            && self.diagnosis.object() == other.diagnosis.object()
     }
 
     /// Whether `other` is the same fault, met by another client.
     pub fn is_like(&self, other: &Self) -> bool {
         let shared = |finding: &Self| {
-            let details = finding
-                .diagnosis
-                .details
-                .iter()
-                .filter(|(name, _)| !matches!(**name, "interface" | "entries"));
-            (
-                finding.diagnosis.cause,
-                finding.address,
-                finding.expected,
-                details.map(|(_, value)| value.clone()).collect::<Vec<_>>(),
-            )
+            let details = finding.diagnosis.details.iter().map(|(name, value)| {
+                (
+                    *name,
+                    (!matches!(*name, "interface" | "entries" | "node" | "nodeclaim")).then(|| value.clone()),
+                )
+            });
+            (finding.diagnosis.cause, finding.address, finding.expected, details.collect::<Vec<_>>())
         };
         shared(self) == shared(other)
     }
@@ -250,7 +265,7 @@ impl FromStr for Expectation {
             "" | "*" => None,
             id => Some(
                 serde_json::from_value(id.into())
-                    .map_err(|_| format!("`{id}` is no target; use imds, api, dns or *"))?,
+                    .map_err(|_| format!("`{id}` is no target; use imds, api, dns, cluster or *"))?,
             ),
         };
         Ok(Self { cause: cause.to_owned(), target, pod: parts.next().map(pod_glob).transpose()? })

@@ -1,5 +1,6 @@
 //! Plain data. Nothing here does I/O or reads a clock.
 
+pub mod cluster;
 pub mod event;
 pub mod finding;
 pub mod firewall;

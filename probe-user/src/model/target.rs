@@ -13,6 +13,8 @@ pub enum TargetKind {
     Imds,
     Api,
     Dns,
+    /// Not an address: what the API server knows about nodes.
+    Cluster,
 }
 
 impl TargetKind {
@@ -23,6 +25,7 @@ impl TargetKind {
             Self::Imds => "imds",
             Self::Api => "api",
             Self::Dns => "dns",
+            Self::Cluster => "cluster",
         }
     }
 
@@ -31,6 +34,7 @@ impl TargetKind {
             Self::Imds => "IMDS",
             Self::Api => "Kubernetes API",
             Self::Dns => "DNS",
+            Self::Cluster => "the cluster",
         }
     }
 }

@@ -121,7 +121,7 @@ impl Metrics {
             hook_available: gauge("probe_hook_available", "1 if this kernel hook could be used.", &["hook"])?,
             target_known: gauge(
                 "probe_target_known",
-                "1 if the target has an address, and so is watched.",
+                "1 if the target is watched: it has an address, or the cluster could be checked.",
                 &["target"],
             )?,
             lost: register(
@@ -134,13 +134,19 @@ impl Metrics {
         };
         // A counter that starts at its first failure shows no increase.
         for target in TargetKind::NETWORK.map(TargetKind::id) {
-            Cause::ALL.iter().for_each(|cause| _ = metrics.findings.with_label_values(&[cause.id(), target]));
+            for cause in Cause::ALL {
+                metrics.findings.with_label_values(&[
+                    cause.id(),
+                    if cause.is_of_cluster() { TargetKind::Cluster.id() } else { target },
+                ]);
+            }
             Outcome::ALL
                 .iter()
                 .for_each(|outcome| _ = metrics.connections.with_label_values(&[target, outcome.id()]));
             metrics.connect_duration.with_label_values(&[target]);
             metrics.drops.with_label_values(&[target, "other"]);
         }
+        metrics.note_cluster_checked(false);
         Ok(metrics)
     }
 
@@ -163,6 +169,10 @@ impl Metrics {
                 .with_label_values(&[kind.id()])
                 .set(targets.iter().any(|target| target.kind == kind).into());
         }
+    }
+
+    pub fn note_cluster_checked(&self, checked: bool) {
+        self.target_known.with_label_values(&[TargetKind::Cluster.id()]).set(checked.into());
     }
 
     pub fn take(&mut self, effect: &Effect) {

@@ -48,6 +48,9 @@ impl CheckResult {
 
 /// `results` are in the order of their clients. Of several addresses of one target, the worst shows.
 pub fn render(results: &[CheckResult], style: Style) -> String {
+    if results.is_empty() {
+        return String::new();
+    }
     let kinds: Vec<TargetKind> = TargetKind::NETWORK
         .into_iter()
         .filter(|kind| results.iter().any(|result| result.target == *kind))

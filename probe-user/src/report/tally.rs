@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use crate::{
     engine::Effect,
     model::{
-        finding::{Client, Finding, Outcome},
+        finding::{Finding, Outcome},
         target::{Target, TargetKind},
     },
 };
@@ -63,11 +63,11 @@ impl Tally {
     }
 
     /// One finding for each way of failing, with the other clients that fail in that way.
-    pub fn groups(&self) -> Vec<(Finding, Vec<Client>)> {
-        let mut groups: Vec<(Finding, Vec<Client>)> = Vec::new();
+    pub fn groups(&self) -> Vec<(Finding, Vec<String>)> {
+        let mut groups: Vec<(Finding, Vec<String>)> = Vec::new();
         for (finding, _) in &self.listed {
             match groups.iter_mut().find(|(first, _)| first.is_like(finding)) {
-                Some((_, others)) => others.extend(finding.client.clone()),
+                Some((_, others)) => others.extend(finding.who()),
                 None => groups.push((finding.clone(), Vec::new())),
             }
         }

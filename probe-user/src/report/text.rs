@@ -48,11 +48,7 @@ pub fn note(note: &str, _: Style) -> String {
 }
 
 fn subject(finding: &Finding) -> String {
-    let target = finding
-        .address
-        .map_or(finding.target.title().to_owned(), |address| format!("{} {address}", finding.target.title()));
-    printable(&finding.client.as_ref().map_or(target.clone(), |client| format!("{client} -> {target}")))
-        .into_owned()
+    printable(&finding.subject()).into_owned()
 }
 
 /// `verdict`, then `subject`, and `cause` at the right margin.
@@ -71,7 +67,7 @@ fn cause_label(finding: &Finding) -> String {
     format!("{}{}", finding.diagnosis.cause.id(), if finding.expected { " (expected)" } else { "" })
 }
 
-pub fn finding(finding: &Finding, others: &[Client], style: Style) -> String {
+pub fn finding(finding: &Finding, others: &[String], style: Style) -> String {
     let (diagnosis, about) = (&finding.diagnosis, finding.diagnosis.cause.text());
     let mut text = headline(&verdict(finding, style), &subject(finding), &cause_label(finding), style);
     let hedge = if diagnosis.confidence == Confidence::Inferred {
@@ -87,7 +83,7 @@ pub fn finding(finding: &Finding, others: &[Client], style: Style) -> String {
         );
     }
     if !others.is_empty() {
-        let mut names: Vec<String> = others.iter().take(MAX_CLIENTS_NAMED).map(Client::to_string).collect();
+        let mut names: Vec<String> = others.iter().take(MAX_CLIENTS_NAMED).cloned().collect();
         names.extend(
             (others.len() > MAX_CLIENTS_NAMED)
                 .then(|| format!("and {} more", others.len() - MAX_CLIENTS_NAMED)),

@@ -11,6 +11,7 @@ use std::{
     io::Read,
     os::fd::AsRawFd,
     path::{Path, PathBuf},
+    time::SystemTime,
 };
 
 use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
@@ -46,6 +47,10 @@ impl HostRoot {
         let mut bytes = Vec::new();
         file.take(MAX_FILE_BYTES).read_to_end(&mut bytes).ok()?;
         Some(String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').to_owned())
+    }
+
+    pub fn modified(&self, path: &str) -> Option<SystemTime> {
+        self.open(path)?.metadata().ok()?.modified().ok()
     }
 
     /// The names in a folder, sorted.

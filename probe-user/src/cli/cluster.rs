@@ -1,0 +1,85 @@
+//! The flags for the Kubernetes API, and `probe check --cluster`.
+
+use std::{ffi::OsString, time::Instant};
+
+use anyhow::{Context, Result};
+use hyper::Uri;
+
+use super::{
+    Found,
+    session::{Flags, Signals, summarise},
+};
+use crate::{
+    cluster::{Access, Examination, Machine, Request},
+    engine::{Effect, Mode},
+    model::text::counted,
+    report::{Format, Ready, Report},
+};
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Kubernetes")]
+pub struct ClusterFlags {
+    /// Credentials for the API server [default: $KUBECONFIG, or the pod's service account]
+    #[arg(long, env = "PROBE_KUBECONFIG", value_name = "FILE")]
+    kubeconfig: Option<OsString>,
+    /// The API server's own address, for when its ClusterIP is what is broken
+    #[arg(long, env = "PROBE_API_SERVER", value_name = "URL", value_parser = server)]
+    api_server: Option<Uri>,
+    /// This machine's Node [default: found by name, address or boot id]
+    #[arg(long, env = "PROBE_NODE_NAME", value_name = "NAME")]
+    node_name: Option<String>,
+}
+
+/// Credentials never go out in the clear.
+fn server(text: &str) -> Result<Uri, String> {
+    let url = if text.contains("://") { text.to_owned() } else { format!("https://{text}") };
+    let url = url.parse().ok().filter(|url: &Uri| url.scheme_str() == Some("https"));
+    url.ok_or_else(|| "write it like https://192.0.2.20:6443".to_owned())
+}
+
+impl ClusterFlags {
+    /// On a node, `~/.kube/config` is not used: it may be another cluster's, which has no such Node.
+    pub fn for_this_node(self, flags: &Flags) -> Request {
+        let kubeconfig = self.kubeconfig.or_else(|| std::env::var_os("KUBECONFIG"));
+        Request {
+            access: Access {
+                kubeconfig: kubeconfig.filter(|paths| !paths.is_empty()),
+                server: self.api_server,
+            },
+            machine: Some(Machine { given_name: self.node_name }),
+            expectations: flags.expect.clone(),
+        }
+    }
+}
+
+pub fn take_findings(report: &mut Report, examination: &Examination) {
+    for finding in &examination.findings {
+        report.take(&Effect::Finding { finding: Box::new(finding.clone()), repeat: false });
+    }
+}
+
+pub async fn check(flags: &Flags, cluster: ClusterFlags) -> Result<Found> {
+    let (started, mut request) = (Instant::now(), cluster.for_this_node(flags));
+    let usual = std::env::home_dir().map(|home| home.join(".kube/config")).filter(|path| path.exists());
+    request.access.kubeconfig = request.access.kubeconfig.or(usual.map(OsString::from));
+    request.machine = None;
+    let examination = request.once().await.context("the cluster was not checked")?;
+    let mut report = Report::new(flags.output, Mode::Check, false)?;
+    report.never_skip();
+    if flags.output == Format::Json {
+        report.ready(&Ready::default());
+    }
+    take_findings(&mut report, &examination);
+    report.results(&[]);
+    examination.notes.iter().for_each(|note| report.note(note));
+    let verdict = if examination.findings.is_empty() {
+        "Nothing in the cluster's records explains a time-out"
+    } else {
+        "These are not network faults"
+    };
+    report.note(&format!(
+        "Examined {}. {verdict}. To test a node's network, run `probe check` on it.",
+        counted(examination.nodes, "Node")
+    ));
+    Ok(summarise(report, started.elapsed(), Signals::new()?).await)
+}

@@ -1,0 +1,197 @@
+//! Finds credentials and makes requests, each with a deadline.
+
+use std::{
+    ffi::OsString,
+    net::IpAddr,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, anyhow, bail};
+use hyper::Uri;
+use kube::{
+    Client, Config,
+    api::{GetParams, ListParams, PostParams},
+    config::{KubeConfigOptions, Kubeconfig},
+    core::Request,
+};
+use serde::{Deserialize, de::DeserializeOwned};
+use serde_json::Value;
+use tokio::time::timeout;
+
+const TOKEN: &str = "/var/run/secrets/kubernetes.io/serviceaccount/token";
+/// Short, since `check` waits for it, and a ClusterIP that is broken never answers.
+const CONNECT_DEADLINE: Duration = Duration::from_secs(3);
+const DEADLINE: Duration = Duration::from_secs(20);
+const PAGE: u32 = 100;
+
+/// How to reach the API server.
+#[derive(Clone)]
+pub struct Access {
+    /// One or more paths, as in `KUBECONFIG`. Without it, the pod's service account is used.
+    pub kubeconfig: Option<OsString>,
+    pub server: Option<Uri>,
+}
+
+impl Access {
+    pub fn has_credentials(&self) -> bool {
+        self.kubeconfig.is_some() || Path::new(TOKEN).exists()
+    }
+
+    async fn config(&self) -> Result<Config> {
+        if let Some(paths) = &self.kubeconfig {
+            let options = KubeConfigOptions::default();
+            return Config::from_custom_kubeconfig(read_kubeconfigs(paths)?, &options)
+                .await
+                .map_err(|error| anyhow!("cannot use the kubeconfig {}: {error}", paths.display()));
+        }
+        if !self.has_credentials() {
+            bail!("there is no service account token; give --kubeconfig");
+        }
+        let config = if self.server.is_some() { Config::incluster_dns() } else { Config::incluster() };
+        let mut config = config.map_err(|error| anyhow!("cannot use the service account: {error}"))?;
+        // The server's certificate has the Service's name for certain, but not each of its own addresses.
+        let host = self.server.as_ref().and_then(Uri::host).unwrap_or_default();
+        if host.trim_matches(['[', ']']).parse::<IpAddr>().is_ok() {
+            config.tls_server_name = Some("kubernetes.default.svc".to_owned());
+        }
+        Ok(config)
+    }
+}
+
+/// As kubectl does, this skips those of several files that do not exist.
+fn read_kubeconfigs(paths: &OsString) -> Result<Kubeconfig> {
+    let paths: Vec<PathBuf> = std::env::split_paths(paths).collect();
+    let mut merged = Kubeconfig::default();
+    for path in paths.iter().filter(|path| paths.len() == 1 || path.exists()) {
+        let next = match Kubeconfig::read_from(path) {
+            Ok(next) => next,
+            Err(kube::config::KubeconfigError::ReadConfig(error, _)) => {
+                bail!("cannot read the kubeconfig {}: {error}", path.display())
+            }
+            // The parser's own words quote the file, which holds keys.
+            Err(_) => bail!("{} is not a kubeconfig; `kubectl config view` says why", path.display()),
+        };
+        merged = merged.merge(next)?;
+    }
+    Ok(merged)
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Failure {
+    #[error("the API server has no such resource")]
+    NotFound,
+    #[error("the API server refused: {0}")]
+    Refused(String),
+    #[error(
+        "cannot reach {server} ({why}). If that is the ClusterIP, give the real address with --api-server"
+    )]
+    Unreachable { server: String, why: String },
+    #[error("{0}")]
+    Other(String),
+}
+
+#[derive(Deserialize)]
+struct Page<T> {
+    items: Vec<T>,
+    metadata: Position,
+}
+
+#[derive(Deserialize)]
+struct Position {
+    #[serde(rename = "continue")]
+    next: Option<String>,
+}
+
+pub struct Api {
+    client: Client,
+    pub server: String,
+}
+
+impl Api {
+    /// Sends nothing yet.
+    pub async fn connect(access: &Access) -> Result<Self> {
+        resolve_without_plugins();
+        let mut config = access.config().await?;
+        if let Some(server) = &access.server {
+            config.cluster_url = server.clone();
+        }
+        (config.connect_timeout, config.default_retry) = (Some(CONNECT_DEADLINE), false);
+        let authority = config.cluster_url.authority().map_or("", |authority| authority.as_str());
+        let server = authority.rsplit('@').next().unwrap_or_default().to_owned();
+        let client = Client::try_from(config).map_err(|error| anyhow!(innermost(&error)));
+        Ok(Self { client: client.context("cannot use the credentials")?, server })
+    }
+
+    async fn send<T: DeserializeOwned>(
+        &self,
+        request: Result<hyper::Request<Vec<u8>>, kube::core::request::Error>,
+    ) -> Result<T, Failure> {
+        let request = request.map_err(|error| Failure::Other(error.to_string()))?;
+        let unreachable = |why| Failure::Unreachable { server: self.server.clone(), why };
+        match timeout(DEADLINE, self.client.request(request)).await {
+            Ok(Ok(answer)) => Ok(answer),
+            Ok(Err(kube::Error::Api(status))) => Err(match status.code {
+                404 => Failure::NotFound,
+                429 | 500.. => Failure::Other(format!("the API server is unwell: {}", status.message)),
+                _ => Failure::Refused(status.message),
+            }),
+            Ok(Err(error @ (kube::Error::Service(_) | kube::Error::HyperError(_)))) => {
+                Err(unreachable(innermost(&error)))
+            }
+            Ok(Err(error)) => Err(Failure::Other(innermost(&error))),
+            Err(_) => Err(unreachable(format!("no answer in {} s", DEADLINE.as_secs()))),
+        }
+    }
+
+    pub async fn get<T: DeserializeOwned>(&self, path: &str, name: &str) -> Result<Option<T>, Failure> {
+        match self.send(Request::new(path).get(name, &GetParams::default())).await {
+            Err(Failure::NotFound) => Ok(None),
+            answer => answer.map(Some),
+        }
+    }
+
+    /// Gives `each` the objects page by page, and says whether `most` was enough for all of them.
+    pub async fn list<T: DeserializeOwned>(
+        &self,
+        path: &str,
+        most: u32,
+        mut each: impl FnMut(T),
+    ) -> Result<bool, Failure> {
+        let mut params = ListParams::default().limit(PAGE);
+        for _ in 0..most.div_ceil(PAGE) {
+            let page: Page<T> = self.send(Request::new(path).list(&params)).await?;
+            page.items.into_iter().for_each(&mut each);
+            params.continue_token = page.metadata.next.filter(|token| !token.is_empty());
+            if params.continue_token.is_none() {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    pub async fn create(&self, path: &str, object: &Value) -> Result<(), Failure> {
+        let request = Request::new(path).create(&PostParams::default(), object.to_string().into_bytes());
+        self.send::<serde::de::IgnoredAny>(request).await.map(drop)
+    }
+}
+
+fn innermost(mut error: &dyn std::error::Error) -> String {
+    while let Some(source) = error.source() {
+        error = source;
+    }
+    error.to_string()
+}
+
+/// A static glibc would load the node's own NSS plugins, which were built for another glibc.
+fn resolve_without_plugins() {
+    #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
+    {
+        use std::ffi::{c_char, c_int};
+        unsafe extern "C" {
+            fn __nss_configure_lookup(database: *const c_char, services: *const c_char) -> c_int;
+        }
+        // SAFETY: both strings end in NUL and live for good, and no other thread resolves names.
+        unsafe { __nss_configure_lookup(c"hosts".as_ptr(), c"files dns".as_ptr()) };
+    }
+}
