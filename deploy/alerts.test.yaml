@@ -1,0 +1,85 @@
+# For `promtool test rules`.
+rule_files: [chart/files/alerts.yaml]
+tests:
+  - name: a lasting fault warns, a policy informs, and a single failure is silent
+    input_series:
+      - series: probe_finding_active{instance="a",cause="veth-mac-stale",target="api",client_pod="web-0"}
+        values: 1x20
+      - series: probe_finding_active{instance="b",cause="veth-mac-stale",target="api",client_pod="web-1"}
+        values: 1x20
+      - series: probe_finding_active{instance="a",cause="imds-hop-limit",target="imds",client_pod="web-0"}
+        values: 1x20
+      - series: probe_finding_active{instance="a",cause="no-reply",target="api",client_pod="web-0"}
+        values: 1x6 stale
+      - series: probe_finding_active{instance="b",cause="provider-id-invalid",target="cluster"}
+        values: 1x20
+    alert_rule_test:
+      - eval_time: 11m
+        alertname: ProbeRequestsFail
+        exp_alerts:
+          - exp_labels: {severity: warning, cause: veth-mac-stale, target: api}
+            exp_annotations:
+              summary: "Requests to api keep failing: veth-mac-stale"
+              description: "Clients affected: 2. Run `probe explain veth-mac-stale`."
+              runbook_url: docs/causes.md#veth-mac-stale
+      - eval_time: 11m
+        alertname: ProbeRequestsBlocked
+        exp_alerts:
+          - exp_labels: {severity: info, cause: imds-hop-limit, target: imds}
+            exp_annotations:
+              summary: "Requests to imds are blocked: imds-hop-limit"
+              description: "Clients affected: 1. If it is on purpose, add it to `expect`."
+              runbook_url: docs/causes.md#imds-hop-limit
+      - eval_time: 11m
+        alertname: ProbeNodeMisregistered
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: b, cause: provider-id-invalid}
+            exp_annotations:
+              summary: "b has a fault that only looks like the network: provider-id-invalid"
+              runbook_url: docs/causes.md#provider-id-invalid
+
+  - name: only a table that has a limit can be nearly full
+    input_series:
+      - {series: 'probe_conntrack_entries{instance="full"}', values: 950x20}
+      - {series: 'probe_conntrack_limit{instance="full"}', values: 1000x20}
+      - {series: 'probe_conntrack_entries{instance="roomy"}', values: 500x20}
+      - {series: 'probe_conntrack_limit{instance="roomy"}', values: 1000x20}
+      - {series: 'probe_conntrack_entries{instance="unlimited"}', values: 950x20}
+      - {series: 'probe_conntrack_limit{instance="unlimited"}', values: 0x20}
+    alert_rule_test:
+      - eval_time: 11m
+        alertname: ProbeConntrackNearlyFull
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: full}
+            exp_annotations:
+              summary: The conntrack table of full is 95% full
+              runbook_url: docs/causes.md#conntrack-full
+
+  - name: a probe that is down or without eBPF is blind, but not an old kernel or another job
+    input_series:
+      - {series: 'probe_node_info{job="probe",instance="old"}', values: 1x30}
+      - {series: 'probe_hook_available{job="probe",instance="old",hook="drop_reasons"}', values: 0x30}
+      - {series: 'probe_hook_available{job="probe",instance="locked",hook="ebpf"}', values: 0x30}
+      - {series: 'up{job="probe",instance="down"}', values: 0x30}
+      - {series: 'up{job="other",instance="stranger"}', values: 0x30}
+      - {series: 'probe_events_lost_total{job="probe",instance="old"}', values: 7x30}
+      - {series: 'probe_events_lost_total{job="probe",instance="busy"}', values: 0+9x30}
+    alert_rule_test:
+      - eval_time: 20m
+        alertname: ProbeBlind
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: down}
+            exp_annotations:
+              summary: probe on down cannot see, so its silence proves nothing
+              runbook_url: docs/kubernetes.md#when-probe-is-blind
+          - exp_labels: {severity: warning, instance: locked}
+            exp_annotations:
+              summary: probe on locked cannot see, so its silence proves nothing
+              runbook_url: docs/kubernetes.md#when-probe-is-blind
+      - eval_time: 20m
+        alertname: ProbeLosesEvents
+        exp_alerts:
+          - exp_labels: {severity: info, instance: busy}
+            exp_annotations:
+              summary: probe on busy loses events, so some failures go unexplained
+              runbook_url: docs/kubernetes.md#when-probe-is-blind

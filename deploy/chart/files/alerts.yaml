@@ -1,0 +1,61 @@
+groups:
+  - name: probe
+    rules:
+      # A finding stays active for six minutes, so these need a failure that comes again.
+      - alert: ProbeRequestsFail
+        expr: >-
+          count by (cause, target) (probe_finding_active{target!="cluster",
+          cause!~"imds-hop-limit|imds-refused|firewall-drop|tc-drop"})
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Requests to {{ $labels.target }} keep failing: {{ $labels.cause }}"
+          description: "Clients affected: {{ $value }}. Run `probe explain {{ $labels.cause }}`."
+          runbook_url: docs/causes.md#{{ $labels.cause }}
+      - alert: ProbeRequestsBlocked
+        expr: >-
+          count by (cause, target)
+          (probe_finding_active{cause=~"imds-hop-limit|imds-refused|firewall-drop|tc-drop"})
+        for: 10m
+        labels:
+          severity: info
+        annotations:
+          summary: "Requests to {{ $labels.target }} are blocked: {{ $labels.cause }}"
+          description: "Clients affected: {{ $value }}. If it is on purpose, add it to `expect`."
+          runbook_url: docs/causes.md#{{ $labels.cause }}
+      - alert: ProbeNodeMisregistered
+        expr: max by (instance, cause) (probe_finding_active{target="cluster"})
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} has a fault that only looks like the network: {{ $labels.cause }}"
+          runbook_url: docs/causes.md#{{ $labels.cause }}
+      - alert: ProbeConntrackNearlyFull
+        expr: max by (instance) (probe_conntrack_entries / (probe_conntrack_limit > 0)) > 0.9
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The conntrack table of {{ $labels.instance }} is {{ $value | humanizePercentage }} full"
+          runbook_url: docs/causes.md#conntrack-full
+      - alert: ProbeBlind
+        expr: >-
+          max by (instance) (probe_hook_available{hook=~"ebpf|kfree_skb"} == 0
+          or probe_target_known{target="api"} == 0
+          or (up == 0 and on (job) last_over_time(probe_node_info[1d])))
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "probe on {{ $labels.instance }} cannot see, so its silence proves nothing"
+          runbook_url: docs/kubernetes.md#when-probe-is-blind
+      - alert: ProbeLosesEvents
+        expr: sum by (instance) (increase(probe_events_lost_total[10m])) > 0
+        for: 15m
+        labels:
+          severity: info
+        annotations:
+          summary: "probe on {{ $labels.instance }} loses events, so some failures go unexplained"
+          runbook_url: docs/kubernetes.md#when-probe-is-blind

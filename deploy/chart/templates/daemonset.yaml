@@ -1,0 +1,121 @@
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  {{- include "probe.metadata" . | nindent 2 }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "probe.labels" . | nindent 6 }}
+  updateStrategy:
+    rollingUpdate:
+      # Pods on sick nodes are never ready, and must not hold up the rest.
+      maxUnavailable: 25%
+  template:
+    metadata:
+      labels:
+        {{- include "probe.labels" . | nindent 8 }}
+      {{- $annotations := deepCopy .Values.podAnnotations }}
+      {{- $hasAppArmorField := semverCompare ">=1.30.0-0" .Capabilities.KubeVersion.Version }}
+      {{- if and .Values.appArmorUnconfined (not $hasAppArmorField) }}
+      {{- $_ := set $annotations "container.apparmor.security.beta.kubernetes.io/probe" "unconfined" }}
+      {{- end }}
+      {{- with $annotations }}
+      annotations:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+    spec:
+      hostNetwork: true
+      hostPID: true
+      # The node's own resolver, since cluster DNS may be what is broken.
+      dnsPolicy: Default
+      enableServiceLinks: false
+      {{- if .Values.kubernetes.enabled }}
+      serviceAccountName: {{ include "probe.name" . }}
+      {{- else }}
+      automountServiceAccountToken: false
+      {{- end }}
+      nodeSelector:
+        {{- toYaml (merge (dict) .Values.nodeSelector (dict "kubernetes.io/os" "linux")) | nindent 8 }}
+      {{- range $key, $value := dict "affinity" .Values.affinity "tolerations" .Values.tolerations "imagePullSecrets" .Values.image.pullSecrets "priorityClassName" .Values.priorityClassName }}
+      {{- if $value }}
+      {{- toYaml (dict $key $value) | nindent 6 }}
+      {{- end }}
+      {{- end }}
+      containers:
+        - name: probe
+          image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          args:
+            - daemon
+            - --output=json
+            - --listen=[$(NODE_IP)]:{{ .Values.port }},127.0.0.1:{{ .Values.port }}
+            {{- if not .Values.kubernetes.events }}
+            - --no-events
+            {{- end }}
+          env:
+            - name: NODE_IP
+              valueFrom:
+                fieldRef:
+                  fieldPath: status.hostIP
+            - name: PROBE_NODE_NAME
+              valueFrom:
+                fieldRef:
+                  fieldPath: spec.nodeName
+            {{- $own := dict "PROBE_HOST_ROOT" "/host" "PROBE_API_SERVER" .Values.kubernetes.apiServer "PROBE_EXPECT" (join "," .Values.expect) }}
+            {{- range $name, $value := merge (dict) .Values.env $own }}
+            {{- if $value }}
+            - name: {{ $name }}
+              value: {{ $value | quote }}
+            {{- end }}
+            {{- end }}
+          ports:
+            - name: metrics
+              containerPort: {{ .Values.port }}
+          livenessProbe:
+            httpGet:
+              path: /healthz
+              port: metrics
+            periodSeconds: 30
+            timeoutSeconds: 10
+          readinessProbe:
+            httpGet:
+              path: /readyz
+              port: metrics
+            timeoutSeconds: 10
+          resources:
+            {{- toYaml .Values.resources | nindent 12 }}
+          securityContext:
+            runAsUser: 0
+            privileged: false
+            readOnlyRootFilesystem: true
+            seccompProfile:
+              type: RuntimeDefault
+            {{- if and .Values.appArmorUnconfined $hasAppArmorField }}
+            appArmorProfile:
+              type: Unconfined
+            {{- end }}
+            {{- with .Values.seLinuxType }}
+            seLinuxOptions:
+              type: {{ . | quote }}
+            {{- end }}
+            capabilities:
+              drop: [ALL]
+              add:
+                - SYS_ADMIN # to enter pods' network namespaces; it includes BPF and PERFMON
+                - NET_ADMIN # to read rulesets and conntrack
+                - NET_RAW # for the sockets that carry the uplinks' filter
+                - SYS_PTRACE # to find pods' namespaces in /proc
+                - DAC_READ_SEARCH # to read the environments of pods that do not run as root
+                - SYSLOG # for kernel symbols, which say where a packet was dropped
+                - SYS_RESOURCE # to raise the locked-memory limit before Linux 5.11
+          volumeMounts:
+            - name: host
+              mountPath: /host
+              readOnly: true
+              # A private copy of the mounts would keep dead pods' volumes and namespaces alive.
+              mountPropagation: HostToContainer
+      volumes:
+        - name: host
+          hostPath:
+            path: /
+            type: Directory

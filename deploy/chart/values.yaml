@@ -1,0 +1,62 @@
+image:
+  # No registry has this image. Build and push it as docs/kubernetes.md says, and put its name here.
+  repository: localhost/probe
+  # The default is the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+# To run only on suspect nodes, label them and select that label, such as `probe: suspect`.
+nodeSelector: {}
+affinity: {}
+# The suspect node is often NotReady or not yet initialised.
+tolerations:
+  - operator: Exists
+priorityClassName: ""
+podAnnotations: {}
+
+# The pod is on the host's network, so this port must be free on every node.
+port: 9654
+# What is blocked on purpose, each as CAUSE[:TARGET[:POD]].
+expect: []
+# More settings, such as `PROBE_IMDS: none`. `kubectl exec ... probe check` gets them too.
+env: {}
+
+kubernetes:
+  # Without this, the pod has no token and no RBAC: no Events, and no causes from Nodes and NodeClaims.
+  enabled: true
+  # Post findings as Events on the Pod and the Node.
+  events: true
+  # The API server's own URL, so that both work while the ClusterIP is broken.
+  apiServer: ""
+
+# Leaves room for a `probe check` beside the daemon; docs/performance.md has the measurements.
+resources:
+  requests:
+    cpu: 10m
+    memory: 48Mi
+  limits:
+    cpu: "1"
+    memory: 256Mi
+
+# A runtime's default AppArmor profile hides other processes' namespaces. Set this on such nodes, as on Ubuntu.
+appArmorUnconfined: false
+# Where SELinux is enforcing, a type that may use eBPF and read the host: spc_t, or super_t on Bottlerocket.
+seLinuxType: ""
+
+# These two need the Prometheus operator. Give them the labels that your Prometheus selects.
+podMonitor:
+  enabled: false
+  labels: {}
+  interval: 30s
+prometheusRule:
+  enabled: false
+  labels: {}
+  # Where your copy of this project's docs folder can be read. Alerts link into it.
+  docsUrl: docs
+
+# A ConfigMap for Grafana's dashboard sidecar.
+dashboard:
+  enabled: false
+  labels:
+    grafana_dashboard: "1"
