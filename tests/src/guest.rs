@@ -16,6 +16,8 @@ pub enum Set {
     Sensitive,
     EveryCause,
     All,
+    /// The chart, under a real kubelet.
+    Kubelet,
 }
 
 /// How much longer everything may take under emulation.
@@ -28,8 +30,17 @@ pub fn is_guest() -> bool {
     fs::read_to_string("/proc/cmdline").is_ok_and(|line| line.contains("rdinit=/lab/lab"))
 }
 
+/// Containers need `pivot_root`, which the kernel's first mount refuses and a bind mount of it allows.
+fn leave_the_initial_root() -> Result<()> {
+    mount(Some("/"), "/tmp", None::<&str>, MsFlags::MS_BIND, None::<&str>)?;
+    std::env::set_current_dir("/tmp")?;
+    mount(Some("."), "/", None::<&str>, MsFlags::MS_MOVE, None::<&str>)?;
+    Ok(std::os::unix::fs::chroot(".")?)
+}
+
 pub fn main(set: Set, run: impl Fn(Vec<Case>) -> ExitCode) -> Result<()> {
     ensure!(std::process::id() == 1, "this is only for a guest's process 1");
+    leave_the_initial_root()?;
     for (kind, at) in
         [("proc", "/proc"), ("sysfs", "/sys"), ("devtmpfs", "/dev"), ("securityfs", "/sys/kernel/security")]
     {

@@ -32,6 +32,9 @@ enum Command {
     /// One request, from the namespace that this process is in
     #[command(hide = true)]
     Client(clients::Request),
+    /// A pod's pause process
+    #[command(hide = true)]
+    Pause,
 }
 
 fn main() -> Result<ExitCode> {
@@ -45,13 +48,19 @@ fn main() -> Result<ExitCode> {
         Command::Guest { set, filter } => guest::main(set, |cases| test(cases, filter.clone()))?,
         Command::Sealed { name } => {
             let proof = seal::prove()?;
-            let cases =
-                if guest::is_guest() { scenarios::for_guest(guest::Set::All) } else { scenarios::cases() };
+            let cases = if guest::is_guest() {
+                [guest::Set::All, guest::Set::Kubelet].into_iter().flat_map(scenarios::for_guest).collect()
+            } else {
+                scenarios::cases()
+            };
             match cases.into_iter().find(|case| case.name == name) {
                 Some(case) => case.run(proof)?,
                 None => demo::show(&name, proof)?,
             }
         }
+        Command::Pause => loop {
+            std::thread::park()
+        },
         Command::Client(request) => return Ok(clients::main(&request)),
     }
     Ok(ExitCode::SUCCESS)
@@ -61,13 +70,22 @@ fn test(cases: Vec<Case>, filter: Option<String>) -> ExitCode {
     // The scenarios mostly wait, but a machine with no time to spare makes healthy clients time out.
     let threads = std::thread::available_parallelism().map_or(2, |cores| (cores.get() * 3 / 2).min(8));
     // In a guest they change the whole machine, and their order matters.
-    let threads = if guest::is_guest() { 1 } else { threads };
+    let (alone, together) = cases.into_iter().partition(|case| guest::is_guest() || case.runs_alone());
+    let passed =
+        [(together, threads), (alone, 1)].map(|(cases, threads)| passes(cases, threads, filter.clone()));
+    if passed == [true; 2] { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
+fn passes(cases: Vec<Case>, threads: usize, filter: Option<String>) -> bool {
+    if cases.is_empty() {
+        return true;
+    }
     let trials = cases.into_iter().map(|case| {
         Trial::test(case.name.clone(), move || {
             Ok(run_sealed(&case.name).map_err(|error| format!("{error:#}"))?)
         })
     });
-    libtest_mimic::run(
+    !libtest_mimic::run(
         &Arguments {
             filter,
             test_threads: Some(threads),
@@ -76,7 +94,7 @@ fn test(cases: Vec<Case>, filter: Option<String>) -> ExitCode {
         },
         trials.collect(),
     )
-    .exit_code()
+    .has_failed()
 }
 
 fn run_sealed(name: &str) -> Result<()> {

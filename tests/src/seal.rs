@@ -19,7 +19,11 @@ pub fn command(name: &str) -> Result<Command> {
         .arg(std::env::current_exe()?)
         .args(["sealed", name]);
     // The machine's own cluster, proxy or settings must not reach what runs inside.
-    command.env_clear().env("PATH", "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin");
+    let tools = crate::lab::processes::tools()?;
+    command.env_clear().env(
+        "PATH",
+        format!("{}/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", tools.display()),
+    );
     command.envs(
         std::env::vars().filter(|(name, _)| ["TERM", "NO_COLOR", "PROBE_LOG"].contains(&name.as_str())),
     );

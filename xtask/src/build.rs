@@ -16,7 +16,7 @@ pub fn static_programs(shell: &Shell, architecture: &str) -> Result<PathBuf> {
     );
     let mut flags = "-Ctarget-feature=+crt-static".to_owned();
     if architecture != ARCH {
-        let debian = if architecture == "aarch64" { "arm64" } else { "amd64" };
+        let debian = machine::debian_architecture(architecture);
         machine::install(
             shell,
             &[

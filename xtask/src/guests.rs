@@ -12,7 +12,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use xshell::{Shell, cmd};
 
-use crate::{build, debian::Archive, machine};
+use crate::{build, debian::Archive, kubelet, machine};
 
 pub struct Kernel {
     pub name: &'static str,
@@ -23,8 +23,9 @@ pub struct Kernel {
 }
 
 /// The longest run comes first.
-pub const KERNELS: [Kernel; 5] = [
+pub const KERNELS: [Kernel; 6] = [
     Kernel { name: "5.10", suites: &["bullseye"], architecture: "amd64", set: "every-cause" },
+    Kernel { name: "kubelet", suites: &["bullseye"], architecture: "amd64", set: "kubelet" },
     Kernel { name: "arm64", suites: &["bullseye"], architecture: "arm64", set: "sensitive" },
     Kernel { name: "6.1", suites: &["bookworm"], architecture: "amd64", set: "sensitive" },
     Kernel { name: "6.12", suites: &["trixie"], architecture: "amd64", set: "sensitive" },
@@ -63,7 +64,12 @@ struct Guest {
 pub fn test(shell: &Shell, kernels: &[&Kernel], everything: bool, filter: Option<&str>) -> Result<()> {
     let mut guests = Vec::new();
     for kernel in kernels {
-        guests.push(prepare(shell, kernel, if everything { "all" } else { kernel.set }, filter)?);
+        guests.push(prepare(
+            shell,
+            kernel,
+            if everything && kernel.set != "kubelet" { "all" } else { kernel.set },
+            filter,
+        )?);
     }
     // Emulation keeps one core busy for each guest.
     let (queue, failed) = (Mutex::new(guests.into_iter()), Mutex::new(Vec::new()));
@@ -113,7 +119,9 @@ fn prepare(shell: &Shell, kernel: &Kernel, set: &str, filter: Option<&str>) -> R
         ],
     )?;
     let system =
-        cached(shell, &format!("kernel-{}", kernel.name), |folder| fetch_kernel(shell, kernel, folder))?;
+        cached(shell, &format!("kernel-{}-{}", kernel.suites.join("+"), kernel.architecture), |folder| {
+            fetch_kernel(shell, kernel, folder)
+        })?;
     let userland = cached(shell, &format!("userland-{}", kernel.architecture), |folder| {
         fetch_userland(shell, kernel.architecture, folder)
     })?;
@@ -127,6 +135,11 @@ fn prepare(shell: &Shell, kernel: &Kernel, set: &str, filter: Option<&str>) -> R
     }
     let mut initramfs = shell.read_binary_file(userland.join("root.cpio"))?;
     initramfs.extend(shell.read_binary_file(system.join("root.cpio"))?);
+    if set == "kubelet" {
+        let own = cached(shell, "kubelet", |folder| kubelet::fetch(shell, &folder.join("root")))?;
+        initramfs.extend(shell.read_binary_file(own.join("root.cpio"))?);
+        kubelet::stage(shell, &programs, &staging.join("root/lab/tools"))?;
+    }
     initramfs.extend(archive(shell, &staging.join("root"))?);
     shell.write_file(staging.join("initramfs"), initramfs)?;
 
@@ -148,7 +161,7 @@ fn prepare(shell: &Shell, kernel: &Kernel, set: &str, filter: Option<&str>) -> R
         "-accel",
         "tcg",
         "-m",
-        "2048",
+        "4096",
         "-nodefaults",
         "-display",
         "none",
@@ -212,7 +225,7 @@ fn fetch_kernel(shell: &Shell, kernel: &Kernel, folder: &Path) -> Result<()> {
     cmd!(shell, "find {kept} -name '*.xz' -exec unxz").args(["{}", "+"]).quiet().run()?;
     cmd!(shell, "/sbin/depmod -b {root}/usr {version}").quiet().run()?;
     shell.remove_path(&unpacked)?;
-    if kernel.name == "5.10" {
+    if (kernel.suites, kernel.architecture) == (&["bullseye"], "amd64") {
         archive.unpack(&["base-files", "coreutils", "dash", "udev"], |_| true, &root.join("debian-11"))?;
     }
     Ok(())

@@ -9,7 +9,7 @@ use xshell::{Cmd, Shell};
 use crate::{
     build,
     guests::{self, KERNELS},
-    machine,
+    machine, tools,
 };
 
 const PACKAGES: &[&str] = &["iproute2", "iptables", "nftables", "procps", "util-linux"];
@@ -27,7 +27,12 @@ pub struct Selection {
 }
 
 impl Selection {
-    pub fn includes_this_machine(&self) -> bool {
+    /// Whether the tests outside the lab are wanted too.
+    pub fn includes_other_tests(&self) -> bool {
+        self.includes_this_machine() && self.filter.is_none()
+    }
+
+    fn includes_this_machine(&self) -> bool {
         self.kernel.as_deref().is_none_or(|name| name == "none")
     }
 }
@@ -40,6 +45,7 @@ pub fn demo(shell: &Shell) -> Result<()> {
 pub fn test(shell: &Shell, selection: &Selection) -> Result<()> {
     if selection.includes_this_machine() {
         machine::install(shell, &[PACKAGES, &["conntrack", "ethtool"]].concat())?;
+        tools::link_beside(shell, &build::static_programs(shell, ARCH)?)?;
         lab(shell, "test")?.args(&selection.filter).run()?;
     }
     let kernels: Vec<_> = KERNELS

@@ -17,6 +17,11 @@ pub fn as_root(shell: &Shell, program: impl AsRef<Path>) -> Cmd<'_> {
     }
 }
 
+/// OCI uses the same names.
+pub fn debian_architecture(rusts: &str) -> &'static str {
+    if rusts == "aarch64" { "arm64" } else { "amd64" }
+}
+
 pub fn find_program(name: &str) -> Option<PathBuf> {
     env::split_paths(&env::var_os("PATH")?).map(|folder| folder.join(name)).find(|path| path.is_file())
 }

@@ -2,10 +2,14 @@
 
 mod build;
 mod debian;
+mod deploy;
 mod ebpf;
 mod guests;
+mod image;
+mod kubelet;
 mod lab;
 mod machine;
+mod tools;
 
 use std::process::ExitCode;
 
@@ -24,6 +28,8 @@ enum Task {
     Lint,
     /// Rebuild the committed eBPF object
     BuildEbpf,
+    /// Generate deploy/probe.yaml from the chart
+    Manifest,
 }
 
 fn main() -> ExitCode {
@@ -39,7 +45,8 @@ fn run(task: Task) -> Result<()> {
     match task {
         Task::Demo => lab::demo(&shell),
         Task::Test(selection) => {
-            if selection.includes_this_machine() {
+            if selection.includes_other_tests() {
+                deploy::check(&shell)?;
                 ebpf::check_committed(&shell)?;
                 cmd!(shell, "cargo test --locked --workspace").run()?;
             }
@@ -52,6 +59,7 @@ fn run(task: Task) -> Result<()> {
             cmd!(shell, "shellcheck .ci/run").run()?;
             ebpf::lint(&shell)
         }
+        Task::Manifest => deploy::write_manifest(&shell),
         Task::BuildEbpf => ebpf::rebuild(&shell),
     }
 }

@@ -64,6 +64,7 @@ impl Addresses {
             ("RESOLVER", self.resolver().ip()),
             ("GATEWAY2", self.vpc(129)),
             ("NODE2", self.vpc(140)),
+            ("SERVICE_RANGE", self.service(0)),
             ("POD_RANGE", self.pod(0)),
             ("POD_GATEWAY", self.pod(1)),
         ];

@@ -9,7 +9,9 @@
 pub mod addresses;
 pub mod cgroups;
 pub mod clients;
+pub mod kubernetes;
 pub mod probe;
+pub mod processes;
 pub mod rules;
 pub mod servers;
 mod story;
@@ -80,6 +82,7 @@ pub struct Lab {
     pub client_flags: Vec<String>,
     /// The flags that probe is started with.
     pub probe_flags: Vec<String>,
+    pub probe_environment: Vec<(&'static str, String)>,
     /// A fresh request from `probe check` would not meet the fault.
     pub passive_only: bool,
     probe: Option<Probe>,
@@ -124,6 +127,7 @@ impl Lab {
             servers: Servers::new()?,
             client_flags: vec![],
             probe_flags: vec![],
+            probe_environment: vec![],
             passive_only: false,
             probe: None,
         };
@@ -144,14 +148,22 @@ impl Lab {
         SocketAddr::new(ip, port)
     }
 
-    pub fn sh(&self, namespace: &str, script: &str) -> Result<String> {
-        let mut command = command_in(namespace, "timeout");
+    /// `wrapper` is a command that runs the shell.
+    fn shell(&self, namespace: &str, script: &str, wrapper: &[&str]) -> Result<Command> {
+        let words = [wrapper, &["sh", "-ec", script]].concat();
+        let mut command = command_in(namespace, words[0]);
         command
-            .args([&scaled(Duration::from_secs(60)).as_secs().to_string(), "sh", "-ec", script])
+            .args(&words[1..])
             .envs(self.at.variables())
+            .env("TOOLS", processes::tools()?)
             .env("LINK", &self.client.link)
             .env("POD", self.client.outer_ip.to_string());
-        let output = command.output()?;
+        Ok(command)
+    }
+
+    pub fn sh(&self, namespace: &str, script: &str) -> Result<String> {
+        let seconds = scaled(Duration::from_secs(60)).as_secs().to_string();
+        let output = self.shell(namespace, script, &["timeout", &seconds])?.output()?;
         ensure!(
             output.status.success(),
             "in {namespace}: {script}\n{}",
@@ -177,12 +189,15 @@ impl Lab {
     /// Leaves the files that the kubelet keeps for the pod `NAMESPACE_NAME`, and gives its UID.
     pub fn kubelet_knows(&self, pod: &str, ip: IpAddr) -> Result<String> {
         let uid = fs::read_to_string("/proc/sys/kernel/random/uuid")?.trim().to_owned();
+        self.kubelet_knows_as(pod, &uid, ip).map(|()| uid)
+    }
+
+    pub fn kubelet_knows_as(&self, pod: &str, uid: &str, ip: IpAddr) -> Result<()> {
         self.host_file(&format!("var/log/pods/{pod}_{uid}/app/0.log"), "")?;
         self.host_file(
             &format!("var/lib/kubelet/pods/{uid}/etc-hosts"),
             &format!("127.0.0.1\tlocalhost\n{ip}\t{pod}\n"),
-        )?;
-        Ok(uid)
+        )
     }
 
     pub fn is_host(&self) -> bool {

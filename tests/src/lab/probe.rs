@@ -88,6 +88,7 @@ impl Lab {
         let mut command = command_in("node", binary()?);
         let timeout = format!("--timeout={}ms", scaled(Duration::from_secs(1)).as_millis());
         command.args(arguments).args(["--host-root", HOST_ROOT, &timeout]).args(&self.probe_flags);
+        command.envs(self.probe_environment.clone());
         Ok(command)
     }
 
@@ -119,6 +120,10 @@ impl Probe {
         Ok(Self { child, lines, log, text: String::new() })
     }
 
+    pub fn log(&self) -> Result<String> {
+        Ok(fs::read_to_string(&self.log)?)
+    }
+
     /// `None` once it has ended.
     pub fn next_line(&mut self) -> Result<Option<String>> {
         match self.lines.recv_timeout(scaled(DEADLINE)) {
@@ -128,7 +133,7 @@ impl Probe {
             }
             Err(std::sync::mpsc::RecvTimeoutError::Disconnected) => Ok(None),
             Err(_) => {
-                bail!("probe said nothing more after:\n{}{}", self.text, fs::read_to_string(&self.log)?)
+                bail!("probe said nothing more after:\n{}{}", self.text, self.log()?)
             }
         }
     }
@@ -141,7 +146,7 @@ impl Probe {
                 return Ok(value);
             }
         }
-        bail!("probe never said it:\n{}{}", self.text, fs::read_to_string(&self.log)?)
+        bail!("probe never said it:\n{}{}", self.text, self.log()?)
     }
 
     pub fn next_finding(&mut self) -> Result<Value> {

@@ -5,7 +5,7 @@ use std::{net::SocketAddr, process::Stdio};
 use anyhow::{Result, ensure};
 
 use super::{ROUTED, Scenario, scenario};
-use crate::lab::{Lab, command_in, probe::Probe, servers::Resolver};
+use crate::lab::{Lab, command_in, probe::Probe, processes::resident, servers::Resolver};
 
 pub const ALL: &[Scenario] = &[
     scenario!(a_full_node_is_checked_and_alike_pods_are_grouped, ROUTED).once(),
@@ -83,7 +83,7 @@ fn each_pod_asks_its_own_resolver(lab: &mut Lab) -> Result<()> {
         "{}",
         transcript.text
     );
-    Ok(app.kill()?)
+    Ok(())
 }
 
 fn other_clouds_metadata_services_are_healthy(lab: &mut Lab) -> Result<()> {
@@ -131,11 +131,8 @@ fn expected_failures_are_quiet(lab: &mut Lab) -> Result<()> {
 }
 
 fn a_proxy_that_catches_a_target_is_noted(lab: &mut Lab) -> Result<()> {
-    let mut app = command_in("pod", "cat")
-        .env("HTTPS_PROXY", "http://me:hunter2@192.0.2.9:3128")
-        .stdin(Stdio::piped())
-        .spawn()?;
+    let _app = resident("pod", &[("HTTPS_PROXY", "http://me:hunter2@192.0.2.9:3128")])?;
     let text = lab.check(&[])?.text;
     ensure!(text.contains("(HTTPS_PROXY)") && !text.contains("hunter2"), "{text}");
-    Ok(app.kill()?)
+    Ok(())
 }

@@ -1,9 +1,7 @@
 //! `probe daemon`: the same findings, through metrics, at less cost.
 
 use std::{
-    io::{Read, Write},
     net::{SocketAddr, TcpStream},
-    process::Stdio,
     time::Duration,
 };
 
@@ -16,8 +14,9 @@ use super::{
 use crate::lab::{
     Finding, Lab,
     Target::{self, Api, Dns, Imds},
-    Wiring, command_in,
-    probe::{Probe, refuse_secrets},
+    Wiring,
+    probe::Probe,
+    processes::{contains_all, eventually, http_get, resident},
     rules::Rule,
     scaled, within,
 };
@@ -33,25 +32,12 @@ pub const ALL: &[Scenario] = &[
 
 const LOOPBACK: &str = "127.0.0.1:9654";
 
-fn get_from(namespace: &str, address: SocketAddr, path: &str) -> Result<String> {
-    let mut stream = within(namespace, || Ok(TcpStream::connect(address)?))?;
-    stream.set_read_timeout(Some(Duration::from_secs(8)))?;
-    stream.write_all(format!("GET {path} HTTP/1.1\r\nHost: lab\r\n\r\n").as_bytes())?;
-    let mut response = String::new();
-    stream.read_to_string(&mut response)?;
-    refuse_secrets(&response).map(|()| response)
-}
-
-fn shows(path: &str, wanted: &[&str]) -> Result<()> {
-    let page = get_from("node", LOOPBACK.parse()?, path)?;
-    wanted.iter().try_for_each(|words| {
-        ensure!(page.contains(words), "wanted `{words}` in {path}:\n{page}");
-        Ok(())
-    })
+pub fn shows(path: &str, wanted: &[&str]) -> Result<()> {
+    contains_all(&http_get("node", LOOPBACK.parse()?, path)?, wanted)
 }
 
 /// Asks twice, with an SDK's pause in between, since the daemon may need a second try.
-fn daemon_finds(lab: &Lab, daemon: &mut Probe, target: Target, cause: &str) -> Result<Finding> {
+pub fn daemon_finds(lab: &Lab, daemon: &mut Probe, target: Target, cause: &str) -> Result<Finding> {
     lab.fails(target)?;
     std::thread::sleep(scaled(Duration::from_millis(200)));
     lab.fails(target)?;
@@ -114,17 +100,11 @@ fn the_daemon_finds_a_target_that_appears_later(lab: &mut Lab) -> Result<()> {
     lab.probe_flags = vec!["--imds=none".into(), "--dns=none".into()];
     let mut daemon = lab.start_probe(&["daemon"])?;
     shows("/readyz", &["503", "no target"])?;
-    let mut app = command_in("pod", "cat")
-        .env("KUBERNETES_SERVICE_HOST", lab.at.api.to_string())
-        .stdin(Stdio::piped())
-        .spawn()?;
-    let is_ready = (0..300).any(|_| {
-        shows("/readyz", &["200 OK"]).inspect_err(|_| std::thread::sleep(Duration::from_millis(100))).is_ok()
-    });
-    ensure!(is_ready, "the API's address was never found");
+    let _app = resident("pod", &[("KUBERNETES_SERVICE_HOST", &lab.at.api.to_string())])?;
+    eventually(|| shows("/readyz", &["200 OK"]))?;
     lab.drop_by_default("forward")?;
     daemon_finds(lab, &mut daemon, Api, "firewall-drop")?;
-    Ok(app.kill()?)
+    Ok(())
 }
 
 fn idle_http_clients_cannot_starve_the_daemon(lab: &mut Lab) -> Result<()> {
@@ -133,7 +113,7 @@ fn idle_http_clients_cannot_starve_the_daemon(lab: &mut Lab) -> Result<()> {
         Ok((0..200).map(|_| TcpStream::connect(LOOPBACK)).collect::<Result<Vec<_>, _>>()?)
     })?;
     shows("/healthz", &["200 OK"])?;
-    let from_vpc = |path| get_from("vpc", SocketAddr::new(lab.at.node, 9654), path);
+    let from_vpc = |path| http_get("vpc", SocketAddr::new(lab.at.node, 9654), path);
     ensure!(
         from_vpc("/metrics")?.contains("200 OK") && from_vpc("/findings")?.contains("403"),
         "only /findings is for loopback clients"

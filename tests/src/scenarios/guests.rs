@@ -18,10 +18,8 @@ use crate::lab::{
 };
 
 /// This must run before anything else has loaded the modules.
-pub const FIRST: Scenario = Scenario {
-    set_up: Lab::without_rules,
-    ..scenario!(modules_are_loaded_after_probe_has_started, ROUTED).once()
-};
+pub const FIRST: Scenario =
+    scenario!(modules_are_loaded_after_probe_has_started, ROUTED).without_rules().once();
 pub const ALL: &[Scenario] = &[
     scenario!(the_conntrack_table_is_full, ROUTED).once(),
     scenario!(the_neighbour_table_is_full, ROUTED).once(),

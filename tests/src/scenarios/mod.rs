@@ -1,6 +1,7 @@
 //! The scenarios. Each reads as set-up, fault, request, expected finding, fix, and a request that works.
 
 mod check;
+mod cluster;
 mod command_line;
 mod conntrack;
 mod daemon;
@@ -8,7 +9,10 @@ mod firewall;
 mod guests;
 mod healthy;
 mod imds;
+mod kube_proxy;
+mod kubelet;
 mod likenesses;
+mod monitoring;
 mod origins;
 mod pods;
 mod recordings;
@@ -40,6 +44,8 @@ const BACKENDS: [Backend; 3] = [Backend::IptablesNft, Backend::Nftables, Backend
 #[derive(Clone, Copy)]
 enum Reach {
     NoGuest,
+    /// Not even in the full matrix. It needs the machine to itself, or programs that guests lack.
+    Alone,
     /// 5.10, where every cause must be found without drop reasons.
     OldestKernel,
     EveryKernel,
@@ -64,6 +70,14 @@ impl Scenario {
 
     const fn on_every_kernel(self) -> Self {
         Self { reach: Reach::EveryKernel, ..self }
+    }
+
+    const fn alone(self) -> Self {
+        Self { reach: Reach::Alone, ..self.once() }
+    }
+
+    const fn without_rules(self) -> Self {
+        Self { set_up: Lab::without_rules, ..self }
     }
 
     const fn ipv4_only(self) -> Self {
@@ -98,6 +112,10 @@ pub struct Case {
 }
 
 impl Case {
+    pub fn runs_alone(&self) -> bool {
+        matches!(self.scenario.reach, Reach::Alone)
+    }
+
     pub fn run(&self, sealed: Sealed) -> Result<()> {
         (self.scenario.tell)(&mut (self.scenario.set_up)(sealed, self.variant)?)
     }
@@ -143,6 +161,9 @@ fn anywhere() -> impl Iterator<Item = Vec<Case>> {
         untraced::ALL,
         recordings::ALL,
         daemon::ALL,
+        kube_proxy::ALL,
+        cluster::ALL,
+        monitoring::ALL,
     ];
     families.concat().into_iter().enumerate().map(|(index, scenario)| variants(index, scenario))
 }
@@ -152,8 +173,12 @@ pub fn cases() -> Vec<Case> {
 }
 
 pub fn for_guest(set: Set) -> Vec<Case> {
+    if matches!(set, Set::Kubelet) {
+        return variants(0, kubelet::ONLY);
+    }
     let chosen =
         anywhere().enumerate().flat_map(|(index, mut variants)| match (set, variants[0].scenario.reach) {
+            (_, Reach::Alone) => Vec::new(),
             (Set::All, _) => variants,
             (_, Reach::EveryKernel) | (Set::EveryCause, Reach::OldestKernel) => {
                 vec![variants.swap_remove(index / 2 % variants.len())]

@@ -1,7 +1,5 @@
 //! Naming pods, and finding the targets, with no API server.
 
-use std::process::Stdio;
-
 use anyhow::{Result, ensure};
 use serde_json::Value;
 
@@ -11,7 +9,7 @@ use crate::lab::{
     Target::{Api, Imds},
     Wiring,
     cgroups::Cgroups,
-    command_in,
+    processes::resident,
     rules::{Backend, family},
 };
 
@@ -65,13 +63,13 @@ fn a_nested_container_goes_by_its_pods_name(lab: &mut Lab) -> Result<()> {
     let cgroups = Cgroups::new(None)?;
     let uid = lab.kubelet_knows("ci_builder", lab.at.pod(200))?;
     let procs = cgroups.make(&format!("kubepods/pod{uid}/pause"))?.replace("--cgroup=", "");
-    let mut pause = command_in("pod", "cat").stdin(Stdio::piped()).spawn()?;
-    std::fs::write(procs, pause.id().to_string())?;
+    let pause = resident("pod", &[])?;
+    std::fs::write(procs, pause.0.id().to_string())?;
     lab.servers.behaviour().hop_limit = 2;
     let named = lab
         .explains(Imds, "imds-hop-limit")
         .and_then(|finding| finding.has("/client/pod", "ci/builder").map(drop));
-    pause.wait()?;
+    drop(pause);
     named
 }
 
@@ -153,15 +151,12 @@ fn targets_are_found_when_kube_proxy_wrote_no_rules(lab: &mut Lab) -> Result<()>
         blind.status == Some(0) && blind.log.contains("--api") && blind.log.contains("--dns"),
         "it should name the flags and carry on: {blind:#?}"
     );
-    let mut app = command_in("pod", "cat")
-        .env("KUBERNETES_SERVICE_HOST", lab.at.api.to_string())
-        .stdin(Stdio::piped())
-        .spawn()?;
+    let _app = resident("pod", &[("KUBERNETES_SERVICE_HOST", &lab.at.api.to_string())])?;
     lab.host_file(
         "var/lib/kubelet/config.yaml",
         &format!("kind: KubeletConfiguration\nclusterDNS:\n- {}\n", lab.at.dns),
     )?;
     discovered(lab, ["from the pods' environments", "from the kubelet's config"])?;
     lab.explains(Api, "service-not-translated")?;
-    Ok(app.kill()?)
+    Ok(())
 }

@@ -1,6 +1,6 @@
 //! `--record`, `probe replay` and `probe diff`, on live runs. probe-user/tests has the damaged files.
 
-use std::{fs, process::Stdio};
+use std::fs;
 
 use anyhow::{Result, ensure};
 use nix::sys::signal::Signal;
@@ -11,8 +11,8 @@ use super::{
 use crate::lab::{
     Lab,
     Target::{Api, Dns, Imds},
-    command_in,
     probe::{Probe, Transcript, refuse_secrets},
+    processes::resident,
     rules::Rule,
 };
 
@@ -28,10 +28,7 @@ fn offline(arguments: &[&str]) -> Result<Transcript> {
 }
 
 fn a_replay_gives_the_same_findings_without_root(lab: &mut Lab) -> Result<()> {
-    let mut app = command_in("pod", "cat")
-        .env("AWS_SECRET_ACCESS_KEY", crate::lab::servers::CREDENTIAL)
-        .stdin(Stdio::piped())
-        .spawn()?;
+    let _app = resident("pod", &[("AWS_SECRET_ACCESS_KEY", crate::lab::servers::CREDENTIAL)])?;
     lab.kubelet_knows("shop_web-0", lab.client.ip)?;
     let mut probe = lab.start_probe(&["trace", "--record=/run/recording"])?;
     lab.works(Imds)?;
@@ -52,7 +49,7 @@ fn a_replay_gives_the_same_findings_without_root(lab: &mut Lab) -> Result<()> {
         replayed.log
     );
     refuse_secrets(&fs::read_to_string("/run/recording")?)?;
-    Ok(app.kill()?)
+    Ok(())
 }
 
 fn a_killed_run_can_be_replayed(lab: &mut Lab) -> Result<()> {

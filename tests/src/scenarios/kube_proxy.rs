@@ -1,0 +1,76 @@
+//! The real kube-proxy and the CNI project's plugins, fed by a real API server.
+
+use std::net::SocketAddr;
+
+use anyhow::{Result, ensure};
+
+use super::{Scenario, scenario};
+use crate::lab::{
+    Lab,
+    Target::{self, Api, Dns},
+    Wiring,
+    kubernetes::{NODE_NAME, api_endpoints, node},
+    processes::eventually,
+};
+
+pub const ALL: &[Scenario] = &[
+    scenario!(real_kube_proxy_in_iptables_mode, &[Wiring::Host]).without_rules().alone(),
+    scenario!(real_kube_proxy_in_nftables_mode, &[Wiring::Host]).without_rules().alone(),
+];
+
+fn real_kube_proxy_in_iptables_mode(lab: &mut Lab) -> Result<()> {
+    through_its_faults(lab, "iptables", "bridge")
+}
+
+fn real_kube_proxy_in_nftables_mode(lab: &mut Lab) -> Result<()> {
+    through_its_faults(lab, "nftables", "ptp")
+}
+
+fn through_its_faults(lab: &mut Lab, mode: &str, plugin: &str) -> Result<()> {
+    let _control_plane = lab.control_plane()?;
+    lab.submit("create", &[node(NODE_NAME, lab.at.node)])?;
+    lab.client = lab.cni_pod("pod", plugin)?;
+    lab.habit(&["--patience=900"]);
+    lab.explains(Api, "service-not-translated")?.has("/origin/id", "kube-proxy-absent")?;
+    lab.stop_trace()?;
+
+    let _proxy = lab.kube_proxy(mode)?;
+    eventually(|| lab.works(Api).and_then(|()| lab.works(Dns)))?;
+    lab.trace()?;
+    Target::ALL.iter().try_for_each(|target| lab.works(*target))?;
+    lab.stays_silent(3)?;
+    needs_no_flags(lab, mode)?;
+
+    let (alive, dead) = (lab.real_api_server(), lab.at.api_server());
+    lab.submit("replace", &[api_endpoints(&[])])?;
+    eventually(|| lab.fails(Api))?;
+    lab.explains(Api, "service-no-endpoints")?;
+    lab.submit("replace", &[api_endpoints(&[alive.ip()])])?;
+    eventually(|| lab.works(Api))?;
+    lab.cured(Api)?;
+
+    lab.trace()?;
+    lab.works(Api)?;
+    lab.security_group(dead.ip(), true)?;
+    lab.submit("replace", &[api_endpoints(&[alive.ip(), dead.ip()])])?;
+    eventually(|| lab.fails(Api))?;
+    lab.finds(Api, "endpoint-dead")?.detail("endpoint", dead.to_string()).map(drop)
+}
+
+fn needs_no_flags(lab: &mut Lab, mode: &str) -> Result<()> {
+    let imds: SocketAddr = "169.254.169.254:80".parse()?;
+    lab.vpc(&format!("ip address add {} dev lo", imds.ip()))?;
+    lab.servers.imds("vpc", imds)?;
+    let flags = std::mem::take(&mut lab.probe_flags);
+    let check = lab.check(&[])?;
+    lab.probe_flags = flags;
+    check.expect(0, &[])?;
+    let ready = check.of_type("ready").remove(0);
+    for (index, target) in [(2, Api), (3, Dns)] {
+        let found = &ready["targets"][index];
+        let is_right = found["address"] == lab.address(target).to_string();
+        ensure!(is_right && found["source"] == "from kube-proxy's rules", "{target:?} in {ready:#}");
+    }
+    ensure!(ready["node"]["proxy_mode"] == mode, "{ready:#}");
+    Ok(())
+}

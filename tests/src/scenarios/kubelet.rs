@@ -1,0 +1,107 @@
+//! In a guest with a kubelet and containerd, the chart installs the real image.
+
+use std::{fs, net::SocketAddr};
+
+use anyhow::Result;
+use serde_json::json;
+
+use super::{Scenario, scenario};
+use crate::lab::{
+    Lab,
+    Target::Imds,
+    Wiring,
+    kubernetes::{ADMIN, AUTHORITY, NODE_NAME},
+    processes::{Background, contains_all, eventually, http_get},
+};
+
+pub const ONLY: Scenario =
+    scenario!(the_chart_installs_the_image_and_it_names_a_real_pod, &[Wiring::Host]).without_rules().once();
+
+/// The lab's own program, which is the pods' client and their pause process.
+const APP_IMAGE: &str = "localhost/lab:latest";
+
+fn start_kubelet(lab: &Lab) -> Result<[Background; 2]> {
+    lab.node(
+        "mount -t tmpfs none /var; ln -s /run /var/run; mkdir -p /var/log /etc/cni/net.d
+        mount -t cgroup2 none /sys/fs/cgroup; mount --make-rshared /
+        echo nameserver $RESOLVER >/etc/resolv.conf; echo 127.0.0.1 localhost >/etc/hosts
+        echo root:x:0:0::/:/bin/sh >/etc/passwd; cp /run/host/etc/os-release /etc",
+    )?;
+    fs::write("/etc/cni/net.d/10-lab.conf", lab.cni_config("ptp").to_string())?;
+    let runtime = format!(
+        "version = 2\n[plugins.'io.containerd.grpc.v1.cri']\nsandbox_image = '{APP_IMAGE}'\n\
+         containerd.snapshotter = 'native'\ncni.bin_dir = '/usr/lib/cni'\n"
+    );
+    fs::write("/run/containerd.toml", runtime)?;
+    let containerd = lab.background("node", "containerd", "containerd --config /run/containerd.toml")?;
+    let import =
+        "for image in $TOOLS/*.oci.tar; do ctr -n k8s.io images import --snapshotter native $image; done";
+    eventually(|| lab.node(import))?;
+    let config = json!({
+        "apiVersion": "kubelet.config.k8s.io/v1beta1",
+        "kind": "KubeletConfiguration",
+        "authentication": { "anonymous": { "enabled": true }, "webhook": { "enabled": false } },
+        "authorization": { "mode": "AlwaysAllow" },
+        "cgroupDriver": "cgroupfs",
+        "clusterDNS": [lab.at.dns],
+        "clusterDomain": "cluster.local",
+        "localStorageCapacityIsolation": false,
+    });
+    fs::write("/run/kubelet.json", config.to_string())?;
+    let line = format!(
+        "kubelet --config /run/kubelet.json --kubeconfig {ADMIN} --hostname-override {NODE_NAME} --node-ip $NODE"
+    );
+    Ok([lab.background("node", "kubelet", &line)?, containerd])
+}
+
+fn the_chart_installs_the_image_and_it_names_a_real_pod(lab: &mut Lab) -> Result<()> {
+    lab.servers.behaviour().hop_limit = 1;
+    let _control_plane = lab.control_plane()?;
+    let flags = format!("--kubeconfig {ADMIN} --leader-elect=false --secure-port 0");
+    let controllers = "daemonset,serviceaccount,root-ca-cert-publisher,nodelifecycle";
+    let manager =
+        format!("kube-controller-manager {flags} --controllers {controllers} --root-ca-file {AUTHORITY}");
+    let _others = (
+        start_kubelet(lab)?,
+        lab.background("vpc", "kube-controller-manager", &manager)?,
+        lab.background("vpc", "kube-scheduler", &format!("kube-scheduler {flags}"))?,
+        lab.kube_proxy("iptables")?,
+    );
+    lab.kube(
+        "helm install probe $TOOLS/deploy/chart -n kube-system --disable-openapi-validation \
+            --set env.PROBE_IMDS=$IMDS,env.PROBE_TIMEOUT=5s,dashboard.enabled=true",
+    )?;
+    let page = |path| http_get("vpc", SocketAddr::new(lab.at.node, 9654), path);
+    eventually(|| contains_all(&page("/readyz")?, &["200 OK"]))?;
+    let hooks = ["kfree_skb", "connect", "symbols", "uplink_filter"];
+    let available = hooks.map(|hook| format!(r#"probe_hook_available{{hook="{hook}"}} 1"#));
+    contains_all(&page("/metrics")?, &available.each_ref().map(String::as_str))?;
+
+    let container = json!({
+        "name": "app",
+        "image": APP_IMAGE,
+        "imagePullPolicy": "Never",
+        "args": ["client", "imds", lab.address(Imds), "--patience=1000"],
+    });
+    let spec = json!({ "containers": [container], "securityContext": { "runAsUser": 1000 } });
+    let pod = json!({ "apiVersion": "v1", "kind": "Pod", "metadata": { "name": "web-0" }, "spec": spec });
+    lab.submit("create", &[pod])?;
+    let active =
+        r#"probe_finding_active{cause="imds-hop-limit",client_namespace="default",client_pod="web-0""#;
+    eventually(|| contains_all(&page("/metrics")?, &[active, r#"distro="debian""#]))?;
+    eventually(|| contains_all(&lab.kube("kubectl describe pod web-0")?, &["ImdsHopLimit", "hop limit 2"]))?;
+    contains_all(&page("/findings")?, &["403"])?;
+    contains_all(&http_get("node", "127.0.0.1:9654".parse()?, "/findings")?, &["default/web-0"])?;
+
+    let explained = ["FAIL  default/web-0 -> IMDS", "imds-hop-limit", "Summary after"];
+    let checked = lab.kube("kubectl -n kube-system exec daemonset/probe -- probe check 2>&1 || true")?;
+    contains_all(&checked, &explained)?;
+    anyhow::ensure!(checked.contains(": 1 finding") && !checked.contains("not checked"), "{checked}");
+
+    lab.kube(&format!(
+        "kubectl debug node/{NODE_NAME} --profile=sysadmin --image=localhost/probe:{} -- \
+            probe check --host-root /host --imds $IMDS --timeout 5s",
+        env!("CARGO_PKG_VERSION")
+    ))?;
+    eventually(|| contains_all(&lab.node("cat /var/log/pods/default_node-debugger*/*/0.log")?, &explained))
+}
