@@ -26,6 +26,7 @@ use crate::{
 /// How far below its pod's cgroup a process may be, as under systemd or Docker in a container.
 const MAX_CGROUP_DEPTH: usize = 8;
 
+const ENETUNREACH: u32 = 101;
 const EISCONN: i32 = 106;
 const EALREADY: i32 = 114;
 const EINPROGRESS: i32 = 115;
@@ -41,7 +42,8 @@ struct Dial {
     padding: u32,
 }
 
-/// The threads that are inside `connect` to a target and have sent nothing yet.
+/// The threads that are inside `connect` to a target and have sent nothing yet. Also, by their
+/// address, the sockets whose `connect` was seen to fail.
 #[map]
 static DIALLING: LruHashMap<u64, Dial> = LruHashMap::with_max_entries(1024, 0);
 
@@ -108,6 +110,28 @@ pub fn about_to_send_syn(sock: Pointer) {
     }
 }
 
+/// A `connect` that found no route passes no tracepoint, but leaves its destination in the socket.
+#[inline(always)]
+pub fn closing_unconnected(sock: Pointer) {
+    let (mut local, mut target) = (Endpoint::zeroed(), Endpoint::zeroed());
+    if sock.get::<u32>(Field::TcpWriteSeq) != 0 || DIALLING.remove(sock.0).is_ok() {
+        return;
+    }
+    socket::read_ends(sock, &mut local, &mut target);
+    // An IPv6 socket has its destination by then, unless that is an IPv4 address.
+    if target.address[0] == 0 {
+        target.address = mapped(sock.get(Field::SockFlow4));
+        target.port = u16::from_be(sock.get(Field::SockFlow4Port));
+    } else {
+        sock.at(Field::SockFlow6).read_into(&mut target.address);
+        target.port = u16::from_be(sock.get(Field::SockFlow6Port));
+    }
+    let has_source = local.address[0] | local.address[3] != 0;
+    if !has_source && filter::target(&target).is_some() {
+        connected(sock, &target, 0, ENETUNREACH);
+    }
+}
+
 #[inline(always)]
 pub fn returned(status: i32) {
     let Some(dial) = take_dial() else { return };
@@ -115,6 +139,9 @@ pub fn returned(status: i32) {
     let is_udp = dial.target.protocol == u16::from(UDP);
     if (error == 0 && is_udp) || !matches!(error, 0 | EISCONN | EALREADY | EINPROGRESS) {
         connected(Pointer(dial.sock), &dial.target, 0, error as u32);
+        if !is_udp {
+            _ = DIALLING.insert(dial.sock, dial, 0);
+        }
     }
 }
 
@@ -125,7 +152,7 @@ fn connected(sock: Pointer, target: &Endpoint, first_seq: u32, error: u32) {
     if error == 0 && local.port != 0 {
         filter::remember(&local, first_seq);
     }
-    ring::report(|caller: &mut Caller| {
+    ring::report(&local, |caller: &mut Caller| {
         let kind = if error == 0 { kind::CONNECT } else { kind::CONNECT_FAILED };
         ring::stamp(&mut caller.head, kind, sock.follow(Field::SockNet));
         caller.dialled = *target;
@@ -137,10 +164,10 @@ fn connected(sock: Pointer, target: &Endpoint, first_seq: u32, error: u32) {
     });
 }
 
-/// Names the sender of a datagram that had no `connect`, as musl's resolver sends them.
+/// Names the sender of a datagram. musl's resolver has no `connect`, and some kernels do not show it.
 #[inline(always)]
 pub fn sending_datagram(sock: Pointer, headers: &Headers) {
-    if sock.is_null() || sock.get::<u16>(Field::SockRemotePort) != 0 {
+    if sock.is_null() {
         return;
     }
     // A datagram that waited for ARP leaves during some other task, which must not be named.
@@ -152,7 +179,7 @@ pub fn sending_datagram(sock: Pointer, headers: &Headers) {
     {
         return;
     }
-    ring::report(|caller: &mut Caller| {
+    ring::report(&headers.source, |caller: &mut Caller| {
         ring::stamp(&mut caller.head, kind::CONNECT, net);
         caller.dialled = headers.destination;
         caller.local = headers.source;

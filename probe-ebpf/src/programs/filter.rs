@@ -56,6 +56,11 @@ pub fn port_had_client(port: u16) -> bool {
     PORTS.get(u32::from(port)).is_some_and(|used| used.client_until != 0)
 }
 
+#[inline(always)]
+pub fn port_is_idle(port: u16) -> bool {
+    PORTS.get(u32::from(port)).is_none_or(|used| used.roles | used.client_until == 0)
+}
+
 /// What may be read of this target's payload; `None` if it is no target.
 #[inline(always)]
 pub fn target(end: &Endpoint) -> Option<u8> {
@@ -121,6 +126,11 @@ pub fn first_seq(headers: &Headers) -> u32 {
     if headers.control & (SYN | ACK) == SYN { headers.seq } else { 0 }
 }
 
+#[inline(always)]
+pub fn client_end(headers: &Headers, flags: u32) -> &Endpoint {
+    if flags & records::REPLY == 0 { &headers.source } else { &headers.destination }
+}
+
 /// How a packet was recognised.
 #[derive(Clone, Copy)]
 pub struct Match {
@@ -149,8 +159,8 @@ pub fn by_address(headers: &Headers) -> Option<Match> {
 /// is not to be reported.
 #[inline(always)]
 pub fn admit(headers: &Headers, found: Match, rationed: bool) -> Option<u32> {
-    let (end, flags) =
-        if found.reply { (&headers.destination, records::REPLY) } else { (&headers.source, 0) };
+    let flags = if found.reply { records::REPLY } else { 0 };
+    let end = client_end(headers, flags);
     let is_tcp = end.protocol == u16::from(TCP);
     let first_seq = first_seq(headers);
     if !found.by_target

@@ -8,6 +8,11 @@ use probe_ebpf::{
 
 use crate::{filter, kernel::mapped};
 
+pub const ETH_P_IP: u16 = 0x0800;
+pub const ETH_P_IPV6: u16 = 0x86dd;
+/// The first byte of an IPv4 header without options.
+const PLAIN_IPV4: u8 = 0x45;
+
 const ICMP: u8 = 1;
 const IP_IN_IP: u8 = 4;
 const IPV6_IN_IP: u8 = 41;
@@ -25,6 +30,20 @@ const ETHERNET_HEADER: u32 = 14;
 /// The bytes of a packet, counted from its outermost IP header.
 pub trait Bytes {
     fn read<T: Pod>(&self, offset: u32) -> Option<T>;
+}
+
+/// Nearly every packet ends here, after one read: plain TCP or UDP between ports that nobody watches.
+#[inline(always)]
+pub fn has_idle_ports(bytes: &impl Bytes, ether_type: u16) -> bool {
+    let found = if ether_type == ETH_P_IP {
+        let plain = bytes.read::<[u32; 6]>(0).filter(|words| words[0].to_ne_bytes()[0] == PLAIN_IPV4);
+        plain.map(|words| (words[2].to_ne_bytes()[1], words[5]))
+    } else {
+        bytes.read::<[u32; 10]>(4).map(|words| (words[0].to_ne_bytes()[2], words[9]))
+    };
+    let Some((TCP | UDP, ports)) = found else { return false };
+    let ports = u32::from_be(ports);
+    filter::port_is_idle(ports as u16) && filter::port_is_idle((ports >> 16) as u16)
 }
 
 /// Fills `headers` from the IP header at `offset`. Later fragments have no ports, and give `None`.

@@ -44,13 +44,13 @@ fn probe_drop(context: BtfTracePointContext) -> i32 {
 
 #[btf_tracepoint(function = "inet_sock_set_state")]
 fn probe_state(context: BtfTracePointContext) -> i32 {
-    socket::state_changed(Pointer::opaque(context.arg(0)), context.arg(1), context.arg(2));
+    socket::state_changed(Typed(context.arg(0)), context.arg(1), context.arg(2));
     0
 }
 
 #[btf_tracepoint(function = "tcp_retransmit_skb")]
 fn probe_resend(context: BtfTracePointContext) -> i32 {
-    socket::retransmitted(Pointer::opaque(context.arg(0)));
+    socket::retransmitted(Typed(context.arg(0)));
     0
 }
 
@@ -114,7 +114,7 @@ fn probe_k_done(context: RetProbeContext) -> u32 {
 }
 
 // And as tracepoints, for kernels that allow neither. Two of them run for every system call, so they are
-// attached only together with the per-packet hooks.
+// attached only where they are worth that.
 
 #[btf_tracepoint(function = "sys_enter")]
 fn probe_t_dial(context: BtfTracePointContext) -> i32 {
@@ -128,6 +128,14 @@ fn probe_t_dial(context: BtfTracePointContext) -> i32 {
 fn probe_t_syn(context: BtfTracePointContext) -> i32 {
     if context.arg::<u32>(2) == u32::from(socket::SYN_SENT) {
         caller::about_to_send_syn(Pointer::opaque(context.arg(0)));
+    }
+    0
+}
+
+#[btf_tracepoint(function = "tcp_destroy_sock")]
+fn probe_t_close(context: BtfTracePointContext) -> i32 {
+    if Typed(context.arg(0)).load::<u16>(Field::SockRemotePort) == 0 {
+        caller::closing_unconnected(Pointer::opaque(context.arg(0)));
     }
     0
 }

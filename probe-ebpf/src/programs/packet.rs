@@ -1,6 +1,6 @@
 //! Reports the packets that tracepoints show.
 
-use core::mem::MaybeUninit;
+use core::{ffi::c_void, mem::MaybeUninit};
 
 use aya_ebpf::{EbpfContext, helpers::generated::bpf_get_stack, programs::BtfTracePointContext};
 use aya_log_ebpf::debug;
@@ -14,13 +14,10 @@ use probe_ebpf::{
 use crate::{
     caller,
     filter::{self, Match},
-    headers::{self, Bytes},
+    headers::{self, Bytes, ETH_P_IP, ETH_P_IPV6},
     kernel::{AF_INET, Pointer, Typed, layout, mapped, zero},
     ring, socket,
 };
-
-const ETH_P_IP: u16 = 0x0800;
-const ETH_P_IPV6: u16 = 0x86dd;
 
 /// `skb->_nfct` is a pointer with an `enum ip_conntrack_info` in its low bits.
 const INFO_MASK: u64 = 7;
@@ -53,6 +50,22 @@ struct Sighting {
 
 #[inline(always)]
 pub fn crossed(context: &BtfTracePointContext, kind: u32) {
+    if !is_plainly_unrelated(Typed(context.arg(0))) {
+        report_crossing(context.as_ptr(), kind);
+    }
+}
+
+#[inline(always)]
+pub fn dropped(context: &BtfTracePointContext, location: u64, reason: u32) {
+    if !is_plainly_unrelated(Typed(context.arg(0))) {
+        report_drop(context.as_ptr(), location, reason);
+    }
+}
+
+/// The rare paths are functions of their own, which keeps the common one in a few cache lines.
+#[inline(never)]
+fn report_crossing(context: *mut c_void, kind: u32) {
+    let context = &BtfTracePointContext::new(context);
     let skb = Typed(context.arg(0));
     let mut room = MaybeUninit::uninit();
     let sighting = zero(&mut room);
@@ -61,12 +74,15 @@ pub fn crossed(context: &BtfTracePointContext, kind: u32) {
         if kind == kind::TRANSMIT {
             name_sender(skb, sighting);
         }
-        ring::report(|packet: &mut Packet| describe(skb, sighting, kind, packet));
+        ring::report(filter::client_end(&sighting.headers, sighting.flags), |packet: &mut Packet| {
+            describe(skb, sighting, kind, packet)
+        });
     }
 }
 
-#[inline(always)]
-pub fn dropped(context: &BtfTracePointContext, location: u64, reason: u32) {
+#[inline(never)]
+fn report_drop(context: *mut c_void, location: u64, reason: u32) {
+    let context = &BtfTracePointContext::new(context);
     let skb = Typed(context.arg(0));
     let mut room = MaybeUninit::uninit();
     let sighting = zero(&mut room);
@@ -75,7 +91,7 @@ pub fn dropped(context: &BtfTracePointContext, location: u64, reason: u32) {
     }
     let skb = Pointer::opaque(skb.0 as u64);
     name_sender(skb, sighting);
-    ring::report(|record: &mut Dropped| {
+    ring::report(filter::client_end(&sighting.headers, sighting.flags), |record: &mut Dropped| {
         describe(skb, sighting, kind::DROP, &mut record.packet);
         record.location = location;
         record.reason = u64::from(reason);
@@ -89,18 +105,40 @@ pub fn dropped(context: &BtfTracePointContext, location: u64, reason: u32) {
     });
 }
 
-/// Runs for every packet on the machine, so it gives up as early as it can.
+#[inline(always)]
+fn linear_part(skb: Typed) -> Linear {
+    let network_header = u32::from(skb.load::<u16>(Field::SkbNetworkHeader));
+    Linear {
+        start: Pointer(skb.load(Field::SkbHead)).plus(network_header),
+        length: skb.load::<u32>(Field::SkbTail).saturating_sub(network_header),
+    }
+}
+
+#[inline(always)]
+fn conntrack_of(skb: Typed) -> u64 {
+    if layout(Field::SkbConntrack) == ABSENT { 0 } else { skb.load(Field::SkbConntrack) }
+}
+
+/// Runs for every packet on the machine, so it takes one read of the headers and one of the conntrack entry.
+#[inline(always)]
+fn is_plainly_unrelated(skb: Typed) -> bool {
+    let protocol = u16::from_be(skb.load(Field::SkbProtocol));
+    if !matches!(protocol, ETH_P_IP | ETH_P_IPV6) {
+        return true;
+    }
+    let entry = Pointer(conntrack_of(skb) & !INFO_MASK);
+    let began_on_idle_ports = || {
+        let [source, .., destination]: [u16; 11] = entry.at(Field::EntryTuples).get(Field::TupleSourcePort);
+        layout(Field::TupleDestinationPort) == layout(Field::TupleSourcePort).wrapping_add(20)
+            && filter::port_is_idle(u16::from_be(source))
+            && filter::port_is_idle(u16::from_be(destination))
+    };
+    headers::has_idle_ports(&linear_part(skb), protocol) && (entry.is_null() || began_on_idle_ports())
+}
+
 #[inline(always)]
 fn recognise(context: &BtfTracePointContext, skb: Typed, seen: &mut Sighting, rationed: bool) -> Option<()> {
-    if !matches!(u16::from_be(skb.load(Field::SkbProtocol)), ETH_P_IP | ETH_P_IPV6) {
-        return None;
-    }
-    let network_header = u32::from(skb.load::<u16>(Field::SkbNetworkHeader));
-    seen.bytes.start = Pointer(skb.load(Field::SkbHead)).plus(network_header);
-    seen.bytes.length = skb.load::<u32>(Field::SkbTail).saturating_sub(network_header);
-    if layout(Field::SkbConntrack) != ABSENT {
-        seen.conntrack = skb.load(Field::SkbConntrack);
-    }
+    (seen.bytes, seen.conntrack) = (linear_part(skb), conntrack_of(skb));
     headers::parse(&seen.bytes, 0, &mut seen.headers)?;
     if let Some((offset, wrapping)) = headers::inner_packet(&seen.bytes, &mut seen.headers) {
         seen.outer = seen.headers;

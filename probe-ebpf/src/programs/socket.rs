@@ -10,7 +10,7 @@ use probe_ebpf::{
 
 use crate::{
     filter,
-    kernel::{AF_INET6, Pointer, mapped},
+    kernel::{AF_INET6, Pointer, Typed, mapped},
     ring,
 };
 
@@ -62,23 +62,24 @@ pub fn describe_sender(sock: Pointer, packet: &mut Packet) {
 }
 
 #[inline(always)]
-pub fn state_changed(sock: Pointer, old: u32, new: u32) {
+pub fn state_changed(sock: Typed, old: u32, new: u32) {
     if !matches!(old as u8, CLOSE | LISTEN | SYN_RECV | LAST_ACK) {
         report(sock, kind::STATE, old as u8, new as u8);
     }
 }
 
 #[inline(always)]
-pub fn retransmitted(sock: Pointer) {
-    let state = sock.get(Field::SockState);
+pub fn retransmitted(sock: Typed) {
+    let state = sock.load(Field::SockState);
     if state != SYN_SENT {
         report(sock, kind::RETRANSMIT, state, state);
     }
 }
 
 #[inline(always)]
-fn report(sock: Pointer, kind: u32, old_state: u8, new_state: u8) {
-    let remote_port = u16::from_be(sock.get(Field::SockRemotePort));
+fn report(sock: Typed, kind: u32, old_state: u8, new_state: u8) {
+    let (remote_port, sock) =
+        (u16::from_be(sock.load(Field::SockRemotePort)), Pointer::opaque(sock.0 as u64));
     if !filter::port_has(remote_port, PortUse::TARGET)
         && !filter::port_had_client(u16::from_be(sock.get(Field::SockLocalPort)))
     {
@@ -89,7 +90,7 @@ fn report(sock: Pointer, kind: u32, old_state: u8, new_state: u8) {
     if local.protocol != u16::from(TCP) || (filter::target(&remote).is_none() && !filter::is_client(&local)) {
         return;
     }
-    ring::report(|socket: &mut Socket| {
+    ring::report(&local, |socket: &mut Socket| {
         ring::stamp(&mut socket.head, kind, sock.follow(Field::SockNet));
         socket.local = local;
         socket.remote = remote;

@@ -16,7 +16,7 @@ use probe_ebpf::{
 
 use crate::{
     filter,
-    headers::{self, Bytes},
+    headers::{self, Bytes, ETH_P_IP, ETH_P_IPV6},
     kernel::{now, zero},
     ring,
 };
@@ -45,13 +45,20 @@ impl Bytes for SkBuffContext {
 }
 
 #[inline(always)]
-pub fn crossed(context: &SkBuffContext) -> Option<()> {
+pub fn crossed(context: &SkBuffContext) {
     let skb = context.as_ptr().cast::<__sk_buff>();
-    // SAFETY: a socket filter's context is a `__sk_buff`, and these fields are open to it.
-    let (protocol, packet_type, device) = unsafe { ((*skb).protocol, (*skb).pkt_type, (*skb).ifindex) };
-    if !matches!(u16::from_be(protocol as u16), 0x0800 | 0x86dd) {
-        return None;
+    // SAFETY: a socket filter's context is a `__sk_buff`, and this field is open to it.
+    let protocol = u16::from_be(unsafe { (*skb).protocol } as u16);
+    if matches!(protocol, ETH_P_IP | ETH_P_IPV6) && !headers::has_idle_ports(context, protocol) {
+        report(skb);
     }
+}
+
+#[inline(never)]
+fn report(skb: *mut __sk_buff) -> Option<()> {
+    let context = &SkBuffContext::new(skb);
+    // SAFETY: these fields are open to a socket filter.
+    let (packet_type, device) = unsafe { ((*skb).pkt_type, (*skb).ifindex) };
     let mut room = MaybeUninit::uninit();
     let (Layers { inner, outer }, mut flags) = (zero(&mut room), 0);
     headers::parse(context, 0, inner)?;
@@ -67,7 +74,7 @@ pub fn crossed(context: &SkBuffContext) -> Option<()> {
     flags |= filter::admit(inner, found, true)?;
     let server = if found.reply { &inner.source } else { &inner.destination };
     let is_http = filter::target(server) == Some(payload::HTTP) && flags & records::QUOTED == 0;
-    ring::report(|packet: &mut Packet| {
+    ring::report(filter::client_end(inner, flags), |packet: &mut Packet| {
         packet.head.kind = if packet_type == PACKET_OUTGOING { kind::UPLINK_OUT } else { kind::UPLINK_IN };
         packet.head.nanoseconds = now();
         packet.headers = *inner;

@@ -2,6 +2,7 @@
 
 mod check;
 mod cluster;
+mod completions;
 mod daemon;
 mod diff;
 mod explain;
@@ -43,6 +44,8 @@ enum Command {
     Diff(diff::Arguments),
     /// Print the long text of a cause or an origin, or list them all
     Explain(explain::Arguments),
+    /// Print a shell's completion script
+    Completions(completions::Arguments),
 }
 
 /// Whether something was found.
@@ -88,6 +91,7 @@ fn run(command: Command) -> Result<Found> {
             Command::Replay(arguments) => replay::run(arguments).await,
             Command::Diff(arguments) => diff::run(&arguments),
             Command::Explain(arguments) => explain::run(&arguments),
+            Command::Completions(arguments) => completions::run(&arguments),
         }
     });
     runtime.shutdown_background();

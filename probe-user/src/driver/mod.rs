@@ -15,7 +15,7 @@ use tokio::{
 use self::workers::{HookCommand, Workers};
 use crate::{
     engine::{Effect, Engine, Input, Mode, Settings},
-    kernel::{self, Events, Hooks},
+    kernel::{self, Depth, Events, Hooks},
     model::{target::Target, time::Time},
     node::{exits::Changes, host::HostRoot},
     recording::Recorder,
@@ -71,7 +71,11 @@ impl Driver {
         };
         driver.feed(Input::Tick(kernel::now()));
         driver.workers.command(HookCommand::RefreshExits);
-        driver.workers.command(HookCommand::Trace(settings.mode != Mode::Daemon));
+        driver.workers.command(HookCommand::Trace(match settings.mode {
+            Mode::Daemon => Depth::Nothing,
+            Mode::Trace if !settings.paths => Depth::Paths,
+            Mode::Trace | Mode::Check => Depth::Everything,
+        }));
         // Targets come last, so that no connection is seen only in part.
         driver.watch(targets);
         // The first look-up is the baseline of the node's counters, which must precede every connection.
@@ -97,7 +101,8 @@ impl Driver {
         for effect in self.engine.step(input) {
             match effect {
                 Effect::Lookup(lookup) => self.workers.look_up(lookup),
-                Effect::Lease(wanted) => self.workers.command(HookCommand::Trace(wanted)),
+                Effect::Lease(true) => self.workers.command(HookCommand::Trace(Depth::Everything)),
+                Effect::Lease(false) => self.workers.command(HookCommand::Trace(Depth::Nothing)),
                 news => self.effects.push(news),
             }
         }

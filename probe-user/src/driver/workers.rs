@@ -13,7 +13,7 @@ use tokio::sync::mpsc::UnboundedSender;
 use super::memory;
 use crate::{
     engine::Input,
-    kernel::Hooks,
+    kernel::{Depth, Hooks},
     model::{event::Namespace, lookup::Lookup, target::Target},
     node::{
         Node,
@@ -23,7 +23,7 @@ use crate::{
 };
 
 pub enum HookCommand {
-    Trace(bool),
+    Trace(Depth),
     RefreshExits,
     Watch(Vec<Target>),
 }
@@ -92,12 +92,12 @@ fn serve_hooks(mut hooks: Option<Hooks>, commands: Receiver<HookCommand>, outbox
     };
     for command in commands {
         match command {
-            HookCommand::Trace(wanted) => {
+            HookCommand::Trace(depth) => {
                 // The engine must never believe that it sees more than it does.
-                if !wanted {
+                if depth == Depth::Nothing {
                     _ = outbox.send(Input::Tracing(false));
                 }
-                if hooks.as_mut().is_some_and(|hooks| hooks.trace_packets(wanted)) {
+                if hooks.as_mut().is_some_and(|hooks| hooks.trace_packets(depth)) {
                     _ = outbox.send(Input::Tracing(true));
                 }
             }

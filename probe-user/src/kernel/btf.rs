@@ -201,11 +201,11 @@ impl<'a> Btf<'a> {
 }
 
 #[cfg(test)]
-mod tests {
+pub mod tests {
     use super::*;
 
     /// `struct outer { int a; union { alias b; }; }`, where `alias` is `struct { int a; int c; }`.
-    fn sample() -> Vec<u8> {
+    pub fn sample() -> Vec<u8> {
         let strings = b"\0outer\0a\0b\0c\0";
         let (outer, a, b, c) = (1, 7, 9, 11);
         let types: Vec<u32> = [

@@ -69,7 +69,7 @@ impl Events {
             lost: ebpf.take_map("LOST").context("no LOST map")?.try_into()?,
             lost_so_far: 0,
             log: EbpfLogger::init(ebpf)?,
-            decoder: Decoder { node, reasons, symbols, jiffy, salts: HashMap::new() },
+            decoder: Decoder::new(node, reasons, symbols, jiffy),
         })
     }
 
@@ -96,7 +96,7 @@ impl AsRawFd for Events {
     }
 }
 
-struct Decoder {
+pub(super) struct Decoder {
     node: Namespace,
     reasons: HashMap<u32, String>,
     symbols: Symbols,
@@ -109,7 +109,16 @@ fn read<T: bytemuck::Pod>(record: &[u8]) -> Option<T> {
 }
 
 impl Decoder {
-    fn decode(&mut self, record: &[u8], inputs: &mut Vec<Input>) -> Option<()> {
+    pub(super) fn new(
+        node: Namespace,
+        reasons: HashMap<u32, String>,
+        symbols: Symbols,
+        jiffy: Duration,
+    ) -> Self {
+        Self { node, reasons, symbols, jiffy, salts: HashMap::new() }
+    }
+
+    pub(super) fn decode(&mut self, record: &[u8], inputs: &mut Vec<Input>) -> Option<()> {
         let head: Head = read(record)?;
         let mut namespace = Namespace(head.namespace);
         if matches!(head.kind, kind::UPLINK_IN | kind::UPLINK_OUT) {

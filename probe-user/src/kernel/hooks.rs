@@ -7,8 +7,8 @@ use aya::{
     Btf, Ebpf,
     maps::{Array, HashMap},
     programs::{
-        BtfTracePoint, FEntry, FExit, KProbe, Program, ProgramError, SocketFilter,
-        tp_btf::BtfTracePointLinkId,
+        BtfTracePoint, FEntry, FExit, KProbe, Program, ProgramError, ProgramType, SocketFilter,
+        loaded_programs, tp_btf::BtfTracePointLinkId,
     },
 };
 use probe_ebpf::{Endpoint, PortUse, payload};
@@ -35,6 +35,16 @@ const CONNECT: [(&str, &str, &str); 5] = [
     ("probe_udp_dial", "probe_k_dial", "inet_dgram_connect"),
 ];
 
+/// How much of what costs unrelated traffic is attached.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Depth {
+    Nothing,
+    /// Each device that a packet leaves by, which is enough for every cause.
+    Paths,
+    /// Also those that it arrives at, and the methods of IMDS requests, which cost a clone of each outgoing packet.
+    Everything,
+}
+
 /// The hooks, while the object is still being set up.
 pub struct Attached(Vec<HookStatus>);
 
@@ -53,6 +63,7 @@ impl Attached {
 
     pub fn keep(self, ebpf: Ebpf) -> Hooks {
         Hooks {
+            needs_syscalls: ebpf.program(PER_SYSCALL[0].0).is_some_and(|program| program.fd().is_ok()),
             ebpf,
             status: self.0,
             leased: Vec::new(),
@@ -65,6 +76,8 @@ impl Attached {
 pub struct Hooks {
     ebpf: Ebpf,
     status: Vec<HookStatus>,
+    /// `connect` could not be hooked itself.
+    needs_syscalls: bool,
     leased: Vec<(&'static str, BtfTracePointLinkId)>,
     uplinks: UplinkSockets,
     targets: Vec<[u8; size_of::<Endpoint>()]>,
@@ -74,11 +87,7 @@ impl Hooks {
     pub(super) fn attach(ebpf: &mut Ebpf) -> Result<Attached, LoadError> {
         let btf = Btf::from_sys_fs().map_err(LoadError::refused)?;
         let mut attached = Attached(Vec::new());
-        let mut standing = |name: &str, tracepoint: &str| -> Result<()> {
-            let program: &mut BtfTracePoint = program(ebpf, name)?;
-            program.load(tracepoint, &btf)?;
-            Ok(program.attach().map(drop)?)
-        };
+        let mut standing = |name, tracepoint| attach_for_good(ebpf, &btf, name, tracepoint);
         let drops = standing("probe_drop", "kfree_skb");
         let states = standing("probe_state", "inet_sock_set_state");
         let resends = standing("probe_resend", "tcp_retransmit_skb");
@@ -121,9 +130,9 @@ impl Hooks {
     }
 
     /// Attaches or detaches the per-packet programs, and says whether packets are now traced.
-    pub fn trace_packets(&mut self, wanted: bool) -> bool {
-        self.uplinks.see_outgoing(wanted);
-        if !wanted {
+    pub fn trace_packets(&mut self, depth: Depth) -> bool {
+        self.uplinks.see_outgoing(depth == Depth::Everything);
+        if depth == Depth::Nothing {
             for (name, link) in self.leased.drain(..) {
                 if let Err(error) =
                     program::<BtfTracePoint>(&mut self.ebpf, name).and_then(|own| Ok(own.detach(link)?))
@@ -132,7 +141,10 @@ impl Hooks {
                 }
             }
         } else if self.leased.is_empty() {
-            for (name, _) in PER_PACKET.into_iter().chain(PER_SYSCALL) {
+            let sees_syscalls =
+                self.needs_syscalls && (depth == Depth::Everything || may_have_socket_balancer());
+            let per_packet = &PER_PACKET[..if depth == Depth::Everything { 2 } else { 1 }];
+            for &(name, _) in per_packet.iter().chain(PER_SYSCALL.iter().filter(|_| sees_syscalls)) {
                 match program::<BtfTracePoint>(&mut self.ebpf, name).and_then(|own| Ok(own.attach()?)) {
                     Ok(link) => self.leased.push((name, link)),
                     Err(error) => tracing::debug!("cannot attach {name}: {error:#}"),
@@ -192,11 +204,21 @@ impl Hooks {
     }
 }
 
+fn may_have_socket_balancer() -> bool {
+    loaded_programs().flatten().any(|program| program.program_type() == ProgramType::CgroupSockAddr.into())
+}
+
 fn program<'a, P>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut P>
 where
     &'a mut P: TryFrom<&'a mut Program, Error = ProgramError>,
 {
     Ok(ebpf.program_mut(name).with_context(|| format!("no program {name}"))?.try_into()?)
+}
+
+fn attach_for_good(ebpf: &mut Ebpf, btf: &Btf, name: &str, tracepoint: &str) -> Result<()> {
+    let program: &mut BtfTracePoint = program(ebpf, name)?;
+    program.load(tracepoint, btf)?;
+    Ok(program.attach().map(drop)?)
 }
 
 fn attach_fentries(ebpf: &mut Ebpf, btf: &Btf) -> Result<()> {
@@ -215,9 +237,8 @@ fn attach_fentries(ebpf: &mut Ebpf, btf: &Btf) -> Result<()> {
 }
 
 fn attach_syscall_tracepoints(ebpf: &mut Ebpf, btf: &Btf) -> Result<()> {
-    let syn: &mut BtfTracePoint = program(ebpf, "probe_t_syn")?;
-    syn.load("inet_sock_set_state", btf)?;
-    syn.attach()?;
+    attach_for_good(ebpf, btf, "probe_t_syn", "inet_sock_set_state")?;
+    attach_for_good(ebpf, btf, "probe_t_close", "tcp_destroy_sock")?;
     PER_SYSCALL
         .into_iter()
         .try_for_each(|(name, tracepoint)| Ok(program::<BtfTracePoint>(ebpf, name)?.load(tracepoint, btf)?))

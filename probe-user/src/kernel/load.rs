@@ -67,7 +67,7 @@ pub fn load(node: Namespace) -> Result<(Hooks, Events), LoadError> {
     // Kernels before 5.11 count maps against this limit. If it cannot be raised, loading says so.
     _ = setrlimit(Resource::RLIMIT_MEMLOCK, RLIM_INFINITY, RLIM_INFINITY);
     let symbols = thread::spawn(Symbols::read);
-    let (layout, reasons) = inspect(&fs::read(BTF_PATH).map_err(LoadError::NoBtf)?)?;
+    let (layout, reasons) = inspect(&read_btf().map_err(LoadError::NoBtf)?)?;
     let log_level = if tracing::enabled!(tracing::Level::DEBUG) { u8::MAX } else { 0 };
     let mut ebpf = EbpfLoader::new()
         .btf(None)
@@ -89,6 +89,16 @@ pub fn load(node: Namespace) -> Result<(Hooks, Events), LoadError> {
     );
     let events = Events::new(&mut ebpf, node, reasons, symbols).map_err(LoadError::refused)?;
     Ok((hooks.keep(ebpf), events))
+}
+
+fn read_btf() -> io::Result<Vec<u8>> {
+    // Ten times that of a distro's kernel.
+    const MAX_BYTES: u64 = 64 << 20;
+    if fs::metadata(BTF_PATH)?.len() > MAX_BYTES {
+        Err(io::ErrorKind::FileTooLarge.into())
+    } else {
+        fs::read(BTF_PATH)
+    }
 }
 
 pub fn require_root() -> Result<(), LoadError> {

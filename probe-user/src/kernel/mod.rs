@@ -2,6 +2,8 @@
 
 mod btf;
 mod decode;
+#[cfg(any(test, feature = "fuzz"))]
+pub mod fuzz;
 mod hooks;
 mod load;
 mod symbols;
@@ -11,7 +13,7 @@ use nix::time::{ClockId, clock_gettime};
 
 pub use self::{
     decode::Events,
-    hooks::Hooks,
+    hooks::{Depth, Hooks},
     load::{LoadError, load, require_root},
 };
 use crate::model::time::Time;

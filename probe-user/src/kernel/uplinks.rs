@@ -42,7 +42,7 @@ impl UplinkSockets {
         }
     }
 
-    /// Seeing a packet leave costs a clone of it, so this goes with the per-packet hooks.
+    /// Seeing a packet leave costs a clone of it, so this is off unless it is needed.
     pub fn see_outgoing(&mut self, outgoing: bool) {
         self.outgoing = outgoing;
         for socket in self.sockets.values() {

@@ -154,7 +154,7 @@ fn kubelet_dns(host: &HostRoot) -> Vec<IpAddr> {
 }
 
 /// The list after `clusterDNS`, in YAML's block or flow style or in JSON.
-fn cluster_dns(config: &str) -> Vec<IpAddr> {
+pub(super) fn cluster_dns(config: &str) -> Vec<IpAddr> {
     let lines = config.lines().map(|line| line.split('#').next().unwrap_or_default());
     let mut words = lines.flat_map(|line| line.split(|c: char| c.is_whitespace() || "[]{},\"'".contains(c)));
     words.find(|word| word.trim_end_matches(':') == "clusterDNS");

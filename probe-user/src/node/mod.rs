@@ -12,7 +12,7 @@ pub mod namespaces;
 mod netlink;
 pub mod network;
 pub mod pods;
-mod ruleset;
+pub mod ruleset;
 pub mod snapshot;
 mod tc;
 pub mod topology;

@@ -2,6 +2,8 @@
 //!
 //! It is JSON lines: a [`Header`], then one input each. docs/recordings.md describes it.
 
+#[cfg(any(test, feature = "fuzz"))]
+pub mod fuzz;
 mod read;
 mod write;
 

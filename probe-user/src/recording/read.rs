@@ -69,17 +69,21 @@ impl Lines {
 
 impl Recording {
     pub fn open(path: &Path) -> Result<Self> {
-        Self::read_header(path).with_context(|| format!("cannot read {}", path.display()))
+        Self::read_file(path).with_context(|| format!("cannot read {}", path.display()))
     }
 
-    fn read_header(path: &Path) -> Result<Self> {
+    fn read_file(path: &Path) -> Result<Self> {
         let file = File::open(path)?;
         ensure!(
             file.metadata()?.len() <= MAX_BYTES,
             "it is larger than {} MiB, which probe never writes",
             MAX_BYTES >> 20
         );
-        let mut raw = BufReader::new(file);
+        Self::read(file, path)
+    }
+
+    pub(super) fn read(source: impl Read + 'static, path: &Path) -> Result<Self> {
+        let mut raw = BufReader::new(source);
         ensure!(!raw.fill_buf()?.starts_with(ZIP), "it is a zip archive; unpack it first");
         let plain: Box<dyn Read> = if raw.fill_buf()?.starts_with(GZIP) {
             Box::new(MultiGzDecoder::new(raw))

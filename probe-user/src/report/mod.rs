@@ -40,6 +40,11 @@ pub struct Ready {
     pub hooks: Vec<HookStatus>,
 }
 
+#[cfg(any(test, feature = "fuzz"))]
+pub fn in_both_formats(finding: &crate::model::finding::Finding) -> String {
+    text::finding(finding, &[], Style::default()) + &json::finding(finding)
+}
+
 pub struct Report {
     pub format: Format,
     pub tally: Tally,

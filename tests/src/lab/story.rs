@@ -95,9 +95,15 @@ impl Lab {
     pub fn trace(&mut self) -> Result<&mut Probe> {
         let probe = match self.probe.take() {
             Some(probe) => probe,
-            None => self.start_probe(&["trace", "-v"])?,
+            None => self.start_probe(&["trace"])?,
         };
         Ok(self.probe.insert(probe))
+    }
+
+    /// Starts a `probe trace` that prints every connection.
+    pub fn trace_verbosely(&mut self) -> Result<()> {
+        self.probe = Some(self.start_probe(&["trace", "-v"])?);
+        Ok(())
     }
 
     pub fn stop_trace(&mut self) -> Result<Transcript> {

@@ -31,7 +31,7 @@ pub const ALL: &[Scenario] = &[
 
 fn a_healthy_node_is_reported_healthy(lab: &mut Lab) -> Result<()> {
     lab.rule("node", &Rule::new("filter", lab.passage()).to(lab.at.spare_server()).drop())?;
-    lab.trace()?;
+    lab.trace_verbosely()?;
     Target::ALL.into_iter().try_for_each(|target| lab.works(target))?;
     let text = lab.stays_silent(4)?.text;
     for words in ["PUT 200", "GET 200", "ens5", &format!("DNAT {}", lab.at.api_server()), "(ttl 64)"] {
@@ -41,7 +41,7 @@ fn a_healthy_node_is_reported_healthy(lab: &mut Lab) -> Result<()> {
 }
 
 fn odd_sockets_are_followed(lab: &mut Lab) -> Result<()> {
-    lab.trace()?;
+    lab.trace_verbosely()?;
     for (habit, target) in [("options", Imds), ("options", Api), ("dual-stack", Api), ("unconnected", Dns)] {
         lab.habit(&["--habit", habit]);
         lab.works(target)?;
@@ -50,7 +50,8 @@ fn odd_sockets_are_followed(lab: &mut Lab) -> Result<()> {
     let followed = |line: &serde_json::Value| {
         line["request_path"].to_string().contains("ens5") && line["client"]["ip"] == lab.client.ip.to_string()
     };
-    ensure!(transcript.of_type("connection").iter().all(followed), "{}", transcript.text);
+    let connections = transcript.of_type("connection");
+    ensure!(connections.len() >= 5 && connections.iter().all(followed), "{}", transcript.text);
     Ok(())
 }
 

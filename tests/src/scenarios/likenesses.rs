@@ -28,7 +28,7 @@ pub const ALL: &[Scenario] = &[
 /// Pods come and go, on the same address, and each makes one request.
 fn silent_through_churn(lab: &mut Lab, target: Target) -> Result<()> {
     const PODS: u64 = 4;
-    lab.trace()?;
+    lab.trace_verbosely()?;
     lab.works(target)?;
     for _ in 0..PODS {
         let pod = lab.routed_pod("brief", lab.at.pod(30))?;

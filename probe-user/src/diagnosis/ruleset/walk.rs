@@ -169,8 +169,10 @@ impl<S: RuleSource> Walker<'_, S> {
                             Some(Choice { verdict: own.verdict.clone()?, map: map(&own.comment) })
                         });
                         // kube-proxy picks an endpoint with a map that covers every value of `numgen`.
-                        let exhaustive = describe::is_random_choice(rule);
-                        return (choices.collect(), may_fail || (may_miss && !exhaustive));
+                        let (choices, exhaustive): (Vec<_>, _) =
+                            (choices.collect(), describe::is_random_choice(rule));
+                        let may_go_on = may_fail || choices.is_empty() || (may_miss && !exhaustive);
+                        return (choices, may_go_on);
                     }
                     if let Some(into) = into {
                         let value = possible

@@ -1,5 +1,7 @@
 //! The host's files, which may be mounted anywhere.
 
+#[cfg(any(test, feature = "fuzz"))]
+pub mod fuzz;
 mod identity;
 mod layers;
 mod link_files;

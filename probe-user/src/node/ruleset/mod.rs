@@ -1,5 +1,7 @@
 //! Reads netfilter rules from the kernel, a chain at a time, in the namespace that this thread is in.
 
+#[cfg(any(test, feature = "fuzz"))]
+pub mod fuzz;
 mod legacy;
 mod nftables;
 mod xtables;

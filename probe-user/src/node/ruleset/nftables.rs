@@ -63,7 +63,7 @@ pub fn elements(base: &BaseChain, set: &str) -> io::Result<Vec<Element>> {
     Ok(dump(GET_ELEMENT, &request(base, set), batch)?.into_iter().flatten().collect())
 }
 
-fn base_chain(message: &[u8]) -> Option<BaseChain> {
+pub(super) fn base_chain(message: &[u8]) -> Option<BaseChain> {
     let chain = Attributes::after(message, 4);
     let hook = Attributes(chain.get(4)?);
     let (_, family) = *FAMILIES.iter().find(|(number, _)| message.first() == Some(number))?;

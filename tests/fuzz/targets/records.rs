@@ -1,0 +1,4 @@
+//! `cargo xtask fuzz records`.
+#![no_main]
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| probe_user::fuzz::records(bytes));
