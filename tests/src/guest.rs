@@ -1,14 +1,12 @@
 //! Process 1 of a QEMU guest. Only here may a scenario change what belongs to the whole machine.
 
-use std::{fs, process::ExitCode};
+use std::fs;
 
 use anyhow::{Result, ensure};
 use nix::{
     mount::{MsFlags, mount},
     sys::reboot::{RebootMode, reboot},
 };
-
-use crate::scenarios::{self, Case};
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Set {
@@ -18,6 +16,8 @@ pub enum Set {
     All,
     /// The chart, under a real kubelet.
     Kubelet,
+    /// No scenarios, but the benchmark against pwru.
+    Pwru,
 }
 
 /// How much longer everything may take under emulation.
@@ -38,7 +38,7 @@ fn leave_the_initial_root() -> Result<()> {
     Ok(std::os::unix::fs::chroot(".")?)
 }
 
-pub fn main(set: Set, run: impl Fn(Vec<Case>) -> ExitCode) -> Result<()> {
+pub fn main(passes: impl FnOnce() -> bool) -> Result<()> {
     ensure!(std::process::id() == 1, "this is only for a guest's process 1");
     leave_the_initial_root()?;
     for (kind, at) in
@@ -53,7 +53,7 @@ pub fn main(set: Set, run: impl Fn(Vec<Case>) -> ExitCode) -> Result<()> {
     fs::write(FIRST_NAMESPACE, "")?;
     mount(Some("/proc/1/ns/net"), FIRST_NAMESPACE, None::<&str>, MsFlags::MS_BIND, None::<&str>)?;
     println!("Linux {}", fs::read_to_string("/proc/sys/kernel/osrelease")?);
-    if run(scenarios::for_guest(set)) == ExitCode::SUCCESS {
+    if passes() {
         println!("the guest's scenarios passed");
     }
     // The console is a slow serial line.

@@ -1,5 +1,6 @@
 //! The sealed lab: runs the end-to-end tests and the demo against the `probe` that lies beside it.
 
+mod bench;
 mod demo;
 mod guest;
 mod lab;
@@ -23,6 +24,11 @@ enum Command {
         /// Only those whose names contain this
         filter: Option<String>,
     },
+    /// Measure probe beside its peers
+    Bench {
+        /// Only the benchmarks whose names contain this
+        filter: Option<String>,
+    },
     /// Process 1 of a QEMU guest
     #[command(hide = true)]
     Guest { set: guest::Set, filter: Option<String> },
@@ -39,13 +45,18 @@ enum Command {
 
 fn main() -> Result<ExitCode> {
     match Command::parse() {
-        Command::Demo => {
-            for name in demo::NAMES {
-                anyhow::ensure!(seal::command(name)?.status()?.success(), "the demo failed");
-            }
+        Command::Demo => demo::NAMES.into_iter().try_for_each(show)?,
+        Command::Bench { filter } => {
+            let is_wanted = |name: &&str| name.contains(filter.as_deref().unwrap_or_default());
+            bench::NAMES.into_iter().filter(is_wanted).try_for_each(show)?
         }
         Command::Test { filter } => return Ok(test(scenarios::cases(), filter)),
-        Command::Guest { set, filter } => guest::main(set, |cases| test(cases, filter.clone()))?,
+        Command::Guest { set: guest::Set::Pwru, .. } => {
+            guest::main(|| show(bench::IN_GUEST).inspect_err(|error| println!("{error:#}")).is_ok())?
+        }
+        Command::Guest { set, filter } => {
+            guest::main(|| test(scenarios::for_guest(set), filter) == ExitCode::SUCCESS)?
+        }
         Command::Sealed { name } => {
             let proof = seal::prove()?;
             let cases = if guest::is_guest() {
@@ -55,6 +66,7 @@ fn main() -> Result<ExitCode> {
             };
             match cases.into_iter().find(|case| case.name == name) {
                 Some(case) => case.run(proof)?,
+                None if name.starts_with("bench-") => bench::run(&name, proof)?,
                 None => demo::show(&name, proof)?,
             }
         }
@@ -64,6 +76,11 @@ fn main() -> Result<ExitCode> {
         Command::Client(request) => return Ok(clients::main(&request)),
     }
     Ok(ExitCode::SUCCESS)
+}
+
+fn show(name: &str) -> Result<()> {
+    anyhow::ensure!(seal::command(name)?.status()?.success(), "{name} failed");
+    Ok(())
 }
 
 fn test(cases: Vec<Case>, filter: Option<String>) -> ExitCode {

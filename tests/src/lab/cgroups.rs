@@ -77,8 +77,8 @@ impl Cgroups {
     }
 }
 
-fn bpf(command: i32, attributes: &[u32]) -> Result<OwnedFd> {
-    // SAFETY: both commands only read the attributes and what they point to, and return a new descriptor.
+pub fn bpf(command: i32, attributes: &[u32]) -> Result<OwnedFd> {
+    // SAFETY: the commands that the lab uses only read the attributes and what they point to, and return a new descriptor.
     Ok(unsafe {
         OwnedFd::from_raw_fd(Errno::result(libc::syscall(
             libc::SYS_bpf,

@@ -60,7 +60,7 @@ impl Lab {
         let etcd = self.background("vpc", "etcd", "etcd --data-dir /run/kube/etcd")?;
         let flags = "--etcd-servers http://127.0.0.1:2379 --cert-dir /run/kube --bind-address $SPARE \
             --advertise-address $SPARE --service-cluster-ip-range $SERVICE_RANGE/25 --endpoint-reconciler-type none \
-            --token-auth-file /run/kube/tokens --authorization-mode RBAC --allow-privileged \
+            --token-auth-file /run/kube/tokens --authorization-mode RBAC --allow-privileged --watch-cache=false \
             --service-account-issuer https://lab --service-account-key-file /run/kube/signer \
             --service-account-signing-key-file /run/kube/signer --kubelet-preferred-address-types InternalIP";
         let server = self.background("vpc", "kube-apiserver", &format!("kube-apiserver {flags}"))?;

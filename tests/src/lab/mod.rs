@@ -10,11 +10,13 @@ pub mod addresses;
 pub mod cgroups;
 pub mod clients;
 pub mod kubernetes;
+mod loads;
 pub mod probe;
 pub mod processes;
 pub mod rules;
 pub mod servers;
 mod story;
+pub mod usage;
 mod wiring;
 
 use std::{

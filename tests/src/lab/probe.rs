@@ -20,6 +20,7 @@ use serde_json::Value;
 use super::{
     HOST_ROOT, Lab, command_in, scaled,
     servers::{CREDENTIAL, TOKEN},
+    usage::Usage,
 };
 
 /// Far more than anything should take. Speed is the benchmarks' business.
@@ -118,6 +119,10 @@ impl Probe {
             BufReader::new(stdout).lines().map_while(Result::ok).try_for_each(|line| sender.send(line))
         });
         Ok(Self { child, lines, log, text: String::new() })
+    }
+
+    pub fn usage(&self) -> Usage {
+        Usage(self.child.id())
     }
 
     pub fn log(&self) -> Result<String> {

@@ -1,7 +1,5 @@
 //! Rules and policies, in each hook and backend.
 
-use std::{fmt::Write, fs};
-
 use anyhow::{Result, ensure};
 
 use super::{BRIDGED, EVERYWHERE, PODS, ROUTED, Scenario, scenario};
@@ -132,40 +130,6 @@ fn a_drop_that_is_overcome_is_still_a_finding(lab: &mut Lab) -> Result<()> {
 }
 
 fn the_rule_is_found_among_ten_thousand_services(lab: &mut Lab) -> Result<()> {
-    let (mut chains, mut rules, family) =
-        (String::new(), String::new(), crate::lab::rules::family(lab.at.node));
-    let (nft, other) = (lab.variant.backend == Backend::Nftables, lab.at.service(77));
-    for port in 10_000..20_000 {
-        if nft {
-            writeln!(chains, "add chain inet big service-{port} {{ reject; }}")?;
-            writeln!(
-                rules,
-                "add rule inet big services {family} daddr {other} tcp dport {port} jump service-{port}"
-            )?;
-        } else {
-            writeln!(chains, ":KUBE-SVC-{port} -")?;
-            writeln!(
-                rules,
-                "-A KUBE-SERVICES -d {other} -p tcp --dport {port} -m comment --comment big/svc-{port} -j KUBE-SVC-{port}\n-A KUBE-SVC-{port} -j REJECT"
-            )?;
-        }
-    }
-    if nft {
-        let base = "add chain inet big main { type filter hook forward priority 0; jump services; }";
-        fs::write(
-            "/run/rules",
-            format!(
-                "add table inet big\nadd chain inet big services\n{base}\n{chains}{rules}add rule inet big services tcp dport 6443 drop\n"
-            ),
-        )?;
-        lab.node("nft -f /run/rules")?;
-    } else {
-        let end = "-A KUBE-SERVICES -p tcp --dport 6443 -j DROP\n-A FORWARD -j KUBE-SERVICES\nCOMMIT\n";
-        fs::write("/run/rules", format!("*filter\n:KUBE-SERVICES -\n{chains}{rules}{end}"))?;
-        lab.node(&format!(
-            "{family}tables-{}-restore /run/rules",
-            if lab.variant.backend == Backend::IptablesNft { "nft" } else { "legacy" }
-        ))?;
-    }
+    lab.drop_the_api_behind_services(10_000)?;
     lab.explains(Api, "firewall-drop")?.mentions("rule 10001 of").map(drop)
 }

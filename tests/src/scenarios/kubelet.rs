@@ -23,8 +23,8 @@ const APP_IMAGE: &str = "localhost/lab:latest";
 fn start_kubelet(lab: &Lab) -> Result<[Background; 2]> {
     lab.node(
         "mount -t tmpfs none /var; ln -s /run /var/run; mkdir -p /var/log /etc/cni/net.d
-        mount -t cgroup2 none /sys/fs/cgroup; mount --make-rshared /
-        echo nameserver $RESOLVER >/etc/resolv.conf; echo 127.0.0.1 localhost >/etc/hosts
+        mount -t cgroup2 none /sys/fs/cgroup; mount --make-rshared /; ln -s /proc/self/fd /dev/fd
+        echo nameserver $RESOLVER >/etc/resolv.conf
         echo root:x:0:0::/:/bin/sh >/etc/passwd; cp /run/host/etc/os-release /etc",
     )?;
     fs::write("/etc/cni/net.d/10-lab.conf", lab.cni_config("ptp").to_string())?;
@@ -56,6 +56,8 @@ fn start_kubelet(lab: &Lab) -> Result<[Background; 2]> {
 
 fn the_chart_installs_the_image_and_it_names_a_real_pod(lab: &mut Lab) -> Result<()> {
     lab.servers.behaviour().hop_limit = 1;
+    fs::write("/etc/hosts", "127.0.0.1 localhost\n")?;
+    fs::write("/proc/sys/kernel/hostname", NODE_NAME)?;
     let _control_plane = lab.control_plane()?;
     let flags = format!("--kubeconfig {ADMIN} --leader-elect=false --secure-port 0");
     let controllers = "daemonset,serviceaccount,root-ca-cert-publisher,nodelifecycle";

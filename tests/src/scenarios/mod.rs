@@ -5,6 +5,7 @@ mod cluster;
 mod command_line;
 mod conntrack;
 mod daemon;
+mod endurance;
 mod firewall;
 mod guests;
 mod healthy;
@@ -15,6 +16,7 @@ mod likenesses;
 mod monitoring;
 mod origins;
 mod pods;
+mod privileges;
 mod recordings;
 mod routing;
 mod servers;
@@ -164,6 +166,8 @@ fn anywhere() -> impl Iterator<Item = Vec<Case>> {
         kube_proxy::ALL,
         cluster::ALL,
         monitoring::ALL,
+        endurance::ALL,
+        privileges::ALL,
     ];
     families.concat().into_iter().enumerate().map(|(index, scenario)| variants(index, scenario))
 }

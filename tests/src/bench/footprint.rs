@@ -1,0 +1,100 @@
+//! Memory, processor time, start and exit, and how they grow.
+
+use std::{
+    thread::sleep,
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+use nix::sys::signal::Signal;
+
+use super::{judge, median, watchers::Watcher};
+use crate::lab::{
+    Lab,
+    Target::{self, Api},
+};
+
+const IDLE_FOR: Duration = Duration::from_secs(30);
+
+pub fn start_and_exit(lab: &Lab, peer: Watcher) -> Result<()> {
+    let rounds = if peer == Watcher::Pwru { 1 } else { 7 };
+    let mut medians = Vec::new();
+    for watcher in [Watcher::Trace, peer] {
+        let mut samples = Vec::new();
+        for _ in 0..rounds {
+            let running = watcher.start(lab)?;
+            let (start, peak) = (running.time_to_ready.as_secs_f64(), running.usage().peak_mib()?);
+            samples.push([start, running.stop()?.as_secs_f64(), peak]);
+        }
+        let [start, exit, peak] =
+            [0, 1, 2].map(|index| median(samples.iter().map(|own| own[index]).collect()));
+        println!("{watcher:?}: ready after {start:.2} s, exits in {exit:.2} s, peak with maps {peak:.0} MiB");
+        medians.push((start, exit));
+    }
+    let most = if peer == Watcher::Pwru { 1.0 / 15.0 } else { 1.0 };
+    judge(&format!("start, trace / {peer:?}"), medians[0].0 / medians[1].0, most);
+    if peer == Watcher::Pwru {
+        judge("exit, trace / Pwru", medians[0].1 / medians[1].1, most);
+    }
+    Ok(())
+}
+
+/// `measure` gives seconds and MiB.
+fn tenfold(what: &str, few: u32, mut measure: impl FnMut(u32) -> Result<(f64, f64)>) -> Result<()> {
+    let (small, large) = (measure(few)?, measure(10 * few)?);
+    for (count, (seconds, memory)) in [(few, small), (10 * few, large)] {
+        println!("{count} {what}: {seconds:.3} s, {memory:.1} MiB");
+    }
+    judge(&format!("growth in time, 10 times the {what}"), large.0 / small.0, 10.0);
+    judge(&format!("growth in memory, 10 times the {what}"), large.1 / small.1, 10.0);
+    Ok(())
+}
+
+/// The wall time of `check`, and the daemon's resident memory once every pod has used every target.
+pub fn by_pods(lab: &Lab) -> Result<()> {
+    let (daemon, mut pods) = (Watcher::Daemon.start(lab)?, 1);
+    tenfold("pods", 11, |count| {
+        while pods < count {
+            pods += 1;
+            let pod = lab.routed_pod(&format!("pod{pods}"), lab.at.pod(10 + pods as u8))?;
+            lab.kubelet_knows(&format!("shop_web-{pods}"), pod.ip)?;
+            Target::ALL.iter().try_for_each(|target| lab.works_for(&pod, *target))?;
+        }
+        let started = Instant::now();
+        lab.check(&[])?.expect(0, &[])?;
+        Ok((started.elapsed().as_secs_f64(), daemon.usage().resident_mib()?))
+    })?;
+    judge("the daemon's resident MiB, 110 pods", daemon.usage().resident_mib()?, 25.0);
+    judge("the daemon's peak MiB with maps, 110 pods", daemon.usage().peak_mib()?, 64.0);
+    sleep(Duration::from_secs(5));
+    let before = daemon.usage().processor_time()?;
+    sleep(IDLE_FOR);
+    let used = daemon.usage().processor_time()?.saturating_sub(before);
+    judge("the idle daemon's per cent of a core", 100.0 * used.div_duration_f64(IDLE_FOR), 0.1);
+    Ok(())
+}
+
+/// The processor time and the memory that it takes to name the rule behind them.
+pub fn by_services(lab: &Lab) -> Result<()> {
+    tenfold("Services", 1000, |count| {
+        lab.drop_the_api_behind_services(count as u16)?;
+        let mut trace = lab.start_probe(&["trace"])?;
+        let before = trace.usage().processor_time()?;
+        lab.fails(Api)?;
+        trace.next_finding()?;
+        let taken = ((trace.usage().processor_time()? - before).as_secs_f64(), trace.usage().peak_mib()?);
+        trace.stop(Signal::SIGINT).map(|_| taken)
+    })
+}
+
+/// The daemon's processor time and peak memory in a flood of refused connections.
+pub fn by_connections(lab: &Lab) -> Result<()> {
+    lab.api_endpoint(lab.at.spare_server())?;
+    tenfold("connections", 10_000, |count| {
+        let daemon = Watcher::Daemon.start(lab)?;
+        let before = daemon.usage().processor_time()?;
+        lab.refusals(&lab.client, count.into())()?;
+        sleep(Duration::from_secs(1));
+        Ok(((daemon.usage().processor_time()? - before).as_secs_f64(), daemon.usage().peak_mib()?))
+    })
+}

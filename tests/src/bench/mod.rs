@@ -1,0 +1,45 @@
+//! Measures probe beside its peers, in one run, and prints the tables of docs/performance.md.
+
+mod cost;
+mod footprint;
+mod traffic;
+mod watchers;
+
+use anyhow::{Result, bail};
+
+use crate::{
+    lab::{Lab, Variant, Wiring, rules::Backend},
+    seal::Sealed,
+};
+
+/// Each gets a lab of its own.
+pub const NAMES: [&str; 5] =
+    ["bench-cost", "bench-start", "bench-pods", "bench-services", "bench-connections"];
+/// pwru needs kprobes, and hooks the whole kernel, so it runs in a guest.
+pub const IN_GUEST: &str = "bench-pwru";
+
+pub fn run(name: &str, sealed: Sealed) -> Result<()> {
+    let lab = &mut Lab::healthy(
+        sealed,
+        Variant { wiring: Wiring::Routed, ipv6: false, backend: Backend::IptablesNft },
+    )?;
+    lab.node("mount -t tracefs none /sys/kernel/tracing; mount -t debugfs none /sys/kernel/debug || true")?;
+    match name {
+        "bench-cost" => cost::measure(lab),
+        "bench-start" => footprint::start_and_exit(lab, watchers::Watcher::Bpftrace),
+        IN_GUEST => footprint::start_and_exit(lab, watchers::Watcher::Pwru),
+        "bench-pods" => footprint::by_pods(lab),
+        "bench-services" => footprint::by_services(lab),
+        "bench-connections" => footprint::by_connections(lab),
+        _ => bail!("there is no benchmark {name}"),
+    }
+}
+
+fn judge(what: &str, figure: f64, most: f64) {
+    println!("{} {what}: {figure:.2}, at most {most:.2}", if figure <= most { "met   " } else { "MISSED" });
+}
+
+fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_unstable_by(f64::total_cmp);
+    values[values.len() / 2]
+}

@@ -1,0 +1,104 @@
+//! probe and its peers, each watching the same targets.
+
+use std::{
+    io::{BufRead, BufReader},
+    process::Command,
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Result, ensure};
+use nix::{
+    sys::signal::{Signal, kill},
+    unistd::Pid,
+};
+
+use crate::{
+    guest::is_guest,
+    lab::{Lab, command_in, processes::Background, usage::Usage},
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Watcher {
+    Daemon,
+    Trace,
+    Tcpdump,
+    Bpftrace,
+    Pwru,
+}
+
+pub struct Running {
+    child: Background,
+    pub time_to_ready: Duration,
+}
+
+/// The three tracepoints that `probe trace` has on every packet, with a filter on the addresses.
+fn bpftrace_script(lab: &Lab) -> String {
+    let numbers = [lab.at.imds, lab.at.api, lab.at.dns].map(|ip| match ip {
+        std::net::IpAddr::V4(ip) => u32::from_ne_bytes(ip.octets()),
+        std::net::IpAddr::V6(_) => 0,
+    });
+    let tests =
+        numbers.map(|number| format!("$ip->saddr == {number} || $ip->daddr == {number}")).join(" || ");
+    format!(
+        r#"tracepoint:net:net_dev_queue, tracepoint:net:netif_receive_skb, tracepoint:skb:kfree_skb {{
+            $skb = (struct sk_buff *)args->skbaddr; $ip = (struct iphdr *)($skb->head + $skb->network_header);
+            if ({tests}) {{ printf("%s %d\n", probe, $ip->ttl); }}
+        }}
+        interval:ms:50 {{ printf("ready\n"); }}"#
+    )
+}
+
+impl Watcher {
+    /// With the word by which it says that it is watching.
+    fn command(self, lab: &Lab) -> Result<(Command, &'static str)> {
+        let filter = format!("host {} or host {} or host {}", lab.at.imds, lab.at.api, lab.at.dns);
+        let peer = |program, arguments: &[&str]| {
+            let mut command = command_in("node", program);
+            command.args(arguments);
+            command
+        };
+        Ok(match self {
+            Self::Daemon => (lab.probe_command(&["daemon", "--output=json"])?, r#""ready""#),
+            Self::Trace => (lab.probe_command(&["trace", "--output=json"])?, r#""ready""#),
+            Self::Tcpdump => {
+                (peer("tcpdump", &["-i", "any", "-n", "-w", "/dev/null", &filter]), "listening on")
+            }
+            Self::Bpftrace => (peer("bpftrace", &["-B", "line", "-e", &bpftrace_script(lab)]), "ready"),
+            Self::Pwru => (peer("pwru", &[&filter]), "Listening for events"),
+        })
+    }
+
+    pub fn start(self, lab: &Lab) -> Result<Running> {
+        let ((mut command, ready), (reader, writer)) = (self.command(lab)?, std::io::pipe()?);
+        let started = Instant::now();
+        let child = Background(command.stdout(writer.try_clone()?).stderr(writer).spawn()?);
+        drop(command);
+        let (mut reader, mut said) = (BufReader::new(reader), String::new());
+        while !said.contains(ready) {
+            ensure!(reader.read_line(&mut said)? > 0, "{self:?} ended early: {said}");
+        }
+        let time_to_ready = started.elapsed();
+        thread::spawn(move || std::io::copy(&mut reader, &mut std::io::sink()));
+        Ok(Running { child, time_to_ready })
+    }
+}
+
+impl Running {
+    pub fn usage(&self) -> Usage {
+        Usage(self.child.0.id())
+    }
+
+    /// Gives the time from Ctrl-C to its end.
+    pub fn stop(mut self) -> Result<Duration> {
+        ensure!(self.child.0.try_wait()?.is_none(), "a watcher ended early");
+        let started = Instant::now();
+        kill(Pid::from_raw(self.child.0.id() as i32), Signal::SIGINT)?;
+        // bpftrace sometimes misses the signal. Dropping it kills it.
+        while self.child.0.try_wait()?.is_none() && (is_guest() || started.elapsed() < Duration::from_secs(5))
+        {
+            thread::sleep(Duration::from_millis(1));
+        }
+        Ok(started.elapsed())
+    }
+}

@@ -1,0 +1,50 @@
+//! What a process holds and has used, as `/proc` tells it.
+
+use std::{fs, time::Duration};
+
+use anyhow::{Context, Result};
+
+#[derive(Clone, Copy)]
+pub struct Usage(pub u32);
+
+fn numbers<'a>(text: &'a str, name: &'a str) -> impl Iterator<Item = u64> {
+    text.lines().filter_map(move |line| line.strip_prefix(name)?.split_whitespace().next()?.parse().ok())
+}
+
+impl Usage {
+    /// The same file of each thread or descriptor. Those that go meanwhile are left out.
+    fn each(self, folder: &str, file: &str) -> Result<Vec<String>> {
+        let entries = fs::read_dir(format!("/proc/{}/{folder}", self.0))?.flatten();
+        Ok(entries
+            .filter_map(|entry| fs::read_to_string(format!("{}{file}", entry.path().display())).ok())
+            .collect())
+    }
+
+    fn status_mib(self, name: &str) -> Result<f64> {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.0))?;
+        Ok(numbers(&status, name).next().context("the process has ended")? as f64 / 1024.0)
+    }
+
+    pub fn resident_mib(self) -> Result<f64> {
+        self.status_mib("VmRSS:")
+    }
+
+    /// The most that was ever resident, and today's eBPF maps and programs on top.
+    pub fn peak_mib(self) -> Result<f64> {
+        let mut objects = self.each("fdinfo", "")?;
+        objects.sort_unstable();
+        objects.dedup();
+        let locked: u64 = numbers(&objects.concat(), "memlock:").sum();
+        Ok(self.status_mib("VmHWM:")? + locked as f64 / f64::from(1 << 20))
+    }
+
+    pub fn processor_time(self) -> Result<Duration> {
+        let threads = self.each("task", "/schedstat")?;
+        Ok(Duration::from_nanos(threads.iter().filter_map(|line| numbers(line, "").next()).sum()))
+    }
+
+    /// `kind` is `prog`, `map` or `link`.
+    pub fn ebpf_ids(self, kind: &str) -> Result<Vec<u32>> {
+        Ok(numbers(&self.each("fdinfo", "")?.concat(), &format!("{kind}_id:")).map(|id| id as u32).collect())
+    }
+}
