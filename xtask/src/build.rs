@@ -14,7 +14,8 @@ pub fn static_programs(shell: &Shell, architecture: &str) -> Result<PathBuf> {
         shell,
         "cargo build --locked --release --target-dir target --target {target} -p probe-user -p probe-lab"
     );
-    let mut flags = "-Ctarget-feature=+crt-static".to_owned();
+    // Panic messages would otherwise hold the builder's paths.
+    let mut flags = [vec!["-Ctarget-feature=+crt-static".to_owned()], machine::remap_crates(shell)?].concat();
     if architecture != ARCH {
         let debian = machine::debian_architecture(architecture);
         machine::install(
@@ -24,7 +25,7 @@ pub fn static_programs(shell: &Shell, architecture: &str) -> Result<PathBuf> {
                 &format!("libc6-dev-{debian}-cross"),
             ],
         )?;
-        flags += &format!(" -Clinker={architecture}-linux-gnu-gcc");
+        flags.push(format!("-Clinker={architecture}-linux-gnu-gcc"));
         let library = cmd!(shell, "rustc --print target-libdir --target {target}").read()?;
         // Where rustup cannot fetch the target, its standard library is built from source.
         if !shell.path_exists(library)
@@ -34,12 +35,14 @@ pub fn static_programs(shell: &Shell, architecture: &str) -> Result<PathBuf> {
                 .run()
                 .is_err()
         {
+            let library = ebpf::standard_library(shell)?;
+            flags.push(format!("--remap-path-prefix={}=library", library.display()));
             cargo = cargo
                 .arg("-Zbuild-std")
                 .env("RUSTC_BOOTSTRAP", "1")
-                .env("__CARGO_TESTS_ONLY_SRC_ROOT", ebpf::standard_library(shell)?);
+                .env("__CARGO_TESTS_ONLY_SRC_ROOT", library);
         }
     }
-    cargo.env("RUSTFLAGS", flags).run()?;
+    cargo.env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f")).run()?;
     Ok(shell.current_dir().join("target").join(target).join("release"))
 }

@@ -1,9 +1,6 @@
 //! Builds the eBPF object, which is committed so that installing probe needs only stable Rust.
 
-use std::{
-    env,
-    path::{Path, PathBuf},
-};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use object::{Object, ObjectSection, SectionKind};
@@ -87,9 +84,6 @@ fn cargo_for_bpf<'a>(shell: &'a Shell, verb: &str) -> Result<Cmd<'a>> {
         cmd!(shell, "rustup run {RUST} cargo")
     };
     let library = standard_library(shell)?;
-    let cargo_home = env::var_os("CARGO_HOME").map(PathBuf::from);
-    let cargo_home =
-        cargo_home.or_else(|| Some(env::home_dir()?.join(".cargo"))).context("HOME is not set")?;
     let mut flags = vec![
         // Only aya's own register accessors depend on this, and the programs do not use them.
         r#"--cfg=bpf_target_arch="x86_64""#.to_owned(),
@@ -98,9 +92,7 @@ fn cargo_for_bpf<'a>(shell: &'a Shell, verb: &str) -> Result<Cmd<'a>> {
         format!("--remap-path-prefix={}=.", shell.current_dir().canonicalize()?.display()),
         format!("--remap-path-prefix={}=library", library.display()),
     ];
-    for registry in shell.read_dir(cargo_home.join("registry/src"))? {
-        flags.push(format!("--remap-path-prefix={}=crates", registry.display()));
-    }
+    flags.extend(machine::remap_crates(shell)?);
     Ok(cargo
         .args([verb, "--locked", "--package=probe-ebpf", "--features=programs", "--profile=ebpf"])
         .args(["--target=bpfel-unknown-none", "--target-dir=target/bpf", "-Zbuild-std=core"])

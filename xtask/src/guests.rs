@@ -32,6 +32,8 @@ pub const KERNELS: [Kernel; 6] = [
     Kernel { name: "7", suites: &["trixie", "trixie-backports"], architecture: "amd64", set: "sensitive" },
 ];
 
+pub const PWRU: Kernel = Kernel { name: "pwru", suites: &["trixie"], architecture: "amd64", set: "pwru" };
+
 const USERLAND: &[&str] = &[
     "bash",
     "conntrack",
@@ -140,6 +142,12 @@ fn prepare(shell: &Shell, kernel: &Kernel, set: &str, filter: Option<&str>) -> R
         initramfs.extend(shell.read_binary_file(own.join("root.cpio"))?);
         kubelet::stage(shell, &programs, &staging.join("root/lab/tools"))?;
     }
+    if set == "pwru" {
+        let fetch = |folder: &Path| {
+            Archive::open(shell, kernel.suites, "amd64")?.unpack(&["pwru"], |_| true, &folder.join("root"))
+        };
+        initramfs.extend(shell.read_binary_file(cached(shell, "pwru", fetch)?.join("root.cpio"))?);
+    }
     initramfs.extend(archive(shell, &staging.join("root"))?);
     shell.write_file(staging.join("initramfs"), initramfs)?;
 
@@ -235,7 +243,9 @@ fn fetch_userland(shell: &Shell, architecture: &str, folder: &Path) -> Result<()
     let root = folder.join("root");
     Archive::open(shell, &["bookworm"], architecture)?.unpack(USERLAND, |_| true, &root)?;
     // Installing would have made these.
-    for tool in ["iptables", "ip6tables"] {
+    for tool in
+        ["iptables", "iptables-restore", "iptables-save", "ip6tables", "ip6tables-restore", "ip6tables-save"]
+    {
         std::os::unix::fs::symlink("xtables-nft-multi", root.join("usr/sbin").join(tool))?;
     }
     ["proc", "sys", "dev", "run", "tmp"]

@@ -32,6 +32,10 @@ impl Selection {
         self.includes_this_machine() && self.filter.is_none()
     }
 
+    pub fn is_quick(&self) -> bool {
+        self.kernel.is_some()
+    }
+
     fn includes_this_machine(&self) -> bool {
         self.kernel.as_deref().is_none_or(|name| name == "none")
     }
@@ -40,6 +44,15 @@ impl Selection {
 pub fn demo(shell: &Shell) -> Result<()> {
     machine::install(shell, PACKAGES)?;
     Ok(lab(shell, "demo")?.quiet().run()?)
+}
+
+pub fn bench(shell: &Shell, filter: Option<&str>) -> Result<()> {
+    machine::install(shell, &[PACKAGES, &["bpftrace", "tcpdump"]].concat())?;
+    lab(shell, "bench")?.args(filter).run()?;
+    if "pwru".contains(filter.unwrap_or_default()) {
+        guests::test(shell, &[&guests::PWRU], false, None)?;
+    }
+    Ok(())
 }
 
 pub fn test(shell: &Shell, selection: &Selection) -> Result<()> {

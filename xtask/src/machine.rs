@@ -33,6 +33,27 @@ pub fn cache(shell: &Shell) -> Result<PathBuf> {
     Ok(shell.create_dir(base.join("probe-xtask"))?)
 }
 
+/// Flags that keep the place where crates are unpacked out of what is built.
+pub fn remap_crates(shell: &Shell) -> Result<Vec<String>> {
+    let home = env::var_os("CARGO_HOME").map(PathBuf::from);
+    let home = home.or_else(|| Some(env::home_dir()?.join(".cargo"))).context("HOME is not set")?;
+    let registries = shell.read_dir(home.join("registry/src"))?;
+    Ok(registries.iter().map(|folder| format!("--remap-path-prefix={}=crates", folder.display())).collect())
+}
+
+/// A tool from crates.io. conda-forge's build saves minutes, where there is one.
+pub fn cargo_tool(shell: &Shell, name: &str, version: &str) -> Result<PathBuf> {
+    let root = cache(shell)?.join(format!("{name}-{version}"));
+    let tool = root.join("bin").join(name);
+    let from_conda = || {
+        cmd!(shell, "micromamba create -yq -p {root} -c conda-forge {name}={version}").ignore_stderr().run()
+    };
+    if !tool.exists() && (find_program("micromamba").is_none() || from_conda().is_err()) {
+        cmd!(shell, "cargo install --locked {name}@{version} --root {root}").run()?;
+    }
+    Ok(tool)
+}
+
 /// Installs those of the Debian or Ubuntu `packages` that are missing.
 pub fn install(shell: &Shell, packages: &[&str]) -> Result<()> {
     ensure!(

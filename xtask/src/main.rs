@@ -3,7 +3,9 @@
 mod build;
 mod debian;
 mod deploy;
+mod dist;
 mod ebpf;
+mod fuzz;
 mod guests;
 mod image;
 mod kubelet;
@@ -11,11 +13,13 @@ mod lab;
 mod machine;
 mod tools;
 
-use std::process::ExitCode;
+use std::{env::consts::ARCH, process::ExitCode};
 
 use anyhow::Result;
 use clap::Parser;
 use xshell::{Shell, cmd};
+
+const ARCHITECTURES: [&str; 2] = ["x86_64", "aarch64"];
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask", about = "Each task installs what it needs, and says so.")]
@@ -24,7 +28,16 @@ enum Task {
     Demo,
     /// Run all tests
     Test(lab::Selection),
-    /// Run rustfmt, clippy and shellcheck on all code, with warnings denied
+    /// Measure probe beside tcpdump, bpftrace and pwru; run nothing else meanwhile
+    Bench {
+        /// Only cost, start, pods, services, connections or pwru
+        filter: Option<String>,
+    },
+    /// Make static binaries, tarballs and an OCI archive in target/dist
+    Dist,
+    /// Fuzz the parsers
+    Fuzz(fuzz::Selection),
+    /// Run rustfmt, clippy, shellcheck and cargo-deny on all code, with warnings denied
     Lint,
     /// Rebuild the committed eBPF object
     BuildEbpf,
@@ -48,15 +61,24 @@ fn run(task: Task) -> Result<()> {
             if selection.includes_other_tests() {
                 deploy::check(&shell)?;
                 ebpf::check_committed(&shell)?;
-                cmd!(shell, "cargo test --locked --workspace").run()?;
+                cmd!(shell, "cargo test --locked --package probe-user").run()?;
             }
-            lab::test(&shell, &selection)
+            lab::test(&shell, &selection)?;
+            if selection.includes_other_tests() {
+                dist::test(&shell, if selection.is_quick() { &[ARCH] } else { &ARCHITECTURES })?;
+            }
+            Ok(())
         }
+        Task::Bench { filter } => lab::bench(&shell, filter.as_deref()),
+        Task::Dist => dist::make(&shell, &ARCHITECTURES).map(drop),
+        Task::Fuzz(selection) => fuzz::run(&shell, &selection),
         Task::Lint => {
             cmd!(shell, "cargo fmt --all --check").run()?;
             cmd!(shell, "cargo clippy --locked --workspace --all-targets -- --deny warnings").run()?;
             machine::install(&shell, &["shellcheck"])?;
             cmd!(shell, "shellcheck .ci/run").run()?;
+            let deny = machine::cargo_tool(&shell, "cargo-deny", "0.19.0")?;
+            cmd!(shell, "{deny} --locked --workspace --all-features check licenses sources").run()?;
             ebpf::lint(&shell)
         }
         Task::Manifest => deploy::write_manifest(&shell),

@@ -1,0 +1,100 @@
+//! What users download, and the test that each way of installing gives a probe that works.
+
+use std::{
+    env::consts::ARCH,
+    path::{Path, PathBuf},
+};
+
+use anyhow::Result;
+use xshell::{Shell, cmd};
+
+use crate::{build, image, machine};
+
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+const EXTRAS: [&str; 6] =
+    ["README.md", "LICENSE-APACHE", "LICENSE-MIT", "probe-ebpf/LICENSE-GPL-2.0", "docs", "deploy"];
+const COMPLETIONS: [(&str, &str); 3] = [("bash", "probe.bash"), ("fish", "probe.fish"), ("zsh", "_probe")];
+/// Both `check` and `trace` must find its fault.
+const SCENARIO: &str = "the_forward_policy_is_drop::routed";
+
+fn release_name(architecture: &str) -> String {
+    format!("probe-{VERSION}-linux-{}", machine::debian_architecture(architecture))
+}
+
+pub fn make(shell: &Shell, architectures: &[&str]) -> Result<PathBuf> {
+    shell.remove_path("target/dist")?;
+    let (dist, own) = (shell.create_dir("target/dist")?, build::static_programs(shell, ARCH)?.join("probe"));
+    let (mut files, mut platforms) = (Vec::new(), Vec::new());
+    for architecture in architectures {
+        let (name, platform) = (release_name(architecture), machine::debian_architecture(architecture));
+        let (probe, scratch) =
+            (build::static_programs(shell, architecture)?.join("probe"), shell.create_temp_dir()?);
+        let (scratch, folder) = (scratch.path(), shell.create_dir(scratch.path().join(&name))?);
+        shell.copy_file(&probe, shell.create_dir(dist.join(platform))?)?;
+        cmd!(shell, "cp -r {probe} {EXTRAS...} {folder}").quiet().run()?;
+        for (kind, file) in COMPLETIONS {
+            let script = cmd!(shell, "{own} completions {kind}").output()?.stdout;
+            shell.write_file(folder.join("completions").join(file), script)?;
+        }
+        cmd!(shell, "tar -czf {dist}/{name}.tar.gz --sort=name --owner=0 --group=0 --numeric-owner -C {scratch} {name}")
+            .run()?;
+        files.extend([format!("{platform}/probe"), format!("{name}.tar.gz")]);
+        platforms.push(platform);
+    }
+    let archive = format!("probe-{VERSION}.oci.tar");
+    image::build(
+        shell,
+        (Path::new("deploy/Containerfile"), &dist),
+        image::NAME,
+        &platforms,
+        &dist.join(&archive),
+    )?;
+    let _inside = shell.push_dir(&dist);
+    shell.write_file("SHA256SUMS", cmd!(shell, "sha256sum {files...} {archive}").output()?.stdout)?;
+    eprintln!("Wrote {}", dist.display());
+    Ok(dist)
+}
+
+pub fn test(shell: &Shell, architectures: &[&str]) -> Result<()> {
+    let (dist, checkout, scratch) =
+        (make(shell, architectures)?, shell.current_dir(), shell.create_temp_dir()?);
+    let (lab, scratch) = (build::static_programs(shell, ARCH)?.join("lab"), scratch.path());
+    let _outside = shell.push_dir(scratch);
+    cmd!(shell, "env -C {dist} sha256sum --check --quiet SHA256SUMS").run()?;
+    let name = release_name(ARCH);
+    cmd!(shell, "tar -xzf {dist}/{name}.tar.gz").run()?;
+    cmd!(shell, "bash -n {name}/completions/probe.bash").run()?;
+
+    // A repository of its own, since the checkout may have changes, or be no repository at all.
+    cmd!(shell, "git init --quiet --bare source.git").run()?;
+    let git =
+        || cmd!(shell, "git --git-dir {scratch}/source.git --work-tree {checkout} -C {checkout}").quiet();
+    git().args(["add", "--all"]).run()?;
+    git()
+        .args([
+            "-c",
+            "user.name=xtask",
+            "-c",
+            "user.email=",
+            "commit",
+            "--quiet",
+            "--no-gpg-sign",
+            "-m",
+            "Test",
+        ])
+        .run()?;
+    // --debug reuses the dependencies that the unit tests built.
+    cmd!(
+        shell,
+        "cargo install --quiet --locked --git file://{scratch}/source.git probe-user --root installed"
+    )
+    .args(["--debug", "--target-dir"])
+    .arg(checkout.join("target"))
+    .run()?;
+
+    for folder in [scratch.join(name), scratch.join("installed/bin")] {
+        shell.copy_file(&lab, &folder)?;
+        machine::as_root(shell, folder.join("lab")).args(["test", SCENARIO]).run()?;
+    }
+    Ok(())
+}
