@@ -4,7 +4,7 @@ use std::{
     io::{BufRead, BufReader},
     path::{Path, PathBuf},
     process::{Command, Stdio},
-    sync::Mutex,
+    sync::{Mutex, mpsc},
     thread,
     time::Instant,
 };
@@ -64,29 +64,29 @@ struct Guest {
 }
 
 pub fn test(shell: &Shell, kernels: &[&Kernel], everything: bool, filter: Option<&str>) -> Result<()> {
-    let mut guests = Vec::new();
-    for kernel in kernels {
-        guests.push(prepare(
-            shell,
-            kernel,
-            if everything && kernel.set != "kubelet" { "all" } else { kernel.set },
-            filter,
-        )?);
-    }
-    // Emulation keeps one core busy for each guest.
-    let (queue, failed) = (Mutex::new(guests.into_iter()), Mutex::new(Vec::new()));
-    thread::scope(|scope| {
-        for _ in 0..thread::available_parallelism().map_or(1, usize::from) {
-            scope.spawn(|| {
-                while let Some(guest) = queue.lock().ok().and_then(|mut queue| queue.next()) {
-                    let name = guest.name;
-                    if let (Err(error), Ok(mut failed)) = (boot(guest), failed.lock()) {
-                        failed.push(format!("{name}: {error:#}"));
-                    }
-                }
-            });
+    let ((prepared, queue), failed) = (mpsc::channel::<Guest>(), Mutex::new(Vec::new()));
+    let queue = Mutex::new(queue);
+    let boot_all = || {
+        while let Some(guest) = queue.lock().ok().and_then(|queue| queue.recv().ok()) {
+            let name = guest.name;
+            if let (Err(error), Ok(mut failed)) = (boot(guest), failed.lock()) {
+                failed.push(format!("{name}: {error:#}"));
+            }
         }
-    });
+    };
+    // Emulation keeps one core busy for each guest. This thread prepares them all before it boots any.
+    thread::scope(|scope| {
+        for _ in 1..thread::available_parallelism().map_or(1, usize::from) {
+            scope.spawn(boot_all);
+        }
+        let preparing = kernels.iter().try_for_each(|kernel| {
+            let set = if everything && kernel.set != "kubelet" { "all" } else { kernel.set };
+            prepared.send(prepare(shell, kernel, set, filter)?).context("no thread boots guests")
+        });
+        drop(prepared);
+        boot_all();
+        preparing
+    })?;
     let failed = failed.into_inner()?;
     ensure!(failed.is_empty(), "guests failed: {}", failed.join("; "));
     Ok(())

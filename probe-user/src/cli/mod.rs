@@ -29,6 +29,7 @@ use crate::{model::text::printable, report::layout::paragraph};
 #[command(
     name = "probe",
     version,
+    max_term_width = 100,
     after_help = "Exit status: 0 nothing wrong, 1 something found, 2 could not run."
 )]
 enum Command {

@@ -46,7 +46,7 @@ impl Access {
                 .map_err(|error| anyhow!("cannot use the kubeconfig {}: {error}", paths.display()));
         }
         if !self.has_credentials() {
-            bail!("there is no service account token; give --kubeconfig");
+            bail!("there are no credentials; give --kubeconfig");
         }
         let config = if self.server.is_some() { Config::incluster_dns() } else { Config::incluster() };
         let mut config = config.map_err(|error| anyhow!("cannot use the service account: {error}"))?;

@@ -22,7 +22,7 @@ const APP_IMAGE: &str = "localhost/lab:latest";
 
 fn start_kubelet(lab: &Lab) -> Result<[Background; 2]> {
     lab.node(
-        "mount -t tmpfs none /var; ln -s /run /var/run; mkdir -p /var/log /etc/cni/net.d
+        "mount -t tmpfs none /var; ln -s /run /var/run; mkdir -p /dev/shm /var/log /etc/cni/net.d
         mount -t cgroup2 none /sys/fs/cgroup; mount --make-rshared /; ln -s /proc/self/fd /dev/fd
         echo nameserver $RESOLVER >/etc/resolv.conf
         echo root:x:0:0::/:/bin/sh >/etc/passwd; cp /run/host/etc/os-release /etc",
@@ -105,5 +105,6 @@ fn the_chart_installs_the_image_and_it_names_a_real_pod(lab: &mut Lab) -> Result
             probe check --host-root /host --imds $IMDS --timeout 5s",
         env!("CARGO_PKG_VERSION")
     ))?;
-    eventually(|| contains_all(&lab.node("cat /var/log/pods/default_node-debugger*/*/0.log")?, &explained))
+    let said = "cat /var/log/pods/default_node-debugger*/*/0.log || kubectl get events";
+    eventually(|| contains_all(&lab.kube(said)?, &explained))
 }
