@@ -2,6 +2,7 @@
 rule_files: [chart/files/alerts.yaml]
 tests:
   - name: a lasting fault warns, a policy informs, and a single failure is silent
+    interval: 1m
     input_series:
       - series: probe_finding_active{instance="a",cause="veth-mac-stale",target="api",client_pod="web-0"}
         values: 1x20
@@ -39,6 +40,7 @@ tests:
               runbook_url: docs/causes.md#provider-id-invalid
 
   - name: only a table that has a limit can be nearly full
+    interval: 1m
     input_series:
       - {series: 'probe_conntrack_entries{instance="full"}', values: 950x20}
       - {series: 'probe_conntrack_limit{instance="full"}', values: 1000x20}
@@ -56,6 +58,7 @@ tests:
               runbook_url: docs/causes.md#conntrack-full
 
   - name: a probe that is down or without eBPF is blind, but not an old kernel or another job
+    interval: 1m
     input_series:
       - {series: 'probe_node_info{job="probe",instance="old"}', values: 1x30}
       - {series: 'probe_hook_available{job="probe",instance="old",hook="drop_reasons"}', values: 0x30}
