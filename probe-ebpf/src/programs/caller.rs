@@ -19,7 +19,7 @@ use probe_ebpf::{
 
 use crate::{
     filter,
-    kernel::{AF_INET, AF_INET6, Pointer, layout, mapped},
+    kernel::{AF_INET, AF_INET6, Pointer, Typed, layout, mapped},
     ring, socket,
 };
 
@@ -96,17 +96,18 @@ pub fn sending_syn(sock: Pointer) {
 
 /// The socket has neither a port nor a sequence number yet. Userspace takes them from what follows.
 #[inline(always)]
-pub fn about_to_send_syn(sock: Pointer) {
-    let (mut local, mut remote) = (Endpoint::zeroed(), Endpoint::zeroed());
-    if let Some(dial) = take_dial().filter(|dial| dial.sock == sock.0) {
-        socket::read_ends(sock, &mut local, &mut remote);
+pub fn about_to_send_syn(sock: Typed) {
+    let dial = take_dial();
+    if dial.is_none() && !filter::port_has(u16::from_be(sock.load(Field::SockRemotePort)), PortUse::TARGET) {
+        return;
+    }
+    let (sock, mut local, mut remote) = (sock.opaque(), Endpoint::zeroed(), Endpoint::zeroed());
+    socket::read_ends(sock, &mut local, &mut remote);
+    if let Some(dial) = dial.filter(|dial| dial.sock == sock.0) {
         filter::follow_server(&remote);
         connected(sock, &dial.target, 0, 0);
-    } else if filter::port_has(u16::from_be(sock.get(Field::SockRemotePort)), PortUse::TARGET) {
-        socket::read_ends(sock, &mut local, &mut remote);
-        if filter::target(&remote).is_some() {
-            connected(sock, &remote, 0, 0);
-        }
+    } else if filter::target(&remote).is_some() {
+        connected(sock, &remote, 0, 0);
     }
 }
 
@@ -114,7 +115,7 @@ pub fn about_to_send_syn(sock: Pointer) {
 #[inline(always)]
 pub fn closing_unconnected(sock: Pointer) {
     let (mut local, mut target) = (Endpoint::zeroed(), Endpoint::zeroed());
-    if sock.get::<u32>(Field::TcpWriteSeq) != 0 || DIALLING.remove(sock.0).is_ok() {
+    if DIALLING.remove(sock.0).is_ok() {
         return;
     }
     socket::read_ends(sock, &mut local, &mut target);

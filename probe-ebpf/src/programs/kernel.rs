@@ -112,4 +112,15 @@ impl Typed {
         // SAFETY: the verifier checks the offset and the size against the kernel's own type.
         unsafe { ptr::read_volatile(self.0.add(layout(field) as usize).cast()) }
     }
+
+    /// For a field beyond the type that the verifier knows, such as a `tcp_sock`'s in a `sock`.
+    #[inline(always)]
+    pub fn get<T: Pod>(self, field: Field) -> T {
+        Pointer(self.0 as u64).plus(layout(field)).read()
+    }
+
+    #[inline(always)]
+    pub fn opaque(self) -> Pointer {
+        Pointer::opaque(self.0 as u64)
+    }
 }

@@ -124,18 +124,22 @@ fn probe_t_dial(context: BtfTracePointContext) -> i32 {
     0
 }
 
+/// Stands in for `probe_state`, since a second program on one tracepoint costs more than both do.
 #[btf_tracepoint(function = "inet_sock_set_state")]
-fn probe_t_syn(context: BtfTracePointContext) -> i32 {
+fn probe_t_state(context: BtfTracePointContext) -> i32 {
     if context.arg::<u32>(2) == u32::from(socket::SYN_SENT) {
-        caller::about_to_send_syn(Pointer::opaque(context.arg(0)));
+        caller::about_to_send_syn(Typed(context.arg(0)));
+    } else {
+        socket::state_changed(Typed(context.arg(0)), context.arg(1), context.arg(2));
     }
     0
 }
 
 #[btf_tracepoint(function = "tcp_destroy_sock")]
 fn probe_t_close(context: BtfTracePointContext) -> i32 {
-    if Typed(context.arg(0)).load::<u16>(Field::SockRemotePort) == 0 {
-        caller::closing_unconnected(Pointer::opaque(context.arg(0)));
+    let sock = Typed(context.arg(0));
+    if sock.load::<u16>(Field::SockRemotePort) == 0 && sock.get::<u32>(Field::TcpWriteSeq) == 0 {
+        caller::closing_unconnected(sock.opaque());
     }
     0
 }

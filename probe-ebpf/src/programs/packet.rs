@@ -70,7 +70,7 @@ fn report_crossing(context: *mut c_void, kind: u32) {
     let mut room = MaybeUninit::uninit();
     let sighting = zero(&mut room);
     if recognise(context, skb, sighting, true).is_some() {
-        let skb = Pointer::opaque(skb.0 as u64);
+        let skb = skb.opaque();
         if kind == kind::TRANSMIT {
             name_sender(skb, sighting);
         }
@@ -89,7 +89,7 @@ fn report_drop(context: *mut c_void, location: u64, reason: u32) {
     if recognise(context, skb, sighting, false).is_none() {
         return;
     }
-    let skb = Pointer::opaque(skb.0 as u64);
+    let skb = skb.opaque();
     name_sender(skb, sighting);
     ring::report(filter::client_end(&sighting.headers, sighting.flags), |record: &mut Dropped| {
         describe(skb, sighting, kind::DROP, &mut record.packet);

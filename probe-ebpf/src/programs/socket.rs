@@ -78,14 +78,12 @@ pub fn retransmitted(sock: Typed) {
 
 #[inline(always)]
 fn report(sock: Typed, kind: u32, old_state: u8, new_state: u8) {
-    let (remote_port, sock) =
-        (u16::from_be(sock.load(Field::SockRemotePort)), Pointer::opaque(sock.0 as u64));
-    if !filter::port_has(remote_port, PortUse::TARGET)
+    if !filter::port_has(u16::from_be(sock.load(Field::SockRemotePort)), PortUse::TARGET)
         && !filter::port_had_client(u16::from_be(sock.get(Field::SockLocalPort)))
     {
         return;
     }
-    let (mut local, mut remote) = (Endpoint::zeroed(), Endpoint::zeroed());
+    let (sock, mut local, mut remote) = (sock.opaque(), Endpoint::zeroed(), Endpoint::zeroed());
     read_ends(sock, &mut local, &mut remote);
     if local.protocol != u16::from(TCP) || (filter::target(&remote).is_none() && !filter::is_client(&local)) {
         return;

@@ -159,7 +159,11 @@ impl Engine {
         }
         let repeat = self.reported.get(&key(cause)).is_some();
         self.reported.insert(key(cause), self.now, Some(story.endpoint()));
-        self.lease.explained(story, self.now);
+        if story.traced {
+            self.lease.explained(story, self.now);
+        } else {
+            self.lease.explained_untraced(story, self.now);
+        }
         let expected = self
             .settings
             .expectations

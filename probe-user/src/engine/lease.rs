@@ -54,6 +54,11 @@ impl Lease {
         }
     }
 
+    /// A fault that shows without the hooks needs none for as long as it keeps showing.
+    pub fn explained_untraced(&mut self, story: &Story, now: Time) {
+        self.explained.insert(key(story), now, ());
+    }
+
     pub fn cleared(&mut self, story: &Story) {
         let own = key(story);
         if self.suspects.get(&own).is_some() {

@@ -87,13 +87,20 @@ impl Hooks {
     pub(super) fn attach(ebpf: &mut Ebpf) -> Result<Attached, LoadError> {
         let btf = Btf::from_sys_fs().map_err(LoadError::refused)?;
         let mut attached = Attached(Vec::new());
+        let functions = attach_fentries(ebpf, &btf).or_else(|error| {
+            tracing::debug!("no fentry, so trying kprobes: {error:#}");
+            attach_kprobes(ebpf)
+                .inspect_err(|error| tracing::debug!("no kprobes, so using tracepoints: {error:#}"))
+        });
         let mut standing = |name, tracepoint| attach_for_good(ebpf, &btf, name, tracepoint);
         let drops = standing("probe_drop", "kfree_skb");
-        let states = standing("probe_state", "inet_sock_set_state");
+        let states =
+            standing(if functions.is_ok() { "probe_state" } else { "probe_t_state" }, "inet_sock_set_state");
         let resends = standing("probe_resend", "tcp_retransmit_skb");
+        let sees_states = states.is_ok();
         match drops {
             // With neither, tracing as such is forbidden, and the first error says how.
-            Err(error) if states.is_err() => return Err(LoadError::refused(error)),
+            Err(error) if !sees_states => return Err(LoadError::refused(error)),
             drops => attached.tried("kfree_skb", "drops are not seen", drops),
         }
         attached.tried("inet_sock_set_state", "the ends of connections are not seen", states);
@@ -103,14 +110,8 @@ impl Hooks {
                 program::<BtfTracePoint>(ebpf, name).and_then(|program| Ok(program.load(tracepoint, &btf)?));
             attached.tried(tracepoint, "paths are incomplete", loaded);
         }
-        let connect = attach_fentries(ebpf, &btf).or_else(|error| {
-            tracing::debug!("no fentry, so trying kprobes: {error:#}");
-            attach_kprobes(ebpf)
-        });
-        let connect = connect.or_else(|error| {
-            tracing::debug!("no kprobes, so trying tracepoints: {error:#}");
-            attach_syscall_tracepoints(ebpf, &btf)
-        });
+        let connect = functions
+            .or_else(|error| if sees_states { attach_syscall_tracepoints(ebpf, &btf) } else { Err(error) });
         attached.tried(
             "connect",
             "processes are not named and socket load balancers are not followed",
@@ -237,7 +238,6 @@ fn attach_fentries(ebpf: &mut Ebpf, btf: &Btf) -> Result<()> {
 }
 
 fn attach_syscall_tracepoints(ebpf: &mut Ebpf, btf: &Btf) -> Result<()> {
-    attach_for_good(ebpf, btf, "probe_t_syn", "inet_sock_set_state")?;
     attach_for_good(ebpf, btf, "probe_t_close", "tcp_destroy_sock")?;
     PER_SYSCALL
         .into_iter()
