@@ -6,10 +6,11 @@ mod guest;
 mod lab;
 mod scenarios;
 mod seal;
+mod watchdog;
 
-use std::process::{ExitCode, Stdio};
+use std::process::ExitCode;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::Parser;
 use libtest_mimic::{Arguments, Trial};
 
@@ -99,7 +100,7 @@ fn passes(cases: Vec<Case>, threads: usize, filter: Option<String>) -> bool {
     }
     let trials = cases.into_iter().map(|case| {
         Trial::test(case.name.clone(), move || {
-            Ok(run_sealed(&case.name).map_err(|error| format!("{error:#}"))?)
+            Ok(seal::command(&case.name).and_then(watchdog::run).map_err(|error| format!("{error:#}"))?)
         })
     });
     !libtest_mimic::run(
@@ -112,15 +113,4 @@ fn passes(cases: Vec<Case>, threads: usize, filter: Option<String>) -> bool {
         trials.collect(),
     )
     .has_failed()
-}
-
-fn run_sealed(name: &str) -> Result<()> {
-    let output = seal::command(name)?.stdin(Stdio::null()).output().context("cannot run unshare")?;
-    anyhow::ensure!(
-        output.status.success(),
-        "{}{}",
-        String::from_utf8_lossy(&output.stdout),
-        String::from_utf8_lossy(&output.stderr)
-    );
-    Ok(())
 }
