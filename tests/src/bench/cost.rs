@@ -11,15 +11,16 @@ use anyhow::Result;
 use super::{
     judge,
     traffic::{Load, Traffic},
-    watchers::Watcher::{self, Bpftrace, Daemon, Tcpdump, Trace},
+    watchers::Watcher::{self, Bpftrace, Daemon, Tcpdump, Trace, Verbose},
 };
 use crate::lab::{Lab, Target::Imds};
 
-const ROUNDS: usize = 15;
+const ROUNDS: usize = 40;
 const LOADS: [Load; 3] = [Load::RoundTrip, Load::Connection, Load::Drop];
-const WATCHERS: [Option<Watcher>; 5] = [None, Some(Daemon), Some(Trace), Some(Tcpdump), Some(Bpftrace)];
+const WATCHERS: [Option<Watcher>; 6] =
+    [None, Some(Daemon), Some(Trace), Some(Tcpdump), Some(Verbose), Some(Bpftrace)];
 /// Two of the daemon's back-offs.
-const FAILING_FOR: Duration = Duration::from_secs(126);
+const FAILING_FOR: Duration = Duration::from_secs(120);
 
 pub fn measure(lab: &mut Lab) -> Result<()> {
     let traffic = Traffic::new(lab)?;
@@ -33,22 +34,22 @@ pub fn measure(lab: &mut Lab) -> Result<()> {
             running.map(|running| running.stop()).transpose()?;
         }
     }
-    println!("| Load | No watcher | daemon | trace | tcpdump | bpftrace |");
+    println!("| Load | No watcher | daemon | trace | tcpdump | trace -v | bpftrace |");
     for (load, [bare, watched @ ..]) in LOADS.iter().zip(least) {
         let shares = watched.map(|time| format!("{:+.1}%", 100.0 * (time / bare - 1.0)));
         println!("| {load:?} | {:.2} µs | {} |", bare / 1000.0, shares.join(" | "));
     }
-    let beside_tcpdump = |row: [f64; 5], time: f64| (time - row[0]) / (row[3] - row[0]);
+    let beside_tcpdump = |row: [f64; 6], time: f64| (time - row[0]) / (row[3] - row[0]);
     let [trips, connections, drops] = least;
     judge("daemon / tcpdump, round trips", beside_tcpdump(trips, trips[1]), 0.2);
     judge("trace / tcpdump, round trips", beside_tcpdump(trips, trips[2]), 1.0);
     judge("daemon / tcpdump, connections", beside_tcpdump(connections, connections[1]), 1.0);
     judge("daemon / tcpdump, drops", beside_tcpdump(drops, drops[1]), 1.0);
 
-    // The quietest batches would hide the leases, so their share of the time is charged at trace's cost.
+    // The quietest batches would hide the leases, so their share of the time is charged at their own cost.
     let (leased, between) = while_a_pod_fails(lab, &traffic)?;
     println!("While a pod fails, the daemon traces packets {:.1}% of the time", 100.0 * leased);
-    let mean = leased * trips[2] + (1.0 - leased) * trips[1].max(between);
+    let mean = leased * trips[4] + (1.0 - leased) * trips[1].max(between);
     judge("daemon / tcpdump, round trips while a pod fails", beside_tcpdump(trips, mean), 1.0 / 3.0);
     Ok(())
 }

@@ -50,6 +50,13 @@ fn tenfold(what: &str, few: u32, mut measure: impl FnMut(u32) -> Result<(f64, f6
     Ok(())
 }
 
+/// The least time and the most memory.
+fn least_of_five(mut measure: impl FnMut() -> Result<(f64, f64)>) -> Result<(f64, f64)> {
+    (0..5).try_fold((f64::MAX, 0.0), |(least, most), _| {
+        measure().map(|(seconds, memory)| (seconds.min(least), memory.max(most)))
+    })
+}
+
 /// The wall time of `check`, and the daemon's resident memory once every pod has used every target.
 pub fn by_pods(lab: &Lab) -> Result<()> {
     let (daemon, mut pods) = (Watcher::Daemon.start(lab)?, 1);
@@ -78,12 +85,14 @@ pub fn by_pods(lab: &Lab) -> Result<()> {
 pub fn by_services(lab: &Lab) -> Result<()> {
     tenfold("Services", 1000, |count| {
         lab.drop_the_api_behind_services(count as u16)?;
-        let mut trace = lab.start_probe(&["trace"])?;
-        let before = trace.usage().processor_time()?;
-        lab.fails(Api)?;
-        trace.next_finding()?;
-        let taken = ((trace.usage().processor_time()? - before).as_secs_f64(), trace.usage().peak_mib()?);
-        trace.stop(Signal::SIGINT).map(|_| taken)
+        least_of_five(|| {
+            let mut trace = lab.start_probe(&["trace"])?;
+            let before = trace.usage().processor_time()?;
+            lab.fails(Api)?;
+            trace.next_finding()?;
+            let taken = ((trace.usage().processor_time()? - before).as_secs_f64(), trace.usage().peak_mib()?);
+            trace.stop(Signal::SIGINT).map(|_| taken)
+        })
     })
 }
 
@@ -91,10 +100,12 @@ pub fn by_services(lab: &Lab) -> Result<()> {
 pub fn by_connections(lab: &Lab) -> Result<()> {
     lab.api_endpoint(lab.at.spare_server())?;
     tenfold("connections", 10_000, |count| {
-        let daemon = Watcher::Daemon.start(lab)?;
-        let before = daemon.usage().processor_time()?;
-        lab.refusals(&lab.client, count.into())()?;
-        sleep(Duration::from_secs(1));
-        Ok(((daemon.usage().processor_time()? - before).as_secs_f64(), daemon.usage().peak_mib()?))
+        least_of_five(|| {
+            let daemon = Watcher::Daemon.start(lab)?;
+            let before = daemon.usage().processor_time()?;
+            lab.refusals(&lab.client, count.into())()?;
+            sleep(Duration::from_secs(1));
+            Ok(((daemon.usage().processor_time()? - before).as_secs_f64(), daemon.usage().peak_mib()?))
+        })
     })
 }

@@ -14,7 +14,7 @@ use socket2::SockRef;
 
 use crate::lab::{Lab, rules::Rule, within};
 
-const BATCHES: usize = 500;
+const BATCHES: usize = 200;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Load {

@@ -22,6 +22,8 @@ use crate::{
 pub enum Watcher {
     Daemon,
     Trace,
+    /// `trace -v`, which hooks what the daemon does under a lease.
+    Verbose,
     Tcpdump,
     Bpftrace,
     Pwru,
@@ -32,7 +34,7 @@ pub struct Running {
     pub time_to_ready: Duration,
 }
 
-/// The three tracepoints that `probe trace` has on every packet, with a filter on the addresses.
+/// The three tracepoints that `probe trace -v` has on every packet, with a filter on the addresses.
 fn bpftrace_script(lab: &Lab) -> String {
     let numbers = [lab.at.imds, lab.at.api, lab.at.dns].map(|ip| match ip {
         std::net::IpAddr::V4(ip) => u32::from_ne_bytes(ip.octets()),
@@ -61,6 +63,7 @@ impl Watcher {
         Ok(match self {
             Self::Daemon => (lab.probe_command(&["daemon", "--output=json"])?, r#""ready""#),
             Self::Trace => (lab.probe_command(&["trace", "--output=json"])?, r#""ready""#),
+            Self::Verbose => (lab.probe_command(&["trace", "-v", "--output=json"])?, r#""ready""#),
             Self::Tcpdump => {
                 (peer("tcpdump", &["-i", "any", "-n", "-w", "/dev/null", &filter]), "listening on")
             }
