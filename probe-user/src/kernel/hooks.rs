@@ -1,8 +1,8 @@
 //! Attaches the programs. Those that cost every packet are attached only on request.
 
-use std::net::IpAddr;
+use std::{env, fs, net::IpAddr, os::unix::fs::MetadataExt};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use aya::{
     Btf, Ebpf,
     maps::{Array, HashMap},
@@ -222,7 +222,16 @@ fn attach_for_good(ebpf: &mut Ebpf, btf: &Btf, name: &str, tracepoint: &str) -> 
     Ok(program.attach().map(drop)?)
 }
 
+/// Releasing an fentry hook waits for every exiting task, and a dying PID namespace's first process waits
+/// for us. Some kernels, Debian's 6.1 among them, then deadlock and take all of ftrace with them.
+fn may_use_fentry() -> bool {
+    const FIRST_PID_NAMESPACE: u64 = 0xefff_fffc;
+    env::var_os("PROBE_FENTRY").is_some_and(|value| value == "always")
+        || fs::metadata("/proc/self/ns/pid").is_ok_and(|own| own.ino() == FIRST_PID_NAMESPACE)
+}
+
 fn attach_fentries(ebpf: &mut Ebpf, btf: &Btf) -> Result<()> {
+    ensure!(may_use_fentry(), "it is not safe outside the first PID namespace");
     for (name, _, function) in CONNECT {
         if name.ends_with("done") {
             let exit: &mut FExit = program(ebpf, name)?;

@@ -4,7 +4,7 @@ use std::{
     fs::{self, File},
     io::{BufRead, BufReader},
     path::PathBuf,
-    process::{Child, Command, Stdio},
+    process::{Command, Stdio},
     sync::mpsc::{Receiver, channel},
     thread,
     time::{Duration, Instant},
@@ -18,7 +18,9 @@ use nix::{
 use serde_json::Value;
 
 use super::{
-    HOST_ROOT, Lab, command_in, scaled,
+    HOST_ROOT, Lab, command_in,
+    processes::Background,
+    scaled,
     servers::{CREDENTIAL, TOKEN},
     usage::Usage,
 };
@@ -38,7 +40,7 @@ pub fn refuse_secrets(text: &str) -> Result<()> {
 }
 
 pub struct Probe {
-    child: Child,
+    child: Background,
     lines: Receiver<String>,
     log: PathBuf,
     pub text: String,
@@ -90,6 +92,8 @@ impl Lab {
         let timeout = format!("--timeout={}ms", scaled(Duration::from_secs(1)).as_millis());
         command.args(arguments).args(["--host-root", HOST_ROOT, &timeout]).args(&self.probe_flags);
         command.envs(self.probe_environment.clone());
+        // A real node uses fentry. Where that could hang the kernel, only a guest may take the risk.
+        command.envs(crate::guest::is_guest().then_some(("PROBE_FENTRY", "always")));
         Ok(command)
     }
 
@@ -118,11 +122,11 @@ impl Probe {
         thread::spawn(move || {
             BufReader::new(stdout).lines().map_while(Result::ok).try_for_each(|line| sender.send(line))
         });
-        Ok(Self { child, lines, log, text: String::new() })
+        Ok(Self { child: Background(child), lines, log, text: String::new() })
     }
 
     pub fn usage(&self) -> Usage {
-        Usage(self.child.id())
+        Usage(self.child.0.id())
     }
 
     pub fn log(&self) -> Result<String> {
@@ -159,14 +163,14 @@ impl Probe {
     }
 
     pub fn stop(self, signal: Signal) -> Result<Transcript> {
-        kill(Pid::from_raw(self.child.id() as i32), signal)?;
+        kill(Pid::from_raw(self.child.0.id() as i32), signal)?;
         self.wait()
     }
 
     pub fn wait(mut self) -> Result<Transcript> {
         while self.next_line()?.is_some() {}
         let transcript = Transcript {
-            status: self.child.wait()?.code(),
+            status: self.child.0.wait()?.code(),
             text: self.text,
             log: fs::read_to_string(&self.log)?,
         };

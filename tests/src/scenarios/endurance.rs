@@ -22,6 +22,7 @@ use crate::lab::{
     Client, Finding, HOST_ROOT, Lab,
     Target::{Api, Imds},
     cgroups::bpf,
+    command_in,
     probe::Probe,
     processes::{Background, eventually},
     rules::Rule,
@@ -33,6 +34,7 @@ pub const ALL: &[Scenario] = &[
     scenario!(a_flood_hides_no_other_fault_from_the_daemon, ROUTED).alone(),
     scenario!(a_thousand_pods_come_and_go, ROUTED).alone(),
     scenario!(kill_9_leaves_nothing_behind, ROUTED).once(),
+    scenario!(its_pid_namespace_may_die_around_it, ROUTED).once().on_every_kernel(),
     scenario!(two_instances_find_the_same, ROUTED).once(),
     scenario!(a_closed_stdout_ends_a_trace_but_not_the_daemon, ROUTED).once(),
     scenario!(a_stalled_stdout_stalls_nothing_else, ROUTED).alone(),
@@ -145,6 +147,21 @@ fn kill_9_leaves_nothing_behind(lab: &mut Lab) -> Result<()> {
     eventually(|| (alive() == 0).then_some(()).context("eBPF objects were left"))?;
     ensure!(lab.node(STATE)? == before, "the node has changed");
     Ok(())
+}
+
+/// As when a kind node stops. With fentry, Debian's 6.1 would never let it end.
+fn its_pid_namespace_may_die_around_it(lab: &mut Lab) -> Result<()> {
+    lab.servers.behaviour().hop_limit = 1;
+    let (trace, mut container) =
+        (lab.probe_command(&["trace", "--output=json"])?, command_in("node", "unshare"));
+    container.args(["--pid", "--kill-child", "sh", "-c", r#""$@" & wait"#, "sh"]);
+    let mut probe = Probe::start(container.arg(trace.get_program()).args(trace.get_args()))?;
+    probe.next_where(|line| line["type"] == "ready")?;
+    lab.habit(&["--name=checkout"]);
+    lab.fails(Imds)?;
+    Finding(probe.next_finding()?).has("/cause", "imds-hop-limit")?.has("/client/process", "checkout")?;
+    probe.stop(Signal::SIGKILL)?;
+    lab.explains(Imds, "imds-hop-limit").map(drop)
 }
 
 fn two_instances_find_the_same(lab: &mut Lab) -> Result<()> {
