@@ -1,10 +1,11 @@
 //! Runs the fuzz targets. The corpus stays in `target`, so each run goes on from the last.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::builder::PossibleValuesParser;
+use object::{Object, ObjectSection};
 use xshell::{Shell, cmd};
 
-use crate::machine;
+use crate::{ebpf, machine};
 
 const TARGETS: [&str; 5] = ["btf", "host_files", "recording", "records", "ruleset"];
 
@@ -22,6 +23,9 @@ pub fn run(shell: &Shell, Selection { targets, seconds }: &Selection) -> Result<
     machine::install(shell, &["g++"])?;
     let fuzzer = machine::cargo_tool(shell, "cargo-fuzz", "0.13.2")?;
     shell.copy_file("probe-user/tests/format-1.jsonl", shell.create_dir("target/fuzz/corpus/recording")?)?;
+    let programs = shell.read_binary_file(ebpf::COMMITTED)?;
+    let btf = object::File::parse(&*programs)?.section_by_name(".BTF").context("no BTF")?.data()?;
+    shell.write_file("target/fuzz/corpus/btf/programs", btf)?;
     for target in TARGETS.iter().filter(|own| targets.is_empty() || targets.iter().any(|asked| asked == *own))
     {
         let (corpus, limit) =
