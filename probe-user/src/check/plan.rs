@@ -92,6 +92,10 @@ impl Plan {
         self.askers.iter().filter_map(|asker| asker.resolver)
     }
 
+    pub fn asks(&self, target: &Target) -> bool {
+        self.askers.iter().any(|asker| asker.asks(target))
+    }
+
     /// What no request of ours can show.
     pub fn notes(&self, targets: &[Target], traced: bool) -> Vec<String> {
         let proxied = self.askers.iter().filter_map(|asker| {
@@ -101,10 +105,15 @@ impl Plan {
                 .find_map(|process| proxy::caught(&discovery::environment(*process), targets))?;
             Some(format!("{} {bypass}", asker.client(*asker.place.addresses.first()?)))
         });
+        let has_address =
+            |target: &Target| self.askers.iter().any(|asker| asker.address_for(target.address).is_some());
+        let unasked = targets.iter().filter(|target| !target.default && !has_address(target));
+        let unasked = unasked
+            .map(|target| format!("{target} was not asked: no client here has an address of that family."));
         let limit = "These requests come from each pod's network namespace, but not from its cgroup or user. Policy that is \
                      attached to those shows only in the pod's own traffic: use `probe trace`.";
         let blind = "Without eBPF no packet was seen. Only what the node's state proves is named; drops by firewalls, \
                      conntrack, routes and tc, and anything beyond the node, show as undiagnosed.";
-        proxied.chain([limit.to_owned()]).chain((!traced).then(|| blind.to_owned())).collect()
+        proxied.chain(unasked).chain([limit.to_owned()]).chain((!traced).then(|| blind.to_owned())).collect()
     }
 }

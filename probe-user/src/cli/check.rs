@@ -1,6 +1,6 @@
 //! `probe check`.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use super::{
     Found,
@@ -26,7 +26,7 @@ pub struct Arguments {
     #[command(flatten)]
     record: RecordFlag,
     /// Instead, examine every Node and NodeClaim. This needs only a kubeconfig, and no root or node
-    #[arg(long, conflicts_with = "record")]
+    #[arg(long, env = "PROBE_CLUSTER", value_parser = clap::builder::FalseyValueParser::new())]
     cluster: bool,
     #[command(flatten)]
     kubernetes: ClusterFlags,
@@ -34,6 +34,10 @@ pub struct Arguments {
 
 pub async fn run(Arguments { flags, record, cluster, kubernetes }: Arguments) -> Result<Found> {
     if cluster {
+        ensure!(
+            record.record.is_none(),
+            "--cluster traces nothing, so there is nothing for --record to keep"
+        );
         return cluster::check(&flags, kubernetes).await;
     }
     let mut scene = Scene::survey(&flags)?;
@@ -56,6 +60,11 @@ pub async fn run(Arguments { flags, record, cluster, kubernetes }: Arguments) ->
             });
         }
     }
+    ensure!(
+        scene.targets.is_empty() || scene.targets.iter().any(|target| plan.asks(target)),
+        "nothing can be asked: no client here has an IP address of a target's family. In a container, use the \
+         host's network"
+    );
     let Session { mut driver, mut report, mut signals, started, traced, .. } =
         Session::start(&flags, &scene, Mode::Check, record.record.as_deref()).await?;
     let examining = kubernetes.for_this_node(&flags).once();

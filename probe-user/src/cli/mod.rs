@@ -14,7 +14,7 @@ mod trace;
 use std::{io::Write, process::ExitCode};
 
 use anyhow::Result;
-use clap::Parser;
+use clap::{CommandFactory, FromArgMatches, Parser};
 use tracing_subscriber::{
     filter::{LevelFilter, Targets},
     layer::SubscriberExt,
@@ -53,7 +53,7 @@ enum Command {
 type Found = bool;
 
 pub fn main() -> ExitCode {
-    let command = Command::parse();
+    let command = parse();
     start_logging(matches!(&command, Command::Daemon(arguments) if arguments.logs_json()));
     match run(command) {
         Ok(found) => ExitCode::from(u8::from(found)),
@@ -63,6 +63,21 @@ pub fn main() -> ExitCode {
             ExitCode::from(2)
         }
     }
+}
+
+/// One line about the environment reads better than a note on every flag.
+fn parse() -> Command {
+    let definition = Command::command().mut_subcommands(|command| {
+        let flag =
+            command.get_arguments().find_map(|flag| Some((flag.get_long()?, flag.get_env()?.display())));
+        match flag
+            .map(|(flag, name)| format!("Each flag is also an environment variable: --{flag} is {name}."))
+        {
+            Some(help) => command.mut_args(|flag| flag.hide_env(true)).after_help(help),
+            None => command,
+        }
+    });
+    Command::from_arg_matches(&definition.get_matches()).unwrap_or_else(|error| error.exit())
 }
 
 fn start_logging(json: bool) {

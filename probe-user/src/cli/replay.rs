@@ -22,7 +22,7 @@ pub struct Arguments {
     #[arg(long, env = "PROBE_OUTPUT", value_enum, default_value_t)]
     output: Format,
     /// Print every connection, with its path, TTLs and NAT
-    #[arg(short, long)]
+    #[arg(short, long, env = "PROBE_VERBOSE", value_parser = clap::builder::FalseyValueParser::new())]
     verbose: bool,
 }
 

@@ -161,7 +161,7 @@ impl Session {
         let missing = flags.targets.missing(&scene.targets);
         for kind in &missing {
             tracing::warn!(
-                "the address of {} was not found, so it is not watched; give it with --{}",
+                "{}: no address was found, so it is not watched; give one with --{}",
                 kind.title(),
                 kind.id()
             );

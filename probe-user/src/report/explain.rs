@@ -29,7 +29,7 @@ pub fn list() -> String {
 
 /// The long text of `id`, or else the ids that it resembles.
 pub fn one(id: &str) -> Result<String, Vec<&'static str>> {
-    let Some(text) = causes().chain(origins()).find(|text| text.id == id) else {
+    let Some(text) = causes().chain(origins()).find(|text| text.id.eq_ignore_ascii_case(id)) else {
         let resembles = |own: &&str| {
             id.split(['-', '_', ' ']).any(|word| word.len() > 2 && own.contains(&word.to_lowercase()))
         };

@@ -4,7 +4,7 @@ use std::{net::SocketAddr, process::Stdio};
 
 use anyhow::{Result, ensure};
 
-use super::{ROUTED, Scenario, scenario};
+use super::{ROUTED, Scenario, command_line::refuses, scenario};
 use crate::lab::{Lab, command_in, probe::Probe, processes::resident, servers::Resolver};
 
 pub const ALL: &[Scenario] = &[
@@ -13,6 +13,7 @@ pub const ALL: &[Scenario] = &[
     scenario!(each_pod_asks_its_own_resolver, ROUTED).once(),
     scenario!(other_clouds_metadata_services_are_healthy, ROUTED).once(),
     scenario!(a_default_address_may_not_be_offered, ROUTED).once(),
+    scenario!(what_cannot_be_asked_is_not_called_fine, ROUTED).once(),
     scenario!(expected_failures_are_quiet, ROUTED).once(),
     scenario!(a_proxy_that_catches_a_target_is_noted, ROUTED).once(),
 ];
@@ -20,6 +21,14 @@ pub const ALL: &[Scenario] = &[
 fn many_pods(lab: &Lab, count: u8) -> Result<()> {
     (0..count)
         .try_for_each(|number| lab.routed_pod(&format!("p{number}"), lab.at.pod(100 + number)).map(drop))
+}
+
+fn what_cannot_be_asked_is_not_called_fine(lab: &mut Lab) -> Result<()> {
+    let other_family = "--api=[2001:db8::1]:443";
+    let check = lab.check(&[other_family])?;
+    ensure!(check.text.contains("[2001:db8::1]:443 was not asked"), "{}", check.text);
+    lab.probe_flags = ["--imds=none", "--dns=none", other_family].map(String::from).into();
+    refuses(&mut lab.probe_command(&["check"])?, "nothing can be asked")
 }
 
 fn a_full_node_is_checked_and_alike_pods_are_grouped(lab: &mut Lab) -> Result<()> {

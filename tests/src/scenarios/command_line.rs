@@ -61,6 +61,7 @@ fn bad_flags_are_refused_by_name(lab: &mut Lab) -> Result<()> {
         refuses(&mut lab.probe_command(&["trace", flag])?, words)?;
     }
     refuses(&mut lab.probe_command(&["check", "--pod=no/such"])?, "no pod on this node matches")?;
+    refuses(&mut lab.probe_command(&["check", "--cluster", "--record=/run/x"])?, "nothing for --record")?;
     refuses(Command::new(binary()?).args(["explain", "hop"]), "did you mean imds-hop-limit")
 }
 
