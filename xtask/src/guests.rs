@@ -32,7 +32,12 @@ pub const KERNELS: [Kernel; 6] = [
     Kernel { name: "7", suites: &["trixie", "trixie-backports"], architecture: "amd64", set: "sensitive" },
 ];
 
-pub const PWRU: Kernel = Kernel { name: "pwru", suites: &["trixie"], architecture: "amd64", set: "pwru" };
+/// pwru attaches in one of two ways, depending on the kernel.
+pub const PWRU: [Kernel; 3] = [
+    Kernel { name: "pwru-5.10", suites: &["bullseye"], architecture: "amd64", set: "pwru" },
+    Kernel { name: "pwru-6.1", suites: &["bookworm"], architecture: "amd64", set: "pwru" },
+    Kernel { name: "pwru-6.12", suites: &["trixie"], architecture: "amd64", set: "pwru" },
+];
 
 const USERLAND: &[&str] = &[
     "bash",
@@ -144,7 +149,7 @@ fn prepare(shell: &Shell, kernel: &Kernel, set: &str, filter: Option<&str>) -> R
     }
     if set == "pwru" {
         let fetch = |folder: &Path| {
-            Archive::open(shell, kernel.suites, "amd64")?.unpack(&["pwru"], |_| true, &folder.join("root"))
+            Archive::open(shell, &["trixie"], "amd64")?.unpack(&["pwru"], |_| true, &folder.join("root"))
         };
         initramfs.extend(shell.read_binary_file(cached(shell, "pwru", fetch)?.join("root.cpio"))?);
     }

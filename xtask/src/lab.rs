@@ -50,7 +50,7 @@ pub fn bench(shell: &Shell, filter: Option<&str>) -> Result<()> {
     machine::install(shell, &[PACKAGES, &["bpftrace", "tcpdump"]].concat())?;
     lab(shell, "bench")?.args(filter).run()?;
     if "pwru".contains(filter.unwrap_or_default()) {
-        guests::test(shell, &[&guests::PWRU], false, None)?;
+        guests::PWRU.iter().try_for_each(|kernel| guests::test(shell, &[kernel], false, None))?;
     }
     Ok(())
 }
