@@ -88,6 +88,7 @@ fields! {
     TupleSourcePort = Optional("nf_conntrack_tuple_hash", "tuple.src.u"),
     TupleDestination = Optional("nf_conntrack_tuple_hash", "tuple.dst.u3"),
     TupleDestinationPort = Optional("nf_conntrack_tuple_hash", "tuple.dst.u"),
+    TupleProtocol = Optional("nf_conntrack_tuple_hash", "tuple.dst.protonum"),
     TaskLeader = Required("task_struct", "group_leader"),
     TaskName = Required("task_struct", "comm"),
     TaskNamespaces = Required("task_struct", "nsproxy"),

@@ -119,7 +119,7 @@ fn conntrack_of(skb: Typed) -> u64 {
     if layout(Field::SkbConntrack) == ABSENT { 0 } else { skb.load(Field::SkbConntrack) }
 }
 
-/// Runs for every packet on the machine, so it takes one read of the headers and one of the conntrack entry.
+/// Runs for every packet on the machine, so it takes one read: of the conntrack entry, or else of the headers.
 #[inline(always)]
 fn is_plainly_unrelated(skb: Typed) -> bool {
     let protocol = u16::from_be(skb.load(Field::SkbProtocol));
@@ -127,13 +127,33 @@ fn is_plainly_unrelated(skb: Typed) -> bool {
         return true;
     }
     let entry = Pointer(conntrack_of(skb) & !INFO_MASK);
-    let began_on_idle_ports = || {
-        let [source, .., destination]: [u16; 11] = entry.at(Field::EntryTuples).get(Field::TupleSourcePort);
-        layout(Field::TupleDestinationPort) == layout(Field::TupleSourcePort).wrapping_add(20)
-            && filter::port_is_idle(u16::from_be(source))
-            && filter::port_is_idle(u16::from_be(destination))
-    };
-    headers::has_idle_ports(&linear_part(skb), protocol) && (entry.is_null() || began_on_idle_ports())
+    if entry.is_null() {
+        headers::has_idle_ports(&linear_part(skb), protocol)
+    } else {
+        has_idle_tuples(entry)
+    }
+}
+
+/// The entry's two tuples hold every port that its packets bear, before and after NAT.
+#[inline(always)]
+fn has_idle_tuples(entry: Pointer) -> bool {
+    const TO_DESTINATION: usize = 20;
+    const TO_PROTOCOL: usize = 22;
+    const TO_REPLY: usize = 56;
+    let distance = |field| layout(field).wrapping_sub(layout(Field::TupleSourcePort)) as usize;
+    if distance(Field::TupleDestinationPort) != TO_DESTINATION
+        || distance(Field::TupleProtocol) != TO_PROTOCOL
+        || layout(Field::TupleSize) as usize != TO_REPLY
+    {
+        return false;
+    }
+    let halves: [u16; 40] = entry.at(Field::EntryTuples).get(Field::TupleSourcePort);
+    let is_idle = |offset: usize| filter::port_is_idle(u16::from_be(halves[offset / 2]));
+    matches!(halves[TO_PROTOCOL / 2].to_ne_bytes()[0], TCP | UDP)
+        && is_idle(0)
+        && is_idle(TO_DESTINATION)
+        && is_idle(TO_REPLY)
+        && is_idle(TO_REPLY + TO_DESTINATION)
 }
 
 #[inline(always)]

@@ -82,7 +82,7 @@ impl Watcher {
             ensure!(reader.read_line(&mut said)? > 0, "{self:?} ended early: {said}");
         }
         let time_to_ready = started.elapsed();
-        said.lines().filter(|line| line.contains("ttach")).for_each(|line| println!("{line}"));
+        said.lines().filter(|line| line.contains("kprobes (via")).for_each(|line| println!("{line}"));
         thread::spawn(move || std::io::copy(&mut reader, &mut std::io::sink()));
         Ok(Running { child, time_to_ready })
     }
