@@ -101,7 +101,7 @@ impl Lookup {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Counters {
     pub conntrack: Option<ConntrackCounters>,
-    /// ENA's `*_allowance_exceeded`, summed over the uplinks.
+    /// ENA's `*_allowance_exceeded`, summed over the uplinks. Only a rise means anything.
     pub allowances: BTreeMap<String, u64>,
 }
 

@@ -3,6 +3,7 @@
 use std::{collections::HashMap, io};
 
 use super::{
+    allowances::Allowances,
     conntrack, dataplane, ethtool,
     host::{HostRoot, kernel_release},
     ipvs, namespaces, network, pods,
@@ -27,11 +28,18 @@ pub struct Node {
     topology: Topology,
     rulesets: HashMap<Namespace, Ruleset>,
     answered: Option<Vec<(Entry, bool)>>,
+    allowances: Allowances,
 }
 
 impl Node {
     pub fn new(node: Namespace, host: HostRoot) -> Self {
-        Self { topology: Topology::new(node, host.clone()), host, rulesets: HashMap::new(), answered: None }
+        Self {
+            topology: Topology::new(node, host.clone()),
+            host,
+            rulesets: HashMap::new(),
+            answered: None,
+            allowances: Allowances::default(),
+        }
     }
 
     /// Look-ups that were asked together share one reading of what is large.
@@ -81,7 +89,10 @@ impl Node {
                 Some(Answer::Sysctl(self.within(*namespace, || conntrack::sysctl(key))?))
             }
             Lookup::CountersOf(CountersOf { namespace }) => {
-                Some(Answer::CountersOf(self.within(*namespace, counters)?))
+                let conntrack = self.within(*namespace, || Ok(conntrack::counters().ok()))?;
+                let is_node = *namespace == self.topology.node;
+                let allowances = if is_node { self.allowances.read()? } else { Default::default() };
+                Some(Answer::CountersOf(Counters { conntrack, allowances }))
             }
             Lookup::RulesFor(RulesFor { namespace, subject }) => {
                 let mut ruleset = self.rulesets.remove(namespace).unwrap_or_default();
@@ -113,16 +124,4 @@ impl Node {
         let (_, file) = self.topology.index.open(namespace).ok_or(io::ErrorKind::NotFound)?;
         namespaces::within(&file, work)
     }
-}
-
-fn counters() -> io::Result<Counters> {
-    let mut counters = Counters { conntrack: conntrack::counters().ok(), ..Counters::default() };
-    for link in network::links()?.iter().filter(|link| link.kind.is_empty() && link.up && !link.loopback) {
-        for (name, value) in ethtool::statistics(&link.name).unwrap_or_default() {
-            if name.ends_with("_allowance_exceeded") {
-                *counters.allowances.entry(name).or_default() += value;
-            }
-        }
-    }
-    Ok(counters)
 }

@@ -1,5 +1,6 @@
 //! Reads the node's state. Nothing here changes it.
 
+mod allowances;
 mod answer;
 mod conntrack;
 mod dataplane;

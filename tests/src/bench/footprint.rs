@@ -14,7 +14,7 @@ use crate::lab::{
     Target::{self, Api},
 };
 
-const IDLE_FOR: Duration = Duration::from_secs(30);
+const IDLE_FOR: Duration = Duration::from_secs(60);
 
 pub fn start_and_exit(lab: &Lab, peer: Watcher) -> Result<()> {
     let rounds = if peer == Watcher::Pwru { 1 } else { 7 };
@@ -102,9 +102,13 @@ pub fn by_connections(lab: &Lab) -> Result<()> {
     tenfold("connections", 10_000, |count| {
         least_of_five(|| {
             let daemon = Watcher::Daemon.start(lab)?;
+            let flood = |count: u32| {
+                lab.refusals(&lab.client, count.into())().map(|_| sleep(Duration::from_millis(300)))
+            };
+            // Otherwise only the larger flood would fill the table of flows, and pay for evictions.
+            flood(20_000)?;
             let before = daemon.usage().processor_time()?;
-            lab.refusals(&lab.client, count.into())()?;
-            sleep(Duration::from_secs(1));
+            flood(count)?;
             Ok(((daemon.usage().processor_time()? - before).as_secs_f64(), daemon.usage().peak_mib()?))
         })
     })

@@ -36,7 +36,7 @@ pub fn run(name: &str, sealed: Sealed) -> Result<()> {
 }
 
 fn judge(what: &str, figure: f64, most: f64) {
-    println!("{} {what}: {figure:.2}, at most {most:.2}", if figure <= most { "met   " } else { "MISSED" });
+    println!("{} {what}: {figure:.3}, at most {most:.3}", if figure <= most { "met   " } else { "MISSED" });
 }
 
 fn median(mut values: Vec<f64>) -> f64 {
