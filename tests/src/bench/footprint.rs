@@ -108,8 +108,13 @@ pub fn by_connections(lab: &Lab) -> Result<()> {
             // Otherwise only the larger flood would fill the table of flows, and pay for evictions.
             flood(20_000)?;
             let before = daemon.usage().processor_time()?;
-            flood(count)?;
-            Ok(((daemon.usage().processor_time()? - before).as_secs_f64(), daemon.usage().peak_mib()?))
+            // The same total for both sizes, since a short sample finds a quiet moment more easily.
+            let repeats = 100_000 / count;
+            (0..repeats).try_for_each(|_| flood(count))?;
+            Ok((
+                ((daemon.usage().processor_time()? - before) / repeats).as_secs_f64(),
+                daemon.usage().peak_mib()?,
+            ))
         })
     })
 }
