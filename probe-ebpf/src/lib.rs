@@ -15,6 +15,9 @@ pub const UDP: u8 = 17;
 /// The name of the threads that make the requests of `probe check`.
 pub const CHECK_THREAD: &str = "probe-check";
 
+/// The name of the program that the daemon puts on tcx. It never drops a packet.
+pub const TCX_PROGRAM: &str = "probe_ingress";
+
 /// A busy connection reports only so many packets in each window; see [`records::BUSY`].
 pub const BUSY_WINDOW_NS: u64 = 250_000_000;
 

@@ -1,4 +1,4 @@
-//! The entry points. Every program only observes: none can change or drop a packet.
+//! The entry points. Every program only observes: none changes or drops a packet.
 #![no_std]
 #![no_main]
 
@@ -13,9 +13,10 @@ mod uplink;
 
 use aya_ebpf::{
     EbpfContext,
-    macros::{btf_tracepoint, fentry, fexit, kprobe, kretprobe, socket_filter},
+    macros::{btf_tracepoint, classifier, fentry, fexit, kprobe, kretprobe, socket_filter},
     programs::{
         BtfTracePointContext, FEntryContext, FExitContext, ProbeContext, RetProbeContext, SkBuffContext,
+        TcContext,
     },
 };
 use probe_ebpf::{layout::Field, records::kind};
@@ -56,9 +57,17 @@ fn probe_resend(context: BtfTracePointContext) -> i32 {
 
 #[socket_filter]
 fn probe_uplink(context: SkBuffContext) -> i64 {
-    uplink::crossed(&context);
+    uplink::crossed(context.as_ptr().cast(), 0);
     // Zero bytes go to the socket, so that no token is ever copied.
     0
+}
+
+#[classifier]
+fn probe_ingress(context: TcContext) -> i32 {
+    /// No verdict: whatever else is attached runs as it would without us.
+    const TCX_NEXT: i32 = -1;
+    uplink::crossed(context.as_ptr().cast(), headers::ETHERNET_HEADER);
+    TCX_NEXT
 }
 
 /// `connect` is hooked for TCP and for UDP, and aya attaches a tracing program only once.

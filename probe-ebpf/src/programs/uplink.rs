@@ -1,13 +1,11 @@
-//! The filter of the packet sockets on the uplinks.
+//! Watches the uplinks, as a packet socket's filter or from tcx.
 //!
-//! It is far cheaper than a tracepoint, and it is the only kind of program here that can read page
+//! It is far cheaper than a tracepoint, and only these programs here can read page
 //! fragments, where TCP payload usually lies.
 
 use core::mem::MaybeUninit;
 
-use aya_ebpf::{
-    EbpfContext, bindings::__sk_buff, helpers::generated::bpf_skb_load_bytes, programs::SkBuffContext,
-};
+use aya_ebpf::{bindings::__sk_buff, helpers::generated::bpf_skb_load_bytes};
 use bytemuck::{Pod, Zeroable};
 use probe_ebpf::{
     TCP, UDP, payload,
@@ -30,34 +28,44 @@ struct Layers {
     outer: Headers,
 }
 
-impl Bytes for SkBuffContext {
+/// A packet whose IP header lies `start` bytes in.
+struct Frame {
+    skb: *mut __sk_buff,
+    start: u32,
+}
+
+impl Bytes for Frame {
     #[inline(always)]
     fn read<T: Pod>(&self, offset: u32) -> Option<T> {
         let mut value = MaybeUninit::<T>::uninit();
         // SAFETY: the helper checks the offset, and fills all of `value` when it returns 0. Any bytes
         // make a valid `Pod`.
         unsafe {
-            let status =
-                bpf_skb_load_bytes(self.as_ptr(), offset, value.as_mut_ptr().cast(), size_of::<T>() as u32);
+            let status = bpf_skb_load_bytes(
+                self.skb.cast(),
+                self.start + offset,
+                value.as_mut_ptr().cast(),
+                size_of::<T>() as u32,
+            );
             (status == 0).then(|| value.assume_init())
         }
     }
 }
 
 #[inline(always)]
-pub fn crossed(context: &SkBuffContext) {
-    let skb = context.as_ptr().cast::<__sk_buff>();
-    // SAFETY: a socket filter's context is a `__sk_buff`, and this field is open to it.
+pub fn crossed(skb: *mut __sk_buff, start: u32) {
+    // SAFETY: it is the program's context, and this field is open to both kinds of program.
     let protocol = u16::from_be(unsafe { (*skb).protocol } as u16);
-    if matches!(protocol, ETH_P_IP | ETH_P_IPV6) && !headers::has_idle_ports(context, protocol) {
-        report(skb);
+    if matches!(protocol, ETH_P_IP | ETH_P_IPV6) && !headers::has_idle_ports(&Frame { skb, start }, protocol)
+    {
+        report(skb, start);
     }
 }
 
 #[inline(never)]
-fn report(skb: *mut __sk_buff) -> Option<()> {
-    let context = &SkBuffContext::new(skb);
-    // SAFETY: these fields are open to a socket filter.
+fn report(skb: *mut __sk_buff, start: u32) -> Option<()> {
+    let context = &Frame { skb, start };
+    // SAFETY: as in `crossed`.
     let (packet_type, device) = unsafe { ((*skb).pkt_type, (*skb).ifindex) };
     let mut room = MaybeUninit::uninit();
     let (Layers { inner, outer }, mut flags) = (zero(&mut room), 0);

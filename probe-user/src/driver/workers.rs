@@ -104,9 +104,9 @@ fn serve_hooks(mut hooks: Option<Hooks>, commands: Receiver<HookCommand>, outbox
             HookCommand::RefreshExits => match exits::read() {
                 Ok(exits) if exits == known => {}
                 Ok(exits) => {
-                    complain(
-                        hooks.as_mut().map(|hooks| hooks.watch_exits(&exits.devices, &exits.tunnel_ports)),
-                    );
+                    complain(hooks.as_mut().map(|hooks| {
+                        hooks.watch_exits(&exits.devices, &exits.ethernet, &exits.tunnel_ports)
+                    }));
                     _ = outbox.send(Input::Exits(exits.devices.clone()));
                     known = exits;
                 }

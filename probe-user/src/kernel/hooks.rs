@@ -13,7 +13,7 @@ use aya::{
 };
 use probe_ebpf::{Endpoint, PortUse, payload};
 
-use super::{LoadError, uplinks::UplinkSockets};
+use super::{LoadError, uplinks::Uplinks};
 use crate::model::{
     event::Protocol,
     node::{Exit, HookStatus},
@@ -67,7 +67,7 @@ impl Attached {
             ebpf,
             status: self.0,
             leased: Vec::new(),
-            uplinks: UplinkSockets::default(),
+            uplinks: Uplinks::default(),
             targets: Vec::new(),
         }
     }
@@ -79,7 +79,7 @@ pub struct Hooks {
     /// `connect` could not be hooked itself.
     needs_syscalls: bool,
     leased: Vec<(&'static str, BtfTracePointLinkId)>,
-    uplinks: UplinkSockets,
+    uplinks: Uplinks,
     targets: Vec<[u8; size_of::<Endpoint>()]>,
 }
 
@@ -121,7 +121,7 @@ impl Hooks {
         attached.tried(
             "uplink_filter",
             "IMDS status codes are not seen",
-            filter.and_then(|()| UplinkSockets::try_out()),
+            filter.and_then(|()| Uplinks::try_out()),
         );
         Ok(attached)
     }
@@ -132,7 +132,7 @@ impl Hooks {
 
     /// Attaches or detaches the per-packet programs, and says whether packets are now traced.
     pub fn trace_packets(&mut self, depth: Depth) -> bool {
-        self.uplinks.see_outgoing(depth == Depth::Everything);
+        self.uplinks.listen(depth, &mut self.ebpf);
         if depth == Depth::Nothing {
             for (name, link) in self.leased.drain(..) {
                 if let Err(error) =
@@ -155,11 +155,11 @@ impl Hooks {
         self.leased.iter().any(|(name, _)| *name == PER_PACKET[0].0)
     }
 
-    pub fn watch_exits(&mut self, exits: &[Exit], tunnel_ports: &[u16]) -> Result<()> {
+    pub fn watch_exits(&mut self, exits: &[Exit], ethernet: &[u32], tunnel_ports: &[u16]) -> Result<()> {
         for port in tunnel_ports {
             self.mark_port(*port, PortUse::TUNNEL)?;
         }
-        self.uplinks.watch(exits, program(&mut self.ebpf, "probe_uplink")?);
+        self.uplinks.watch(exits, ethernet, &mut self.ebpf);
         Ok(())
     }
 
@@ -209,7 +209,7 @@ fn may_have_socket_balancer() -> bool {
     loaded_programs().flatten().any(|program| program.program_type() == ProgramType::CgroupSockAddr.into())
 }
 
-fn program<'a, P>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut P>
+pub(super) fn program<'a, P>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut P>
 where
     &'a mut P: TryFrom<&'a mut Program, Error = ProgramError>,
 {

@@ -1,4 +1,7 @@
-//! A packet socket on each exit. It only carries the filter program, which never accepts a byte.
+//! Listens on each exit, with a packet socket that only carries the filter program and never accepts a byte.
+//!
+//! Between leases the daemon uses tcx where the kernel has it, which costs half as much. Whatever is traced
+//! still has the socket, since another tcx program may get in front of ours and take packets away.
 
 use std::{
     collections::HashMap,
@@ -7,50 +10,96 @@ use std::{
 };
 
 use anyhow::Result;
-use aya::programs::SocketFilter;
+use aya::{
+    Ebpf,
+    programs::{
+        LinkOrder, SchedClassifier, SocketFilter, TcAttachType,
+        tc::{SchedClassifierLink, TcAttachOptions},
+    },
+};
 use nix::{
     errno::Errno,
     libc,
     sys::socket::{AddressFamily, SockFlag, SockType, socket},
 };
 
+use super::hooks::{Depth, program};
 use crate::model::node::Exit;
 
 const PACKET_IGNORE_OUTGOING: libc::c_int = 23;
 
-#[derive(Default)]
-pub struct UplinkSockets {
-    sockets: HashMap<u32, OwnedFd>,
-    outgoing: bool,
+struct Uplink {
+    name: String,
+    is_ethernet: bool,
+    socket: Option<OwnedFd>,
+    tcx: Option<SchedClassifierLink>,
 }
 
-impl UplinkSockets {
+#[derive(Default)]
+pub struct Uplinks {
+    by_index: HashMap<u32, Uplink>,
+    depth: Option<Depth>,
+}
+
+impl Uplinks {
     /// Whether this process may have packet sockets at all.
     pub fn try_out() -> Result<()> {
         Ok(unbound().map(drop)?)
     }
 
-    pub fn watch(&mut self, exits: &[Exit], filter: &SocketFilter) {
-        self.sockets.retain(|index, _| exits.iter().any(|exit| exit.index == *index));
-        for exit in exits {
-            if !self.sockets.contains_key(&exit.index) {
-                match open(exit.index, filter, self.outgoing) {
-                    Ok(socket) => _ = self.sockets.insert(exit.index, socket),
-                    Err(error) => tracing::debug!("cannot watch {:?}: {error:#}", exit.name),
-                }
-            }
+    pub fn watch(&mut self, exits: &[Exit], ethernet: &[u32], ebpf: &mut Ebpf) {
+        self.by_index.retain(|index, _| exits.iter().any(|exit| exit.index == *index));
+        for Exit { index, name, .. } in exits {
+            let is_ethernet = ethernet.contains(index);
+            let new = Uplink { name: String::new(), is_ethernet, socket: None, tcx: None };
+            self.by_index.entry(*index).or_insert(new).name.clone_from(name);
+        }
+        if let Some(depth) = self.depth {
+            self.listen(depth, ebpf);
         }
     }
 
-    /// Seeing a packet leave costs a clone of it, so this is off unless it is needed.
-    pub fn see_outgoing(&mut self, outgoing: bool) {
-        self.outgoing = outgoing;
-        for socket in self.sockets.values() {
-            if let Err(error) = set_outgoing(socket, outgoing) {
-                tracing::debug!("cannot set PACKET_IGNORE_OUTGOING: {error}");
+    pub fn listen(&mut self, depth: Depth, ebpf: &mut Ebpf) {
+        self.depth = Some(depth);
+        for (index, uplink) in &mut self.by_index {
+            if let Err(error) = uplink.listen(*index, depth, ebpf) {
+                tracing::debug!("cannot watch {:?}: {error:#}", uplink.name);
             }
         }
     }
+}
+
+impl Uplink {
+    fn listen(&mut self, index: u32, depth: Depth, ebpf: &mut Ebpf) -> Result<()> {
+        if depth == Depth::Nothing && self.is_ethernet && self.tcx.is_none() {
+            let attached = attach_to_tcx(&self.name, ebpf);
+            self.tcx = attached.inspect_err(|error| tracing::debug!("no tcx: {error:#}")).ok();
+        }
+        if depth == Depth::Nothing && self.tcx.is_some() {
+            self.socket = None;
+            return Ok(());
+        }
+        // Seeing a packet leave costs a clone of it.
+        let outgoing = depth == Depth::Everything;
+        match &self.socket {
+            Some(socket) => set_outgoing(socket, outgoing)?,
+            None => {
+                self.socket = Some(open(index, program::<SocketFilter>(ebpf, "probe_uplink")?, outgoing)?)
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Never falls back to a qdisc, which would outlive the process.
+fn attach_to_tcx(device: &str, ebpf: &mut Ebpf) -> Result<SchedClassifierLink> {
+    let own: &mut SchedClassifier = program(ebpf, probe_ebpf::TCX_PROGRAM)?;
+    if own.fd().is_err() {
+        own.load()?;
+    }
+    let first = TcAttachOptions::TcxOrder(LinkOrder::first());
+    let link = own.attach_with_options(device, TcAttachType::Ingress, first)?;
+    Ok(own.take_link(link)?)
 }
 
 /// With protocol 0 it receives nothing until it is bound, and by then it has its filter.

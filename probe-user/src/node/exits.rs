@@ -18,6 +18,8 @@ use crate::model::node::Exit;
 #[derive(Clone, Default, PartialEq, Eq)]
 pub struct Exits {
     pub devices: Vec<Exit>,
+    /// The indexes of those that have Ethernet frames.
+    pub ethernet: Vec<u32>,
     pub tunnel_ports: Vec<u16>,
 }
 
@@ -29,6 +31,11 @@ pub fn read() -> io::Result<Exits> {
         uplinks.contains(&link.index) || (link.up && (link.is_tunnel() || physical))
     });
     Ok(Exits {
+        ethernet: leads_out
+            .clone()
+            .filter(|link| link.mac.is_some() && !link.is_tunnel())
+            .map(|link| link.index)
+            .collect(),
         devices: leads_out
             .map(|link| Exit { index: link.index, name: link.name.clone(), tunnel: link.is_tunnel() })
             .collect(),

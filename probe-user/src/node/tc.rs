@@ -33,6 +33,7 @@ pub fn filters(device: u32) -> io::Result<Vec<String>> {
         found.extend(
             programs
                 .iter()
+                .filter(|program| program.name() != probe_ebpf::TCX_PROGRAM.as_bytes())
                 .map(|program| format!("{direction} tcx {}", String::from_utf8_lossy(program.name()))),
         );
     }

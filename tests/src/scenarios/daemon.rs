@@ -10,6 +10,7 @@ use nix::sys::signal::Signal;
 
 use super::{
     PODS, ROUTED, Scenario, command_line::refuses, routing::put_the_api_behind_a_narrow_link, scenario,
+    wiring::tc_drop,
 };
 use crate::lab::{
     Finding, Lab,
@@ -24,6 +25,7 @@ use crate::lab::{
 pub const ALL: &[Scenario] = &[
     scenario!(the_daemon_counts_a_hop_limit, PODS).on_every_kernel(),
     scenario!(the_daemon_explains_failures_by_their_second_try, PODS),
+    scenario!(a_resting_daemon_sees_refusals_and_spares_tc_filters, ROUTED).on_every_kernel(),
     scenario!(the_daemon_ignores_the_requests_of_a_check, ROUTED).once(),
     scenario!(the_daemon_finds_a_target_that_appears_later, ROUTED).once(),
     scenario!(idle_http_clients_cannot_starve_the_daemon, ROUTED).once(),
@@ -87,6 +89,14 @@ fn the_daemon_explains_failures_by_their_second_try(lab: &mut Lab) -> Result<()>
     daemon_finds(lab, &mut daemon, Imds, "firewall-drop")?;
     lab.rule("node", &Rule::new("filter", "forward").to(lab.at.resolver()).drop())?;
     daemon_finds(lab, &mut daemon, Dns, "firewall-drop").map(drop)
+}
+
+fn a_resting_daemon_sees_refusals_and_spares_tc_filters(lab: &mut Lab) -> Result<()> {
+    let mut daemon = lab.start_probe(&["daemon"])?;
+    lab.servers.behaviour().refusal = Some("403 Forbidden");
+    lab.fails(Imds)?;
+    Finding(daemon.next_finding()?).has("/cause", "imds-refused")?.detail("status", 403)?;
+    tc_drop(lab, "ens5", "ingress")
 }
 
 fn the_daemon_ignores_the_requests_of_a_check(lab: &mut Lab) -> Result<()> {

@@ -52,11 +52,13 @@ fn the_veth_is_down(lab: &mut Lab) -> Result<()> {
     lab.cured(Api)
 }
 
-fn tc_drop(lab: &mut Lab, link: &str, direction: &str) -> Result<()> {
+pub fn tc_drop(lab: &mut Lab, link: &str, direction: &str) -> Result<()> {
     // The neighbours must be known, or their own packets would be the first to die.
     lab.works(Api)?;
     lab.node(&format!("tc qdisc add dev {link} clsact; tc filter add dev {link} {direction} pref 7 {SHOT}"))?;
-    lab.explains(Api, "tc-drop")?.detail("interface", link)?.mentions(&format!("{direction} pref 7 bpf"))?;
+    let finding = lab.explains(Api, "tc-drop")?;
+    finding.detail("interface", link)?.mentions(&format!("{direction} pref 7 bpf"))?;
+    anyhow::ensure!(finding.mentions("probe_ingress").is_err(), "a daemon's program is blamed");
     lab.node(&format!("tc filter del dev {link} {direction} pref 7"))?;
     lab.cured(Api)
 }
