@@ -45,9 +45,13 @@ fn through_its_faults(lab: &mut Lab, mode: &str, plugin: &str) -> Result<()> {
     lab.submit("replace", &[api_endpoints(&[])])?;
     eventually(|| lab.fails(Api))?;
     lab.explains(Api, "service-no-endpoints")?;
+    // kube-proxy removes the REJECT before it adds the DNAT, and a SYN in between is a real failure.
+    lab.stop_trace()?;
     lab.submit("replace", &[api_endpoints(&[alive.ip()])])?;
     eventually(|| lab.works(Api))?;
-    lab.cured(Api)?;
+    lab.trace()?;
+    lab.works(Api)?;
+    lab.stays_silent(1)?;
 
     lab.trace()?;
     lab.works(Api)?;
