@@ -8,10 +8,7 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use nix::{
-    sys::signal::{Signal, kill},
-    unistd::Pid,
-};
+use nix::sys::signal::Signal;
 
 use crate::{
     guest::is_guest,
@@ -97,7 +94,7 @@ impl Running {
     pub fn stop(mut self) -> Result<Duration> {
         ensure!(self.child.0.try_wait()?.is_none(), "a watcher ended early");
         let started = Instant::now();
-        kill(Pid::from_raw(self.child.0.id() as i32), Signal::SIGINT)?;
+        self.child.signal(Signal::SIGINT)?;
         // bpftrace sometimes misses the signal. Dropping it kills it.
         while self.child.0.try_wait()?.is_none() && (is_guest() || started.elapsed() < Duration::from_secs(5))
         {

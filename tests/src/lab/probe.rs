@@ -11,10 +11,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use nix::{
-    sys::signal::{Signal, kill},
-    unistd::Pid,
-};
+use nix::sys::signal::Signal;
 use serde_json::Value;
 
 use super::{
@@ -163,7 +160,7 @@ impl Probe {
     }
 
     pub fn stop(self, signal: Signal) -> Result<Transcript> {
-        kill(Pid::from_raw(self.child.0.id() as i32), signal)?;
+        self.child.signal(signal)?;
         self.wait()
     }
 

@@ -11,6 +11,10 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use nix::{
+    sys::signal::{Signal, kill},
+    unistd::Pid,
+};
 
 use super::{Lab, probe::refuse_secrets, scaled, within};
 
@@ -21,6 +25,12 @@ pub fn tools() -> Result<PathBuf> {
 
 /// Ends with its owner.
 pub struct Background(pub Child);
+
+impl Background {
+    pub fn signal(&self, signal: Signal) -> Result<()> {
+        Ok(kill(Pid::from_raw(self.0.id() as i32), signal)?)
+    }
+}
 
 impl Drop for Background {
     fn drop(&mut self) {

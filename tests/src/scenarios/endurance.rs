@@ -8,10 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use nix::{
-    sys::signal::{Signal, kill},
-    unistd::Pid,
-};
+use nix::sys::signal::Signal;
 
 use super::{
     ROUTED, Scenario,
@@ -198,7 +195,7 @@ fn a_closed_stdout_ends_a_trace_but_not_the_daemon(lab: &mut Lab) -> Result<()> 
     eventually(|| lab.fails(Api).and_then(|_| shows("/metrics", &[REFUSED])))?;
     ends_with(&mut trace, 1)?;
     shows("/healthz", &["200 OK"])?;
-    kill(Pid::from_raw(daemon.0.id() as i32), Signal::SIGTERM)?;
+    daemon.signal(Signal::SIGTERM)?;
     ends_with(&mut daemon, 0)
 }
 
@@ -211,7 +208,7 @@ fn a_stalled_stdout_stalls_nothing_else(lab: &mut Lab) -> Result<()> {
     let later = r#"probe_finding_active{cause="imds-refused""#;
     eventually(|| lab.fails(Imds).and_then(|_| shows("/metrics", &[REFUSED, later])))?;
     ensure!(Usage(daemon.0.id()).resident_mib()? < 64.0, "unread output piles up");
-    kill(Pid::from_raw(daemon.0.id() as i32), Signal::SIGTERM)?;
+    daemon.signal(Signal::SIGTERM)?;
     ends_with(&mut daemon, 0)
 }
 
