@@ -112,6 +112,8 @@ fields! {
     RegisterReturn = Loader,
     RegisterSyscall = Loader,
     ConnectSyscall = Loader,
+    PidNamespaceDevice = Loader,
+    PidNamespaceInode = Loader,
 }
 
 /// The value of `LAYOUT`.

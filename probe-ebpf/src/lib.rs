@@ -4,6 +4,7 @@
 
 pub mod layout;
 pub mod records;
+pub mod token;
 
 use bytemuck::{Pod, Zeroable};
 
@@ -15,8 +16,8 @@ pub const UDP: u8 = 17;
 /// The name of the threads that make the requests of `probe check`.
 pub const CHECK_THREAD: &str = "probe-check";
 
-/// The name of the program that the daemon puts on tcx. It never drops a packet.
-pub const TCX_PROGRAM: &str = "probe_ingress";
+/// The names of the programs that go on tcx, for ingress and for egress. They never drop a packet.
+pub const TCX_PROGRAMS: [&str; 2] = ["probe_ingress", "probe_egress"];
 
 /// A busy connection reports only so many packets in each window; see [`records::BUSY`].
 pub const BUSY_WINDOW_NS: u64 = 250_000_000;

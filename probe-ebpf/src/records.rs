@@ -44,6 +44,10 @@ pub const TUNNELLED: u32 = 1 << 6;
 pub const QUOTED: u32 = 1 << 7;
 /// In [`Packet::flags`]: it still belongs to the open socket that sent it, in that socket's namespace.
 pub const OWN_SOCKET: u32 = 1 << 8;
+/// In [`Packet::flags`]: part of an IMDS request that has the token's header.
+pub const TOKEN: u32 = 1 << 9;
+/// In [`Packet::flags`]: part of an IMDS request that was searched to its end for that header, and lacks it.
+pub const NO_TOKEN: u32 = 1 << 10;
 
 /// Values of [`Packet::code`] in an HTTP request.
 pub mod method {
@@ -168,7 +172,9 @@ pub struct Caller {
     /// TCP's initial sequence number.
     pub first_seq: u32,
     /// The errno of a failed `connect`.
-    pub error: u64,
+    pub error: u32,
+    /// The process's id, if it is in probe's own PID namespace; else 0.
+    pub process_id: u32,
     /// The name of the process.
     pub process: [u8; 16],
     /// The name of the thread.

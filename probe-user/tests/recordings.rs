@@ -95,8 +95,20 @@ fn a_cut_file_gives_only_findings_that_the_whole_one_has() {
 }
 
 #[test]
+fn a_cut_line_may_gain_a_newline_or_a_fence() {
+    for length in FORMAT_1.len() / 2..FORMAT_1.len() / 2 + 12 {
+        let cut = &FORMAT_1[..length];
+        let plain = replay(cut.as_bytes());
+        for ending in ["\n", "\r\n\r\n", "\n```\n", "```\n"] {
+            let output = replay(format!("{cut}{ending}").as_bytes());
+            assert_eq!((&output.stdout, output.status), (&plain.stdout, plain.status), "{length} {ending:?}");
+        }
+    }
+}
+
+#[test]
 fn other_files_are_refused_by_name() {
-    let newer = FORMAT_1.replacen(r#""probe_recording":1"#, r#""probe_recording":2"#, 1);
+    let newer = FORMAT_1.replacen(r#""probe_recording":1"#, r#""probe_recording":3"#, 1);
     let damaged = FORMAT_1.replacen("\n{", "\n{{", 1);
     for (bytes, words) in [
         (&b""[..], "it is empty"),

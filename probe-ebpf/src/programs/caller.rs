@@ -3,9 +3,10 @@
 //! The destination is noted on entry to `connect`, before a socket load balancer can rewrite it.
 
 use aya_ebpf::{
+    bindings::bpf_pidns_info,
     helpers::{
         bpf_get_current_pid_tgid,
-        generated::{bpf_get_current_task, bpf_probe_read_user},
+        generated::{bpf_get_current_task, bpf_get_ns_current_pid_tgid, bpf_probe_read_user},
     },
     macros::map,
     maps::LruHashMap,
@@ -160,7 +161,7 @@ fn connected(sock: Pointer, target: &Endpoint, first_seq: u32, error: u32) {
         caller.local = local;
         caller.remote = remote;
         caller.first_seq = first_seq;
-        caller.error = u64::from(error);
+        caller.error = error;
         describe_process(caller);
     });
 }
@@ -198,6 +199,11 @@ fn current_task() -> Pointer {
 #[inline(never)]
 fn describe_process(caller: &mut Caller) {
     let task = current_task();
+    let (device, inode) = (layout(Field::PidNamespaceDevice).into(), layout(Field::PidNamespaceInode).into());
+    let mut ids = bpf_pidns_info { pid: 0, tgid: 0 };
+    // SAFETY: the helper writes only `ids`, whose size it is given: zeros, for a task of another namespace.
+    unsafe { bpf_get_ns_current_pid_tgid(device, inode, &raw mut ids, size_of_val(&ids) as u32) };
+    caller.process_id = ids.tgid;
     task.at(Field::TaskName).read_text(&mut caller.thread);
     task.follow(Field::TaskLeader).at(Field::TaskName).read_text(&mut caller.process);
     let cgroups = task.follow(Field::TaskCgroups);

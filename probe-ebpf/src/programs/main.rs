@@ -57,16 +57,23 @@ fn probe_resend(context: BtfTracePointContext) -> i32 {
 
 #[socket_filter]
 fn probe_uplink(context: SkBuffContext) -> i64 {
-    uplink::crossed(context.as_ptr().cast(), 0);
+    uplink::crossed::<{ uplink::EITHER_WAY }>(context.as_ptr().cast(), 0);
     // Zero bytes go to the socket, so that no token is ever copied.
     0
 }
 
+/// No verdict: whatever else is attached runs as it would without us.
+const TCX_NEXT: i32 = -1;
+
+#[classifier]
+fn probe_egress(context: TcContext) -> i32 {
+    uplink::crossed::<{ uplink::IMDS_REQUESTS }>(context.as_ptr().cast(), headers::ETHERNET_HEADER);
+    TCX_NEXT
+}
+
 #[classifier]
 fn probe_ingress(context: TcContext) -> i32 {
-    /// No verdict: whatever else is attached runs as it would without us.
-    const TCX_NEXT: i32 = -1;
-    uplink::crossed(context.as_ptr().cast(), headers::ETHERNET_HEADER);
+    uplink::crossed::<{ uplink::INWARD }>(context.as_ptr().cast(), headers::ETHERNET_HEADER);
     TCX_NEXT
 }
 

@@ -10,6 +10,7 @@ use bytemuck::{Pod, Zeroable};
 use probe_ebpf::{
     TCP, UDP, payload,
     records::{self, Headers, Packet, kind},
+    token,
 };
 
 use crate::{
@@ -20,6 +21,11 @@ use crate::{
 };
 
 const PACKET_OUTGOING: u32 = 4;
+
+// What a program reports. It is a constant, so that each is verified only for its own part.
+pub const EITHER_WAY: u8 = 0;
+pub const INWARD: u8 = 1;
+pub const IMDS_REQUESTS: u8 = 2;
 
 #[derive(Zeroable)]
 #[repr(align(8))]
@@ -43,7 +49,7 @@ impl Bytes for Frame {
         unsafe {
             let status = bpf_skb_load_bytes(
                 self.skb.cast(),
-                self.start + offset,
+                self.start.wrapping_add(offset),
                 value.as_mut_ptr().cast(),
                 size_of::<T>() as u32,
             );
@@ -53,17 +59,17 @@ impl Bytes for Frame {
 }
 
 #[inline(always)]
-pub fn crossed(skb: *mut __sk_buff, start: u32) {
+pub fn crossed<const PART: u8>(skb: *mut __sk_buff, start: u32) {
     // SAFETY: it is the program's context, and this field is open to both kinds of program.
     let protocol = u16::from_be(unsafe { (*skb).protocol } as u16);
     if matches!(protocol, ETH_P_IP | ETH_P_IPV6) && !headers::has_idle_ports(&Frame { skb, start }, protocol)
     {
-        report(skb, start);
+        report::<PART>(skb, start);
     }
 }
 
 #[inline(never)]
-fn report(skb: *mut __sk_buff, start: u32) -> Option<()> {
+fn report<const PART: u8>(skb: *mut __sk_buff, start: u32) -> Option<()> {
     let context = &Frame { skb, start };
     // SAFETY: as in `crossed`.
     let (packet_type, device) = unsafe { ((*skb).pkt_type, (*skb).ifindex) };
@@ -79,15 +85,21 @@ fn report(skb: *mut __sk_buff, start: u32) -> Option<()> {
     }
     let found = filter::by_address(inner)?;
     headers::parse_transport(context, inner);
-    flags |= filter::admit(inner, found, true)?;
     let server = if found.reply { &inner.source } else { &inner.destination };
     let is_http = filter::target(server) == Some(payload::HTTP) && flags & records::QUOTED == 0;
+    let is_request = PART != INWARD && is_http && !found.reply && inner.length > inner.header_length;
+    if PART == IMDS_REQUESTS && !is_request {
+        return None;
+    }
+    flags |= filter::admit(inner, found, true)?;
+    let is_outgoing = PART == IMDS_REQUESTS || packet_type == PACKET_OUTGOING;
+    let token = if is_request { token_flag(skb, start + inner.offset + inner.header_length) } else { 0 };
     ring::report(filter::client_end(inner, flags), |packet: &mut Packet| {
-        packet.head.kind = if packet_type == PACKET_OUTGOING { kind::UPLINK_OUT } else { kind::UPLINK_IN };
+        packet.head.kind = if is_outgoing { kind::UPLINK_OUT } else { kind::UPLINK_IN };
         packet.head.nanoseconds = now();
         packet.headers = *inner;
         packet.outer = *outer;
-        packet.flags = flags;
+        packet.flags = flags | token;
         packet.device = device;
         if is_http {
             headers::summarise_http(context, packet);
@@ -96,4 +108,16 @@ fn report(skb: *mut __sk_buff, start: u32) -> Option<()> {
         }
     });
     Some(())
+}
+
+#[inline(never)]
+fn token_flag(skb: *mut __sk_buff, start: u32) -> u32 {
+    let request = Frame { skb, start };
+    if token::is_borne(|offset| request.read(offset), |offset| request.read(offset)) {
+        records::TOKEN
+    } else if request.read::<u8>(token::REACH - 32).is_none() {
+        records::NO_TOKEN
+    } else {
+        0
+    }
 }

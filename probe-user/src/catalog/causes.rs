@@ -17,25 +17,33 @@ super::catalog! { Cause:
     }
     ImdsTokenRequired "imds-token-required" {
         "The client speaks only IMDSv1, and the instance requires tokens.",
-        "IMDS answered 401, no token reply had been lost before, and the client did not go on to \
-         fetch a token.",
+        "IMDS answered 401 to a request without a token, no token reply had been lost before, and \
+        the client did not go on to fetch a token.",
         "Upgrade the client's AWS SDK, or make the script fetch a token with PUT /latest/api/token \
-         first. Making tokens optional works too, but gives up IMDSv2's protection against request \
-         forgery."
+        first. Keep tokens required: they protect the node's role against request forgery."
+    }
+    ImdsTokenRejected "imds-token-rejected" {
+        "The client sent an IMDSv2 token, and IMDS did not accept it.",
+        "IMDS answered 401 to a request that had the token's header, and the client did not go on to \
+        fetch a new one. probe sees that the header is there, never its value.",
+        "The token has expired, or is another instance's. Make the client fetch a new one when it \
+        gets 401; restarting it does that once."
     }
     ImdsRefused "imds-refused" {
         "IMDS answers, but refuses the request.",
         "403 means that the endpoint is turned off, 400 that the request is malformed, and 429 or 503 \
          that IMDS is throttling. A 404 is an ordinary answer. Only replies that arrive at an uplink \
          count, so a local proxy's errors are never blamed on IMDS.",
-        "For 403, turn the instance's metadata endpoint on. For 429 or 503, make the client cache its \
-         token and credentials, and back off. For 400, mend the client's token request."
+        "For 403, see whether the instance's metadata endpoint was turned off on purpose. For 429 or \
+        503, make the client cache its token and credentials, and back off. For 400, mend the \
+        client's token request."
     }
     ImdsRedirectDead "imds-redirect-dead" {
         "A NAT rule sends IMDS traffic to a local agent that is not running.",
         "Agents such as kube2iam and kiam redirect IMDS to their own port, and the rule stays when \
          the agent goes. probe sees the translated SYN find no socket.",
-        "Start the agent again or, if it was removed on purpose, delete its rule."
+        "Start the agent again. Deleting its rule gives every pod the node's own role, so do that only \
+        if the agent was removed on purpose."
     }
     VethMacStale "veth-mac-stale" {
         "The pod sends to a MAC address that its veth no longer has, so the node discards every packet.",
@@ -43,6 +51,20 @@ super::catalog! { Cause:
          that MAC changes afterwards, the node takes the pod's frames for another host's. tcpdump \
          shows the SYN; conntrack and iptables never see it.",
         "Correct the pod's neighbour entry, and stop whatever changes the MACs of new veths."
+    }
+    TunnelMacStale "tunnel-mac-stale" {
+        "Other nodes send to a MAC address that the tunnel device no longer has.",
+        "An overlay's agent publishes the MAC of its VXLAN device once. If that changes afterwards, \
+        the node unwraps its peers' packets and takes them for another host's.",
+        "Restart the CNI's agent on this node, so that it publishes the present MAC. Setting the old \
+        one by hand would wipe the device's neighbour entries."
+    }
+    AddressDuplicate "address-duplicate" {
+        "Two pods on this node have the same address, and the other one gets the replies.",
+        "The CNI's address management forgot a pod, usually across a restart of its agent, and gave \
+        the address out again.",
+        "Recreate both pods, one after the other: removing either also removes the address's route. \
+        Then read the log of the CNI's agent for why it reused the address."
     }
     VethDown "veth-down" {
         "The host end of the pod's veth is down.",
@@ -67,22 +89,23 @@ super::catalog! { Cause:
         "There is no usable route to the packet's destination.",
         "The route is missing, or it is a blackhole, unreachable or prohibit route. In the client's \
          own namespace this shows only as a failed `connect`.",
-        "Delete the route that discards it, or restore the missing one. If a pod lost its routes, \
-         recreate it."
+        "Restore the missing route; if a pod lost its routes, recreate it. A route that discards was \
+        put there by somebody, so find out why before you remove it."
     }
     Misrouted "misrouted" {
         "A packet takes the wrong interface.",
         "Policy routing sends each pod's traffic through the ENI that owns its address. When a rule \
-         is lost or shadowed, requests leave by another ENI and the VPC discards them, or replies go \
-         back out instead of to the pod.",
+        is lost or shadowed, requests leave by another ENI and the VPC discards them, or replies go \
+        back out instead of to the pod. A VPN's default route, on the node or in the pod, does the \
+        same. probe names the rule and the table that won.",
         "Restore the `ip rule` or route, and stop whatever removes or shadows it."
     }
     NeighbourUnresolved "neighbour-unresolved" {
         "The next hop's MAC address cannot be resolved.",
         "ARP or NDP got no answer, or the neighbour table is full. The kernel takes 3 s to give up, so \
          probe also accepts an entry that is still incomplete at the time-out.",
-        "If the table is full, raise gc_thresh3. Otherwise nothing on that link has the address: bring \
-         the host back, or correct the endpoint or the route."
+        "Nothing on that link answers for the address: bring the host back, or correct the endpoint or \
+        the route."
     }
     MtuBlackhole "mtu-blackhole" {
         "The handshake passes, but full-size packets never arrive.",
@@ -106,16 +129,40 @@ super::catalog! { Cause:
         "Find out why the Service's pods, or the API servers, are not ready. If they are, kube-proxy \
          has lost its watch: restart it."
     }
+    ServiceRulesStale "service-rules-stale" {
+        "The node sends the Service's traffic to an endpoint from rules that are out of date.",
+        "The endpoint does not work, and the node's two netfilter backends disagree about it, or the \
+        EndpointSlice lacks it, or kube-proxy has left its rules and does not run.",
+        "Get kube-proxy running and in touch with the API server. After a change of its backend or \
+        mode, drain and reboot the node: it does not clear the rules that it wrote before."
+    }
+    DnsAddressWrong "dns-address-wrong" {
+        "Pods ask for DNS at an address that is no Service.",
+        "The kubelet writes its clusterDNS into each pod's resolv.conf. Bootstrap scripts guess that \
+        value, and guess wrong for an unusual Service range. kube-proxy serves kube-dns elsewhere.",
+        "Set the kubelet's clusterDNS to the ClusterIP of kube-dns, restart the kubelet and recreate \
+        the pods. Correct whatever bootstraps new nodes too."
+    }
+    HairpinBroken "hairpin-broken" {
+        "The Service sends the pod's request back to that same pod, and it cannot get there.",
+        "That needs SNAT, since a pod drops what comes from its own address. On a bridge, the pod's \
+        port also needs hairpin mode.",
+        "Turn hairpin on where Services are implemented: hairpinMode in the bridge plugin, or \
+        --hairpin-mode for kube-router. The steps mend this one pod until it is recreated."
+    }
     EndpointDead "endpoint-dead" {
         "One endpoint of the Service is silent, while another answers.",
-        "Connections are spread over the endpoints, so only some of them time out.",
+        "Connections are spread over the endpoints, so only some of them time out. Only an answer \
+        from after the failure began counts.",
         "Mend that endpoint or the path to it, or remove it from the Service's EndpointSlice."
     }
     SnatMissing "snat-missing" {
-        "The request leaves with the pod's own address, to which the network has no route back.",
-        "Inferred: it left untranslated, its source is in no uplink's subnet, and nothing has ever \
-         answered a pod's own address. Never claimed for a tunnel.",
-        "Turn on the CNI's masquerading (ipMasq, ip-masq-agent), or route the pod range in the VPC."
+        "The request leaves with the pod's own address, and nothing shows that the network knows it.",
+        "Inferred: it left untranslated, its source is in no uplink's subnet, and no pod's own \
+        address has been answered or called. Never claimed for a tunnel, towards another node's pods, \
+        or where the host fails too.",
+        "Turn on the CNI's masquerading (ipMasq, ip-masq-agent), or route the pod range in the VPC. A \
+        security group that does not admit the pod range would look the same."
     }
     ReplyNotTranslated "reply-not-translated" {
         "The reply skips reverse NAT, so the client gets it from an address that it never asked.",
@@ -155,21 +202,31 @@ super::catalog! { Cause:
     FirewallDrop "firewall-drop" {
         "A firewall rule or policy drops the packet.",
         "The kernel shows the drop and its hook. probe then reads that hook's chains from both \
-         netfilter backends and walks them with the packet. Where a match cannot be decided (rate \
-         limits, ipsets) and more than one rule remains, they are listed as candidates.",
-        "Allow the traffic in whatever manages that chain. An inserted rule lasts only until that \
-         manager rewrites the chain."
+         netfilter backends and walks them with the packet. Where a match cannot be decided (a rate \
+        limit, an owner) and more than one rule remains, they are listed as candidates. A queue's \
+        listener and a missing transparent proxy count too.",
+        "Allow the traffic in whatever manages that chain. probe opens only what fell through to a \
+        default; it never goes around a rule that singles the packet out."
     }
     TcDrop "tc-drop" {
-        "A tc program on the interface drops the packet.",
-        "Cilium, Calico's eBPF mode and the AWS network policy agent enforce NetworkPolicy there.",
-        "Allow the traffic in the pod's NetworkPolicy. If the program's owner is gone, remove the \
-         filter."
+        "A tc program or queueing discipline on the interface drops the packet.",
+        "Cilium, Calico's eBPF mode and the AWS network policy agent enforce NetworkPolicy there. The \
+        CNI's bandwidth plugin limits a pod with a tbf qdisc.",
+        "If the program enforces NetworkPolicy, allow the traffic there. If its owner is gone, remove \
+        the filter."
+    }
+    XfrmDrop "xfrm-drop" {
+        "An IPsec policy covers the packet, and has no keys for it or refuses it.",
+        "Policies stay in the kernel when the program that made them goes, as after a change of the \
+        CNI's backend. probe quotes the policy, and never reads keys.",
+        "If this traffic is meant to be encrypted, get the IPsec daemon to negotiate keys. If the policy \
+        is a leftover, drain and reboot the node. Removing it sends the traffic in the clear."
     }
     NoReply "no-reply" {
-        "The request leaves the node in good order, and nothing comes back.",
-        "Inferred from seeing it leave, with no events lost. A security group, a network ACL, a VPC \
-         route and a dead peer all look the same from here.",
+        "The request leaves the node, and nothing comes back.",
+        "Inferred from seeing it leave by the device and from the source that its destination needs, \
+        with no events lost. A security group, a network ACL, a VPC route and a dead peer all look the \
+        same from here.",
         "The node cannot tell which it is: check the security groups, network ACLs and routes between \
          these addresses, and that the peer is up. VPC flow logs show rejects."
     }
@@ -206,6 +263,13 @@ super::catalog! { Cause:
         "It answered SERVFAIL or REFUSED. NXDOMAIN is an ordinary answer.",
         "Read the resolver's log: usually it cannot reach its upstream servers or the API server."
     }
+    AnswerLate "answer-late" {
+        "The answer came after the client had given up.",
+        "The path works both ways. A resolver often waits for a dead upstream for longer than its \
+        client waits. A client that leaves sooner than --timeout has cancelled, which is no finding.",
+        "Find out what the server waits for: for a resolver, usually its upstream servers. A longer \
+        time-out in the client only hides that."
+    }
     ServerSilent "server-silent" {
         "The server acknowledges the request, and never sends a byte.",
         "The network works in both directions. An API server gets 10 s unless the client gives up \
@@ -213,11 +277,17 @@ super::catalog! { Cause:
         "Look at the server, and at any proxy or load balancer in front of it: it hangs or has no \
          healthy backend."
     }
+    KernelDrop "kernel-drop" {
+        "The kernel discards the packet, and says why.",
+        "For a drop reason that no other cause covers, such as a wrong checksum or a full socket \
+        buffer, and for a drop whose details could not be read. The finding gives the reason's meaning.",
+        "Each finding says where to look for its reason."
+    }
     UnexplainedDrop "unexplained-drop" {
-        "The kernel drops the packet, for a reason that probe has no rule for.",
+        "The kernel drops the packet, and gives no reason that this release knows.",
         "The reason, the location and the path are given as the kernel reported them.",
-        "Look up the reason and the function in the kernel's source, and please report the case with \
-         this output."
+        "Look at the last device of the path, with `ip -s -d link` and `nstat`. A newer probe may know \
+        the reason; if not, please report the case with a recording from --record."
     }
     NodeUninitialized "node-uninitialized" {
         "The cloud controller has not initialised this Node. That is no network fault.",
@@ -247,8 +317,8 @@ super::catalog! { Cause:
         "Karpenter's NodeClaim and its Node are not paired. That is no network fault.",
         "Karpenter pairs each NodeClaim with a Node by provider id, and neither consolidates nor \
          replaces a machine that lacks one of the two. probe reports a Karpenter Node without a \
-         NodeClaim, a NodeClaim whose Node is gone, and a karpenter.sh/unregistered taint that is five \
-         minutes old.",
+         NodeClaim, a NodeClaim whose Node is gone, one that launched five minutes ago and never \
+        registered, and a karpenter.sh/unregistered taint that is as old.",
         "Read Karpenter's log for why. Then delete the NodeClaim, or drain and delete the Node and \
          terminate its instance; Karpenter launches another if pods need it."
     }
@@ -264,53 +334,26 @@ impl Cause {
         matches!(self, NodeUninitialized | ProviderIdInvalid | NodeNotRegistered | NodeclaimMismatch)
     }
 
-    pub fn is_often_deliberate(self) -> bool {
-        matches!(self, Self::ImdsHopLimit | Self::ImdsRefused | Self::FirewallDrop | Self::TcDrop)
+    /// Whether one fault of this kind can break several targets.
+    pub fn spans_targets(self) -> bool {
+        use Cause::*;
+        matches!(
+            self,
+            VethMacStale
+                | VethDown
+                | TunnelMacStale
+                | AddressDuplicate
+                | ForwardingDisabled
+                | RpFilter
+                | Misrouted
+                | NeighbourUnresolved
+                | ServiceNotTranslated
+                | SnatMissing
+                | ConntrackFull
+                | FirewallDrop
+                | TcDrop
+                | XfrmDrop
+                | KernelDrop
+        )
     }
 }
-
-/// What people find in their logs, and the likeliest causes of each.
-pub const ERROR_STRINGS: &[(&str, &[Cause])] = {
-    use Cause::*;
-    &[
-        (
-            "dial tcp ...:443: i/o timeout",
-            &[
-                VethMacStale,
-                ServiceNotTranslated,
-                FirewallDrop,
-                ForwardingDisabled,
-                SnatMissing,
-                NoReply,
-                EndpointDead,
-            ],
-        ),
-        (
-            "ec2imds ... context deadline exceeded",
-            &[ImdsHopLimit, VethMacStale, FirewallDrop, AllowanceExceeded],
-        ),
-        ("EC2MetadataError ... status code: 401", &[ImdsHopLimit, ImdsTokenRequired]),
-        ("EC2MetadataError ... status code: 403", &[ImdsRefused]),
-        ("TLS handshake timeout", &[MtuBlackhole, ServerSilent]),
-        (
-            "connect: connection refused",
-            &[ServiceNoEndpoints, ConnectionRefused, SidecarBlocked, ImdsRedirectDead],
-        ),
-        ("connect: no route to host", &[NeighbourUnresolved, FirewallDrop, VethDown]),
-        ("connect: network is unreachable", &[NoRoute]),
-        ("connect: operation not permitted", &[ServiceNoEndpoints]),
-        ("connection reset by peer", &[ConntrackInvalid, SidecarBlocked, ConnectionRefused]),
-        ("http2: client connection lost", &[ConnectionStalled]),
-        (
-            "read udp ...:53: i/o timeout",
-            &[ConntrackStale, ReplyNotTranslated, ConntrackInsertFailed, NoReply],
-        ),
-        ("reply from unexpected source", &[ReplyNotTranslated]),
-        ("server misbehaving", &[DnsServerError]),
-        ("nf_conntrack: table full, dropping packet", &[ConntrackFull]),
-        ("could not retrieve instance type from topology label", &[ImdsHopLimit, NodeUninitialized]),
-        ("Invalid format for AWS instance", &[ProviderIdInvalid]),
-        ("no nodes available to schedule pods", &[NodeNotRegistered]),
-        ("state node doesn't contain both a node and a nodeclaim", &[NodeclaimMismatch]),
-    ]
-};

@@ -1,9 +1,13 @@
 //! The texts of the causes and origins. They stand here once, and feed findings, `probe explain` and the docs.
 
 mod causes;
+mod drop_reasons;
+mod error_strings;
 mod origins;
 
-pub use causes::{Cause, ERROR_STRINGS};
+pub use causes::Cause;
+pub use drop_reasons::drop_reason;
+pub use error_strings::ERROR_STRINGS;
 pub use origins::Origin;
 
 pub struct Text {

@@ -2,9 +2,9 @@
 
 super::catalog! { Origin:
     UdevMacPolicy "udev-mac-policy" {
-        "udev rewrote the veth's MAC after the CNI had pinned it.",
-        "Explains veth-mac-stale. With MACAddressPolicy=persistent, systemd-udevd gives every new veth \
-         a MAC derived from its name. That hits Debian 11 and later, Ubuntu 22.04 and later, Amazon Linux \
+        "udev replaces the MAC of each new virtual device, after the CNI has noted the first one.",
+        "Explains veth-mac-stale and tunnel-mac-stale. With MACAddressPolicy=persistent, systemd-udevd \
+        gives every new veth and VXLAN device a MAC derived from its name. That hits Debian 11 and later, Ubuntu 22.04 and later, Amazon Linux \
          2023 and Flatcar. Ubuntu 20.04 has the same setting and is usually unaffected, so probe names it \
          only once a MAC is stale.",
         "Add a .link file with Driver=veth and MACAddressPolicy=none that sorts before the one in force, \
@@ -21,8 +21,8 @@ super::catalog! { Origin:
         "systemd-networkd removes the CNI's routing rules.",
         "Explains misrouted. Whenever it restarts or reconfigures a link, it deletes the policy rules that \
          it did not make, unless told otherwise (possible from systemd 249).",
-        "Set ManageForeignRoutingPolicyRules=no in a drop-in, then restart the CNI's agent so that it \
-         restores its rules."
+        "Set ManageForeignRoutingPolicyRules=no and ManageForeignRoutes=no in a drop-in, which counts \
+        from networkd's next start. Then recreate the pods: the VPC CNI restores no pod's rule."
     }
     NmCloudSetup "nm-cloud-setup" {
         "nm-cloud-setup's routing rules shadow the CNI's.",
@@ -34,11 +34,12 @@ super::catalog! { Origin:
         "amazon-ec2-net-utils gives the pods' addresses to the host.",
         "Explains misrouted. On Amazon Linux 2023 it configures every secondary address of an ENI on the \
          host, also those that the CNI gives to pods.",
-        "Remove the package from the node's image, and give the primary interface a plain .network file."
+        "Build the node's image without the package, and with a plain .network file for the primary \
+        interface. Do not remove it from a running node: it holds that interface's only configuration."
     }
     SysctlOverride "sysctl-override" {
         "A sysctl file on the node sets it that way.",
-        "Explains forwarding-disabled, rp-filter, reply-not-translated and conntrack-full. Files apply in \
+        "Explains any finding that rests on a sysctl of the node. Files apply in \
          the order of their names, and again whenever an interface appears, so a hardening file can undo \
          what the CNI set. probe quotes the line that wins, if its value is the one in force.",
         "Override that line in a file that sorts later, or it comes back at the next boot."
@@ -48,7 +49,7 @@ super::catalog! { Origin:
         "Explains firewall-drop. dockerd does that when it turns forwarding on, and accepts only its own \
          bridges' traffic.",
         "Remove Docker from the node, or set \"ip-forward-no-drop\": true in /etc/docker/daemon.json \
-         (Docker 28 and later); and set the policy back to ACCEPT."
+         (Docker 28 and later). Either counts from the next boot."
     }
     Ufw "ufw" {
         "ufw blocks it.",
@@ -59,13 +60,16 @@ super::catalog! { Origin:
         "firewalld blocks it.",
         "Explains firewall-drop. The pods' interfaces fall into its default zone, which rejects what it \
          does not know.",
-        "Put the pods' addresses into the trusted zone, or disable firewalld on Kubernetes nodes."
+        "Allow it in firewalld, once with and once without --permanent. Do not reload it: firewalld 1 \
+        then flushes the CNI's iptables rules."
     }
     NetworkPolicy "network-policy" {
         "A NetworkPolicy blocks it.",
-        "Explains firewall-drop. The chain belongs to a policy engine such as Calico or kube-router. A \
-         default-deny egress policy blocks the API, DNS and IMDS too.",
-        "Add an egress rule for the endpoint's own address and port: policies see the packet after DNAT."
+        "Explains firewall-drop. The drop is a policy's own, in Calico, kube-router, kube-network-policies \
+        or kindnet; their other drops do not count. A default-deny egress policy blocks the API, DNS and \
+        IMDS too.",
+        "If it should be allowed, add a rule to the policy. Policies see the packet after DNAT, so name \
+        the endpoint's own address and port."
     }
     IptablesBackendSplit "iptables-backend-split" {
         "The node has rules in both iptables backends, and only one of them accepts the packet.",

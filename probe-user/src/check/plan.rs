@@ -1,6 +1,7 @@
 //! Who asks what.
 
 use std::{
+    fs::File,
     net::{IpAddr, SocketAddr},
     sync::Arc,
 };
@@ -15,7 +16,7 @@ use crate::{
         node::Place,
         target::{Target, TargetKind},
     },
-    node::{discovery, host::HostRoot, pods, topology::Topology},
+    node::{discovery, host::HostRoot, kubelet::Kubelet, namespaces::Index, pods, topology::Topology},
 };
 
 /// A network namespace to ask from.
@@ -23,9 +24,16 @@ pub struct Asker {
     pub place: Place,
     processes: Vec<u32>,
     resolver: Option<SocketAddr>,
+    /// The cluster's domain, if its own resolv.conf searches that.
+    domain: Option<String>,
+    index: Arc<Index>,
 }
 
 impl Asker {
+    /// `None` if it has gone.
+    pub fn open(&self) -> Option<File> {
+        self.index.open_known(self.place.namespace).map(|(_, file)| file)
+    }
     pub fn address_for(&self, target: SocketAddr) -> Option<IpAddr> {
         self.place.addresses.iter().copied().find(|own| own.is_ipv4() == target.is_ipv4())
     }
@@ -51,6 +59,11 @@ pub struct Plan {
     pub askers: Vec<Arc<Asker>>,
     /// It finds out whether a default address exists here, also when `--pod` leaves it out.
     pub host: Arc<Asker>,
+    /// Which pods could not be found or entered.
+    pub blind_spot: Option<String>,
+    /// The domain that the pods search at each of their resolvers.
+    domains: Vec<(SocketAddr, String)>,
+    cluster_domain: String,
 }
 
 impl Plan {
@@ -58,23 +71,31 @@ impl Plan {
 
     pub fn survey(node: Namespace, host: &HostRoot, pod: Option<&str>, own_resolvers: bool) -> Result<Self> {
         let mut topology = Topology::new(node, host.clone());
-        let mut askers = Vec::new();
-        for mut place in topology.places() {
+        let (blind_spot, places) = (topology.blind_spot(), topology.places());
+        let (index, mut askers, mut domains) = (Arc::new(topology.index), Vec::new(), Vec::new());
+        for mut place in places {
             let processes =
-                if place.is_node() { Vec::new() } else { topology.index.processes(place.namespace).to_vec() };
+                if place.is_node() { Vec::new() } else { index.processes(place.namespace).to_vec() };
             if let (true, Some(glob)) = (place.is_node(), pod) {
                 place.pod =
                     pods::on_host_network(host).into_iter().find(|name| pod_matches(glob, Some(name)));
             }
-            let resolver = own_resolvers.then(|| discovery::resolver(&processes)).flatten();
-            askers.push(Arc::new(Asker { place, processes, resolver }));
+            let (resolver, domain) = (discovery::resolver(&processes), discovery::cluster_domain(&processes));
+            domains.extend(resolver.zip(domain.clone()));
+            let resolver = resolver.filter(|_| own_resolvers);
+            askers.push(Arc::new(Asker { place, processes, resolver, domain, index: index.clone() }));
         }
+        let configured =
+            Kubelet::find(host).setting("--cluster-domain", "clusterDomain").map(|quote| quote.value);
+        let cluster_domain =
+            configured.filter(|domain| !domain.is_empty()).or_else(|| Some(domains.first()?.1.clone()));
         let host = askers[0].clone();
         if let Some(glob) = pod {
             askers.retain(|asker| pod_matches(glob, asker.place.pod.as_deref()));
             ensure!(
                 !askers.is_empty(),
-                "no pod on this node matches --pod {glob}; without the flag, all are listed"
+                "no pod on this node matches --pod {glob}; without the flag, all are listed. {}",
+                blind_spot.unwrap_or_default()
             );
         }
         askers.sort_by_key(|asker| {
@@ -85,7 +106,18 @@ impl Plan {
                 asker.place.addresses.clone(),
             )
         });
-        Ok(Self { askers, host })
+        let cluster_domain = cluster_domain.unwrap_or_else(|| "cluster.local".to_owned());
+        Ok(Self { askers, host, blind_spot, domains, cluster_domain })
+    }
+
+    /// The name that `asker` asks this resolver for. One that is not the cluster's gets the root, which all know.
+    pub fn name_for(&self, asker: &Asker, resolver: &Target) -> String {
+        let searched =
+            self.domains.iter().find(|(own, _)| *own == resolver.address).map(|(_, domain)| domain);
+        let is_discovered = resolver.source != Self::RESOLVER_SOURCE && !resolver.source.contains("--");
+        let is_clusters = searched.is_some() || resolver.cluster_ip || is_discovered;
+        let domain = asker.domain.as_ref().or(searched).unwrap_or(&self.cluster_domain);
+        if is_clusters { format!("kubernetes.default.svc.{domain}") } else { String::new() }
     }
 
     pub fn resolvers(&self) -> impl Iterator<Item = SocketAddr> {

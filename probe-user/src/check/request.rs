@@ -20,10 +20,11 @@ use crate::model::{event::check_query_id, host::Reply, target::TargetKind};
 const GRACE: Duration = Duration::from_millis(200);
 const BUSY_API_SERVER: Duration = Duration::from_secs(10);
 
-pub fn send(kind: TargetKind, address: SocketAddr, timeout: Duration) -> Reply {
+/// `name` is what a resolver is asked for.
+pub fn send(kind: TargetKind, address: SocketAddr, name: &str, timeout: Duration) -> Reply {
     let (mut reply, patience) = (Reply::default(), timeout + GRACE);
     let result = if kind == TargetKind::Dns {
-        query(address, patience, &mut reply)
+        query(address, name, patience, &mut reply)
     } else {
         TcpStream::connect_timeout(&address, patience).and_then(|stream| {
             reply.connected = true;
@@ -112,8 +113,15 @@ fn shake_hands(mut stream: TcpStream, address: SocketAddr) -> io::Result<()> {
     Ok(())
 }
 
-fn query(address: SocketAddr, patience: Duration, reply: &mut Reply) -> io::Result<()> {
-    const QUESTION: &[u8] = b"\x0akubernetes\x07default\x03svc\x07cluster\x05local\0\0\x01\0\x01";
+/// For a name its address, and for the root its name servers.
+fn question(name: &str) -> Vec<u8> {
+    let labels = name.split('.').filter(|label| (1..64).contains(&label.len()));
+    let name: Vec<u8> =
+        labels.flat_map(|label| [label.len() as u8].into_iter().chain(label.bytes())).collect();
+    [&name[..], &[0, 0, if name.is_empty() { 2 } else { 1 }, 0, 1]].concat()
+}
+
+fn query(address: SocketAddr, name: &str, patience: Duration, reply: &mut Reply) -> io::Result<()> {
     let socket = if address.is_ipv4() {
         UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))
     } else {
@@ -122,7 +130,7 @@ fn query(address: SocketAddr, patience: Duration, reply: &mut Reply) -> io::Resu
     socket.set_read_timeout(Some(patience))?;
     socket.connect(address)?;
     let id = check_query_id(socket.local_addr()?.port()).to_be_bytes();
-    socket.send(&[&id[..], b"\x01\0\0\x01\0\0\0\0\0\0", QUESTION].concat())?;
+    socket.send(&[&id[..], b"\x01\0\0\x01\0\0\0\0\0\0", &question(name)].concat())?;
     let mut header = [0; 12];
     socket.recv(&mut header)?;
     reply.connected = true;

@@ -1,6 +1,6 @@
 //! Paces the requests, and pairs each with the tracer's verdict.
 
-use std::{io, path::Path, sync::Arc, thread, time::Duration};
+use std::{io, sync::Arc, thread, time::Duration};
 
 use probe_ebpf::CHECK_THREAD;
 use tokio::{
@@ -47,6 +47,8 @@ enum Stage {
 struct Attempt {
     asker: Arc<Asker>,
     target: Target,
+    /// What a resolver is asked for.
+    name: String,
     stage: Stage,
     verdict: Option<Connection>,
     explained_to_engine: bool,
@@ -120,6 +122,7 @@ impl Round {
             Attempt {
                 asker: asker.clone(),
                 target: target.clone(),
+                name: plan.name_for(asker, target),
                 stage: if held { Stage::Held } else { Stage::Queued },
                 verdict: None,
                 explained_to_engine: false,
@@ -176,10 +179,11 @@ impl Round {
         let (asker, target, timeout, endings) =
             (attempt.asker.clone(), attempt.target.clone(), self.timeout, self.endings.0.clone());
         let sniff = !self.traced && asker.place.is_node() && target.kind == TargetKind::Imds;
-        // The kernel side tells these requests by the thread's name.
+        let name = attempt.name.clone();
+        // The tracer tells these requests by our process and the thread's name.
         let thread = thread::Builder::new()
             .name(CHECK_THREAD.to_owned())
-            .spawn(move || _ = endings.send((index, ask(&asker, &target, timeout, sniff))));
+            .spawn(move || _ = endings.send((index, ask(&asker, &target, &name, timeout, sniff))));
         attempt.stage = thread.map_or_else(|error| Stage::Skipped(error.to_string()), |_| Stage::Sent);
     }
 
@@ -272,6 +276,16 @@ impl Round {
         })
     }
 
+    /// The requests that could not be made, although their pods are there.
+    pub fn unasked(&self) -> impl Iterator<Item = String> {
+        self.attempts.iter().filter_map(|Attempt { asker, target, stage, .. }| match stage {
+            Stage::Skipped(why) if !why.is_empty() && !has_vanished(asker) => {
+                Some(format!("{} could not ask: {why}.", asker.client(asker.address_for(target.address)?)))
+            }
+            _ => None,
+        })
+    }
+
     pub fn notes(&self) -> Vec<String> {
         let mut notes: Vec<String> = Vec::new();
         for attempt in &self.attempts {
@@ -284,7 +298,7 @@ impl Round {
                 (Stage::Held | Stage::Queued, _) => {
                     "The check was interrupted, so some requests were not made.".to_owned()
                 }
-                (Stage::Skipped(why), _) if why.is_empty() => continue,
+                (Stage::Skipped(why), _) if why.is_empty() || !has_vanished(&attempt.asker) => continue,
                 (_, Some(CheckResult { outcome: Outcome::Abandoned, .. }))
                     if has_vanished(&attempt.asker) =>
                 {
@@ -305,18 +319,17 @@ impl Round {
 }
 
 fn open(asker: &Asker) -> Option<io::Result<std::fs::File>> {
-    let own = asker.place.attachments.first()?;
-    Some(namespaces::open(Path::new(&own.handle), own.namespace).ok_or(io::Error::other("it has gone")))
+    (!asker.place.is_node()).then(|| asker.open().ok_or(io::Error::other("it has gone")))
 }
 
 fn has_vanished(asker: &Asker) -> bool {
     open(asker).is_some_and(|file| file.is_err())
 }
 
-fn ask(asker: &Asker, target: &Target, timeout: Duration, sniff: bool) -> io::Result<Reply> {
+fn ask(asker: &Asker, target: &Target, name: &str, timeout: Duration, sniff: bool) -> io::Result<Reply> {
     let send = || {
         let sniffer = sniff.then(|| Sniffer::start(target.address.ip()).ok()).flatten();
-        let reply = request::send(target.kind, target.address, timeout);
+        let reply = request::send(target.kind, target.address, name, timeout);
         Ok(Reply { host_token_ttl: sniffer.and_then(|sniffer| sniffer.lowest_ttl()), ..reply })
     };
     open(asker).map_or_else(send, |file| namespaces::within(&file?, send))

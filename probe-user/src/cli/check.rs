@@ -1,5 +1,7 @@
 //! `probe check`.
 
+use std::collections::BTreeSet;
+
 use anyhow::{Result, ensure};
 
 use super::{
@@ -11,10 +13,11 @@ use super::{
 use crate::{
     check::{Plan, Round},
     cluster::not_checked,
-    engine::Mode,
+    engine::{Effect, Mode},
     model::{
         finding::Outcome,
         target::{Target, TargetKind},
+        text::counted,
     },
     report::table::CheckResult,
 };
@@ -65,9 +68,11 @@ pub async fn run(Arguments { flags, record, cluster, kubernetes }: Arguments) ->
         "nothing can be asked: no client here has an IP address of a target's family. In a container, use the \
          host's network"
     );
+    let request = kubernetes.for_this_node(&flags);
     let Session { mut driver, mut report, mut signals, started, traced, .. } =
-        Session::start(&flags, &scene, Mode::Check, record.record.as_deref()).await?;
-    let examining = kubernetes.for_this_node(&flags).once();
+        Session::start(&flags, &scene, Mode::Check, record.record.as_deref(), Some(request.access.clone()))
+            .await?;
+    let examining = request.once();
     let mut round = Round::start(&plan, &scene.targets, flags.timeout, traced);
     while !round.is_over() {
         report.status(&round.progress());
@@ -85,9 +90,10 @@ pub async fn run(Arguments { flags, record, cluster, kubernetes }: Arguments) ->
         report.take(&effect);
     }
     let results = round.results();
-    let is_fine = report.tally.listed.is_empty()
-        && results.iter().any(|result| result.outcome == Outcome::Ok)
-        && results.iter().all(|result| matches!(result.outcome, Outcome::Ok | Outcome::NotOffered));
+    for why in plan.blind_spot.iter().cloned().chain(round.unasked()) {
+        report.take(&Effect::Blind(why));
+    }
+    let is_blind = !report.tally.blind_spots.is_empty() || report.tally.lost > 0;
     let mut notes = round.notes();
     notes.extend(plan.notes(&scene.targets, traced));
     match signals.unless_received(examining).await {
@@ -98,8 +104,27 @@ pub async fn run(Arguments { flags, record, cluster, kubernetes }: Arguments) ->
         Some(Err(error)) => notes.push(not_checked(&error)),
         None => {}
     }
-    notes.extend(is_fine.then(|| "The network is fine: every request was answered.".to_owned()));
     report.results(&results);
     notes.iter().for_each(|note| report.note(note));
-    Ok(summarise(report, started.elapsed(), signals).await || results.iter().any(CheckResult::is_failure))
+    report.conclude(verdict(&results, is_blind));
+    let found =
+        summarise(report, started.elapsed(), signals).await? || results.iter().any(CheckResult::is_failure);
+    ensure!(found || !is_blind, "not everything could be seen, so this does not show that the node is well");
+    Ok(found)
+}
+
+/// What was asked, and no more than that.
+fn verdict(results: &[CheckResult], is_blind: bool) -> String {
+    let asked: Vec<_> = results.iter().filter(|result| result.outcome != Outcome::NotOffered).collect();
+    let answered = asked.iter().filter(|result| result.outcome == Outcome::Ok).count();
+    let caveat = if is_blind { " Not everything could be seen." } else { "" };
+    if answered < asked.len() || asked.is_empty() {
+        return format!("{answered} of {} got an answer.{caveat}", counted(asked.len(), "request"));
+    }
+    let targets: BTreeSet<_> = asked.iter().map(|result| result.target).collect();
+    let (host, pods): (Vec<_>, Vec<_>) =
+        asked.iter().map(|result| &result.client).partition(|client| client.host_network);
+    let pods: BTreeSet<_> = pods.iter().map(|client| client.namespace).collect();
+    let host = if host.is_empty() { "" } else { " and the host" };
+    format!("{} answered {}{host}.{caveat}", counted(targets.len(), "target"), counted(pods.len(), "pod"))
 }

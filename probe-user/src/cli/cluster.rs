@@ -25,9 +25,6 @@ pub struct ClusterFlags {
     /// The API server's own address, for when its ClusterIP is what is broken
     #[arg(long, env = "PROBE_API_SERVER", value_name = "URL", value_parser = server)]
     api_server: Option<Uri>,
-    /// This machine's Node [default: found by name, address or boot id]
-    #[arg(long, env = "PROBE_NODE_NAME", value_name = "NAME")]
-    node_name: Option<String>,
 }
 
 /// Credentials never go out in the clear.
@@ -46,7 +43,7 @@ impl ClusterFlags {
                 kubeconfig: kubeconfig.filter(|paths| !paths.is_empty()),
                 server: self.api_server,
             },
-            machine: Some(Machine { given_name: self.node_name }),
+            machine: Some(Machine { given_name: flags.node_name.clone() }),
             expectations: flags.expect.clone(),
         }
     }
@@ -67,7 +64,7 @@ pub async fn check(flags: &Flags, cluster: ClusterFlags) -> Result<Found> {
     let mut report = Report::new(flags.output, Mode::Check, false)?;
     report.never_skip();
     if flags.output == Format::Json {
-        report.ready(&Ready::default());
+        report.ready(&Ready { time: Some(std::time::SystemTime::now()), ..Ready::default() });
     }
     take_findings(&mut report, &examination);
     report.results(&[]);
@@ -77,9 +74,9 @@ pub async fn check(flags: &Flags, cluster: ClusterFlags) -> Result<Found> {
     } else {
         "These are not network faults"
     };
-    report.note(&format!(
+    report.conclude(format!(
         "Examined {}. {verdict}. To test a node's network, run `probe check` on it.",
         counted(examination.nodes, "Node")
     ));
-    Ok(summarise(report, started.elapsed(), Signals::new()?).await)
+    summarise(report, started.elapsed(), Signals::new()?).await
 }

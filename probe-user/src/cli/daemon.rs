@@ -1,14 +1,21 @@
 //! `probe daemon`.
 
 use std::{
-    net::{IpAddr, SocketAddr},
+    io,
+    net::{IpAddr, Ipv4Addr, SocketAddr},
     sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result};
 use hyper::StatusCode;
-use tokio::{net::TcpListener, sync::mpsc, task::spawn_blocking, time::sleep};
+use nix::sys::socket::{setsockopt, sockopt::Ipv6V6Only};
+use tokio::{
+    net::{TcpListener, TcpSocket},
+    sync::mpsc,
+    task::spawn_blocking,
+    time::sleep,
+};
 
 use super::{
     Found,
@@ -18,7 +25,8 @@ use super::{
 };
 use crate::{
     engine::{Effect, Mode},
-    model::{finding::Finding, node::NodeInfo, target::Target},
+    model::{finding::Finding, node::NodeInfo, target::Target, text::printable},
+    node::topology::Topology,
     report::{
         Format,
         http::{self, Page},
@@ -31,6 +39,9 @@ const STUCK_AFTER: Duration = Duration::from_secs(60);
 /// On a new node the daemon may start before kube-proxy and the pods that tell the targets.
 const SURVEY_WHILE_BLIND: Duration = Duration::from_secs(10);
 const SURVEY: Duration = Duration::from_secs(300);
+const LOOK_FOR_UNSEEN_PODS: Duration = Duration::from_secs(60);
+/// After a failed look-up or lost events.
+const BLIND_FOR: Duration = Duration::from_secs(60);
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -53,6 +64,20 @@ fn listen_address(text: &str) -> Result<SocketAddr, &'static str> {
     address.map_err(|_| "write it like 127.0.0.1:9654 or [::]:9654")
 }
 
+/// `[::]` means every address, also where IPv6 is turned off or kept apart from IPv4.
+async fn bind(address: SocketAddr) -> io::Result<TcpListener> {
+    if !(address.is_ipv6() && address.ip().is_unspecified()) {
+        return TcpListener::bind(address).await;
+    }
+    let Ok(socket) = TcpSocket::new_v6() else {
+        return TcpListener::bind((Ipv4Addr::UNSPECIFIED, address.port())).await;
+    };
+    setsockopt(&socket, Ipv6V6Only, &false)?;
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    socket.listen(1024)
+}
+
 impl Arguments {
     pub fn logs_json(&self) -> bool {
         self.flags.output == Format::Json
@@ -64,6 +89,9 @@ struct State {
     last_reading: Instant,
     traced: bool,
     has_targets: bool,
+    unseen_pods: Option<String>,
+    /// What was last missed, and when.
+    missed: Option<(Instant, String)>,
 }
 
 fn lock(state: &Mutex<State>) -> MutexGuard<'_, State> {
@@ -71,8 +99,13 @@ fn lock(state: &Mutex<State>) -> MutexGuard<'_, State> {
 }
 
 impl State {
+    fn blind_spot(&self) -> Option<&str> {
+        let missed = self.missed.as_ref().filter(|(at, _)| at.elapsed() < BLIND_FOR);
+        self.unseen_pods.as_deref().or(missed.map(|(_, why)| why.as_str()))
+    }
     fn page(&self, path: &str, client: IpAddr) -> Page {
-        let unwell = |why| Page::text(StatusCode::SERVICE_UNAVAILABLE, why);
+        let unwell = |why: &str| Page::text(StatusCode::SERVICE_UNAVAILABLE, why);
+        self.metrics.note_blind(self.blind_spot().is_some());
         match path {
             "/metrics" => match self.metrics.exposition() {
                 Ok(body) => Page { status: StatusCode::OK, content_type: prometheus::TEXT_FORMAT, body },
@@ -92,6 +125,7 @@ impl State {
             }
             "/readyz" if !self.traced => unwell("the eBPF programs could not be loaded; the log says why"),
             "/readyz" if !self.has_targets => unwell("no target is known yet"),
+            "/readyz" if let Some(why) = self.blind_spot() => unwell(&printable(why)),
             "/healthz" | "/readyz" => Page::text(StatusCode::OK, "ok"),
             _ => Page::text(StatusCode::NOT_FOUND, "there are /metrics, /findings, /healthz and /readyz"),
         }
@@ -102,10 +136,12 @@ pub async fn run(Arguments { flags, listen, kubernetes, no_events }: Arguments) 
     let mut listeners = Vec::new();
     for address in listen {
         let advice = || format!("cannot listen on {address}; choose another address with --listen");
-        listeners.push(TcpListener::bind(address).await.with_context(advice)?);
+        listeners.push(bind(address).await.with_context(advice)?);
     }
     let scene = Scene::survey(&flags)?;
-    let mut session = Session::start(&flags, &scene, Mode::Daemon, None).await?;
+    let request = kubernetes.for_this_node(&flags);
+    let mut session =
+        Session::start(&flags, &scene, Mode::Daemon, None, Some(request.access.clone())).await?;
     let metrics = Metrics::new()?;
     metrics.describe(&session.ready);
     let state = State {
@@ -113,13 +149,28 @@ pub async fn run(Arguments { flags, listen, kubernetes, no_events }: Arguments) 
         last_reading: Instant::now(),
         traced: session.traced,
         has_targets: !scene.targets.is_empty(),
+        unseen_pods: None,
+        missed: None,
     };
     let state = Arc::new(Mutex::new(state));
+    let (node, host) = (scene.node, scene.host.clone());
+    let look_for_unseen_pods = move || Topology::new(node, host.clone()).blind_spot();
+    let (looked, mut unseen_pods) = mpsc::channel(1);
+    let first = spawn_blocking(look_for_unseen_pods.clone()).await?;
+    lock(&state).unseen_pods.clone_from(&first);
+    looked.send(first).await?;
+    tokio::spawn(async move {
+        loop {
+            sleep(LOOK_FOR_UNSEEN_PODS).await;
+            let Ok(unseen) = spawn_blocking(look_for_unseen_pods.clone()).await else { break };
+            _ = looked.send(unseen).await;
+        }
+    });
     for listener in listeners {
         let state = state.clone();
         tokio::spawn(http::serve(listener, move |path, client| lock(&state).page(path, client)));
     }
-    let (mut examinations, mut announcer) = kubernetes.for_this_node(&flags).for_good(scene.host.clone())?;
+    let (mut examinations, mut announcer) = request.for_good(scene.host.clone())?;
     let mut standing: Vec<Finding> = Vec::new();
     let (surveyed, mut surveys) = mpsc::channel(1);
     tokio::spawn(keep_surveying(flags.targets.clone(), scene, surveyed));
@@ -129,6 +180,11 @@ pub async fn run(Arguments { flags, listen, kubernetes, no_events }: Arguments) 
             Some(examined) = examinations.recv() => {
                 lock(&state).metrics.note_cluster_checked(examined.is_some());
                 examined.map(|found| as_effects(found, &mut standing)).unwrap_or_default()
+            }
+            Some(unseen) = unseen_pods.recv() => {
+                unseen.iter().for_each(|why| session.report.take(&Effect::Blind(why.clone())));
+                lock(&state).unseen_pods = unseen;
+                continue;
             }
             Some((node, targets)) = surveys.recv() => {
                 for target in targets.iter().filter(|target| !session.ready.targets.iter().any(|known| known.address == target.address)) {
@@ -147,6 +203,10 @@ pub async fn run(Arguments { flags, listen, kubernetes, no_events }: Arguments) 
         for effect in &effects {
             match effect {
                 Effect::Counters(_) => state.last_reading = Instant::now(),
+                Effect::Blind(why) => state.missed = Some((Instant::now(), why.clone())),
+                Effect::Lost(1..) => {
+                    state.missed = Some((Instant::now(), "events were lost in the last minute".to_owned()))
+                }
                 Effect::Finding { finding, .. } if !no_events => announcer.announce(finding),
                 _ => {}
             }
@@ -154,8 +214,7 @@ pub async fn run(Arguments { flags, listen, kubernetes, no_events }: Arguments) 
             session.report.take(effect);
         }
     }
-    session.end().await;
-    Ok(false)
+    session.end().await.map(|_| false)
 }
 
 /// What the last examination of the cluster found too is a repeat.

@@ -7,12 +7,13 @@ use crate::report::explain;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// Such as imds-hop-limit
-    id: Option<String>,
+    /// An id such as imds-hop-limit, an Event's reason, an outcome, or an error message from a log
+    text: Vec<String>,
 }
 
 pub fn run(arguments: &Arguments) -> Result<Found> {
-    match arguments.id.as_deref().map(|id| (id, explain::one(id))) {
+    let text = arguments.text.join(" ");
+    match (!text.is_empty()).then_some(text.as_str()).map(|id| (id, explain::one(id))) {
         None => print(&explain::list())?,
         Some((_, Ok(text))) => print(&text)?,
         Some((id, Err(similar))) if similar.is_empty() => {

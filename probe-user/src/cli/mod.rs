@@ -43,7 +43,7 @@ enum Command {
     Replay(replay::Arguments),
     /// Compare the recordings of a node that works and one that fails
     Diff(diff::Arguments),
-    /// Print the long text of a cause or an origin, or list them all
+    /// Explain a cause, an origin or an error message, or list them all
     Explain(explain::Arguments),
     /// Print a shell's completion script
     Completions(completions::Arguments),
@@ -53,6 +53,7 @@ enum Command {
 type Found = bool;
 
 pub fn main() -> ExitCode {
+    forget_empty_variables();
     let command = parse();
     start_logging(matches!(&command, Command::Daemon(arguments) if arguments.logs_json()));
     match run(command) {
@@ -61,6 +62,18 @@ pub fn main() -> ExitCode {
             // With stderr closed, the status is all that is left.
             _ = write!(std::io::stderr(), "{}", paragraph("probe: ", &printable(&format!("{error:#}"))));
             ExitCode::from(2)
+        }
+    }
+}
+
+/// A manifest or a unit file often sets a variable to nothing to mean "not set".
+fn forget_empty_variables() {
+    for (name, value) in std::env::vars_os() {
+        if value.is_empty()
+            && name.to_str().is_some_and(|name| name.starts_with("PROBE_") && !name.contains('='))
+        {
+            // SAFETY: this is the first thing that the program does, so there is no other thread.
+            unsafe { std::env::remove_var(name) };
         }
     }
 }
@@ -77,7 +90,14 @@ fn parse() -> Command {
             None => command,
         }
     });
-    Command::from_arg_matches(&definition.get_matches()).unwrap_or_else(|error| error.exit())
+    definition.try_get_matches().and_then(|matches| Command::from_arg_matches(&matches)).unwrap_or_else(
+        |error| {
+            // Help that could not be written is a failure too.
+            let is_unwritten =
+                error.print().is_err_and(|error| error.kind() != std::io::ErrorKind::BrokenPipe);
+            std::process::exit(if is_unwritten { 2 } else { error.exit_code() })
+        },
+    )
 }
 
 fn start_logging(json: bool) {
@@ -116,7 +136,7 @@ fn run(command: Command) -> Result<Found> {
 
 /// A reader that stops early, such as `head`, is no error.
 fn print(text: &str) -> Result<()> {
-    match std::io::stdout().write_all(text.as_bytes()) {
+    match std::io::stdout().write_all(text.as_bytes()).and_then(|()| std::io::stdout().flush()) {
         Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {
             Err(anyhow::Error::new(error).context("cannot write to stdout"))
         }

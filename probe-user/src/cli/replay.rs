@@ -28,11 +28,12 @@ pub struct Arguments {
 
 pub async fn run(arguments: Arguments) -> Result<Found> {
     let recording = Recording::open(&arguments.file)?;
-    let mut report = Report::new(arguments.output, Mode::Trace, arguments.verbose)?;
+    let mut report = Report::new(arguments.output, Mode::Check, arguments.verbose)?;
     report.never_skip();
     report.ready(&recording.header.ready);
     let replayed = recording.replay(arguments.verbose, |effect| report.take(effect));
     // What was found before any damage is still shown.
-    let found = summarise(report, replayed.as_ref().copied().unwrap_or_default(), Signals::new()?).await;
+    report.results(&[]);
+    let found = summarise(report, replayed.as_ref().copied().unwrap_or_default(), Signals::new()?).await?;
     replayed.map(|_| found)
 }

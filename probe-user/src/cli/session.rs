@@ -2,7 +2,7 @@
 
 use std::{
     path::{Path, PathBuf},
-    time::Duration,
+    time::{Duration, SystemTime},
 };
 
 use anyhow::{Context, Result, ensure};
@@ -13,13 +13,14 @@ use tokio::{
 
 use super::{Found, targets::TargetFlags};
 use crate::{
+    cluster::{Access, Machine},
     driver::Driver,
     engine::{Mode, Settings},
     kernel,
     model::{
         event::Namespace,
         finding::{Expectation, Outcome, pod_glob},
-        node::HookStatus,
+        node::{HookStatus, NodeInfo},
         target::Target,
     },
     node::{host::HostRoot, namespaces, snapshot},
@@ -46,6 +47,9 @@ pub struct Flags {
     /// What is blocked on purpose: it is shown as expected, and does not make the exit status 1
     #[arg(long, env = "PROBE_EXPECT", value_name = "CAUSE[:TARGET[:POD]]", value_delimiter = ',')]
     pub expect: Vec<Expectation>,
+    /// This machine's Node [default: as the kubelet names it, or the host name]
+    #[arg(long, env = "PROBE_NODE_NAME", value_name = "NAME")]
+    pub node_name: Option<String>,
     /// Where the host's files are
     #[arg(long, env = "PROBE_HOST_ROOT", value_name = "DIR", default_value = "/")]
     pub host_root: PathBuf,
@@ -143,7 +147,13 @@ pub struct Session {
 
 impl Session {
     /// Loads the programs, and prints that they are ready.
-    pub async fn start(flags: &Flags, scene: &Scene, mode: Mode, record: Option<&Path>) -> Result<Self> {
+    pub async fn start(
+        flags: &Flags,
+        scene: &Scene,
+        mode: Mode,
+        record: Option<&Path>,
+        access: Option<Access>,
+    ) -> Result<Self> {
         let signals = Signals::new()?;
         let (kernel, hooks) = match kernel::load(scene.node) {
             Ok((hooks, events)) => {
@@ -170,7 +180,13 @@ impl Session {
             !scene.targets.is_empty() || (mode == Mode::Daemon && !missing.is_empty()),
             "there is no target; give --imds, --api or --dns"
         );
-        let ready = Ready { node: scene.host.identify(), targets: scene.targets.clone(), hooks };
+        let name = Some(Machine { given_name: flags.node_name.clone() }.name());
+        let ready = Ready {
+            time: Some(SystemTime::now()),
+            node: NodeInfo { name, ..scene.host.identify() },
+            targets: scene.targets.clone(),
+            hooks,
+        };
         for hook in ready.hooks.iter().filter(|hook| !hook.available) {
             tracing::warn!("{} is not available: {}", hook.name, hook.note.as_deref().unwrap_or_default());
         }
@@ -182,26 +198,28 @@ impl Session {
             expectations: flags.expect.clone(),
             pod: flags.pod.clone(),
             sees_connect: ready.hooks.iter().any(|hook| hook.name == "connect" && hook.available),
+            sees_tokens: true,
+            instance: scene.host.instance(),
             paths: flags.verbose,
         };
         let header =
             || Header::new(settings.clone(), ready.clone(), snapshot::take(&scene.host, &ready.node));
         let (recorder, traced) =
             (record.map(|path| Recorder::create(path, &header())).transpose()?, kernel.is_some());
-        let driver = Driver::start(settings, &scene.host, &scene.targets, kernel, recorder).await?;
+        let driver = Driver::start(settings, &scene.host, &scene.targets, kernel, recorder, access).await?;
         let mut report = Report::new(flags.output, mode, flags.verbose)?;
         report.ready(&ready);
         Ok(Self { driver, report, signals, ready, started: Instant::now(), traced })
     }
 
     /// Judges what is pending, then summarises.
-    pub async fn end(mut self) -> Found {
+    pub async fn end(mut self) -> Result<Found> {
         self.driver.finish().await.iter().for_each(|effect| self.report.take(effect));
         summarise(self.report, self.started.elapsed(), self.signals).await
     }
 }
 
-pub async fn summarise(report: Report, watched: Duration, mut signals: Signals) -> Found {
+pub async fn summarise(report: Report, watched: Duration, mut signals: Signals) -> Result<Found> {
     let found = report.tally.findings + report.tally.with_outcome(Outcome::Undiagnosed) > 0;
     let impatience = async {
         if !signals.received {
@@ -210,8 +228,8 @@ pub async fn summarise(report: Report, watched: Duration, mut signals: Signals) 
         sleep(LAST_WORDS).await;
     };
     tokio::select! {
-        () = report.summarise(watched).close() => {}
+        written = report.summarise(watched).close() => written.context("the results were not written")?,
         () = impatience => {}
     }
-    found
+    Ok(found)
 }

@@ -3,15 +3,22 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use tokio::time::{interval, sleep};
+use tokio::{
+    task::spawn_blocking,
+    time::{interval, sleep},
+};
 
 use super::{
     Found,
     session::{Flags, RecordFlag, Scene, Session, duration},
 };
 use crate::{
-    engine::Mode,
-    model::{finding::Outcome, text::counted},
+    engine::{Effect, Mode},
+    model::{
+        finding::{Outcome, pod_matches},
+        text::{counted, printable},
+    },
+    node::{pods, topology::Topology},
     report::Tally,
 };
 
@@ -27,19 +34,47 @@ pub struct Arguments {
 }
 
 pub async fn run(Arguments { flags, record, duration }: Arguments) -> Result<Found> {
-    let mut session =
-        Session::start(&flags, &Scene::survey(&flags)?, Mode::Trace, record.record.as_deref()).await?;
+    let scene = Scene::survey(&flags)?;
+    let mut session = Session::start(&flags, &scene, Mode::Trace, record.record.as_deref(), None).await?;
+    let (node, host, pod) = (scene.node, scene.host, flags.pod);
+    // Looking at every pod takes a moment, which the first connections need not wait for.
+    let mut survey = spawn_blocking(move || {
+        let mut topology = Topology::new(node, host.clone());
+        let matches = |glob: &String| {
+            let names = topology
+                .places()
+                .into_iter()
+                .filter_map(|place| place.pod)
+                .chain(pods::on_host_network(&host));
+            names.into_iter().any(|name| pod_matches(glob, Some(&name)))
+        };
+        if let Some(glob) = pod.as_ref().filter(|glob| !{ matches }(glob)) {
+            tracing::warn!(
+                "no pod on this node matches --pod {} yet; `probe check` lists them",
+                printable(glob)
+            );
+        }
+        topology.blind_spot()
+    });
+    let mut is_surveyed = false;
     let mut end = Box::pin(sleep(duration.unwrap_or(Duration::MAX)));
     let mut redraw = interval(Duration::from_millis(500));
     while session.report.is_heard() {
         tokio::select! {
             effects = session.driver.next() => effects.iter().for_each(|effect| session.report.take(effect)),
             _ = redraw.tick() => session.report.status(&status(&session.report.tally, session.started.elapsed())),
+            unseen = &mut survey, if !is_surveyed => {
+                is_surveyed = true;
+                unseen?.into_iter().for_each(|why| session.report.take(&Effect::Blind(why)));
+            }
             () = session.signals.next() => break,
             () = &mut end => break,
         }
     }
-    Ok(session.end().await)
+    if let Some(why) = if is_surveyed { None } else { survey.await? } {
+        session.report.take(&Effect::Blind(why));
+    }
+    session.end().await
 }
 
 fn status(tally: &Tally, watched: Duration) -> String {

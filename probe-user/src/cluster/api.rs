@@ -170,6 +170,16 @@ impl Api {
         Ok(false)
     }
 
+    /// Fails where they are more than a page.
+    pub async fn labelled<T: DeserializeOwned>(&self, path: &str, labels: &str) -> Result<Vec<T>, Failure> {
+        let page: Page<T> =
+            self.send(Request::new(path).list(&ListParams::default().labels(labels).limit(PAGE))).await?;
+        let is_whole = page.metadata.next.is_none_or(|token| token.is_empty());
+        is_whole
+            .then_some(page.items)
+            .ok_or_else(|| Failure::Other(format!("{path} has over {PAGE} objects")))
+    }
+
     pub async fn create(&self, path: &str, object: &Value) -> Result<(), Failure> {
         let request = Request::new(path).create(&PostParams::default(), object.to_string().into_bytes());
         self.send::<serde::de::IgnoredAny>(request).await.map(drop)

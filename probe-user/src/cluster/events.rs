@@ -82,7 +82,7 @@ fn message(finding: &Finding, for_node: bool) -> String {
     parts.extend(diagnosis.origin.as_ref().map(|origin| origin.summary()));
     parts
         .extend(diagnosis.evidence.iter().filter(|_| for_node).take(2).map(|line| format!("Proof: {line}.")));
-    parts.push(format!("Fix: {}", text.fix));
+    parts.push(format!("Fix: {}", if for_node { diagnosis.fix() } else { text.fix }));
     let mut message = printable(&parts.join(" ")).into_owned();
     message.truncate(message.floor_char_boundary(MAX_MESSAGE_BYTES));
     message

@@ -8,7 +8,7 @@ use nix::{
     unistd::gethostname,
 };
 
-use crate::{model::cluster::Node, node::discovery::kubelet_flag};
+use crate::{model::cluster::Node, node::kubelet};
 
 /// A kubelet needs this long to register.
 const BOOTING_FOR: Duration = Duration::from_secs(120);
@@ -20,7 +20,7 @@ pub struct Machine {
 impl Machine {
     /// The name that a kubelet here would register under, unless its cloud says otherwise.
     pub fn name(&self) -> String {
-        let named = self.given_name.clone().or_else(|| kubelet_flag("--hostname-override"));
+        let named = self.given_name.clone().or_else(|| kubelet::flag("--hostname-override"));
         named.or_else(|| gethostname().ok()?.into_string().ok()).unwrap_or_default().to_lowercase()
     }
 

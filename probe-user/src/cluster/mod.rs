@@ -4,6 +4,7 @@
 
 mod api;
 mod census;
+mod endpoints;
 mod events;
 mod machine;
 
@@ -15,7 +16,7 @@ use tokio::{
     time::sleep,
 };
 
-pub use self::{api::Access, events::Announcer, machine::Machine};
+pub use self::{api::Access, endpoints::Endpoints, events::Announcer, machine::Machine};
 use self::{api::Api, events::Notice};
 use crate::{
     diagnosis::cluster::diagnose,
@@ -67,6 +68,8 @@ impl Request {
         let target = TargetKind::Cluster;
         let finding = |diagnosis: Diagnosis| Finding {
             expected: self.expectations.iter().any(|own| own.covers(diagnosis.cause, target, None)),
+            time: Some(census.at),
+            node: diagnosis.text_detail("node").map(str::to_owned),
             diagnosis,
             target,
             address: None,

@@ -49,7 +49,12 @@ pub fn diagnose(census: &Census) -> Vec<Diagnosis> {
     }
     if matches!(census.coverage, Coverage::Cluster) {
         let names: HashSet<&str> = census.nodes.iter().map(|node| node.metadata.name.as_str()).collect();
-        found.extend(claims.filter_map(|claim| abandoned(claim, &names)));
+        let ids: HashSet<&str> = census.nodes.iter().map(|node| node.spec.provider_id.as_str()).collect();
+        found.extend(
+            claims.filter_map(|claim| {
+                abandoned(claim, &names).or_else(|| never_registered(claim, &ids, census))
+            }),
+        );
     }
     found
 }
@@ -68,7 +73,9 @@ fn invalid_provider_id(node: &Node) -> Option<Diagnosis> {
     let is_valid = match id.split_once("://") {
         Some(("aws", rest)) => {
             let last = rest.split_once('/').and_then(|(_, path)| path.trim_matches('/').rsplit('/').next());
-            last.is_some_and(|last| last.starts_with("i-") || last.starts_with("fargate-"))
+            last.is_some_and(|last| {
+                ["i-", "fargate-", "hyperpod-"].iter().any(|prefix| last.starts_with(prefix))
+            })
         }
         Some((_, rest)) => !rest.trim_matches('/').is_empty(),
         // Some clouds use bare ids, so only a provider's name on its own is known to be wrong.
@@ -132,6 +139,24 @@ fn abandoned(claim: &NodeClaim, nodes: &HashSet<&str>) -> Option<Diagnosis> {
     })
 }
 
+fn never_registered(claim: &NodeClaim, provider_ids: &HashSet<&str>, census: &Census) -> Option<Diagnosis> {
+    let condition = |kind: &str| claim.status.conditions.iter().find(|own| own.kind == kind);
+    let since = condition("Launched").filter(|own| own.status == "True")?.last_transition_time.as_ref()?;
+    let age = census.at.duration_since(humantime::parse_rfc3339(since).ok()?).ok()?;
+    let (id, registered) = (claim.status.provider_id.as_str(), condition("Registered"));
+    let has_node = provider_ids.contains(id) || registered.is_some_and(|own| own.status == "True");
+    (age >= GRACE && !has_node && claim.metadata.deletion_timestamp.is_none()).then(|| {
+        Diagnosis::observed(Cause::NodeclaimMismatch)
+            .detail("nodeclaim", claim.metadata.name.as_str())
+            .proof(format!("the NodeClaim launched {id} at {since}, and no Node has that provider id"))
+            .proofs(registered.map(|own| format!("its condition Registered is {} ({})", own.status, own.reason)))
+            .advise(
+                "The instance's kubelet has not joined. Read its log, or the instance's console: usually the node's \
+                 role has no access entry, or the instance cannot reach the API server. `probe check` on it tells which.",
+            )
+    })
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -154,6 +179,7 @@ mod tests {
             "aws:///us-east-1a/5f2c/fargate-ip-192-0-2-7.ec2.internal",
             "eks-hybrid:///us-east-1/lab/mi-0abc",
             "kind://docker/kind/kind-worker",
+            "aws:///use1-az4/sagemaker/cluster/hyperpod-abcdefghijkl-i-0abc",
             "ocid1.instance.oc1.phx.abc",
         ] {
             assert!(!is_invalid(id), "{id}");

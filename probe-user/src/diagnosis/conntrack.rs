@@ -1,13 +1,15 @@
 //! Faults of conntrack and NAT.
 
-use super::{Inquiry, Ruling, first_of, sysctl_name};
+use super::{Inquiry, Ruling, first_of, remedy::NewRule, sysctl_name};
 use crate::{
     catalog::Cause,
     engine::facts::Pending,
     model::{
-        event::{Entry, Namespace, Tracking},
+        event::{Entry, Namespace, Packet, Protocol, Tracking},
         finding::Diagnosis,
+        firewall::Hook,
         lookup::{ConntrackCounters, CountersOf, HolderOf},
+        step::Step,
         story::Sighting,
     },
 };
@@ -32,16 +34,17 @@ impl Inquiry<'_> {
         let ConntrackCounters { entries, limit, drop, insert_failed, .. } = counters;
         let is_full =
             at.packet.tracking == Tracking::Absent && limit > 0 && (entries >= limit || drop > insert_failed);
-        Ok(is_full.then(|| {
-            Diagnosis::observed(Cause::ConntrackFull)
-                .detail("entries", entries)
-                .detail("limit", limit)
-                .detail("sysctl", sysctl_name(KEY))
-                .proof(format!(
-                    "the table has {entries} of {limit} entries, and conntrack's drop counter rose by {drop}"
-                ))
-                .command(self.set_sysctl(self.node(), KEY, limit.saturating_mul(2).max(262_144)))
-        }))
+        if !is_full {
+            return Ok(None);
+        }
+        let diagnosis = Diagnosis::observed(Cause::ConntrackFull)
+            .detail("entries", entries)
+            .detail("limit", limit)
+            .proof(format!(
+                "the table has {entries} of {limit} entries, and conntrack's drop counter rose by {drop}"
+            ));
+        self.needing_sysctl(diagnosis, self.node(), KEY, (limit as i64).saturating_mul(2).max(262_144))
+            .map(Some)
     }
 
     pub(super) fn insert_failed(&self, at: &Sighting) -> Ruling {
@@ -60,20 +63,23 @@ impl Inquiry<'_> {
         let holder =
             self.ask(HolderOf { namespace: at.namespace, protocol: at.packet.protocol, tuple: entry.reply })?;
         let clash = holder.map(|holder| format!("its reply tuple {} is taken by {holder}", entry.reply));
-        let source = entry.original.source.ip();
+        let (source, server) = (entry.original.source.ip(), entry.reply.source.ip());
         let widen = entry.snat().map(|to| {
-            format!(
-                "{} -t nat -I POSTROUTING -s {source} -d {} -j SNAT --to-source {} --random-fully",
-                self.iptables(),
-                entry.reply.source.ip(),
-                to.ip()
-            )
+            let rule = NewRule {
+                iptables: format!("-s {source} -d {server} -j SNAT --to-source {} --random-fully", to.ip()),
+                nft: format!(
+                    "{0} saddr {source} {0} daddr {server} snat to {1} fully-random",
+                    self.family(),
+                    to.ip()
+                ),
+            };
+            self.add_first(at.namespace, "nat", Hook::Postrouting, &rule)
         });
         Ok(Some(
             Diagnosis::observed(Cause::ConntrackInsertFailed)
                 .proofs(clash)
                 .proof(format!("no rule drops it, and conntrack's insert_failed rose by {rise}"))
-                .commands(widen.map(|command| self.run_in(at.namespace, &command))),
+                .steps(widen.transpose()?),
         ))
     }
 
@@ -99,13 +105,27 @@ impl Inquiry<'_> {
             .requests()
             .any(|stop| stop.namespace == at.namespace && stop.packet.tracking == Tracking::Untracked);
         if !untracked {
-            return Ok(Some(diagnosis.command(self.set_sysctl(at.namespace, KEY, 1))));
+            // Being liberal only forgives a segment for lying outside the window.
+            let may_help = at.packet.protocol == Protocol::Tcp
+                && !at.packet.has(Packet::SYN)
+                && self.sysctl(at.namespace, KEY)? == Some(0);
+            return if may_help {
+                self.needing_sysctl(diagnosis, at.namespace, KEY, 1).map(Some)
+            } else {
+                Ok(Some(diagnosis))
+            };
         }
-        let track = self.exempt(at.namespace, |walk| walk.base.precedes_conntrack())?;
+        // NOTRACK leaves alone what already has a template, and this goes around no rule that drops.
+        let (source, target) = (self.story.source_on_entering(at.namespace), self.story.target.address.ip());
+        let rule = NewRule {
+            iptables: format!("-s {source} -d {target} -j CT"),
+            nft: format!("{0} saddr {source} {0} daddr {target} ct zone set 0", self.family()),
+        };
+        let track = self.add_first(at.namespace, "raw", self.entrance(at.namespace), &rule)?;
         Ok(Some(
             diagnosis
                 .proof("the request was exempt from conntrack (NOTRACK), so only its reply was seen")
-                .commands(track),
+                .step(track),
         ))
     }
 
@@ -136,13 +156,14 @@ impl Inquiry<'_> {
                 .detail("endpoint", entry.reply.source.to_string())
                 .proof(format!("the unanswered entry for {} {pinned}", entry.original))
                 .proof(format!("today's rules would send it to {}", today.join(", ")))
-                .command(format!(
-                    "conntrack -D -p {} -s {} --sport {} -d {}",
+                .step(Step::on_node(format!(
+                    "conntrack -D -p {} -s {} --sport {} -d {} --reply-src {}",
                     story.protocol.name(),
                     source.ip(),
                     source.port(),
-                    destination.ip()
-                )),
+                    destination.ip(),
+                    entry.reply.source.ip()
+                ))),
         ))
     }
 
@@ -169,12 +190,14 @@ impl Inquiry<'_> {
             let state = setting.map_or("br_netfilter is not loaded".to_owned(), |value| {
                 format!("{} is {value}", sysctl_name(key))
             });
-            let load = setting.is_none().then(|| "modprobe br_netfilter".to_owned());
-            return Ok(diagnosis
-                .detail("sysctl", sysctl_name(key))
-                .proof(state)
-                .commands(load)
-                .command(self.set_sysctl(node, key, 1)));
+            let load = setting
+                .is_none()
+                .then(|| Step::on_node("modprobe br_netfilter").undone_by("modprobe -r br_netfilter"));
+            let diagnosis = diagnosis.proof(state).steps(load).advise(
+    "Load br_netfilter and turn its sysctl on, and keep both in /etc/modules-load.d and /etc/sysctl.d. Traffic \
+     within every bridge of the node then meets the FORWARD chain, so see first that it is accepted there.",
+);
+            return self.needing_sysctl(diagnosis, node, key, 1);
         }
         if let Some(on_node) = [at]
             .into_iter()

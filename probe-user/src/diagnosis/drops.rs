@@ -1,24 +1,24 @@
 //! Sorts the kernel's drops. Kernels before 5.17 give no reason, so the location must do as well.
 
-use super::{Inquiry, Ruling, Verdict, first_of};
+use super::{Inquiry, Ruling, Verdict, firewall::is_netfilters, first_of};
 use crate::{
-    catalog::Cause,
+    catalog::{Cause, drop_reason},
     engine::facts::Pending,
     model::{
         event::{DropSite, Packet},
         finding::Diagnosis,
-        lookup::TcFilters,
+        lookup::{QdiscsOf, TcFilters},
         node::Place,
         story::Sighting,
         target::TargetKind,
-        text::shell_word,
+        text::{listed, shell_word},
     },
 };
 
 const SOCKET_LOOKUP: &[&str] =
     &["tcp_v4_rcv", "tcp_v6_rcv", "__udp4_lib_rcv", "__udp6_lib_rcv", "udp_rcv", "udpv6_rcv"];
 const IP_RECEIVE: &[&str] = &["ip_rcv_core", "ip6_rcv_core"];
-const FORWARDING: &[&str] = &["ip_forward", "ip6_forward"];
+pub const FORWARDING: &[&str] = &["ip_forward", "ip6_forward"];
 const ROUTING: &[&str] = &[
     "ip_error",
     "ip_rcv_finish_core",
@@ -75,8 +75,7 @@ pub fn is_routine_drop(site: &DropSite, packet: &Packet, place: &Place) -> bool 
 impl Inquiry<'_> {
     pub(super) fn dropped(&self, at: &Sighting, site: &DropSite) -> Result<Verdict, Pending> {
         let packet = &at.packet;
-        let is_netfilter =
-            site.reason_is(&["NETFILTER_DROP"]) || site.location_is(&["nf_hook_slow", "nft_do_chain"]);
+
         let is_tc = is(
             site,
             &["TC_INGRESS", "TC_EGRESS"],
@@ -84,8 +83,15 @@ impl Inquiry<'_> {
         );
         let is_forwarding =
             is(site, &["IP_INHDR", "IP_TTL_EXCEEDED", "PKT_TOO_BIG"], &[]) || site.location_is(FORWARDING);
-        if is_netfilter {
+        if is_netfilters(site) {
             return Ok(self.netfilter(at, site)?.into());
+        }
+        let found_no_socket = is(site, &["NO_SOCKET"], SOCKET_LOOKUP);
+        if let Some(verdict) = found_no_socket.then(|| self.answer_unawaited(at)).flatten() {
+            return Ok(verdict);
+        }
+        if packet.reply && !self.is_on_the_way(at.namespace) {
+            first_of!(self.duplicate_address(at));
         }
         // A drop on the way out of a namespace may be due to the veth that it was about to cross.
         let leaving = self
@@ -96,6 +102,12 @@ impl Inquiry<'_> {
         let reached = leaving.map_or(at.namespace, |own| own.parent);
         if !packet.reply && !is_tc {
             first_of!(self.wiring(reached), self.stale_entry());
+        }
+        if !packet.reply && !is_tc && packet.tuple.source.ip() == packet.tuple.destination.ip() {
+            first_of!(
+                self.hairpin(at.namespace, packet.tuple.destination)
+                    .map(|found| found.map(|own| own.proof(self.fate(at, site))))
+            );
         }
         if is_forwarding && packet.tuple.source.is_ipv6() {
             first_of!(self.forwarding_off(at));
@@ -110,7 +122,15 @@ impl Inquiry<'_> {
         if is_tc {
             first_of!(self.tc(at, site), self.wiring(reached));
         }
-        if is(site, &["NO_SOCKET"], SOCKET_LOOKUP) {
+        first_of!(self.qdisc(at, site));
+        // A policy that waits for keys gives its packets a route that discards them.
+        if is(site, &["XFRM_POLICY"], &["ip_forward", "ip6_forward", "dst_discard_out"]) {
+            let tuple = packet.tunnel().unwrap_or(packet.tuple);
+            if let Some(diagnosis) = self.ipsec(at.namespace, tuple.source.ip(), tuple.destination.ip())? {
+                return Ok(diagnosis.proof(self.fate(at, site)).into());
+            }
+        }
+        if found_no_socket {
             first_of!(self.no_socket(at));
         }
         if site.location_is(ROUTING)
@@ -131,17 +151,28 @@ impl Inquiry<'_> {
         }
         first_of!(self.too_big(at, site));
         let addressee = site.frame_destination.filter(|_| is(site, &["OTHERHOST"], IP_RECEIVE));
+        if let Some(diagnosis) = addressee.map(|mac| self.stale_tunnel_mac(at, mac)).transpose()?.flatten() {
+            return Ok(diagnosis.proof(self.fate(at, site)).into());
+        }
         Ok(self
-            .unexplained(at, site)
+            .by_reason(at, site)
             .proofs(addressee.map(|mac| format!("its frame was addressed to {mac}")))
             .into())
     }
 
-    pub(super) fn unexplained(&self, at: &Sighting, site: &DropSite) -> Diagnosis {
-        Diagnosis::observed(Cause::UnexplainedDrop)
-            .detail("reason", site.reason.clone())
-            .detail("location", site.location.clone())
-            .proof(self.fate(at, site))
+    /// All that the kernel's own reason says.
+    pub(super) fn by_reason(&self, at: &Sighting, site: &DropSite) -> Diagnosis {
+        let reason = site.reason.as_deref().or(is_netfilters(site).then_some("NETFILTER_DROP"));
+        let known = reason.and_then(drop_reason);
+        let diagnosis =
+            Diagnosis::observed(if known.is_some() { Cause::KernelDrop } else { Cause::UnexplainedDrop })
+                .detail("reason", site.reason.clone())
+                .detail("location", site.location.clone())
+                .proof(self.fate(at, site));
+        match known {
+            Some(known) => diagnosis.proof(format!("that means that {}", known.meaning)).advise(known.advice),
+            None => diagnosis,
+        }
     }
 
     /// One line that says which packet was dropped where.
@@ -175,54 +206,40 @@ impl Inquiry<'_> {
                 .detail("programs", filters.clone())
                 .proof(self.fate(at, site))
                 .proofs(filters.iter().map(|filter| format!("on {name}: {filter}")))
-                .command(
-                    self.run_in(
-                        at.namespace,
-                        &format!("tc filter show dev {} {direction}", shell_word(name)),
-                    ),
-                ),
+                .step(
+                    self.look(at.namespace, &format!("tc filter show dev {} {direction}", shell_word(name))),
+                )
+                .deliberate(),
         ))
     }
 
-    fn too_big(&self, at: &Sighting, site: &DropSite) -> Ruling {
-        const SMALLEST_MTU: u32 = 576;
-        let packet = &at.packet;
-        let Some(network) = self.network(at.namespace)?.filter(|_| packet.length > SMALLEST_MTU) else {
-            return Ok(None);
-        };
-        let mut links: Vec<_> =
-            [packet.routed_to, packet.device].into_iter().filter_map(|index| network.link(index)).collect();
-        // A veth discards what is too large for its other end.
-        for own in &self.story.place.attachments {
-            let ends = [(own.namespace, own.device), (own.parent, own.parent_device)];
-            if let Some(index) = ends.iter().position(|end| *end == (at.namespace, packet.device)) {
-                let (namespace, device) = ends[1 - index];
-                links.extend(self.network(namespace)?.and_then(|other| other.link(device)));
-            }
-        }
-        let narrowest = links.into_iter().min_by_key(|link| link.mtu).filter(|link| link.mtu < packet.length);
-        let by_size = [
-            "veth_xmit",
-            "__dev_forward_skb",
-            "__dev_forward_skb2",
-            "br_dev_queue_push_xmit",
-            "br_forward",
-            "ip_fragment",
-            "ip6_fragment",
-        ];
-        let certain = site.reason_is(&["PKT_TOO_BIG"]);
-        if !certain && (narrowest.is_none() || !(site.location_is(&by_size) || site.location_is(FORWARDING)))
+    fn qdisc(&self, at: &Sighting, site: &DropSite) -> Ruling {
+        let is_qdiscs =
+            |reason: &str| ["QDISC_", "CAKE_", "FQ_", "DUALPI2_"].iter().any(|own| reason.starts_with(own));
+        if !site
+            .reason
+            .as_deref()
+            .map_or(site.location_is(&["__dev_xmit_skb", "__dev_queue_xmit"]), is_qdiscs)
         {
             return Ok(None);
         }
-        let limit = narrowest.map(|link| {
-            format!("it has {} bytes, and {} has an MTU of {}", packet.length, link.name, link.mtu)
-        });
-        Ok(Some(
-            Diagnosis::observed(Cause::MtuBlackhole)
-                .proof(self.fate(at, site))
-                .proofs(limit)
-                .commands(self.clamp(narrowest.map(|link| link.mtu))),
-        ))
+        let (namespace, name) = (at.namespace, &at.packet.device_name);
+        let kinds = self.try_ask(QdiscsOf { namespace, device: at.packet.device })?;
+        Ok(kinds.filter(|kinds| kinds.iter().any(|kind| !kind.starts_with("no"))).map(|kinds| {
+        let advice = if kinds.iter().any(|kind| kind == "tbf") {
+            "tbf limits the rate, and drops what exceeds its queue or is larger than its burst. The CNI's bandwidth \
+             plugin sets it from the pod's kubernetes.io/ingress-bandwidth and egress-bandwidth annotations."
+        } else {
+            "The device's queue is full, or is set to drop. Its statistics show the limits."
+        };
+        Diagnosis::observed(Cause::TcDrop)
+            .detail("interface", name.as_str())
+            .detail("qdisc", kinds[0].as_str())
+            .proof(self.fate(at, site))
+            .proof(format!("the queueing discipline of {name} is {}", listed(kinds)))
+            .advise(advice)
+            .step(self.look(namespace, &format!("tc -s qdisc show dev {}", shell_word(name))))
+            .deliberate()
+    }))
     }
 }

@@ -9,32 +9,57 @@ use crate::{
     model::{
         event::DropSite,
         finding::{Diagnosis, Outcome},
-        node::Cloud,
+        node::{Cloud, Provisioner},
+        step::{Step, placeholder},
         story::Sighting,
+        text::shell_word,
     },
 };
 
 /// SDKs that got no token fall back to IMDSv1, and stay with it.
 const FALLBACK_LASTS: Duration = Duration::from_secs(3600);
 
-/// Nitro instances keep their id in DMI, so the command needs no IMDS.
-fn modify_options(options: &str) -> String {
-    format!(
-        "aws ec2 modify-instance-metadata-options --instance-id \"$(cat /sys/class/dmi/id/board_asset_tag)\" {options}"
-    )
-}
-
-pub fn hop_limit_diagnosis(arrived: u8, needed: u8) -> Diagnosis {
-    Diagnosis::observed(Cause::ImdsHopLimit)
-        .detail("arrived_ttl", arrived)
-        .detail("needed_hop_limit", needed)
-        .proof(format!(
-            "the reply reached the node with TTL {arrived}; this client needs a hop limit of {needed}"
-        ))
-        .command(modify_options(&format!("--http-put-response-hop-limit {needed}")))
-}
-
 impl Inquiry<'_> {
+    /// The flags that make `aws ec2` mean this instance, wherever it is run.
+    fn instance_flags(&self, id_flag: &str) -> String {
+        let instance = &self.settings.instance;
+        let word = |value: &Option<String>, name| {
+            value.as_deref().map_or(placeholder(name), |value| shell_word(value).into_owned())
+        };
+        format!(
+            "--region {} {id_flag} {}",
+            word(&instance.region, "region"),
+            word(&instance.id, "instance-id")
+        )
+    }
+
+    pub(super) fn hop_limit_diagnosis(&self, arrived: u8, needed: u8) -> Diagnosis {
+        let set = |limit| {
+            let flags = self.instance_flags("--instance-id");
+            format!("aws ec2 modify-instance-metadata-options {flags} --http-put-response-hop-limit {limit}")
+        };
+        let setting = self.settings.instance.provisioner.map(|provisioner| match provisioner {
+            Provisioner::Kops => "instanceMetadata.httpPutResponseHopLimit in their kops instance group",
+            Provisioner::Karpenter => "metadataOptions.httpPutResponseHopLimit in Karpenter's EC2NodeClass",
+            Provisioner::Eksctl if needed == 2 => "disablePodIMDS: false in their eksctl node group",
+            _ => "MetadataOptions.HttpPutResponseHopLimit in their node group's launch template",
+        });
+        let advice = setting.map(|setting| {
+        format!(
+            "A low limit is often deliberate: raising it exposes the node's role to every pod. Either give the pod \
+             its own role with IRSA or EKS Pod Identity, or raise the limit. New nodes take it from {setting}."
+        )
+    });
+        let diagnosis = Diagnosis::observed(Cause::ImdsHopLimit)
+            .detail("arrived_ttl", arrived)
+            .detail("needed_hop_limit", needed)
+            .proof(format!(
+                "the reply reached the node with TTL {arrived}; this client needs a hop limit of {needed}"
+            ))
+            .step(Step::on_workstation(set(needed)).undone_by(set(arrived)).lasting())
+            .deliberate();
+        Diagnosis { advice, ..diagnosis }
+    }
     pub(super) fn hop_limit(&self, at: &Sighting, site: &DropSite) -> Result<Verdict, Pending> {
         let story = self.story;
         let remembered = self.memory.hops.get(&client_key(story)).map(|(_, hops)| *hops);
@@ -42,7 +67,8 @@ impl Inquiry<'_> {
         let (Some(arrived), Some(hops)) = (arrived, story.hops().or(remembered)) else {
             return Ok(Verdict::Undecided);
         };
-        Ok(hop_limit_diagnosis(arrived, hops.max(arrived).saturating_add(1))
+        Ok(self
+            .hop_limit_diagnosis(arrived, hops.max(arrived).saturating_add(1))
             .proof(self.fate(at, site))
             .into())
     }
@@ -64,25 +90,31 @@ impl Inquiry<'_> {
         };
         let proof = format!("{} answered {request} with {status}", story.target.address);
         if status != 401 {
-            let command = (status == 403).then(|| modify_options("--http-endpoint enabled"));
-            return Diagnosis::observed(Cause::ImdsRefused)
-                .detail("status", status)
-                .proof(proof)
-                .commands(command)
-                .into();
+            let diagnosis = Diagnosis::observed(Cause::ImdsRefused).detail("status", status).proof(proof);
+            let flags = self.instance_flags("--instance-ids");
+            let query = "--query 'Reservations[].Instances[].MetadataOptions'";
+            let look = Step::on_workstation(format!("aws ec2 describe-instances {flags} {query}"));
+            return if status == 403 { diagnosis.step(look).deliberate() } else { diagnosis }.into();
         }
         let client = client_key(story);
         let success = self.memory.imds_success.get(&(client, story.process.name.clone())).map(|(at, _)| at);
         if success.is_some_and(|at| at > story.started) {
             return Verdict::Harmless(Outcome::Ok);
         }
+        if story.token == Some(true) {
+            let proof = format!("{proof}, although it had the token's header");
+            return Diagnosis::observed(Cause::ImdsTokenRejected).proof(proof).into();
+        }
         if self.memory.lost_imds_reply.within(&client, self.since, FALLBACK_LASTS).is_some() {
             return Verdict::Harmless(Outcome::Failed);
+        }
+        if story.token.is_none() && self.settings.sees_tokens {
+            return Verdict::Undecided;
         }
         Diagnosis::observed(Cause::ImdsTokenRequired)
             .proof(proof)
             .proof("no token reply to this client was lost, and it did not go on to fetch one")
-            .command(modify_options("--http-tokens optional"))
+            .deliberate()
             .into()
     }
 }

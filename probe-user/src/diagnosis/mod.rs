@@ -1,20 +1,29 @@
 //! The rules that turn a symptom into a cause, by family.
 //!
 //! A rule asks for what it needs with `?`: if the answer is not in yet, the engine fetches it and runs the
-//! rules again. Rules are tried in the order in which a packet meets things, so the first fault is named.
+//! rules again. A look-up that failed stops the rule in the same way, so "unknown" never reads as "absent".
+//! Rules are tried in the order in which a packet meets things, so the first fault is named.
 
 pub mod cluster;
 mod conntrack;
 mod drops;
 mod firewall;
 mod imds;
+mod ipsec;
+mod misrouting;
+mod mtu;
+mod neighbours;
 pub mod origins;
 pub mod path;
+mod pods;
+mod rehearsal;
+mod remedy;
 mod routing;
 pub mod ruleset;
 mod server;
 mod service;
 mod silence;
+mod sysctls;
 mod untraced;
 mod wiring;
 
@@ -28,10 +37,9 @@ use crate::{
     model::{
         event::Namespace,
         finding::{Diagnosis, Outcome},
-        lookup::{NetworkOf, Question, Sysctl},
+        lookup::{Lookup, NetworkOf, Question, Sysctl},
         network::Network,
         story::{Story, Symptom},
-        text::shell_word,
         time::Time,
     },
 };
@@ -75,14 +83,26 @@ pub struct Inquiry<'a> {
 
 impl<'a> Inquiry<'a> {
     pub fn diagnose(&self, symptom: &Symptom) -> Result<Verdict, Pending> {
-        let mut verdict = self.cause(symptom)?;
-        if let Verdict::Found(diagnosis @ Diagnosis { origin: None, .. }) = &mut verdict {
-            diagnosis.origin = self.origin_of(diagnosis)?;
+        let mut diagnosis = match self.cause(symptom)? {
+            Verdict::Found(diagnosis) => diagnosis,
+            other => return Ok(other),
+        };
+        if let Some(Some(stale)) = self.unless_unknown(self.stale_rules(&diagnosis))? {
+            diagnosis = stale;
         }
-        Ok(verdict)
+        if diagnosis.origin.is_none() {
+            diagnosis.origin = self.unless_unknown(self.origin_of(&diagnosis))?.flatten();
+        }
+        Ok(diagnosis.into())
     }
 
-    pub fn cause(&self, symptom: &Symptom) -> Result<Verdict, Pending> {
+    /// What can still be said when a rule was stopped by a look-up that failed for this `reason`.
+    pub fn despite(&self, symptom: &Symptom, lookup: &Lookup, reason: &str) -> Verdict {
+        let Symptom::Dropped(at, site) = symptom else { return Verdict::Undecided };
+        self.by_reason(at, site).proof(format!("probe could not read {}: {reason}", lookup.subject())).into()
+    }
+
+    fn cause(&self, symptom: &Symptom) -> Result<Verdict, Pending> {
         // A pod that is torn down takes its connections with it, which is nobody's fault. A container in
         // it may well have exited because of the failure, so that excuses only a drop.
         let attachments = &self.story.place.attachments;
@@ -100,7 +120,7 @@ impl<'a> Inquiry<'a> {
             Symptom::ReplyLeft(sighting) => self.reply_left(sighting),
             Symptom::WrongSource(sighting) => Ok(self.wrong_source(sighting)?.into()),
             Symptom::Untraced(reply) => self.untraced(reply),
-            Symptom::Unfilled => Ok(self.unfilled().into()),
+            Symptom::Unfilled => Ok(self.unfilled()?.into()),
             Symptom::Silence => self.silence(),
             Symptom::Refused => Ok(self.refused("a reset answered the SYN".to_owned())?.into()),
             // Only the path shows whether the router was asked for the ClusterIP itself.
@@ -114,8 +134,22 @@ impl<'a> Inquiry<'a> {
         }
     }
 
+    /// `None` means that there is no such thing.
     fn ask<Q: Question>(&self, question: Q) -> Result<Option<&'a Q::Answer>, Pending> {
         self.facts.get(question, self.since)
+    }
+
+    /// For what only adds to a finding: `None` if a look-up that it needs has failed.
+    fn unless_unknown<T>(&self, result: Result<T, Pending>) -> Result<Option<T>, Pending> {
+        match result {
+            Err(Pending(lookup)) if self.facts.failure(&lookup, self.since).is_some() => Ok(None),
+            result => result.map(Some),
+        }
+    }
+
+    /// Nothing may be concluded from `None`.
+    fn try_ask<Q: Question>(&self, question: Q) -> Result<Option<&'a Q::Answer>, Pending> {
+        Ok(self.unless_unknown(self.ask(question))?.flatten())
     }
 
     fn network(&self, namespace: Namespace) -> Result<Option<&'a Network>, Pending> {
@@ -141,25 +175,14 @@ impl<'a> Inquiry<'a> {
         format!("{preposition} the {}", path::label(&self.story.place, namespace, self.node()))
     }
 
-    /// Makes a command run in `namespace`.
-    fn run_in(&self, namespace: Namespace, command: &str) -> String {
-        match self.story.place.attachment_of(namespace) {
-            Some(attachment) => format!("nsenter --net={} {command}", shell_word(&attachment.handle)),
-            None if namespace == self.node() => command.to_owned(),
-            None => format!(
-                "nsenter --net=/proc/$(lsns -no pid {} | head -1 | tr -d ' ')/ns/net {command}",
-                namespace.0
-            ),
-        }
+    /// The client's address as the node sees it.
+    fn client_address(&self) -> std::net::IpAddr {
+        self.story.source_on_entering(self.node())
     }
 
-    fn set_sysctl(&self, namespace: Namespace, key: &str, value: impl std::fmt::Display) -> String {
-        self.run_in(namespace, &format!("sysctl -w {}", shell_word(&format!("{}={value}", sysctl_name(key)))))
-    }
-
-    /// `ip` or `ip -6`.
-    fn ip(&self) -> &'static str {
-        if self.story.target.address.is_ipv4() { "ip" } else { "ip -6" }
+    /// Whether the client's packets go straight to a device of the node, past its routes and rules.
+    fn skips_the_node(&self) -> bool {
+        self.story.place.attachments.last().is_some_and(|own| own.shared)
     }
 }
 

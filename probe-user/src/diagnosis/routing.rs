@@ -1,26 +1,23 @@
-//! Routes, policy rules, forwarding and neighbours.
+//! The routing decision, where it discards the packet: no route, no forwarding, the reverse-path filter.
 
 use std::net::IpAddr;
 
 use nix::errno::Errno;
 
-use super::{Inquiry, Ruling, Verdict, first_of, sysctl_name};
+use super::{Inquiry, Ruling, Verdict, first_of, sysctl_name, sysctls::IPV6_FORWARDING};
 use crate::{
     catalog::Cause,
     engine::facts::Pending,
     model::{
         event::{DropSite, Namespace},
-        finding::{Diagnosis, Outcome},
+        finding::Diagnosis,
         lookup::RouteFor,
-        network::{MAIN_TABLE, NeighbourState, Network, PolicyRule, Route},
+        network::{Route, RouteKind, table_name},
+        step::Step,
         story::Sighting,
         text::shell_word,
     },
 };
-
-/// The priorities that the AWS VPC CNI gives its rules.
-const TO_POD_PRIORITY: u32 = 512;
-const FROM_POD_PRIORITY: u32 = 1536;
 
 impl<'a> Inquiry<'a> {
     /// The route that a local sender in `namespace` would get.
@@ -33,41 +30,54 @@ impl<'a> Inquiry<'a> {
     }
 
     pub(super) fn connect_failed(&self, errno: i32) -> Result<Verdict, Pending> {
-        let (namespace, target) = (self.story.place.namespace, self.story.target.address);
-        let proof =
-            format!("connect to {target} failed at once: {}", Errno::from_raw(errno).desc().to_lowercase());
+        let (namespace, target, errno) =
+            (self.story.place.namespace, self.story.target.address, Errno::from_raw(errno));
+        let proof = format!("connect to {target} failed at once: {}", errno.desc().to_lowercase());
         first_of!(self.wiring(self.node()));
         if self.route_to(namespace, target.ip())?.is_some_and(Result::is_err) {
             return Ok(self.no_route(namespace, target.ip(), proof)?.into());
         }
-        let by_balancer = matches!(
-            Errno::from_raw(errno),
-            Errno::EPERM | Errno::ECONNREFUSED | Errno::EHOSTUNREACH | Errno::ENXIO
-        );
-        if by_balancer && self.story.target.cluster_ip {
-            let diagnosis = Diagnosis::inferred(Cause::ServiceNoEndpoints).proof(proof);
-            return Ok(self
-                .list_endpoints(
-                    diagnosis.proof(
-                        "there is a route, so a connect hook refused it, as a socket load balancer does",
-                    ),
-                )
-                .into());
+        if errno == Errno::EPERM
+            && let Some(diagnosis) = self.ipsec(namespace, self.story.client().ip, target.ip())?
+        {
+            return Ok(diagnosis.proof(proof).into());
         }
-        // Without an address of that family there is no source to choose.
-        let cause =
-            if Errno::from_raw(errno) == Errno::EADDRNOTAVAIL && self.story.client().ip.is_unspecified() {
-                Cause::NoRoute
-            } else {
-                Cause::UnexplainedDrop
-            };
-        Ok(Diagnosis::observed(cause).proof(proof).into())
+        let by_balancer =
+            matches!(errno, Errno::EPERM | Errno::ECONNREFUSED | Errno::EHOSTUNREACH | Errno::ENXIO);
+        if by_balancer && self.story.target.cluster_ip {
+            let diagnosis = Diagnosis::inferred(Cause::ServiceNoEndpoints)
+                .proof(proof)
+                .proof("there is a route, so a connect hook refused it, as a socket load balancer does");
+            return Ok(self.list_endpoints(diagnosis).into());
+        }
+        let refused = |advice| {
+            Diagnosis::observed(Cause::KernelDrop).detail("reason", format!("{errno:?}")).advise(advice)
+        };
+        let diagnosis = match errno {
+            // Without an address of that family there is no source to choose.
+            Errno::EADDRNOTAVAIL if self.story.client().ip.is_unspecified() => Diagnosis::observed(Cause::NoRoute),
+            Errno::EADDRNOTAVAIL | Errno::EADDRINUSE | Errno::EAGAIN => refused(
+                "No source port is free for this destination. Count the client's sockets with `ss -s`, and compare \
+                 them with net.ipv4.ip_local_port_range in its namespace.",
+            ),
+            Errno::EPERM | Errno::EACCES => refused(
+                "A BPF program on the client's cgroup or a security module refused it. See `bpftool cgroup tree` \
+                 and the audit log.",
+            )
+            .deliberate(),
+            _ => Diagnosis::observed(Cause::UnexplainedDrop),
+        };
+        Ok(diagnosis.proof(proof).into())
     }
 
     /// A drop at the routing decision.
     pub(super) fn unroutable(&self, at: &Sighting, site: &DropSite) -> Ruling {
-        let destination = at.packet.tunnel().unwrap_or(at.packet.tuple).destination.ip();
-        if !self.is_on_the_way(at.namespace) && !at.packet.reply {
+        let tuple = at.packet.tunnel().unwrap_or(at.packet.tuple);
+        let destination = tuple.destination.ip();
+        if !self.is_on_the_way(at.namespace)
+            && !at.packet.reply
+            && self.network(at.namespace)?.is_some_and(|network| network.owner_of(destination).is_none())
+        {
             let proof = format!("it went into another pod, which does not have the address {destination}");
             return Ok(Some(Diagnosis::observed(Cause::Misrouted).proof(self.fate(at, site)).proof(proof)));
         }
@@ -107,19 +117,16 @@ impl<'a> Inquiry<'a> {
         let (own, global) = if self.story.target.address.is_ipv4() {
             (format!("net/ipv4/conf/{interface}/forwarding"), "net/ipv4/ip_forward")
         } else {
-            ("net/ipv6/conf/all/forwarding".to_owned(), "net/ipv6/conf/all/forwarding")
+            (IPV6_FORWARDING.to_owned(), IPV6_FORWARDING)
         };
         if self.sysctl(namespace, &own)? != Some(0) {
             return Ok(None);
         }
         let key = if self.sysctl(namespace, global)? == Some(0) { global } else { &own };
-        Ok(Some(
-            Diagnosis::observed(Cause::ForwardingDisabled)
-                .detail("interface", interface)
-                .detail("sysctl", sysctl_name(key))
-                .proof(format!("{} is 0 {}", sysctl_name(key), self.whereabouts(namespace)))
-                .command(self.set_sysctl(namespace, key, 1)),
-        ))
+        let diagnosis = Diagnosis::observed(Cause::ForwardingDisabled)
+            .detail("interface", interface)
+            .proof(format!("{} is 0 {}", sysctl_name(key), self.whereabouts(namespace)));
+        self.needing_sysctl(diagnosis, namespace, key, 1).map(Some)
     }
 
     fn reverse_path(&self, at: &Sighting, site: &DropSite) -> Ruling {
@@ -133,20 +140,45 @@ impl<'a> Inquiry<'a> {
         if site.reason.is_none() && (own_value.max(all_value) == 0 || back == Some(ingress.index)) {
             return Ok(None);
         }
-        let back_text = back.map_or("there is no route back".to_owned(), |device| {
-            format!("the route back uses {}", network.name_of(device))
-        });
+        let back_text = match back {
+            None => "there is no route back".to_owned(),
+            Some(device) if device == ingress.index => {
+                "the policy rules pick another way back for it".to_owned()
+            }
+            Some(device) => format!("the route back uses {}", network.name_of(device)),
+        };
+        let strict = if own_value >= all_value { &own } else { all };
         let diagnosis = Diagnosis::observed(Cause::RpFilter)
             .detail("interface", ingress.name.as_str())
-            .detail("sysctl", sysctl_name(if own_value >= all_value { &own } else { all }))
+            .detail("sysctl", sysctl_name(strict))
             .proof(self.fate(at, site))
             .proof(format!("it came from {source} by {}, but {back_text}", ingress.name))
             .proof(format!("rp_filter is {own_value} for {} and {all_value} for all", ingress.name));
+        // On a pod's own veth the filter is what stops forged addresses, and the replies need the route anyway.
+        if let Some(restore) =
+            self.route_to_client(at.namespace, source)?.filter(|_| back != Some(ingress.index))
+        {
+            return Ok(Some(
+                diagnosis.advise("Restore the route to the pod, or recreate the pod.").step(restore),
+            ));
+        }
         // Loose mode needs some route back, and an interface with an address.
         Ok(Some(if back.is_some() && !ingress.addresses.is_empty() && own_value.max(all_value) == 1 {
-            diagnosis.command(self.set_sysctl(at.namespace, &own, 2))
+            let step = self.set_sysctl(at.namespace, &own, 2)?;
+            let diagnosis = self.needing_sysctl(diagnosis, at.namespace, strict, 2)?;
+            Diagnosis { steps: vec![step], ..diagnosis }
+        } else if all_value == 0 {
+            let advice = format!(
+                "Restore the route or `ip rule` back to the sender. Loose mode would not help, so the step turns \
+                 the filter off on {}, which then takes any source address.",
+                ingress.name
+            );
+            self.needing_sysctl(diagnosis.advise(advice), at.namespace, &own, 0)?
         } else {
-            diagnosis.commands([all, &own].map(|key| self.set_sysctl(at.namespace, key, 0)))
+            diagnosis.advise(
+                "Restore the route or `ip rule` back to the sender. Loose mode would not help, and the filter \
+                 cannot be turned off for one interface while `all` has it on.",
+            )
         }))
     }
 
@@ -156,216 +188,72 @@ impl<'a> Inquiry<'a> {
         destination: IpAddr,
         proof: String,
     ) -> Result<Diagnosis, Pending> {
-        let diagnosis = Diagnosis::observed(Cause::NoRoute).proof(proof);
-        let routes = self.network(namespace)?.into_iter().flat_map(|network| &network.routes);
-        let discarding = routes
-            .filter(|route| route.destination.contains(&destination))
-            .filter_map(|route| Some((route, route.kind.discard_word()?)));
-        Ok(match discarding.max_by_key(|(route, _)| route.destination.prefix_len()) {
-            Some((route, kind)) => {
-                let words = format!("{kind} {} table {}", route.destination, table_name(route.table));
-                let diagnosis =
-                    diagnosis.proof(format!("the route {} is `{words}`", self.whereabouts(namespace)));
-                // A CNI may keep a blackhole for its whole range, below the pods' own routes.
-                match self.route_to_client(namespace, destination)? {
-                    Some(restore) if route.destination.prefix_len() < route.destination.max_prefix_len() => {
-                        diagnosis.command(restore)
-                    }
-                    _ => {
-                        diagnosis.command(self.run_in(namespace, &format!("{} route del {words}", self.ip())))
-                    }
-                }
-            }
-            None => diagnosis
-                .proof(format!("no route {} covers {destination}", self.whereabouts(namespace)))
-                .commands(self.route_to_client(namespace, destination)?),
-        })
+        let (mut diagnosis, place) =
+            (Diagnosis::observed(Cause::NoRoute).proof(proof), self.whereabouts(namespace));
+        let endpoints = self.unless_unknown(self.todays_endpoints())?.flatten().unwrap_or_default();
+        if let Some(endpoint) = endpoints.iter().find(|endpoint| endpoint.ip() == destination) {
+            diagnosis = diagnosis
+                .detail("endpoint", endpoint.to_string())
+                .proof(format!("{} was translated to {endpoint}", self.story.target.address));
+        }
+        let Some(network) = self.network(namespace)? else { return Ok(diagnosis) };
+        let restore = self.route_to_client(namespace, destination)?;
+        let covering = || network.routes.iter().filter(|route| route.destination.contains(&destination));
+        let discarding = covering().filter_map(|route| Some((route, route.kind.discard_word()?)));
+        if let Some((route, kind)) = discarding.max_by_key(|(route, _)| route.destination.prefix_len()) {
+            let words = format!("{kind} {} table {}", route.destination, table_name(route.table));
+            let diagnosis = diagnosis.proof(format!("the route {place} is `{words}`"));
+            let listing =
+                self.look(namespace, &format!("{} route show table all match {destination}", self.ip()));
+            // A CNI may keep a blackhole for its whole range, below the pods' own routes.
+            let is_block = route.destination.prefix_len() < route.destination.max_prefix_len();
+            return Ok(match restore {
+                Some(restore) if is_block => diagnosis.advise("Restore the route to the pod, or recreate the pod.").step(restore),
+                _ if is_block && route.destination.contains(&self.client_address()) => diagnosis.step(listing).advise(
+                    "That route covers this node's own block of pod addresses, and belongs there. No pod here has \
+                     the destination's address, so correct the endpoint.",
+                ),
+                _ => diagnosis.step(listing).deliberate(),
+            });
+        }
+        let selector = self.selector(namespace, network, destination, 0);
+        if let Some(rule) =
+            network.rules.iter().find(|rule| rule.discards.is_some() && rule.may_match(&selector))
+        {
+            let listing = self.look(namespace, &format!("{} rule", self.ip()));
+            return Ok(diagnosis
+                .proof(format!("the policy rule `{rule}` {place} fits it"))
+                .step(listing)
+                .deliberate());
+        }
+        let mut tables: Vec<String> = covering()
+            .filter(|route| route.kind == RouteKind::Unicast)
+            .map(|route| table_name(route.table))
+            .collect();
+        tables.dedup();
+        Ok(diagnosis.steps(restore).proof(match tables.is_empty() {
+            true => format!("no route {place} covers {destination}"),
+            false => format!(
+                "a route to {destination} is in table {}, but was not used for it",
+                tables.join(" and ")
+            ),
+        }))
     }
 
-    /// The command that gives `namespace` a route to the client, if `address` is the client's there.
-    fn route_to_client(&self, namespace: Namespace, address: IpAddr) -> Result<Option<String>, Pending> {
-        let inward = self
-            .story
-            .place
-            .attachments
-            .iter()
-            .find(|own| own.parent == namespace && address == self.story.source_on_entering(namespace));
+    /// The step that gives `namespace` a route to the client, if `address` is the client's there.
+    pub(super) fn route_to_client(
+        &self,
+        namespace: Namespace,
+        address: IpAddr,
+    ) -> Result<Option<Step>, Pending> {
+        let mut attachments = self.story.place.attachments.iter();
+        let inward = attachments.find(|own| {
+            own.parent == namespace && !own.shared && address == self.story.source_on_entering(namespace)
+        });
         let link = self
             .network(namespace)?
             .zip(inward)
             .and_then(|(network, own)| network.routing_link(own.parent_device));
-        Ok(link.map(|link| {
-            self.run_in(
-                namespace,
-                &format!("{} route replace {address} dev {}", self.ip(), shell_word(&link.name)),
-            )
-        }))
+        Ok(link.map(|link| self.add_route(namespace, &format!("{address} dev {}", shell_word(&link.name)))))
     }
-
-    /// The node takes a pod's address for its own, so the pod's packets are martians and its replies stay.
-    pub(super) fn address_is_hosts(&self, at: &Sighting) -> Ruling {
-        if at.namespace != self.node() || self.story.place.is_node() {
-            return Ok(None);
-        }
-        let address = self.story.source_on_entering(at.namespace);
-        let Some(owner) = self.network(at.namespace)?.and_then(|network| network.owner_of(address)) else {
-            return Ok(None);
-        };
-        let prefix = owner.addresses.iter().find(|own| own.addr() == address);
-        Ok(Some(
-            Diagnosis::observed(Cause::Misrouted)
-                .detail("local_on", owner.name.as_str())
-                .proof(format!("the pod's address {address} is also an address of the node's {}", owner.name))
-                .commands(
-                    prefix.map(|prefix| format!("ip address del {prefix} dev {}", shell_word(&owner.name))),
-                ),
-        ))
-    }
-
-    pub(super) fn reply_left(&self, at: &Sighting) -> Result<Verdict, Pending> {
-        let (node, address) = (self.node(), at.packet.tuple.destination.ip());
-        if self.story.stops.iter().any(|stop| self.story.is_delivery(stop) && stop.at >= at.at) {
-            return Ok(Verdict::Harmless(Outcome::Ok));
-        }
-        let Some(network) = self.network(node)? else { return Ok(Verdict::Undecided) };
-        let own_route = network.routes.iter().any(|route| {
-            route.table == MAIN_TABLE && route.destination.contains(&address) && !route.is_default()
-        });
-        let diagnosis = Diagnosis::observed(Cause::Misrouted)
-            .detail("interface", at.packet.device_name.as_str())
-            .proof(format!(
-                "the {} for {address} went out of {} instead of to the pod",
-                at.packet.noun(),
-                at.packet.device_name
-            ));
-        let question = RouteFor {
-            namespace: node,
-            source: Some(at.packet.tuple.source.ip()),
-            destination: address,
-            ingress: at.packet.ingress,
-            mark: at.packet.mark,
-        };
-        let table =
-            self.ask(question)?.and_then(|route| route.as_ref().ok()).map_or(MAIN_TABLE, |route| route.table);
-        if table == MAIN_TABLE || !own_route {
-            return Ok(diagnosis
-                .proof("the main table has no route to the pod")
-                .commands(self.route_to_client(node, address)?)
-                .into());
-        }
-        let shadow = network
-            .rules
-            .iter()
-            .filter(|rule| rule.table == table && rule.ipv6 == address.is_ipv6())
-            .map(|rule| rule.priority)
-            .min();
-        let priority = shadow.map_or(TO_POD_PRIORITY, |shadow| shadow.saturating_sub(1).min(TO_POD_PRIORITY));
-        Ok(diagnosis
-            .detail("table", table)
-            .proof(format!("table {table} is consulted before the main table, which has the pod's route"))
-            .command(format!("{} rule add to {address} lookup main priority {priority}", self.ip()))
-            .into())
-    }
-
-    /// A request that left by one uplink with a source address from another's subnet.
-    pub(super) fn wrong_uplink(&self, left: &Sighting, network: &Network) -> Option<Diagnosis> {
-        let (source, used) = (left.packet.tuple.source.ip(), network.link(left.packet.device)?);
-        let owner = match network.owner_of(source) {
-            Some(owner) => {
-                network.uplinks().find(|link| link.index == owner.index && link.index != used.index)
-            }
-            None => network
-                .uplinks()
-                .find(|link| network.is_on_link(link, source))
-                .filter(|_| !network.is_on_link(used, source)),
-        }?;
-        let route = network.routes.iter().find(|route| {
-            route.is_default() && route.device == Some(owner.index) && route.destination.contains(&source)
-        })?;
-        let question = |rule: &&PolicyRule| {
-            rule.ipv6 == source.is_ipv6() && rule.priority > 0 && rule.table != route.table
-        };
-        let shadow = network
-            .rules
-            .iter()
-            .filter(question)
-            .find(|rule| rule.to.is_none() && rule.from.is_none_or(|from| from.contains(&source)));
-        let priority =
-            shadow.map_or(FROM_POD_PRIORITY, |rule| rule.priority.saturating_sub(1).min(FROM_POD_PRIORITY));
-        Some(
-            Diagnosis::observed(Cause::Misrouted)
-                .detail("interface", used.name.as_str())
-                .detail("table", route.table)
-                .proof(format!(
-                    "{source} belongs to {}, but the request left by {} and nothing came back",
-                    owner.name, used.name
-                ))
-                .command(format!(
-                    "{} rule add from {source} lookup {} priority {priority}",
-                    self.ip(),
-                    table_name(route.table)
-                )),
-        )
-    }
-
-    pub(super) fn neighbour_drop(&self, at: &Sighting, site: &DropSite) -> Ruling {
-        let is_full = site.reason_is(&["NEIGH_CREATEFAIL"])
-            || site.location_is(&["ip_finish_output2", "ip6_finish_output2"]);
-        let diagnosis = Diagnosis::observed(Cause::NeighbourUnresolved).proof(self.fate(at, site));
-        if !is_full {
-            let known = self
-                .unresolved(at.namespace, at.packet.tunnel().unwrap_or(at.packet.tuple).destination.ip())?;
-            return Ok(Some(known.map_or(diagnosis, |known| known.proof(self.fate(at, site)))));
-        }
-        let key = format!(
-            "net/ipv{}/neigh/default/gc_thresh3",
-            if at.packet.tuple.source.is_ipv4() { 4 } else { 6 }
-        );
-        let limit = self.sysctl(self.node(), &key)?;
-        let known = limit.map(|limit| format!(" ({} is {limit})", sysctl_name(&key))).unwrap_or_default();
-        Ok(Some(
-            diagnosis.proof(format!("no neighbour entry could be made: the table is full{known}")).command(
-                self.set_sysctl(self.node(), &key, limit.unwrap_or(0).saturating_mul(4).max(16_384)),
-            ),
-        ))
-    }
-
-    /// Whether the next hop from `namespace` to `destination` has failed to answer ARP or NDP.
-    pub(super) fn unresolved(&self, namespace: Namespace, destination: IpAddr) -> Ruling {
-        let Some(network) = self.network(namespace)? else { return Ok(None) };
-        let gateways = network
-            .routes
-            .iter()
-            .filter(|route| route.destination.contains(&destination))
-            .filter_map(|route| route.gateway);
-        let direct = self
-            .route_to(namespace, destination)?
-            .and_then(|route| route.as_ref().ok())
-            .is_some_and(|route| route.gateway.is_none());
-        let hops: Vec<IpAddr> = if direct { vec![destination] } else { gateways.collect() };
-        let silent = network
-            .neighbours
-            .iter()
-            .filter(|entry| matches!(entry.state, NeighbourState::Incomplete | NeighbourState::Failed));
-        Ok(silent.into_iter().find(|entry| hops.contains(&entry.address)).map(|entry| {
-            let device = network.name_of(entry.device);
-            let protocol = if destination.is_ipv4() { "ARP" } else { "neighbour discovery" };
-            Diagnosis::observed(Cause::NeighbourUnresolved)
-                .detail("neighbour", entry.address.to_string())
-                .detail("interface", device.as_str())
-                .proof(format!(
-                    "{} does not answer {protocol} on {device} {}",
-                    entry.address,
-                    self.whereabouts(namespace)
-                ))
-                .command(self.run_in(
-                    namespace,
-                    &format!("ip neigh show {} dev {}", entry.address, shell_word(&device)),
-                ))
-        }))
-    }
-}
-
-fn table_name(table: u32) -> String {
-    if table == MAIN_TABLE { "main".to_owned() } else { table.to_string() }
 }

@@ -2,25 +2,96 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use super::{Inquiry, Ruling, Verdict, first_of};
+use super::{Inquiry, Ruling, Verdict, firewall::describe, first_of};
 use crate::{
     catalog::Cause,
     engine::facts::Pending,
     model::{
-        event::{IcmpError, Namespace},
+        event::{IcmpError, Namespace, Protocol},
         finding::{Diagnosis, Outcome},
         firewall::Action,
+        lookup::{ListenersIn, PodsAt},
+        step::Step,
         story::{Sighting, Symptom},
         target::TargetKind,
+        text::listed,
     },
 };
 
-/// No IPv6 link is narrower, and few IPv4 paths are.
-const SAFE_MTU: u32 = 1280;
 /// Less than this cannot be a full-size segment.
 const LARGE_SEGMENT: u32 = 1000;
 
+pub fn rcode_name(rcode: u8) -> String {
+    const NAMES: [&str; 6] = ["NOERROR", "FORMERR", "SERVFAIL", "NXDOMAIN", "NOTIMP", "REFUSED"];
+    NAMES.get(usize::from(rcode)).map_or(format!("rcode {rcode}"), |name| (*name).to_owned())
+}
+
 impl Inquiry<'_> {
+    /// The verdict on an answer that found the client's socket closed, if `at` is one.
+    pub(super) fn answer_unawaited(&self, at: &Sighting) -> Option<Verdict> {
+        let (story, packet) = (self.story, &at.packet);
+        let is_own = at.namespace == story.place.namespace && packet.tuple == story.tuple.reversed();
+        if !is_own || packet.protocol != Protocol::Udp {
+            return None;
+        }
+        Some(self.late_answer(at).map_or(Verdict::Harmless(Outcome::Abandoned), Verdict::Found))
+    }
+
+    pub(super) fn late_answer(&self, reply: &Sighting) -> Option<Diagnosis> {
+        let (delay, endpoint) = (reply.at.since(self.story.started), self.story.endpoint());
+        let (seconds, rcode) = ((delay.as_secs_f64() * 10.0).round() / 10.0, reply.packet.rcode());
+        let what = rcode.map_or(String::new(), |rcode| format!(" {}", rcode_name(rcode)));
+        let diagnosis = Diagnosis::observed(Cause::AnswerLate)
+            .detail("endpoint", endpoint.to_string())
+            .detail("delay_seconds", seconds)
+            .proof(format!(
+                "{endpoint} answered{what} after {seconds} s, and by then the client had closed its socket"
+            ));
+        (delay >= self.settings.timeout).then(|| match rcode {
+            Some(rcode) => diagnosis.detail("rcode", rcode).steps(self.resolver_log()),
+            None => diagnosis,
+        })
+    }
+
+    /// What does listen where `endpoint` is, if that is on this node and nothing takes its port.
+    fn listeners_at(&self, endpoint: SocketAddr) -> Result<Option<&[SocketAddr]>, Pending> {
+        let is_nodes = self.network(self.node())?.is_some_and(|node| node.owner_of(endpoint.ip()).is_some());
+        let namespace = match () {
+            () if is_nodes => Some(self.node()),
+            () if self.story.departure.is_some() => None,
+            () => self
+                .try_ask(PodsAt { address: endpoint.ip() })?
+                .and_then(|pods| Some(pods.first()?.namespace)),
+        };
+        let Some(namespace) = namespace else { return Ok(None) };
+        let takes_it = |own: &SocketAddr| {
+            *own == endpoint || (own.ip().is_unspecified() && own.port() == endpoint.port())
+        };
+        let listeners = self.try_ask(ListenersIn { namespace, protocol: self.story.protocol })?;
+        Ok(listeners.map(Vec::as_slice).filter(|all| !all.iter().any(takes_it)))
+    }
+
+    fn with_listeners(&self, diagnosis: Diagnosis, endpoint: SocketAddr) -> Result<Diagnosis, Pending> {
+        let Some(listeners) = self.listeners_at(endpoint)? else { return Ok(diagnosis) };
+        let protocol = self.story.protocol.name().to_uppercase();
+        let same_port: Vec<_> = listeners.iter().filter(|own| own.port() == endpoint.port()).collect();
+        Ok(match (same_port.is_empty(), listeners.is_empty()) {
+        (false, _) => diagnosis
+            .proof(format!("port {} is open there only at {}", endpoint.port(), listed(&same_port)))
+            .advise(format!("Make the server listen on {} too, or on all addresses.", endpoint.ip())),
+        (_, false) => diagnosis
+            .proof(format!("what listens there for {protocol} is {}", listed(listeners)))
+            .advise("If one of those is the server, correct the Service's targetPort. If not, start the server."),
+        _ => diagnosis.proof(format!("nothing listens there for {protocol} on any port")),
+    })
+    }
+
+    fn resolver_log(&self) -> Option<Step> {
+        self.story
+            .target
+            .cluster_ip
+            .then(|| Step::on_workstation("kubectl -n kube-system logs -l k8s-app=kube-dns"))
+    }
     pub(super) fn no_socket(&self, at: &Sighting) -> Ruling {
         let packet = &at.packet;
         if !packet.reply {
@@ -54,14 +125,16 @@ impl Inquiry<'_> {
                 let mut rules = walks.iter().flat_map(|walk| {
                     let redirects =
                         walk.endings.iter().filter(|ending| matches!(ending.action, Action::Dnat(_)));
-                    redirects.filter_map(|ending| Some((&walk.base, ending.rule.as_ref()?)))
+                    redirects.map(|ending| (&walk.base, ending))
                 });
                 let only = rules.next().filter(|_| rules.next().is_none());
                 Ok(Diagnosis::observed(Cause::ImdsRedirectDead)
                     .detail("endpoint", to.to_string())
                     .proof(format!("a NAT rule sends {} to {to}", story.target.address))
+                    .proofs(only.map(|(base, ending)| describe(base, ending)))
                     .proof(proof)
-                    .commands(only.and_then(|(base, rule)| base.deletion(rule))))
+                    .steps(only.and_then(|(base, ending)| self.list_chain(namespace, base, ending)))
+                    .deliberate())
             }
             _ => {
                 first_of!(self.stale_entry());
@@ -72,6 +145,7 @@ impl Inquiry<'_> {
                     .detail("endpoint", endpoint.to_string())
                     .proofs(translated)
                     .proof(proof);
+                let diagnosis = self.with_listeners(diagnosis, endpoint)?;
                 Ok(if story.target.cluster_ip { self.list_endpoints(diagnosis) } else { diagnosis })
             }
         }
@@ -88,7 +162,12 @@ impl Inquiry<'_> {
             IcmpError::TimeExceeded => {
                 Ok(Diagnosis::observed(Cause::Misrouted).proof(proof("time exceeded: the route is a loop")))
             }
-            _ => Ok(Diagnosis::observed(Cause::NoRoute).proof(proof("unreachable"))),
+            _ => Ok(Diagnosis::observed(Cause::NoRoute)
+                .detail("endpoint", self.story.endpoint().to_string())
+                .proof(proof("unreachable"))
+                .advise(format!(
+                    "{from} has no way to the destination, or the destination is down. Check its routes."
+                ))),
         }
     }
 
@@ -99,9 +178,7 @@ impl Inquiry<'_> {
         proof: &str,
     ) -> Result<Diagnosis, Pending> {
         let story = self.story;
-        let exempt = self.exempt(namespace, |walk| {
-            walk.endings.iter().any(|ending| matches!(ending.action, Action::Dnat(_)))
-        })?;
+
         Ok(Diagnosis::observed(Cause::SidecarBlocked)
             .detail("proxy", proxy.map(|proxy| proxy.to_string()))
             .proof(format!(
@@ -110,7 +187,7 @@ impl Inquiry<'_> {
                 proxy.map_or("a proxy".to_owned(), |proxy| proxy.to_string())
             ))
             .proof(proof)
-            .commands(exempt))
+            .step(self.look(namespace, "ss -lntp")))
     }
 
     /// If a local proxy took the connection: its onward leg is judged instead, or else it is to blame.
@@ -152,60 +229,53 @@ impl Inquiry<'_> {
         }
         let is_young =
             story.answered.is_none() && story.requests().any(|stop| stop.packet.first_seq().is_some());
+        let silent = |how: &str| Diagnosis::observed(Cause::ServerSilent).proof(format!("{endpoint} {how}"));
+        let too_big = |proof: String| {
+            Ok(Diagnosis::inferred(Cause::MtuBlackhole).proof(proof).steps(self.clamp(None)?))
+        };
         let diagnosis = match *symptom {
-            Symptom::HungUp { reset: true } => self.refused(format!("{endpoint} accepted the connection, then reset it without an answer"))?,
-            Symptom::HungUp { .. } if story.asked.is_none() => return Ok(Verdict::Harmless(Outcome::Ok)),
-            Symptom::HungUp { .. } => Diagnosis::observed(Cause::ServerSilent).proof(format!("{endpoint} took the request, and closed without sending a byte")),
-            Symptom::Gap(bytes) if bytes >= LARGE_SEGMENT => Diagnosis::inferred(Cause::MtuBlackhole)
-                .detail("missing_bytes", bytes)
-                .proof(format!("{bytes} bytes from {endpoint} never reached the node, while smaller packets after them did"))
-                .commands(self.clamp(None)),
-            Symptom::Unacknowledged { bytes, .. } if bytes >= LARGE_SEGMENT && is_young => Diagnosis::inferred(Cause::MtuBlackhole)
-                .proof(format!("{endpoint} completed the handshake, but never acknowledged the first {bytes} bytes"))
-                .commands(self.clamp(None)),
-            Symptom::Unacknowledged { bytes, idle } => {
-                first_of!(self.wiring(self.node()));
-                let what = if bytes == 0 { "a keepalive".to_owned() } else { format!("{bytes} bytes, sent more than once,") };
-                Diagnosis::inferred(Cause::ConnectionStalled)
-                    .detail("idle_seconds", idle.as_secs())
-                    .proof(format!("{what} went to {endpoint} and got no acknowledgement"))
-                    .proof(format!("the connection had been idle for {} s before that", idle.as_secs()))
-                    .command(self.run_in(story.place.namespace, &format!("ss -K sport = :{} dport = :{}", story.tuple.source.port(), story.tuple.destination.port())))
+            Symptom::HungUp { reset: true } => {
+                self.refused(format!("{endpoint} accepted the connection, then reset it without an answer"))?
             }
-            Symptom::Mute if story.target.kind == TargetKind::Imds && self.is_foreign_metadata() => return Ok(Verdict::Harmless(Outcome::Ok)),
-            Symptom::Mute => Diagnosis::observed(Cause::ServerSilent).proof(format!("{endpoint} acknowledged the request, and sent no byte")),
+            Symptom::HungUp { .. } if story.asked.is_none() => return Ok(Verdict::Harmless(Outcome::Ok)),
+            Symptom::HungUp { .. } => silent("took the request, and closed without sending a byte"),
+            Symptom::Gap(bytes) if bytes >= LARGE_SEGMENT => {
+                let proof =
+                    format!("{bytes} bytes from {endpoint} never reached the node, and later ones did");
+                too_big(proof)?.detail("missing_bytes", bytes)
+            }
+            Symptom::Unacknowledged { bytes, .. } if bytes >= LARGE_SEGMENT && is_young => {
+                too_big(format!("{endpoint} shook hands, but never acknowledged the first {bytes} bytes"))?
+            }
+            Symptom::Unacknowledged { bytes, idle } => self.stalled(bytes, idle.as_secs())?,
+            Symptom::Mute if story.target.kind == TargetKind::Imds && self.is_foreign_metadata() => {
+                return Ok(Verdict::Harmless(Outcome::Ok));
+            }
+            Symptom::Mute => silent("acknowledged the request, and sent no byte"),
             _ => return Ok(Verdict::Undecided),
         };
         Ok(diagnosis.into())
     }
 
-    pub(super) fn unfilled(&self) -> Diagnosis {
-        let proof = "the end of the reply reached the socket, but a part before it never did, and the node dropped nothing";
-        // Untraced, the endpoint that the clamp needs may be unknown.
-        Diagnosis::inferred(Cause::MtuBlackhole)
-            .proof(proof)
-            .commands(self.clamp(None).into_iter().filter(|_| self.story.departure.is_some()))
-    }
-
-    /// Makes both ends of new connections to this endpoint use segments that fit `mtu`.
-    pub(super) fn clamp(&self, mtu: Option<u32>) -> Vec<String> {
-        let (story, tool) = (self.story, self.iptables());
-        let size =
-            mtu.unwrap_or(SAFE_MTU).saturating_sub(if story.target.address.is_ipv4() { 40 } else { 60 });
-        let rule = |chain, side| {
-            format!(
-                "{tool} -t mangle -I {chain} -{side} {} -p tcp --tcp-flags SYN SYN -j TCPMSS --set-mss {size}",
-                story.endpoint().ip()
-            )
+    fn stalled(&self, bytes: u32, idle_seconds: u64) -> Result<Diagnosis, Pending> {
+        first_of!(self.wiring(self.node()));
+        let what = match bytes {
+            0 => "keepalives or data".to_owned(),
+            _ => format!("{bytes} bytes"),
         };
-        vec![rule("POSTROUTING", 'd'), rule("PREROUTING", 's')]
+        Ok(Diagnosis::inferred(Cause::ConnectionStalled)
+            .detail("idle_seconds", idle_seconds)
+            .proof(format!(
+                "{what} went to {} more than once, and got no acknowledgement",
+                self.story.endpoint()
+            ))
+            .proof(format!("the connection had been idle for {idle_seconds} s before that")))
     }
 
     pub(super) fn dns_error(&self, rcode: u8) -> Diagnosis {
-        let name = if rcode == 2 { "SERVFAIL" } else { "REFUSED" };
         Diagnosis::observed(Cause::DnsServerError)
             .detail("rcode", rcode)
-            .proof(format!("{} answered {name}", self.story.endpoint()))
-            .command("kubectl -n kube-system logs -l k8s-app=kube-dns")
+            .proof(format!("{} answered {}", self.story.endpoint(), rcode_name(rcode)))
+            .steps(self.resolver_log())
     }
 }

@@ -2,17 +2,18 @@
 
 use std::time::Duration;
 
-use super::{Inquiry, Ruling, Verdict, first_of};
+use super::{Inquiry, Ruling, Verdict, first_of, remedy::NewRule};
 use crate::{
     catalog::Cause,
     engine::facts::Pending,
     model::{
-        event::Point,
+        event::{Packet, Point},
         finding::{Diagnosis, Outcome},
+        firewall::Hook,
         lookup::{CountersOf, PrecedentsFor},
-        network::Network,
+        network::{MAIN_TABLE, Network},
         story::Departure,
-        target::is_link_local,
+        target::{TargetKind, is_link_local},
         text::shell_word,
     },
 };
@@ -20,12 +21,16 @@ use crate::{
 /// An endpoint that answered longer ago than this may have died since.
 const STILL_ALIVE: Duration = Duration::from_secs(60);
 
-impl Inquiry<'_> {
+impl<'a> Inquiry<'a> {
     pub(super) fn silence(&self) -> Result<Verdict, Pending> {
         let story = self.story;
         if let Some(last) = story.replies().next_back() {
             let client = story.source_on_entering(last.namespace);
-            first_of!(self.unresolved(last.namespace, client));
+            if story.is_delivery(last) {
+                first_of!(Ok(self.late_answer(last)));
+            } else {
+                first_of!(self.unresolved(last.namespace, client), self.duplicate_address(last));
+            }
             // A datagram that a program redirected straight into the pod shows no delivery.
             return Ok(if last.packet.dns_id().is_some() {
                 Verdict::Harmless(Outcome::Ok)
@@ -49,6 +54,11 @@ impl Inquiry<'_> {
     fn never_left(&self) -> Result<Verdict, Pending> {
         let story = self.story;
         let last = story.requests().next_back();
+        if let Some(last) =
+            last.filter(|last| last.namespace != self.node() && self.is_on_the_way(last.namespace))
+        {
+            first_of!(self.into_vpn(last.namespace, &last.packet));
+        }
         // After a transmission on a veth the packet is at its other end, whether or not that was seen.
         let namespace =
             last.map_or(story.place.namespace, |last| match story.place.attachment_of(last.namespace) {
@@ -63,6 +73,7 @@ impl Inquiry<'_> {
         for endpoint in self.todays_endpoints()?.unwrap_or_default() {
             first_of!(self.unresolved(namespace, endpoint.ip()));
         }
+        first_of!(self.held_in_queue(namespace));
         let reached =
             self.network(namespace)?.is_some_and(|network| network.owner_of(heading.ip()).is_some());
         if let Some(verdict) = self.behind_proxy("nothing answered there")? {
@@ -80,14 +91,11 @@ impl Inquiry<'_> {
             .into())
     }
 
-    fn left_in_vain(&self, departure: &Departure, network: &Network) -> Result<Verdict, Pending> {
+    fn left_in_vain(&self, departure: &Departure, network: &'a Network) -> Result<Verdict, Pending> {
         let left = &departure.sighting.packet;
-        first_of!(self.not_translated(departure, network));
+        first_of!(self.not_translated(departure, network), self.wrong_way_out(left, network));
         if !departure.tunnel {
-            first_of!(
-                Ok(self.wrong_uplink(&departure.sighting, network)),
-                self.snat_missing(departure, network)
-            );
+            first_of!(self.snat_missing(left, network));
         }
         first_of!(self.allowance(departure), self.dead_endpoint());
         let mut diagnosis = Diagnosis::inferred(Cause::NoReply)
@@ -108,24 +116,72 @@ impl Inquiry<'_> {
                     outer.destination.ip()
                 ));
         }
-        Ok(diagnosis.proof("no reply and no drop followed, and no event was lost").into())
+        let advice = if self.story.target.kind == TargetKind::Imds {
+            Some(
+                "Security groups and network ACLs do not apply to the metadata service. See that this machine has one \
+         at this address, and that it is turned on; on EC2, its IPv6 endpoint has a switch of its own.",
+            )
+        } else if departure.tunnel {
+            Some(
+                "Check that security groups, network ACLs and the other node's firewall let the tunnel through both \
+         ways, and run probe on that node.",
+            )
+        } else if self.is_unknown_outside(left, network) || self.is_routed_to_a_peer(left, network) {
+            Some(
+                "It has a pod's address, unwrapped, which a cloud discards unless told otherwise. On EC2, turn the \
+         source/destination check off on both nodes, or use an overlay. Security groups and network ACLs must \
+         admit the pod range too.",
+            )
+        } else {
+            None
+        };
+        let diagnosis = diagnosis.proof("no reply and no drop followed, and no event was lost");
+        Ok(Diagnosis { advice: advice.map(str::to_owned), ..diagnosis }.into())
     }
 
-    fn snat_missing(&self, departure: &Departure, network: &Network) -> Ruling {
-        let left = &departure.sighting.packet;
+    /// Whether its source is neither the node's nor in the subnet of an uplink.
+    fn is_unknown_outside(&self, left: &Packet, network: &Network) -> bool {
         let source = left.tuple.source.ip();
-        let is_routable = network.owner_of(source).is_some()
-            || network.uplinks().any(|link| network.is_on_link(link, source));
-        if is_routable || self.memory.pods_are_routed[usize::from(source.is_ipv4())] {
-            return Ok(None);
-        }
-        if self
-            .ask(PrecedentsFor { target: self.story.target.address, source })?
-            .is_some_and(|known| known.source_answered)
+        !self.skips_the_node()
+            && network.owner_of(source).is_none()
+            && !network.uplinks().any(|link| network.is_on_link(link, source))
+    }
+
+    /// Whether a route of its own sends it to a neighbour that is not the node's router, as to another node's pods.
+    fn is_routed_to_a_peer(&self, left: &Packet, network: &Network) -> bool {
+        let gateway =
+            network.route_in(MAIN_TABLE, left.tuple.destination.ip()).and_then(|route| route.gateway);
+        gateway.is_some()
+            && !network.routes.iter().any(|route| route.is_default() && route.gateway == gateway)
+    }
+
+    fn snat_missing(&self, left: &Packet, network: &Network) -> Ruling {
+        let (story, source, endpoint) = (self.story, left.tuple.source.ip(), left.tuple.destination);
+        let is_on_link = network.uplinks().any(|link| network.is_on_link(link, endpoint.ip()));
+        // The cluster's resolvers are pods.
+        let is_cluster_dns =
+            story.target.kind == TargetKind::Dns && endpoint != story.target.address && !is_on_link;
+        if !self.is_unknown_outside(left, network)
+            || self.is_routed_to_a_peer(left, network)
+            || is_cluster_dns
+            || self.memory.pods_are_routed[usize::from(source.is_ipv4())]
+            || self.memory.host_unanswered.within(&endpoint, self.since, STILL_ALIVE).is_some()
         {
             return Ok(None);
         }
-        let rule = format!("POSTROUTING -s {source} -o {} -j MASQUERADE", shell_word(&left.device_name));
+        let precedents =
+            self.unless_unknown(self.ask(PrecedentsFor { target: story.target.address, source }))?;
+        let pods = self.pod_range()?;
+        if precedents.is_none_or(|known| known.is_some_and(|known| known.source_answered))
+            || pods.is_some_and(|pods| pods.contains(&endpoint.ip()))
+        {
+            return Ok(None);
+        }
+        let (pods, to) = (pods.unwrap_or(source.into()), endpoint.ip());
+        let rule = NewRule {
+            iptables: format!("-s {pods} -d {to} -j MASQUERADE"),
+            nft: format!("{0} saddr {pods} {0} daddr {to} masquerade", self.family()),
+        };
         Ok(Some(
             Diagnosis::inferred(Cause::SnatMissing)
                 .detail("interface", left.device_name.as_str())
@@ -136,14 +192,14 @@ impl Inquiry<'_> {
                     left.tuple
                 ))
                 .proof(format!(
-                    "{source} is in no uplink's subnet, and no pod's own address has been answered"
+                    "{source} is in no uplink's subnet, and no pod's own address was seen to be answered"
                 ))
-                .command(format!("{} -t nat -I {rule}", self.iptables())),
+                .step(self.add_first(self.node(), "nat", Hook::Postrouting, &rule)?),
         ))
     }
 
     fn allowance(&self, departure: &Departure) -> Ruling {
-        let now = self.ask(CountersOf { namespace: self.node() })?;
+        let now = self.try_ask(CountersOf { namespace: self.node() })?;
         let (Some(now), Some(before)) = (now, self.memory.counters_before(self.story.started)) else {
             return Ok(None);
         };
@@ -163,7 +219,10 @@ impl Inquiry<'_> {
                 .detail("counter", name)
                 .proof(format!("the {} left by {}, and nothing came back", left.noun(), left.device_name))
                 .proof(format!("{name} rose by {rise} meanwhile"))
-                .command(format!("ethtool -S {} | grep allowance", shell_word(&left.device_name)))
+                .step(self.look(
+                    self.node(),
+                    &format!("ethtool -S {} | grep allowance", shell_word(&left.device_name)),
+                ))
         }))
     }
 
@@ -172,15 +231,19 @@ impl Inquiry<'_> {
         if endpoint == story.target.address {
             return Ok(None);
         }
-        let watched = self.memory.answered.iter().filter(|((target, _), at, ())| {
-            *target == story.target.address && self.since.since(*at) < STILL_ALIVE
+        let target = story.target.address;
+        let failing_since = |endpoint| self.memory.failing.get(&(target, endpoint)).map(|(_, since)| *since);
+        let began = failing_since(endpoint).unwrap_or(story.started).min(story.started);
+        let watched = self.memory.answered.iter().filter(|((own, other), at, _)| {
+            *own == target
+                && *at > began
+                && self.since.since(*at) < STILL_ALIVE
+                && failing_since(*other).is_none()
         });
-        let tracked =
-            self.ask(PrecedentsFor { target: story.target.address, source: story.tuple.source.ip() })?;
-        let mut alive: Vec<_> = watched
-            .map(|((_, own), ..)| *own)
-            .chain(tracked.into_iter().flat_map(|known| known.endpoints.clone()))
-            .collect();
+        let mut alive: Vec<_> = watched.map(|((_, own), ..)| *own).collect();
+        if alive.is_empty() {
+            return Ok(None);
+        }
         // One that has left the Service since says nothing about today's.
         let today = self.todays_endpoints()?.filter(|today| !today.is_empty());
         alive.retain(|other| {
@@ -196,7 +259,7 @@ impl Inquiry<'_> {
                         "{} was translated to {endpoint}, which did not answer",
                         story.target.address
                     ))
-                    .proof(format!("{other}, behind the same Service, does answer")),
+                    .proof(format!("{other}, behind the same Service, has answered since this began")),
             )
         }))
     }

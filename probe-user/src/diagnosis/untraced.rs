@@ -3,7 +3,7 @@
 
 use nix::errno::Errno;
 
-use super::{Inquiry, Ruling, Verdict, first_of, imds::hop_limit_diagnosis};
+use super::{Inquiry, Ruling, Verdict, first_of};
 use crate::{
     catalog::Cause,
     engine::facts::Pending,
@@ -77,17 +77,17 @@ impl Inquiry<'_> {
 
     /// Each namespace on the way routes the reply, and takes one off.
     fn ttl_too_low(&self, reply: &Reply) -> Option<Diagnosis> {
-        let hops = self.story.place.attachments.len() as u8;
+        let hops = self.story.place.attachments.iter().filter(|own| !own.shared).count() as u8;
         let arrived =
             reply.host_token_ttl.filter(|ttl| *ttl <= hops && self.story.target.kind == TargetKind::Imds)?;
-        let diagnosis = hop_limit_diagnosis(arrived, hops.saturating_add(1)).proof(
+        let diagnosis = self.hop_limit_diagnosis(arrived, hops.saturating_add(1)).proof(
             "that TTL was seen on the host's own token reply; this client connected, and got no answer",
         );
         Some(Diagnosis { confidence: Confidence::Inferred, ..diagnosis })
     }
 
     fn forwarding_off_on_the_way(&self) -> Ruling {
-        for attachment in &self.story.place.attachments {
+        for attachment in self.story.place.attachments.iter().filter(|own| !own.shared) {
             let Some(network) = self.network(attachment.parent)? else { continue };
             // A request to the node itself, as to a local DNS cache, needs no forwarding.
             if network.owner_of(self.story.target.address.ip()).is_some() {
@@ -120,9 +120,8 @@ impl Inquiry<'_> {
             "no NAT rule on the node translates {}, in either backend, and the request got no answer",
             target.address
         );
-        Ok(self
-            .todays_endpoints()?
-            .filter(Vec::is_empty)
-            .map(|_| self.ask_kube_proxy(Diagnosis::inferred(Cause::ServiceNotTranslated).proof(proof))))
+        Ok(self.todays_endpoints()?.filter(Vec::is_empty).map(|_| {
+            Diagnosis::inferred(Cause::ServiceNotTranslated).proof(proof).step(self.list_node_pods())
+        }))
     }
 }

@@ -1,4 +1,4 @@
-//! Faults in the veth between a pod and its parent. The node's state alone proves these.
+//! Faults in the veth between a pod and its parent, and in the node's tunnel devices.
 
 use super::{Inquiry, Ruling, first_of};
 use crate::{
@@ -7,8 +7,9 @@ use crate::{
     model::{
         event::Namespace,
         finding::Diagnosis,
-        network::{Link, NeighbourState, Network},
+        network::{Link, Mac, NeighbourState, Network},
         node::Attachment,
+        story::Sighting,
         target::is_link_local,
         text::shell_word,
     },
@@ -26,6 +27,7 @@ impl Inquiry<'_> {
             if let (Some(inside), Some(outside)) =
                 (self.network(attachment.namespace)?, self.network(attachment.parent)?)
                 && let Some(host_end) = outside.link(attachment.parent_device)
+                && !attachment.shared
             {
                 first_of!(
                     Ok(self.veth_down(attachment, host_end, inside)),
@@ -39,6 +41,22 @@ impl Inquiry<'_> {
         Ok(None)
     }
 
+    pub(super) fn stale_tunnel_mac(&self, at: &Sighting, addressee: Mac) -> Ruling {
+        let link = self.network(at.namespace)?.and_then(|network| network.link(at.packet.device));
+        let tunnel = link.filter(|link| link.kind == "vxlan" && link.master.is_none());
+        Ok(tunnel.and_then(|link| Some((link, link.mac.filter(|mac| *mac != addressee)?))).map(
+            |(link, actual)| {
+                Diagnosis::observed(Cause::TunnelMacStale)
+                    .detail("interface", link.name.as_str())
+                    .proof(format!(
+                        "frames from the peer are addressed to {addressee}, but {} is {actual}",
+                        link.name
+                    ))
+                    .step(self.list_node_pods())
+            },
+        ))
+    }
+
     fn veth_down(&self, attachment: &Attachment, host_end: &Link, inside: &Network) -> Option<Diagnosis> {
         if host_end.up {
             return None;
@@ -47,10 +65,18 @@ impl Inquiry<'_> {
         let own = inside.link(attachment.device)?;
         let addresses =
             own.addresses.iter().map(|address| address.addr()).filter(|address| !is_link_local(*address));
-        let routes = addresses
-            .filter(|_| host_end.master.is_none())
-            .map(|address| format!("ip route replace {address} dev {name}"));
-        let commands = [format!("ip link set {name} up")].into_iter().chain(routes);
+        let routes = addresses.filter(|_| host_end.master.is_none()).map(|address| {
+            self.change(
+                attachment.parent,
+                &format!("ip route replace {address} dev {name}"),
+                &format!("ip route del {address} dev {name}"),
+            )
+        });
+        let raise = self.change(
+            attachment.parent,
+            &format!("ip link set {name} up"),
+            &format!("ip link set {name} down"),
+        );
         Some(
             Diagnosis::observed(Cause::VethDown)
                 .detail("interface", host_end.name.as_str())
@@ -60,7 +86,8 @@ impl Inquiry<'_> {
                     self.whereabouts(attachment.parent),
                     own.name
                 ))
-                .commands(commands.map(|command| self.run_in(attachment.parent, &command))),
+                .step(raise)
+                .steps(routes),
         )
     }
 
@@ -93,8 +120,9 @@ impl Inquiry<'_> {
             return None;
         }
         let device = inside.name_of(attachment.device);
-        let mend =
-            format!("ip neigh replace {gateway} lladdr {actual} dev {} nud permanent", shell_word(&device));
+        let pin = |mac| {
+            format!("ip neigh replace {gateway} lladdr {mac} dev {} nud permanent", shell_word(&device))
+        };
         Some(
             Diagnosis::observed(Cause::VethMacStale)
                 .detail("interface", host_end.name.as_str())
@@ -102,7 +130,7 @@ impl Inquiry<'_> {
                 .proof(format!(
                     "the permanent neighbour entry for {gateway} on {device} holds the old address"
                 ))
-                .command(self.run_in(attachment.namespace, &mend)),
+                .step(self.change(attachment.namespace, &pin(actual), &pin(pinned))),
         )
     }
 }

@@ -3,7 +3,12 @@
 mod memory;
 mod workers;
 
-use std::{future::pending, io, os::fd::AsRawFd, time::Duration};
+use std::{
+    future::pending,
+    io,
+    os::fd::AsRawFd,
+    time::{Duration, UNIX_EPOCH},
+};
 
 use anyhow::{Context, Result};
 use tokio::{
@@ -14,6 +19,7 @@ use tokio::{
 
 use self::workers::{HookCommand, Workers};
 use crate::{
+    cluster::Access,
     engine::{Effect, Engine, Input, Mode, Settings},
     kernel::{self, Depth, Events, Hooks},
     model::{target::Target, time::Time},
@@ -37,6 +43,7 @@ pub struct Driver {
     recorder: Option<Recorder>,
     inbox: mpsc::UnboundedReceiver<Input>,
     last_tick: Instant,
+    booted: Duration,
     refresh_exits: Option<Instant>,
     effects: Vec<Effect>,
 }
@@ -54,21 +61,24 @@ impl Driver {
         targets: &[Target],
         kernel: Option<(Hooks, Events)>,
         recorder: Option<Recorder>,
+        access: Option<Access>,
     ) -> Result<Self> {
         let changes = Changes::subscribe().context("cannot watch the node's links")?;
         let (hooks, events) = kernel.unzip();
         let (outbox, inbox) = mpsc::unbounded_channel();
         let mut driver = Self {
-            workers: Workers::start(settings.namespace, host, hooks, outbox)?,
+            workers: Workers::start(settings.namespace, host, hooks, access, outbox)?,
             events: events.map(watch_readable).transpose()?,
             changes: watch_readable(changes)?,
             engine: Engine::new(settings.clone()),
             inbox,
             recorder,
             last_tick: Instant::now(),
+            booted: Duration::ZERO,
             refresh_exits: None,
             effects: Vec::new(),
         };
+        driver.follow_the_clock();
         driver.feed(Input::Tick(kernel::now()));
         driver.workers.command(HookCommand::RefreshExits);
         driver.workers.command(HookCommand::Trace(match settings.mode {
@@ -88,6 +98,16 @@ impl Driver {
         }
         memory::release();
         Ok(driver)
+    }
+
+    /// The wall clock is often stepped soon after a boot.
+    fn follow_the_clock(&mut self) {
+        let booted =
+            UNIX_EPOCH.elapsed().unwrap_or_default().saturating_sub(kernel::now().since(Time::default()));
+        if booted.abs_diff(self.booted) > Duration::from_millis(500) {
+            self.booted = booted;
+            self.feed(Input::Booted(booted));
+        }
     }
 
     pub fn watch(&mut self, targets: &[Target]) {
@@ -156,6 +176,7 @@ impl Driver {
         }
         if is_due {
             self.last_tick = Instant::now();
+            self.follow_the_clock();
             // While records are waiting, the engine's time is that of the latest one that it has seen.
             inputs.push(Input::Tick(if emptied { now } else { Time::default() }));
         }

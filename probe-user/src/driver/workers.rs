@@ -12,6 +12,7 @@ use tokio::sync::mpsc::UnboundedSender;
 
 use super::memory;
 use crate::{
+    cluster::{self, Access, Endpoints},
     engine::Input,
     kernel::{Depth, Hooks},
     model::{event::Namespace, lookup::Lookup, target::Target},
@@ -32,6 +33,8 @@ pub struct Workers {
     urgent: Sender<Lookup>,
     patient: Sender<Lookup>,
     hooks: Sender<HookCommand>,
+    /// Only where there are credentials.
+    cluster: Option<Sender<Lookup>>,
 }
 
 fn spawn<T: Send + 'static>(
@@ -49,6 +52,7 @@ impl Workers {
         node: Namespace,
         host: &HostRoot,
         hooks: Option<Hooks>,
+        access: Option<Access>,
         outbox: UnboundedSender<Input>,
     ) -> io::Result<Self> {
         let looker = |name| {
@@ -56,7 +60,18 @@ impl Workers {
             spawn(name, move |lookups| serve_lookups(Node::new(node, host), &lookups, &outbox))
         };
         let (urgent, patient) = (looker("probe-places")?, looker("probe-lookups")?);
+        let ask_cluster = |access| {
+            let (endpoints, outbox) = (Endpoints::new(access)?, outbox.clone());
+            spawn(cluster::THREAD, move |lookups| {
+                for lookup in lookups {
+                    let Lookup::EndpointsOf(question) = &lookup else { continue };
+                    let answer = endpoints.of(question.kind);
+                    _ = outbox.send(Input::Answer(Box::new(lookup), answer));
+                }
+            })
+        };
         Ok(Self {
+            cluster: access.filter(Access::has_credentials).map(ask_cluster).transpose()?,
             urgent,
             patient,
             hooks: spawn("probe-hooks", move |commands| serve_hooks(hooks, commands, &outbox))?,
@@ -64,7 +79,12 @@ impl Workers {
     }
 
     pub fn look_up(&self, lookup: Lookup) {
-        _ = if lookup.is_urgent() { &self.urgent } else { &self.patient }.send(lookup);
+        let worker = match (&lookup, &self.cluster) {
+            (Lookup::EndpointsOf(_), Some(cluster)) => cluster,
+            _ if lookup.is_urgent() => &self.urgent,
+            _ => &self.patient,
+        };
+        _ = worker.send(lookup);
     }
 
     pub fn command(&self, command: HookCommand) {
@@ -75,7 +95,9 @@ impl Workers {
 fn serve_lookups(mut node: Node, lookups: &Receiver<Lookup>, outbox: &UnboundedSender<Input>) {
     while let Ok(first) = lookups.recv() {
         let batch: Vec<Lookup> = [first].into_iter().chain(lookups.try_iter()).collect();
-        let reads_rules = batch.iter().any(|lookup| matches!(lookup, Lookup::RulesFor(_)));
+        let reads_rules = batch.iter().any(|lookup| {
+            matches!(lookup, Lookup::RulesFor(_) | Lookup::ClusterIpsOf(_) | Lookup::DataplaneNow(_))
+        });
         node.answer_all(batch, |lookup, answer| _ = outbox.send(Input::Answer(Box::new(lookup), answer)));
         if reads_rules {
             memory::release();

@@ -57,6 +57,12 @@ impl Likeness {
                 Symptom::ConnectFailed(errno) => errno as u32,
                 Symptom::HttpStatus(status) => status.into(),
                 Symptom::DnsError(rcode) => rcode.into(),
+                // How long an answer took decides whether its client had cancelled or given up.
+                Symptom::Dropped(ref at, _)
+                    if let Some(rcode) = at.packet.rcode().filter(|_| at.packet.reply) =>
+                {
+                    (at.at.since(story.started).as_millis() as u32 / 50) << 4 | u32::from(rcode)
+                }
                 _ => 0,
             },
             drop: match symptom {

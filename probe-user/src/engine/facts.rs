@@ -23,7 +23,9 @@ impl Facts {
     pub fn get<Q: Question>(&self, question: Q, since: Time) -> Result<Option<&Q::Answer>, Pending> {
         let lookup = question.into();
         match self.answers.get(&lookup) {
-            Some((asked, answer)) if *asked >= since && !matches!(answer, Answer::Unrecorded) => {
+            Some((asked, answer))
+                if *asked >= since && !matches!(answer, Answer::Unrecorded | Answer::Unknown(_)) =>
+            {
                 Ok(Q::extract(answer))
             }
             _ => Err(Pending(Box::new(lookup))),
@@ -40,9 +42,13 @@ impl Facts {
         self.answers.insert(lookup, (asked, answer));
     }
 
-    /// Whether this question was never answered in the recording that is being replayed.
-    pub fn is_unrecorded(&self, lookup: &Lookup) -> bool {
-        matches!(self.answers.get(lookup), Some((_, Answer::Unrecorded)))
+    /// `Unknown` or `Unrecorded`, if asking again would not help a rule that began at `since`.
+    pub fn failure(&self, lookup: &Lookup, since: Time) -> Option<&Answer> {
+        match self.answers.get(lookup)? {
+            (asked, answer @ Answer::Unknown(_)) if *asked >= since => Some(answer),
+            (_, answer @ Answer::Unrecorded) => Some(answer),
+            _ => None,
+        }
     }
 
     pub fn is_waiting(&self) -> bool {

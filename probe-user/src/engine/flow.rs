@@ -26,6 +26,8 @@ pub struct Loss {
     pub symptom: Symptom,
     pub repeated: bool,
     pub recovered: bool,
+    /// It was recovered, but this client has lost packets in that way before.
+    pub habitual: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -189,8 +191,10 @@ impl Flow {
         let departure = self.story.departure.get_or_insert_with(fresh);
         departure.outer = departure.outer.or(sighting.packet.tunnel());
         if let Some(method @ (Message::Get | Message::Put)) = sighting.packet.message {
-            self.story.put = Some(method == Message::Put);
+            (self.story.put, self.story.token) = (Some(method == Message::Put), sighting.packet.token);
         }
+        // A request may come in several segments, and any of them may have the header.
+        self.story.token = self.story.token.max(sighting.packet.token);
     }
 
     /// Only what arrives at an uplink is IMDS's own word.
@@ -268,7 +272,7 @@ impl Flow {
         } else if let Some(loss) = &mut self.loss {
             loss.repeated |= sighting.at.since(loss.sighting.at) > QUICKEST_RECOVERY;
         } else {
-            self.loss = Some(Loss { sighting, symptom, repeated: false, recovered: false });
+            self.loss = Some(Loss { sighting, symptom, repeated: false, recovered: false, habitual: false });
         }
     }
 

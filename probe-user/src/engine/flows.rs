@@ -26,11 +26,18 @@ const LINGER: Duration = Duration::from_secs(10);
 const IDLE_LIMIT: Duration = Duration::from_secs(600);
 
 pub type FlowId = u64;
+/// A client's end. A query is filed both with its id and without, since one socket may have hundreds in flight.
+type End = (Protocol, SocketAddr, Option<u16>);
+
+fn ends(flow: &Flow, client: SocketAddr) -> impl Iterator<Item = End> + use<> {
+    let protocol = flow.story.protocol;
+    [None].into_iter().chain(flow.dns_id.map(Some)).map(move |id| (protocol, client, id))
+}
 
 #[derive(Default)]
 pub struct Flows {
     all: BTreeMap<FlowId, Box<Flow>>,
-    by_client: HashMap<(Protocol, SocketAddr), Vec<FlowId>>,
+    by_client: HashMap<End, Vec<FlowId>>,
     by_first_seq: BTreeMap<u32, FlowId>,
     /// Those that were reported before they had a port.
     unbound: BTreeSet<FlowId>,
@@ -80,17 +87,19 @@ impl Flows {
         let Some(flow) = self.all.get_mut(&id) else { return };
         if flow.aliases.len() < MAX_ALIASES && !flow.aliases.contains(&client) {
             flow.aliases.push(client);
-            let ids = self.by_client.entry((flow.story.protocol, client)).or_default();
-            if ids.len() >= MAX_FLOWS_PER_ALIAS {
-                ids.remove(0);
+            for end in ends(flow, client) {
+                let ids = self.by_client.entry(end).or_default();
+                if ids.len() >= MAX_FLOWS_PER_ALIAS {
+                    ids.remove(0);
+                }
+                ids.push(id);
             }
-            ids.push(id);
         }
     }
 
     /// The flows that have this client end, newest first.
-    fn at(&self, protocol: Protocol, client: SocketAddr) -> impl Iterator<Item = (FlowId, &Flow)> + Clone {
-        let ids = self.by_client.get(&(protocol, client)).into_iter().flatten().rev();
+    fn at(&self, end: End) -> impl Iterator<Item = (FlowId, &Flow)> + Clone {
+        let ids = self.by_client.get(&end).into_iter().flatten().rev();
         ids.filter_map(|id| Some((*id, self.all.get(id)?.as_ref())))
     }
 
@@ -137,20 +146,18 @@ impl Flows {
         open.next().copied().filter(|_| open.next().is_none())
     }
 
-    /// The first reply of a target that is not translated acknowledges little more than the SYN.
-    fn of_early_reply(&self, packet: &Packet) -> Option<FlowId> {
+    /// The first request to a target that is not translated, and its reply, are little past the SYN.
+    fn of_first_exchange(&self, packet: &Packet) -> Option<FlowId> {
         const LONGEST_REQUEST: u32 = 4096;
-        let mut near = self.by_first_seq.range(packet.ack.saturating_sub(LONGEST_REQUEST)..packet.ack);
-        near.rfind(|(_, id)| {
-            self.all
-                .get(id)
-                .is_some_and(|flow| packet.reply && flow.story.tuple.destination == packet.tuple.source)
-        })
-        .map(|(_, id)| *id)
+        let (seq, server) =
+            (if packet.reply { packet.ack } else { packet.seq }, packet.as_request().destination);
+        let mut near = self.by_first_seq.range(seq.saturating_sub(LONGEST_REQUEST)..seq);
+        near.rfind(|(_, id)| self.all.get(id).is_some_and(|flow| flow.story.tuple.destination == server))
+            .map(|(_, id)| *id)
     }
 
     pub fn of_socket(&self, namespace: Namespace, tuple: Tuple) -> Option<FlowId> {
-        let mut same = self.at(Protocol::Tcp, tuple.source);
+        let mut same = self.at((Protocol::Tcp, tuple.source, None));
         same.find(|(_, flow)| flow.story.place.namespace == namespace && flow.story.tuple == tuple)
             .map(|(id, _)| id)
     }
@@ -171,16 +178,20 @@ impl Flows {
         let by_address = tuples.into_iter().flatten().find_map(|tuple| {
             let fits = |(_, flow): &(FlowId, &Flow)| match packet.protocol {
                 _ if packet.own_socket && flow.story.place.namespace != namespace => false,
-                Protocol::Udp => packet.dns_id().is_none_or(|id| flow.dns_id == Some(id)),
-                Protocol::Tcp => flow.has_server(tuple.destination) || flow.may_have_unseen_server(),
+                // One socket may ask several resolvers with one id.
+                Protocol::Udp => !packet.own_socket || flow.has_server(tuple.destination),
+                Protocol::Tcp => {
+                    flow.has_server(tuple.destination)
+                        || (flow.may_have_unseen_server() && flow.stream.may_hold(packet))
+                }
             };
             // Containers in different pods can have the same address, so the nearer flow wins.
-            let mut candidates = self.at(packet.protocol, tuple.source).filter(fits);
+            let mut candidates = self.at((packet.protocol, tuple.source, packet.dns_id())).filter(fits);
             let near =
                 candidates.clone().find(|(_, flow)| flow.story.place.attachment_of(namespace).is_some());
             near.or_else(|| candidates.next()).map(|(id, _)| id)
         });
-        by_address.or_else(|| self.of_early_reply(packet))
+        by_address.or_else(|| self.of_first_exchange(packet))
     }
 
     pub fn finish(&mut self, id: FlowId) {
@@ -208,7 +219,7 @@ impl Flows {
         if let Some(seq) = flow.first_seq.filter(|seq| self.by_first_seq.get(seq) == Some(&id)) {
             self.by_first_seq.remove(&seq);
         }
-        for key in flow.aliases.iter().map(|client| (flow.story.protocol, *client)) {
+        for key in flow.aliases.iter().flat_map(|client| ends(&flow, *client)) {
             if let Some(ids) = self.by_client.get_mut(&key) {
                 ids.retain(|other| *other != id);
                 if ids.is_empty() {

@@ -61,6 +61,7 @@ impl Engine {
             arrived_ttl: None,
             put: None,
             status: None,
+            token: None,
             traced: self.tracing,
             lossless: true,
         }))
@@ -241,7 +242,8 @@ impl Engine {
         let known = self.datagram_sockets.get(&(place.namespace, tuple.source)).map(|(_, connect)| connect);
         let known = known.filter(|connect| packet.protocol == Protocol::Udp && connect.tuple == tuple);
         let mut unknown = anonymous(packet.protocol, tuple);
-        unknown.process.is_check = packet.dns_id() == Some(check_query_id(tuple.source.port()));
+        unknown.process.is_check =
+            self.settings.mode == Mode::Check && packet.dns_id() == Some(check_query_id(tuple.source.port()));
         let Some(story) = self.story(at, place, known.unwrap_or(&unknown))? else {
             return Ok(None);
         };

@@ -1,6 +1,9 @@
 //! Takes flows from a symptom through a diagnosis to a finding.
 
-use std::{mem::discriminant, time::Duration};
+use std::{
+    mem::discriminant,
+    time::{Duration, UNIX_EPOCH},
+};
 
 use super::{
     Effect, Engine, Mode,
@@ -17,11 +20,15 @@ use crate::{
     model::{
         event::{Namespace, Protocol},
         finding::{Connection, Diagnosis, Finding, Outcome},
+        lookup::Answer,
         node::Cloud,
         story::{Story, Symptom},
         target::TargetKind,
     },
 };
+
+/// How many ways of failing are told apart for one client, cause and address.
+const MAX_VARIANTS: usize = 32;
 
 impl Engine {
     pub(super) fn review_flows(&mut self) {
@@ -30,6 +37,14 @@ impl Engine {
         // Those that worked come first, since they are evidence for those that did not.
         for id in self.flows.awake.clone() {
             let Some(flow) = self.flows.get(id) else { continue };
+            if let Some(loss) =
+                flow.loss.as_mut().filter(|loss| loss.recovered && !loss.repeated && !loss.habitual)
+            {
+                loss.habitual = self.memory.note_lone_loss(&flow.story, clock.now);
+                if !loss.habitual {
+                    (flow.loss, flow.case, flow.slow) = (None, None, true);
+                }
+            }
             match review(flow, &clock) {
                 Review::Working => self.rest(id),
                 Review::Over(outcome) => self.conclude(id, outcome, None),
@@ -38,6 +53,9 @@ impl Engine {
                 Review::Waiting { suspicious: true } => self.lease.suspect(&flow.story, clock.now),
                 Review::Ill { symptom, due: is_due } => {
                     flow.slow = true;
+                    if matches!(symptom, Symptom::Silence) && flow.story.traced {
+                        self.memory.note_silence(&flow.story, clock.now);
+                    }
                     if !is_due {
                         self.lease.suspect(&flow.story, clock.now);
                     }
@@ -83,8 +101,14 @@ impl Engine {
             };
             case.progress = match inquiry.diagnose(&case.symptom) {
                 Ok(verdict) => Progress::Decided(verdict),
-                Err(Pending(lookup)) if self.facts.is_unrecorded(&lookup) => {
-                    Progress::Decided(inquiry.cause(&case.symptom).unwrap_or(Verdict::Undecided))
+                Err(Pending(lookup)) if let Some(failure) = self.facts.failure(&lookup, case.opened) => {
+                    Progress::Decided(match failure {
+                        Answer::Unknown(reason) => {
+                            self.effects.push(Effect::unread(&lookup, reason));
+                            inquiry.despite(&case.symptom, &lookup, reason)
+                        }
+                        _ => Verdict::Undecided,
+                    })
                 }
                 Err(Pending(lookup)) => {
                     questions.push(Pending(lookup.clone()));
@@ -138,27 +162,31 @@ impl Engine {
         let key = |cause| {
             (
                 cause,
-                story.target.kind,
+                story.target.address,
                 client.namespace,
                 client.ip,
                 client.pod.clone().filter(|_| client.host_network),
             )
         };
+        let particulars = diagnosis.particulars();
+        let is_reported = |cause| {
+            self.reported
+                .get(&key(cause))
+                .is_some_and(|(_, known)| known.iter().any(|own| own.agree_with(&particulars)))
+        };
         // A cause is never printed and then replaced.
-        if diagnosis.cause == Cause::EndpointDead
-            && self
-                .reported
-                .get(&key(Cause::NoReply))
-                .is_some_and(|(_, endpoint)| *endpoint == Some(story.endpoint()))
-        {
+        if diagnosis.cause == Cause::EndpointDead && is_reported(Cause::NoReply) {
             diagnosis.cause = Cause::NoReply;
         }
+        let repeat = is_reported(diagnosis.cause);
         let (cause, recovered) = (diagnosis.cause, flow.loss.as_ref().is_some_and(|loss| loss.recovered));
         if recovered {
             diagnosis = diagnosis.detail("recovered", true).proof("a retransmission got through later");
         }
-        let repeat = self.reported.get(&key(cause)).is_some();
-        self.reported.insert(key(cause), self.now, Some(story.endpoint()));
+        let mut known = self.reported.remove(&key(cause)).unwrap_or_default();
+        let repeat = repeat || known.len() >= MAX_VARIANTS;
+        known.extend((!repeat).then_some(particulars));
+        self.reported.insert(key(cause), self.now, known);
         if story.traced {
             self.lease.explained(story, self.now);
         } else {
@@ -171,6 +199,7 @@ impl Engine {
             .any(|own| own.covers(cause, story.target.kind, client.pod.as_deref()));
         let path =
             if repeat { Vec::new() } else { path::to_symptom(story, symptom, self.settings.namespace) };
+        let failed_at = flow.loss.as_ref().map_or(flow.last_seen, |loss| loss.sighting.at);
         let finding = Finding {
             diagnosis,
             target: story.target.kind,
@@ -178,6 +207,10 @@ impl Engine {
             client: Some(client),
             path,
             expected,
+            time: self.booted.and_then(|booted| {
+                UNIX_EPOCH.checked_add(booted.saturating_add(failed_at.since(Default::default())))
+            }),
+            node: self.settings.node.name.clone(),
         };
         self.effects.push(Effect::Finding { finding: Box::new(finding), repeat });
         let outcome = if expected {
@@ -240,8 +273,8 @@ impl Engine {
         let story = &flow.story;
         // Only a flow that was seen on the wire shows which endpoint answered, and to what address.
         let was_followed = story.departure.is_some() || story.endpoint() != story.target.address;
-        if story.established.or(story.answered).is_some() && flow.whole && was_followed {
-            self.memory.answered.insert((story.target.address, story.endpoint()), self.now, ());
+        if let Some(at) = story.established.or(story.answered).filter(|_| flow.whole && was_followed) {
+            self.memory.note_answer(story, at);
             self.memory.pods_are_routed[usize::from(story.tuple.source.is_ipv4())] |=
                 left_as_pod(story, self.settings.namespace);
         }
@@ -287,7 +320,9 @@ impl Engine {
 
 /// Whether a pod's request left by an uplink with no SNAT on the node.
 fn left_as_pod(story: &Story, node: Namespace) -> bool {
-    let departure = story.departure.as_ref().filter(|departure| !departure.tunnel && !story.place.is_node());
+    let departure = story.departure.as_ref().filter(|departure| {
+        !departure.tunnel && story.place.attachments.last().is_some_and(|own| !own.shared)
+    });
     departure.is_some_and(|departure| {
         story.source_on_entering(node) == departure.sighting.packet.tuple.source.ip()
     })

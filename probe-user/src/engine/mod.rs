@@ -39,10 +39,10 @@ use crate::{
     catalog::Cause,
     model::{
         event::{Connect, Event, Namespace, Tuple},
-        finding::{Connection, Expectation, Finding},
+        finding::{Connection, Expectation, Finding, Particulars},
         host::Reply,
         lookup::{Answer, Counters, CountersOf, Lookup},
-        node::{Exit, NodeInfo},
+        node::{Exit, Instance, NodeInfo},
         target::{Target, TargetKind},
         time::Time,
     },
@@ -72,6 +72,9 @@ pub struct Settings {
     pub pod: Option<String>,
     /// Without that hook, a flow starts at its first packet.
     pub sees_connect: bool,
+    /// Whether packets say if they bear a token. Those in recordings of format 1 do not.
+    pub sees_tokens: bool,
+    pub instance: Instance,
     /// Give each connection's path, and not only each finding's.
     #[serde(skip)]
     pub paths: bool,
@@ -84,6 +87,8 @@ pub enum Input {
     Event(Event),
     /// Every event up to this time has been given.
     Tick(Time),
+    /// The time since 1970 at which the events' clock read zero.
+    Booted(Duration),
     Lost(u64),
     Answer(Box<Lookup>, Answer),
     /// Whether the per-packet hooks are attached.
@@ -124,15 +129,24 @@ pub enum Effect {
     Counters(Counters),
     /// Events that the ring or a table had no room for.
     Lost(u64),
+    /// Something could not be read, so failures may go unexplained.
+    Blind(String),
+}
+
+impl Effect {
+    fn unread(lookup: &Lookup, reason: &str) -> Self {
+        Self::Blind(format!("probe could not read {}: {reason}.", lookup.subject()))
+    }
 }
 
 /// Pods on the host's network share its address, so their name is part of the key.
-type FindingKey = (Cause, TargetKind, Namespace, IpAddr, Option<String>);
+type FindingKey = (Cause, SocketAddr, Namespace, IpAddr, Option<String>);
 
 #[derive(Default)]
 pub struct Engine {
     settings: Settings,
     now: Time,
+    booted: Option<Duration>,
     targets: Vec<Arc<Target>>,
     exits: Vec<Exit>,
     tracing: bool,
@@ -148,7 +162,7 @@ pub struct Engine {
     facts: Facts,
     memory: Memory,
     lease: Lease,
-    reported: Recent<FindingKey, Option<SocketAddr>>,
+    reported: Recent<FindingKey, Vec<Particulars>>,
     last_housekeeping: Option<Time>,
     effects: Vec<Effect>,
 }
@@ -209,6 +223,7 @@ impl Engine {
                 self.keep_house();
                 self.review_flows();
             }
+            Input::Booted(booted) => self.booted = Some(*booted),
             Input::Lost(count) => {
                 self.effects.push(Effect::Lost(*count));
                 self.go_blind(true);
@@ -240,6 +255,9 @@ impl Engine {
 
     fn take_answer(&mut self, lookup: Lookup, answer: Answer) {
         if lookup.is_urgent() {
+            if let Answer::Unknown(reason) = &answer {
+                self.effects.push(Effect::unread(&lookup, reason));
+            }
             self.scope.learn(&lookup, answer, self.now);
             return self.facts.answered(lookup, Answer::Nothing, self.now);
         }

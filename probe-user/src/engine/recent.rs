@@ -36,6 +36,10 @@ impl<K: Eq + Hash, V> Recent<K, V> {
         self.0.iter().map(|(key, (at, value))| (key, *at, value))
     }
 
+    pub fn remove(&mut self, key: &K) -> Option<V> {
+        self.0.remove(key).map(|(_, value)| value)
+    }
+
     pub fn forget(&mut self, mut unwanted: impl FnMut(&K) -> bool) {
         self.0.retain(|key, _| !unwanted(key));
     }

@@ -134,8 +134,8 @@ fn review_open(flow: &Flow, clock: &Clock) -> Review {
         clock.timeout
     };
     // One segment without an acknowledgement may be an event that we missed. Its retransmission is not.
-    let proven = !matches!(symptom, Symptom::Unacknowledged { .. })
-        || flow.stream.outstanding.as_ref().is_some_and(|waiting| waiting.repeated);
+    let proven =
+        flow.stream.hole.is_some() || flow.stream.outstanding.as_ref().is_none_or(|waiting| waiting.repeated);
     if clock.passed(since, patience) && proven {
         return Review::Ill { symptom, due: clock.held(since, patience.max(clock.silence_hold())) };
     }
@@ -173,6 +173,12 @@ fn review_closed(flow: &Flow, at: Time, socket: &Socket, clock: &Clock) -> Revie
     match awaited(flow) {
         // A reset after the answer is only a rude goodbye.
         Some(_) if was_reset => Review::Over(Outcome::Ok),
+        Some(_)
+            if error.is_none()
+                && flow.stream.outstanding.as_ref().is_some_and(|own| own.bytes == 0 && !own.repeated) =>
+        {
+            Review::Over(Outcome::Ok)
+        }
         // Untraced, only the socket knows that the request was never acknowledged.
         Some((since, Symptom::Mute))
             if socket.unacked != socket.send_next && at.since(since) >= LEAST_PATIENCE =>

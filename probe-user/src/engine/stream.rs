@@ -76,6 +76,18 @@ impl Stream {
         acknowledged.is_some_and(|ack| !is_after(packet.end_seq(), ack))
     }
 
+    /// Whether the packet's numbers are near this connection's, or those are not known.
+    pub fn may_hold(&self, packet: &Packet) -> bool {
+        const NEAR: u32 = 32 << 20;
+        let own = if packet.reply { packet.ack } else { packet.seq };
+        let theirs = if packet.reply { packet.seq } else { packet.ack };
+        let is_near = |known: Option<u32>, seq: u32| {
+            known.is_none_or(|known| (seq.wrapping_sub(known) as i32).unsigned_abs() < NEAR)
+        };
+        !packet.has(Packet::ACK)
+            || (is_near(self.acked, own) && (is_near(self.client_ack, theirs) || self.acked == Some(own)))
+    }
+
     pub fn client_has_data(&self) -> bool {
         self.first_data.zip(self.client_ack).is_some_and(|(first, ack)| is_after(ack, first))
     }
@@ -87,6 +99,12 @@ impl Stream {
         self.client_acknowledged(packet.ack);
         let bytes = if packet.keepalive { 0 } else { packet.payload };
         match &mut self.outstanding {
+            // The first may be lost and the next answered, so the wait begins again with the second.
+            Some(waiting) if packet.keepalive && waiting.bytes == 0 => {
+                if !waiting.repeated && at.since(waiting.since) > RETRANSMISSION_GAP {
+                    (waiting.since, waiting.repeated) = (at, true);
+                }
+            }
             Some(waiting) => {
                 waiting.repeated |= bytes > 0
                     && at.since(waiting.since) > RETRANSMISSION_GAP
@@ -95,7 +113,7 @@ impl Stream {
             None if packet.own_socket && (packet.keepalive || bytes > 0) => {
                 let idle = Duration::from_millis(packet.idle_ms);
                 self.outstanding =
-                    Some(Outstanding { since: at, seq: packet.seq, bytes, idle, repeated: packet.keepalive });
+                    Some(Outstanding { since: at, seq: packet.seq, bytes, idle, repeated: false });
             }
             None => {}
         }

@@ -111,6 +111,7 @@ impl Bench {
             tracking: Tracking::Absent,
             wrapper: None,
             message: None,
+            token: None,
             own_socket: true,
             keepalive: false,
             idle_ms: 0,

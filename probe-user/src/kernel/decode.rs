@@ -2,8 +2,12 @@
 
 use std::{
     collections::HashMap,
+    fs,
     net::{Ipv6Addr, SocketAddr},
-    os::fd::{AsRawFd, RawFd},
+    os::{
+        fd::{AsRawFd, RawFd},
+        unix::fs::MetadataExt,
+    },
     sync::Arc,
     time::Duration,
 };
@@ -215,6 +219,7 @@ impl Decoder {
             wrapper: has(records::TUNNELLED | records::QUOTED)
                 .then(|| wrapper(&record.outer, has(records::QUOTED))),
             message,
+            token: has(records::TOKEN | records::NO_TOKEN).then(|| has(records::TOKEN)),
             own_socket: has(records::OWN_SOCKET) && !has(records::TUNNELLED),
             keepalive: has(records::KEEPALIVE),
             idle_ms: self.milliseconds(record.idle_jiffies),
@@ -249,8 +254,18 @@ impl Decoder {
     }
 }
 
+/// Whether the process runs this very program. Any thread can take the names that ours have.
+fn is_probe(process: u32) -> bool {
+    let program = |process: &str| {
+        fs::metadata(format!("/proc/{process}/exe")).map(|file| (file.dev(), file.ino())).ok()
+    };
+    process == std::process::id()
+        || program(&process.to_string()).is_some_and(|own| Some(own) == program("self"))
+}
+
 fn connect(record: &records::Caller) -> Connect {
-    let is_check = from_c(&record.thread) == CHECK_THREAD;
+    let is_ours = |thread: &str| from_c(&record.thread) == thread && is_probe(record.process_id);
+    let is_check = is_ours(CHECK_THREAD);
     Connect {
         protocol: protocol(&record.dialled),
         dialled: address(&record.dialled),
@@ -261,7 +276,7 @@ fn connect(record: &records::Caller) -> Connect {
             name: (!is_check).then(|| from_c(&record.process)),
             pod_uid: uid_in_cgroup(&from_c(&record.cgroup)),
             is_check,
-            is_probe: from_c(&record.thread) == crate::cluster::THREAD,
+            is_probe: is_ours(crate::cluster::THREAD),
         },
     }
 }

@@ -41,7 +41,7 @@ pub enum Depth {
     Nothing,
     /// Each device that a packet leaves by, which is enough for every cause.
     Paths,
-    /// Also those that it arrives at, and the methods of IMDS requests, which cost a clone of each outgoing packet.
+    /// Also those that it arrives at, and all that leaves by an uplink, which costs a clone of each such packet.
     Everything,
 }
 

@@ -1,9 +1,12 @@
 //! Fits the eBPF object to the running kernel, or says why that cannot be done.
 
-use std::{collections::HashMap, fs, io, thread};
+use std::{collections::HashMap, fs, io, os::unix::fs::MetadataExt, thread};
 
 use aya::{EbpfLoader, VerifierLogLevel};
-use nix::sys::resource::{RLIM_INFINITY, Resource, setrlimit};
+use nix::sys::{
+    resource::{RLIM_INFINITY, Resource, setrlimit},
+    stat::minor,
+};
 use probe_ebpf::layout::{Field, Layout};
 
 use super::{
@@ -67,7 +70,12 @@ pub fn load(node: Namespace) -> Result<(Hooks, Events), LoadError> {
     // Kernels before 5.11 count maps against this limit. If it cannot be raised, loading says so.
     _ = setrlimit(Resource::RLIMIT_MEMLOCK, RLIM_INFINITY, RLIM_INFINITY);
     let symbols = thread::spawn(Symbols::read);
-    let (layout, reasons) = inspect(&read_btf().map_err(LoadError::NoBtf)?)?;
+    let (mut layout, reasons) = inspect(&read_btf().map_err(LoadError::NoBtf)?)?;
+    if let Ok(pids) = fs::metadata("/proc/self/ns/pid") {
+        // The device's major number is 0, so the kernel's own encoding of it is the minor one.
+        layout[Field::PidNamespaceDevice as usize] = minor(pids.dev()) as u32;
+        layout[Field::PidNamespaceInode as usize] = pids.ino() as u32;
+    }
     let log_level = if tracing::enabled!(tracing::Level::DEBUG) { u8::MAX } else { 0 };
     let mut ebpf = EbpfLoader::new()
         .btf(None)
@@ -130,4 +138,21 @@ fn inspect(file: &[u8]) -> Result<(Layout, HashMap<u32, String>), BtfError> {
     let short =
         |(name, number): (String, u32)| (number, name.trim_start_matches("SKB_DROP_REASON_").to_owned());
     Ok((layout, reasons.map(short).collect()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::catalog::drop_reason;
+
+    #[test]
+    fn every_drop_reason_of_the_running_kernel_has_a_sentence() {
+        let (_, reasons) = inspect(&read_btf().unwrap()).unwrap();
+        let is_marker = |name: &str| {
+            ["SKB_NOT_DROPPED_YET", "SKB_CONSUMED", "NOT_SPECIFIED", "MAX", "SUBSYS_MASK"].contains(&name)
+        };
+        let unknown: Vec<_> =
+            reasons.values().filter(|name| !is_marker(name) && drop_reason(name).is_none()).collect();
+        assert!(!reasons.is_empty() && unknown.is_empty(), "{unknown:?}");
+    }
 }

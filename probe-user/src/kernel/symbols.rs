@@ -23,6 +23,7 @@ const PREFIXES: &[&str] = &[
     "neigh",
     "net",
     "nf_",
+    "nfqnl_",
     "nft_",
     "packet_",
     "sch_",

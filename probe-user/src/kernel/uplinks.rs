@@ -33,6 +33,8 @@ struct Uplink {
     is_ethernet: bool,
     socket: Option<OwnedFd>,
     tcx: Option<SchedClassifierLink>,
+    /// Shows whether IMDS requests bear a token, without the clone that the socket would cost.
+    tcx_egress: Option<SchedClassifierLink>,
 }
 
 #[derive(Default)]
@@ -51,7 +53,7 @@ impl Uplinks {
         self.by_index.retain(|index, _| exits.iter().any(|exit| exit.index == *index));
         for Exit { index, name, .. } in exits {
             let is_ethernet = ethernet.contains(index);
-            let new = Uplink { name: String::new(), is_ethernet, socket: None, tcx: None };
+            let new = Uplink { name: String::new(), is_ethernet, socket: None, tcx: None, tcx_egress: None };
             self.by_index.entry(*index).or_insert(new).name.clone_from(name);
         }
         if let Some(depth) = self.depth {
@@ -71,16 +73,22 @@ impl Uplinks {
 
 impl Uplink {
     fn listen(&mut self, index: u32, depth: Depth, ebpf: &mut Ebpf) -> Result<()> {
-        if depth == Depth::Nothing && self.is_ethernet && self.tcx.is_none() {
-            let attached = attach_to_tcx(&self.name, ebpf);
-            self.tcx = attached.inspect_err(|error| tracing::debug!("no tcx: {error:#}")).ok();
+        let [inward, outward] = probe_ebpf::TCX_PROGRAMS;
+        for (link, name, side, is_wanted) in [
+            (&mut self.tcx, inward, TcAttachType::Ingress, depth == Depth::Nothing),
+            (&mut self.tcx_egress, outward, TcAttachType::Egress, depth != Depth::Everything),
+        ] {
+            if is_wanted && self.is_ethernet && link.is_none() {
+                let attached = attach_to_tcx(&self.name, name, side, ebpf);
+                *link = attached.inspect_err(|error| tracing::debug!("no tcx: {error:#}")).ok();
+            }
         }
         if depth == Depth::Nothing && self.tcx.is_some() {
             self.socket = None;
             return Ok(());
         }
         // Seeing a packet leave costs a clone of it.
-        let outgoing = depth == Depth::Everything;
+        let outgoing = depth == Depth::Everything || (depth == Depth::Paths && self.tcx_egress.is_none());
         match &self.socket {
             Some(socket) => set_outgoing(socket, outgoing)?,
             None => {
@@ -92,13 +100,18 @@ impl Uplink {
 }
 
 /// Never falls back to a qdisc, which would outlive the process.
-fn attach_to_tcx(device: &str, ebpf: &mut Ebpf) -> Result<SchedClassifierLink> {
-    let own: &mut SchedClassifier = program(ebpf, probe_ebpf::TCX_PROGRAM)?;
+fn attach_to_tcx(
+    device: &str,
+    name: &str,
+    side: TcAttachType,
+    ebpf: &mut Ebpf,
+) -> Result<SchedClassifierLink> {
+    let own: &mut SchedClassifier = program(ebpf, name)?;
     if own.fd().is_err() {
         own.load()?;
     }
     let first = TcAttachOptions::TcxOrder(LinkOrder::first());
-    let link = own.attach_with_options(device, TcAttachType::Ingress, first)?;
+    let link = own.attach_with_options(device, side, first)?;
     Ok(own.take_link(link)?)
 }
 

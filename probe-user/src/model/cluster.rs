@@ -92,6 +92,17 @@ pub struct ClaimStatus {
     #[serde(rename = "providerID")]
     pub provider_id: String,
     pub node_name: String,
+    pub conditions: Vec<Condition>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Condition {
+    #[serde(rename = "type")]
+    pub kind: String,
+    pub status: String,
+    pub reason: String,
+    pub last_transition_time: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]

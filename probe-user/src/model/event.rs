@@ -253,6 +253,9 @@ pub struct Packet {
     pub tracking: Tracking,
     pub wrapper: Option<Wrapper>,
     pub message: Option<Message>,
+    /// Whether this part of an IMDS request bears a token, where the hook can tell.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub token: Option<bool>,
     /// It is still with the open socket that sent it.
     pub own_socket: bool,
     pub keepalive: bool,
@@ -290,6 +293,10 @@ impl Packet {
 
     pub fn dns_id(&self) -> Option<u16> {
         if let Some(Message::Dns { id, .. }) = self.message { Some(id) } else { None }
+    }
+
+    pub fn rcode(&self) -> Option<u8> {
+        if let Some(Message::Dns { rcode, .. }) = self.message { Some(rcode) } else { None }
     }
 
     pub fn drop_site(&self) -> Option<&DropSite> {

@@ -5,12 +5,12 @@ use std::{
     fmt,
     net::{IpAddr, SocketAddr},
     str::FromStr,
-    time::Duration,
+    time::{Duration, SystemTime},
 };
 
 use serde::{Deserialize, Serialize};
 
-use super::{event::Namespace, target::TargetKind};
+use super::{event::Namespace, step::Step, target::TargetKind};
 use crate::catalog::{Cause, Origin};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -18,7 +18,7 @@ use crate::catalog::{Cause, Origin};
 pub enum Confidence {
     /// The kernel showed it.
     Observed,
-    /// The rest was ruled out.
+    /// It follows from what was seen, but the kernel did not show it.
     Inferred,
 }
 
@@ -52,8 +52,11 @@ pub struct Diagnosis {
     pub confidence: Confidence,
     pub details: BTreeMap<&'static str, serde_json::Value>,
     pub evidence: Vec<String>,
-    /// Shell commands that mend it here, run as root on the node.
-    pub commands: Vec<String>,
+    /// What to do here, where that differs from the cause's general advice.
+    pub advice: Option<String>,
+    pub steps: Vec<Step>,
+    /// Somebody may have meant it, so no step goes around it and `--expect` is offered.
+    pub deliberate: bool,
     pub origin: Option<Attribution>,
 }
 
@@ -63,13 +66,22 @@ pub struct Attribution {
     pub origin: Origin,
     pub distro: String,
     pub evidence: Vec<String>,
-    pub commands: Vec<String>,
+    pub advice: Option<String>,
+    pub steps: Vec<Step>,
 }
 
 impl Attribution {
-    pub fn commands(mut self, lines: impl IntoIterator<Item = String>) -> Self {
-        self.commands.extend(lines);
+    pub fn steps(mut self, steps: impl IntoIterator<Item = Step>) -> Self {
+        self.steps.extend(steps);
         self
+    }
+
+    pub fn advise(self, advice: impl Into<String>) -> Self {
+        Self { advice: Some(advice.into()), ..self }
+    }
+
+    pub fn fix(&self) -> &str {
+        self.advice.as_deref().unwrap_or(self.origin.text().fix)
     }
 
     pub fn summary(&self) -> String {
@@ -84,7 +96,9 @@ impl Diagnosis {
             confidence: Confidence::Observed,
             details: BTreeMap::new(),
             evidence: vec![],
-            commands: vec![],
+            advice: None,
+            steps: vec![],
+            deliberate: false,
             origin: None,
         }
     }
@@ -114,13 +128,63 @@ impl Diagnosis {
         self
     }
 
-    pub fn command(self, line: impl Into<String>) -> Self {
-        self.commands([line.into()])
+    pub fn step(self, step: Step) -> Self {
+        self.steps([step])
     }
 
-    pub fn commands(mut self, lines: impl IntoIterator<Item = String>) -> Self {
-        self.commands.extend(lines);
+    pub fn steps(mut self, steps: impl IntoIterator<Item = Step>) -> Self {
+        self.steps.extend(steps);
         self
+    }
+
+    pub fn advise(self, advice: impl Into<String>) -> Self {
+        Self { advice: Some(advice.into()), ..self }
+    }
+
+    pub fn deliberate(self) -> Self {
+        Self { deliberate: true, ..self }
+    }
+
+    pub fn fix(&self) -> &str {
+        self.advice.as_deref().unwrap_or(self.cause.text().fix)
+    }
+
+    pub fn text_detail(&self, name: &str) -> Option<&str> {
+        self.details.get(name)?.as_str()
+    }
+
+    pub fn particulars(&self) -> Particulars {
+        const NAMES: [&str; 14] = [
+            "endpoint",
+            "interface",
+            "neighbour",
+            "backend",
+            "table",
+            "chain",
+            "rule_chain",
+            "rule",
+            "comment",
+            "network_policy",
+            "sysctl",
+            "reason",
+            "rcode",
+            "status",
+        ];
+        let mut known: BTreeMap<_, _> =
+            NAMES.into_iter().filter_map(|name| Some((name, self.details.get(name)?.clone()))).collect();
+        known.extend(self.details.get("policy").map(|policy| ("rule", policy.clone())));
+        Particulars(known)
+    }
+}
+
+/// What sets two failures with one cause apart.
+#[derive(Clone, Debug)]
+pub struct Particulars(BTreeMap<&'static str, serde_json::Value>);
+
+impl Particulars {
+    /// What only one of the two knows is no difference: the daemon sees some attempts in less detail.
+    pub fn agree_with(&self, other: &Self) -> bool {
+        self.0.iter().all(|(name, value)| other.0.get(name).is_none_or(|theirs| theirs == value))
     }
 }
 
@@ -134,6 +198,9 @@ pub struct Finding {
     pub path: Vec<String>,
     /// The user said with `--expect` that this is on purpose.
     pub expected: bool,
+    /// Recordings of format 1 have neither this nor the node's name.
+    pub time: Option<SystemTime>,
+    pub node: Option<String>,
 }
 
 impl Finding {
@@ -157,30 +224,27 @@ impl Finding {
                 .map(|client| (client.namespace, client.ip, client.host_network.then(|| client.pod.clone())))
         };
         (self.diagnosis.cause, self.target, who(self)) == (other.diagnosis.cause, other.target, who(other))
-            && self.diagnosis.object() == other.diagnosis.object()
+            && (self.address, self.diagnosis.object()) == (other.address, other.diagnosis.object())
+            && self.diagnosis.particulars().agree_with(&other.diagnosis.particulars())
     }
 
-    /// Whether `other` is the same fault, met by another client.
+    /// Whether `other` is the same fault, met by another client or on the way to another target.
     pub fn is_like(&self, other: &Self) -> bool {
-        let shared = |finding: &Self| {
-            let details = finding.diagnosis.details.iter().map(|(name, value)| {
-                (
-                    *name,
-                    (!matches!(*name, "interface" | "entries" | "node" | "nodeclaim")).then(|| value.clone()),
-                )
-            });
-            (finding.diagnosis.cause, finding.address, finding.expected, details.collect::<Vec<_>>())
+        const PERSONAL: [&str; 6] =
+            ["interface", "entries", "node", "nodeclaim", "recovered", "delay_seconds"];
+        let shared = |Self { diagnosis, address, expected, .. }: &Self| {
+            let mut details = diagnosis.details.clone();
+            details.retain(|name, _| !PERSONAL.contains(name));
+            let address = address.filter(|_| !diagnosis.cause.spans_targets());
+            (diagnosis.cause, diagnosis.origin.as_ref().map(|own| own.origin), address, *expected, details)
         };
         shared(self) == shared(other)
     }
 
-    /// For the causes that are often deliberate.
+    /// For what may be deliberate.
     pub fn expect_hint(&self) -> Option<String> {
         let (cause, target) = (self.diagnosis.cause.id(), self.target.id());
-        self.diagnosis
-            .cause
-            .is_often_deliberate()
-            .then(|| format!("If this is on purpose: --expect {cause}:{target}"))
+        self.diagnosis.deliberate.then(|| format!("If this is on purpose: --expect {cause}:{target}"))
     }
 }
 
@@ -217,6 +281,22 @@ impl Outcome {
     pub fn id(self) -> &'static str {
         ["ok", "slow", "failed", "undiagnosed", "expected", "abandoned", "proxied", "not_offered"]
             [self as usize]
+    }
+
+    pub fn meaning(self) -> &'static str {
+        match self {
+            Self::Ok => "The request was answered.",
+            Self::Slow => "It worked, but only after a drop or after a silence longer than --timeout.",
+            Self::Failed => "It failed, and a finding says why.",
+            Self::Undiagnosed => {
+                "It failed, and too little was seen to say why. The daemon follows that client's next attempt \
+                 in full; `probe trace` follows every one."
+            }
+            Self::Expected => "It failed in a way that --expect says is on purpose.",
+            Self::Abandoned => "The client lost interest, or probe stopped, too early to tell.",
+            Self::Proxied => "A local proxy took it over. The proxy's own connection is judged.",
+            Self::NotOffered => "The address is a default that does not exist on this network.",
+        }
     }
 }
 

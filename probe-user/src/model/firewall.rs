@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 
+use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use super::event::{Protocol, Tracking, Tuple};
@@ -132,15 +133,6 @@ impl BaseChain {
             || (self.hook.is_entrance() && self.priority < CONNTRACK_PRIORITY)
     }
 
-    /// The command that deletes `rule`, if its names are safe in one.
-    pub fn deletion(&self, rule: &RuleRef) -> Option<String> {
-        let (table, chain) = (plain(&self.table)?, plain(&rule.chain)?);
-        Some(match self.iptables_tool() {
-            Some(tool) => format!("{tool} -t {table} -D {chain} {}", rule.position),
-            None => format!("nft delete rule {} {table} {chain} handle {}", self.family.id(), rule.handle?),
-        })
-    }
-
     /// The iptables command that manages this chain, if one does. Editing its tables with `nft` can
     /// leave rules that iptables cannot read.
     pub fn iptables_tool(&self) -> Option<String> {
@@ -165,11 +157,19 @@ pub enum Action {
     /// `None` for a redirect, or where the address cannot be worked out.
     Dnat(Option<SocketAddr>),
     Snat,
+    /// A program that listens on this queue decides. Without one it is dropped, unless the rule says otherwise.
+    Queue(Option<u16>),
+    /// It is dropped unless a transparent proxy listens.
+    Tproxy,
 }
 
 impl Action {
     pub fn discards(self) -> bool {
         matches!(self, Self::Drop | Self::Reject)
+    }
+
+    pub fn may_discard(self) -> bool {
+        self.discards() || matches!(self, Self::Queue(_) | Self::Tproxy)
     }
 }
 
@@ -182,6 +182,9 @@ pub struct RuleRef {
     pub text: String,
     pub comment: Option<String>,
     pub packets: Option<u64>,
+    /// The range that it demands the source to be in.
+    #[serde(default)]
+    pub source: Option<IpNet>,
 }
 
 /// One way in which a base chain may finish with a packet.
@@ -192,6 +195,26 @@ pub struct Ending {
     pub rule: Option<RuleRef>,
     /// The chains and maps that lead there from the base chain.
     pub via: Vec<String>,
+    /// Neither the rule nor a jump that leads to it tests anything, so it stands in for a policy.
+    #[serde(default)]
+    pub catch_all: bool,
+    /// The jump into the rule's chain.
+    #[serde(default)]
+    pub entry: Option<Box<RuleRef>>,
+    /// Since that jump: the comments of the jumps taken, and of the first rule of each chain entered.
+    #[serde(default)]
+    pub trail: Vec<String>,
+}
+
+impl Ending {
+    /// Nobody singled this packet out: it fell through.
+    pub fn is_default(&self) -> bool {
+        self.rule.is_none() || self.catch_all
+    }
+
+    pub fn comment(&self) -> &str {
+        self.rule.as_ref().and_then(|rule| rule.comment.as_deref()).unwrap_or_default()
+    }
 }
 
 /// Everything that a base chain may do with a packet.
@@ -203,6 +226,9 @@ pub struct Walk {
     pub complete: bool,
     /// The chains that the base chain's own rules jump to, whether or not for this packet.
     pub jumps: Vec<String>,
+    /// The chains with rules in them that this packet may have entered.
+    #[serde(default)]
+    pub entered: Vec<String>,
 }
 
 /// `nft` parses its arguments again, so a name with its syntax in it cannot be quoted safely.

@@ -1,6 +1,6 @@
 //! What the host's files and its dataplane say.
 
-use std::{collections::BTreeSet, fmt};
+use std::{collections::BTreeSet, fmt, net::IpAddr};
 
 use serde::{Deserialize, Serialize};
 
@@ -15,6 +15,11 @@ pub enum Topic {
         name: String,
         mac: Option<Mac>,
     },
+    /// The same for this VXLAN device.
+    TunnelMacPolicy {
+        name: String,
+        mac: Option<Mac>,
+    },
     /// The assignment that wins for any of these paths below `/proc/sys`, which mean the same.
     Sysctl(Vec<String>),
     /// The same in `/etc/sysctl.conf`, which only `sysctl --system` applies.
@@ -26,6 +31,12 @@ pub enum Topic {
     Ec2NetUtils,
     /// ufw is enabled.
     Ufw,
+    /// The resolvers that the kubelet gives to pods.
+    ClusterDns,
+    /// The pod range in the CNI's configuration that holds this address.
+    PodRange(IpAddr),
+    /// The routing table that the VPC CNI chose for the pod at this veth.
+    EniTable(String),
 }
 
 /// A place in a file, by the path that it has on the host.

@@ -12,8 +12,9 @@ use super::{
     event::{Namespace, Protocol, Tuple},
     firewall::{Subject, Walk},
     host::{Dataplane, ModuleState, Quote, Topic},
-    network::{Network, Route},
+    network::{IpsecPolicy, Network, Route},
     node::Place,
+    target::TargetKind,
 };
 
 /// Ties a question to the type of its answer.
@@ -53,8 +54,10 @@ macro_rules! questions {
         #[serde(rename_all = "snake_case")]
         pub enum Answer {
             $($name($answer),)*
-            /// There is no such thing, or it could not be read.
+            /// There is no such thing.
             Nothing,
+            /// It could not be read, for this reason.
+            Unknown(String),
             /// A recording lacks the answer, so nothing may be concluded from its absence.
             Unrecorded,
         }
@@ -89,12 +92,60 @@ questions! {
     ChecksumOffload { device: String } -> bool;
     /// The destinations of an IPVS service on the node.
     VirtualServer { protocol: Protocol, address: SocketAddr } -> Vec<SocketAddr>;
+    /// Every pod of the node that has this address.
+    PodsAt { address: IpAddr } -> Vec<Place>;
+    /// The local addresses of the sockets that wait for clients.
+    ListenersIn { namespace: Namespace, protocol: Protocol } -> Vec<SocketAddr>;
+    /// The netfilter queues that have a listener, and how many packets await its verdict.
+    QueuesIn { namespace: Namespace } -> Vec<(u16, u32)>;
+    IpsecPolicies { namespace: Namespace } -> Vec<IpsecPolicy>;
+    /// The kinds of a device's queueing disciplines, the root first.
+    QdiscsOf { namespace: Namespace, device: u32 } -> Vec<String>;
+    /// Where kube-proxy's rules serve this kind of target.
+    ClusterIpsOf { kind: TargetKind } -> Vec<SocketAddr>;
+    /// Whether kube-proxy runs. Nothing where no kubelet runs as a process of its own either.
+    ProxyProcess {} -> bool;
+    /// The addresses in the EndpointSlices of the Service of this kind, from the API server.
+    EndpointsOf { kind: TargetKind } -> Vec<IpAddr>;
 }
 
 impl Lookup {
     /// Events wait for these, so they must not queue behind the reading of a large ruleset.
     pub fn is_urgent(&self) -> bool {
         matches!(self, Self::PlaceOf(_) | Self::OwnerOf(_) | Self::PodNamed(_))
+    }
+
+    /// No recording of format 1 has an answer to it.
+    pub fn is_newer_than_format_1(&self) -> bool {
+        use Lookup::*;
+        match self {
+            HostSetting(question) => matches!(
+                question.topic,
+                Topic::TunnelMacPolicy { .. } | Topic::ClusterDns | Topic::PodRange(_) | Topic::EniTable(_)
+            ),
+            PodsAt(_) | ListenersIn(_) | QueuesIn(_) | IpsecPolicies(_) | QdiscsOf(_) | ClusterIpsOf(_)
+            | ProxyProcess(_) | EndpointsOf(_) => true,
+            _ => false,
+        }
+    }
+
+    /// What is being read, for a person.
+    pub fn subject(&self) -> &'static str {
+        use Lookup::*;
+        match self {
+            PlaceOf(_) | OwnerOf(_) | PodNamed(_) | PodsAt(_) => "the pods' network namespaces",
+            NetworkOf(_) | RouteFor(_) => "links and routes",
+            Sysctl(_) => "a sysctl",
+            CountersOf(_) | HolderOf(_) | PrecedentsFor(_) => "conntrack",
+            RulesFor(_) | ClusterIpsOf(_) | DataplaneNow(_) | QueuesIn(_) => "the netfilter rules",
+            TcFilters(_) | QdiscsOf(_) | ChecksumOffload(_) => "a device's settings",
+            HostSetting(_) | ModuleNamed(_) => "the host's files",
+            VirtualServer(_) => "the IPVS table",
+            ListenersIn(_) => "the listening sockets",
+            IpsecPolicies(_) => "the IPsec policies",
+            ProxyProcess(_) => "the node's processes",
+            EndpointsOf(_) => "the Service's EndpointSlices",
+        }
     }
 }
 
@@ -116,8 +167,6 @@ pub struct ConntrackCounters {
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Precedents {
-    /// The endpoints behind the target that have answered in the last minutes.
-    pub endpoints: Vec<SocketAddr>,
-    /// Something beyond an uplink answered the source at its own address.
+    /// Something beyond an uplink has answered or called a pod at its own address.
     pub source_answered: bool,
 }

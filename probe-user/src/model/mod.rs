@@ -8,6 +8,7 @@ pub mod host;
 pub mod lookup;
 pub mod network;
 pub mod node;
+pub mod step;
 pub mod story;
 pub mod target;
 pub mod text;

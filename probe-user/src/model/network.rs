@@ -33,6 +33,9 @@ pub struct Link {
     pub peer_namespace: Option<i32>,
     pub tunnel_port: Option<u16>,
     pub addresses: Vec<IpNet>,
+    /// For a bridge's port: whether a frame may go back out of it.
+    #[serde(default)]
+    pub hairpin: Option<bool>,
 }
 
 impl Link {
@@ -40,6 +43,11 @@ impl Link {
         const KINDS: [&str; 10] =
             ["vxlan", "geneve", "ipip", "sit", "ip6tnl", "gre", "gretap", "ip6gre", "wireguard", "tun"];
         KINDS.contains(&self.kind.as_str())
+    }
+
+    /// It sends straight through another device.
+    pub fn shares_a_device(&self) -> bool {
+        matches!(self.kind.as_str(), "macvlan" | "macvtap" | "ipvlan" | "ipvtap" | "vlan")
     }
 }
 
@@ -99,13 +107,83 @@ impl Route {
 }
 
 /// An `ip rule`.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct PolicyRule {
     pub ipv6: bool,
     pub priority: u32,
     pub from: Option<IpNet>,
     pub to: Option<IpNet>,
     pub table: u32,
+    /// The value and the mask.
+    pub mark: Option<(u32, u32)>,
+    pub input: Option<String>,
+    pub output: Option<String>,
+    pub inverted: bool,
+    /// `blackhole`, `unreachable` or `prohibit`, for a rule that discards.
+    pub discards: Option<RouteKind>,
+    /// Routes no longer than this are passed over.
+    pub suppresses: Option<u32>,
+    /// It also tests ports, users or the like.
+    pub tests_more: bool,
+}
+
+/// What policy rules test of a packet.
+#[derive(Clone, Copy)]
+pub struct Selector<'a> {
+    pub source: IpAddr,
+    pub destination: IpAddr,
+    pub mark: u32,
+    /// `lo` for a local sender.
+    pub input: &'a str,
+}
+
+impl PolicyRule {
+    pub fn may_match(&self, packet: &Selector) -> bool {
+        let fits = self.from.is_none_or(|from| from.contains(&packet.source))
+            && self.to.is_none_or(|to| to.contains(&packet.destination))
+            && self.mark.is_none_or(|(value, mask)| (packet.mark ^ value) & mask == 0)
+            && self.input.as_ref().is_none_or(|name| name == packet.input)
+            && self.output.is_none();
+        self.ipv6 == packet.destination.is_ipv6() && (fits != self.inverted || (fits && self.tests_more))
+    }
+}
+
+impl fmt::Display for PolicyRule {
+    /// As `ip rule` prints it.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let action = self.discards.and_then(RouteKind::discard_word);
+        let words = [
+            Some(format!("{}:", self.priority)),
+            self.inverted.then(|| "not".to_owned()),
+            Some(self.from.map_or("from all".to_owned(), |from| format!("from {from}"))),
+            self.to.map(|to| format!("to {to}")),
+            self.mark.map(|(value, mask)| format!("fwmark {value:#x}/{mask:#x}")),
+            self.input.as_ref().map(|name| format!("iif {name}")),
+            self.output.as_ref().map(|name| format!("oif {name}")),
+            self.tests_more.then(|| "...".to_owned()),
+            Some(action.map_or_else(|| format!("lookup {}", table_name(self.table)), str::to_owned)),
+            self.suppresses.map(|length| format!("suppress_prefixlength {length}")),
+        ];
+        f.write_str(&words.into_iter().flatten().collect::<Vec<_>>().join(" "))
+    }
+}
+
+pub fn table_name(table: u32) -> String {
+    if table == MAIN_TABLE { "main".to_owned() } else { table.to_string() }
+}
+
+/// An IPsec policy.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct IpsecPolicy {
+    pub source: IpNet,
+    pub destination: IpNet,
+    /// `in`, `out` or `fwd`.
+    pub direction: String,
+    pub priority: u32,
+    pub blocks: bool,
+    /// The far end and the request id of the first association that it demands.
+    pub demands: Option<(IpAddr, u32)>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -142,6 +220,22 @@ impl Network {
         self.links.iter().filter(move |link| {
             defaults.contains(&link.index) && !link.loopback && link.name != "cilium_host"
         })
+    }
+
+    /// The most specific route of `table` to `address`.
+    pub fn route_in(&self, table: u32, address: IpAddr) -> Option<&Route> {
+        let covering =
+            self.routes.iter().filter(|route| route.table == table && route.destination.contains(&address));
+        // The kernel lists equal routes by their metric, and the first wins.
+        covering.min_by_key(|route| std::cmp::Reverse(route.destination.prefix_len()))
+    }
+
+    /// The rule that sends `packet` to `table`.
+    pub fn rule_to(&self, table: u32, packet: &Selector) -> Option<&PolicyRule> {
+        let length =
+            self.route_in(table, packet.destination).map(|route| route.destination.prefix_len().into());
+        let serves = |rule: &PolicyRule| rule.suppresses.is_none() || length > rule.suppresses;
+        self.rules.iter().find(|rule| rule.table == table && rule.may_match(packet) && serves(rule))
     }
 
     /// Whether `address` is in a subnet that `link` is directly attached to.

@@ -17,6 +17,7 @@ pub enum Cloud {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct NodeInfo {
+    pub name: Option<String>,
     pub distro: String,
     pub distro_version: String,
     pub kernel: String,
@@ -32,6 +33,25 @@ impl NodeInfo {
     }
 }
 
+/// Who makes this cluster's nodes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Provisioner {
+    Kops,
+    Karpenter,
+    Eksctl,
+    ManagedNodeGroup,
+}
+
+/// The EC2 instance, as far as the node's own files tell. IMDS is never asked.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Instance {
+    pub id: Option<String>,
+    pub region: Option<String>,
+    pub provisioner: Option<Provisioner>,
+}
+
 /// A device by which packets leave the node.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Exit {
@@ -44,11 +64,14 @@ pub struct Exit {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Attachment {
     pub namespace: Namespace,
-    /// A path that `nsenter --net` takes.
+    /// A path that `nsenter --net` takes on the host.
     pub handle: String,
     pub device: u32,
     pub parent: Namespace,
     pub parent_device: u32,
+    /// A macvlan or ipvlan of the parent's device: its packets skip the parent's routes and rules.
+    #[serde(default)]
+    pub shared: bool,
 }
 
 /// A namespace that belongs to the node.

@@ -92,6 +92,8 @@ pub struct Story {
     /// The latest IMDS request was a PUT, as for a token.
     pub put: Option<bool>,
     pub status: Option<u16>,
+    /// The latest IMDS request bore a token.
+    pub token: Option<bool>,
     /// Every device that a request crossed was seen, and no event was lost.
     pub traced: bool,
     /// No event was lost during its life.
@@ -161,6 +163,10 @@ impl Story {
         match self.place.attachments.first() {
             _ if !packet.reply || packet.wrapper.is_some() => false,
             _ if sighting.namespace == self.place.namespace => packet.drop_site().is_none(),
+            // The parent device hands it straight to the pod.
+            Some(link) if link.shared => {
+                (sighting.namespace, packet.device) == (link.parent, link.parent_device)
+            }
             Some(link) => {
                 (sighting.namespace, packet.device) == (link.parent, link.parent_device)
                     && packet.point == Point::Transmit

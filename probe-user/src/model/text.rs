@@ -46,6 +46,16 @@ pub fn counted(count: impl TryInto<u64>, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
+/// The first few, and how many more there are.
+pub fn listed(items: &[impl ToString]) -> String {
+    const MOST: usize = 8;
+    let shown: Vec<String> = items.iter().take(MOST).map(ToString::to_string).collect();
+    match items.len().saturating_sub(MOST) {
+        0 => shown.join(", "),
+        more => format!("{} and {more} more", shown.join(", ")),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use std::process::Command;

@@ -6,18 +6,19 @@ use super::{
     allowances::Allowances,
     conntrack, dataplane, ethtool,
     host::{HostRoot, kernel_release},
-    ipvs, namespaces, network, pods,
+    ipsec, ipvs, kubelet, listeners, namespaces, network, pods,
     ruleset::Ruleset,
     tc,
     topology::Topology,
 };
 use crate::{
-    diagnosis::ruleset::walk_hook,
+    diagnosis::ruleset::{services, walk_hook},
     model::{
         event::{Entry, Namespace},
         lookup::{
-            Answer, Counters, CountersOf, HolderOf, Lookup, NetworkOf, OwnerOf, PlaceOf, PodNamed,
-            PrecedentsFor, RouteFor, RulesFor, Sysctl, TcFilters, VirtualServer,
+            Answer, Counters, CountersOf, HolderOf, IpsecPolicies, ListenersIn, Lookup, NetworkOf, OwnerOf,
+            PlaceOf, PodNamed, PodsAt, PrecedentsFor, QdiscsOf, QueuesIn, RouteFor, RulesFor, Sysctl,
+            TcFilters, VirtualServer,
         },
     },
 };
@@ -27,7 +28,7 @@ pub struct Node {
     host: HostRoot,
     topology: Topology,
     rulesets: HashMap<Namespace, Ruleset>,
-    answered: Option<Vec<(Entry, bool)>>,
+    answered: Option<Vec<Entry>>,
     allowances: Allowances,
 }
 
@@ -50,11 +51,12 @@ impl Node {
     ) {
         self.topology.forget();
         for lookup in lookups {
-            let answer = self.answer(&lookup).unwrap_or_else(|error| {
-                tracing::debug!("no answer to {lookup:?}: {error}");
-                None
-            });
-            deliver(lookup, answer.unwrap_or(Answer::Nothing));
+            let answer = match self.answer(&lookup) {
+                Ok(found) => found.unwrap_or(Answer::Nothing),
+                Err(error) if is_absence(&error) => Answer::Nothing,
+                Err(error) => Answer::Unknown(error.to_string()),
+            };
+            deliver(lookup, answer);
         }
         self.rulesets.clear();
         self.answered = None;
@@ -62,18 +64,44 @@ impl Node {
 
     fn answer(&mut self, lookup: &Lookup) -> io::Result<Option<Answer>> {
         Ok(match lookup {
-            Lookup::PlaceOf(PlaceOf { namespace }) => self.topology.place(*namespace).map(Answer::PlaceOf),
+            Lookup::PlaceOf(PlaceOf { namespace }) => self.topology.place(*namespace)?.map(Answer::PlaceOf),
             Lookup::OwnerOf(OwnerOf { address }) => {
                 let mut owners =
                     self.topology.places().into_iter().filter(|place| place.addresses.contains(address));
                 owners.next().filter(|_| owners.next().is_none()).map(Answer::OwnerOf)
             }
+            Lookup::PodsAt(PodsAt { address }) => {
+                let mut pods = self.topology.places();
+                pods.retain(|place| place.attachments.len() == 1 && place.addresses.contains(address));
+                Some(Answer::PodsAt(pods))
+            }
+            &Lookup::ListenersIn(ListenersIn { namespace, protocol }) => {
+                Some(Answer::ListenersIn(self.within(namespace, || listeners::sockets(protocol))?))
+            }
+            &Lookup::QueuesIn(QueuesIn { namespace }) => {
+                Some(Answer::QueuesIn(self.within(namespace, listeners::queues)?))
+            }
+            &Lookup::IpsecPolicies(IpsecPolicies { namespace }) => {
+                Some(Answer::IpsecPolicies(self.within(namespace, ipsec::policies)?))
+            }
+            &Lookup::QdiscsOf(QdiscsOf { namespace, device }) => {
+                Some(Answer::QdiscsOf(self.within(namespace, || tc::qdiscs(device))?))
+            }
+            Lookup::ClusterIpsOf(question) => {
+                let ruleset = self.rulesets.entry(self.topology.node).or_default();
+                Some(Answer::ClusterIpsOf(services(ruleset.read_whole()?, question.kind)))
+            }
+            Lookup::ProxyProcess(_) => kubelet::has_kube_proxy_beside().map(Answer::ProxyProcess),
+            Lookup::EndpointsOf(_) => Some(Answer::Unknown("only the API server knows".to_owned())),
             Lookup::PodNamed(PodNamed { uid }) => pods::name_of_uid(&self.host, uid).map(Answer::PodNamed),
             Lookup::HostSetting(question) => self.host.setting(&question.topic).map(Answer::HostSetting),
             Lookup::ModuleNamed(question) => {
                 self.host.module_state(&kernel_release(), &question.name).map(Answer::ModuleNamed)
             }
-            Lookup::DataplaneNow(_) => Some(Answer::DataplaneNow(dataplane::detect(&self.host))),
+            Lookup::DataplaneNow(_) => {
+                let ruleset = self.rulesets.entry(self.topology.node).or_default();
+                Some(Answer::DataplaneNow(dataplane::detect(&self.host, ruleset.read_whole()?)))
+            }
             Lookup::ChecksumOffload(question) => {
                 Some(Answer::ChecksumOffload(ethtool::offloads_checksums(&question.device)?))
             }
@@ -96,17 +124,17 @@ impl Node {
             }
             Lookup::RulesFor(RulesFor { namespace, subject }) => {
                 let mut ruleset = self.rulesets.remove(namespace).unwrap_or_default();
-                let walks = self.within(*namespace, || Ok(walk_hook(&mut ruleset, subject)))?;
+                let walks = self.within(*namespace, || Ok(walk_hook(ruleset.read_whole()?, subject)))?;
                 self.rulesets.insert(*namespace, ruleset);
                 Some(Answer::RulesFor(walks))
             }
             &Lookup::HolderOf(HolderOf { namespace, protocol, tuple }) => {
                 Some(Answer::HolderOf(self.within(namespace, || conntrack::holder(protocol, tuple))?))
             }
-            &Lookup::PrecedentsFor(PrecedentsFor { target, source }) => {
-                let uplinks: Vec<u32> = self.topology.own().uplinks().map(|link| link.index).collect();
-                let answered = self.answered.get_or_insert_with(|| conntrack::answered().unwrap_or_default());
-                Some(Answer::PrecedentsFor(conntrack::precedents(answered, target, source, &uplinks)))
+            &Lookup::PrecedentsFor(PrecedentsFor { source, .. }) => {
+                let answered = self.answered.take().map_or_else(conntrack::answered, Ok)?;
+                let answered = self.answered.insert(answered);
+                Some(Answer::PrecedentsFor(conntrack::precedents(answered, source, self.topology.own())))
             }
             &Lookup::TcFilters(TcFilters { namespace, device }) => {
                 Some(Answer::TcFilters(self.within(namespace, || tc::filters(device))?))
@@ -124,4 +152,10 @@ impl Node {
         let (_, file) = self.topology.index.open(namespace).ok_or(io::ErrorKind::NotFound)?;
         namespaces::within(&file, work)
     }
+}
+
+/// The namespace, device, file or entry does not exist.
+fn is_absence(error: &io::Error) -> bool {
+    error.kind() == io::ErrorKind::NotFound
+        || matches!(error.raw_os_error(), Some(nix::libc::ENODEV | nix::libc::ENXIO))
 }

@@ -1,6 +1,7 @@
 //! Conntrack's counters and entries, in the namespace that this thread is in.
 
 use std::{
+    collections::HashMap,
     fs, io,
     net::{IpAddr, SocketAddr},
 };
@@ -14,7 +15,7 @@ use super::{
 use crate::model::{
     event::{Entry, Protocol, Tuple},
     lookup::{ConntrackCounters, Precedents},
-    network::octets,
+    network::{Network, RouteKind, octets},
 };
 
 const CT_GET: u16 = 1 << 8 | 1;
@@ -23,7 +24,7 @@ const CT_GET_STATS_CPU: u16 = 1 << 8 | 4;
 const CTA_TUPLE_ORIG: u16 = 1;
 const CTA_TUPLE_REPLY: u16 = 2;
 const CTA_STATUS: u16 = 3;
-const CTA_TIMEOUT: u16 = 7;
+
 const CTA_TUPLE_IP: u16 = 1;
 const CTA_TUPLE_PROTO: u16 = 2;
 const CTA_STATS_INVALID: u16 = 4;
@@ -32,8 +33,6 @@ const CTA_STATS_DROP: u16 = 10;
 
 /// Reading a larger table would take longer than a finding may.
 const MAX_ENTRIES: usize = 32_768;
-/// An entry with longer to live is an established one, whose peer may have died days ago.
-const RECENT_SECONDS: u64 = 180;
 
 pub fn sysctl(key: &str) -> io::Result<i64> {
     fs::read_to_string(format!("/proc/sys/{key}"))?.trim().parse().map_err(io::Error::other)
@@ -78,37 +77,45 @@ pub fn holder(protocol: Protocol, tuple: Tuple) -> io::Result<Tuple> {
     let request =
         [vec![family(source.ip()), 0, 0, 0], attribute(CTA_TUPLE_REPLY | NESTED, &key.concat())].concat();
     let reply = open()?.0.get(CT_GET, &request)?;
-    entry(&reply).map(|(entry, _)| entry.original).ok_or(io::ErrorKind::InvalidData.into())
+    entry(&reply).map(|entry| entry.original).ok_or(io::ErrorKind::InvalidData.into())
 }
 
-/// The entries that have been answered, each with whether that was lately.
-pub fn answered() -> io::Result<Vec<(Entry, bool)>> {
+pub fn answered() -> io::Result<Vec<Entry>> {
     open()?.0.dump(CT_GET, &[0; 4], MAX_ENTRIES, |message| {
-        entry(message).filter(|(entry, _)| entry.has(Entry::SEEN_REPLY))
+        entry(message).filter(|entry| entry.has(Entry::SEEN_REPLY))
     })
 }
 
-pub fn precedents(
-    answered: &[(Entry, bool)],
-    target: SocketAddr,
-    source: IpAddr,
-    uplinks: &[u32],
-) -> Precedents {
-    const MAX_ROUTES_ASKED: usize = 64;
-    let lately = answered.iter().filter(|(entry, recent)| *recent && entry.original.destination == target);
-    let mut endpoints: Vec<SocketAddr> = lately.map(|(entry, _)| entry.reply.source).collect();
-    endpoints.sort_unstable();
-    endpoints.dedup();
-    let untranslated =
-        answered.iter().filter(|(entry, _)| entry.original.source.ip() == source && entry.snat().is_none());
-    let source_answered = untranslated.take(MAX_ROUTES_ASKED).any(|(entry, _)| {
-        let route = network::route_for(None, entry.reply.source.ip(), 0, 0).ok().and_then(Result::ok);
-        route.and_then(|route| route.device).is_some_and(|device| uplinks.contains(&device))
+/// Whether the network beyond the uplinks has shown that it knows the way to pods of the family of `source`.
+pub fn precedents(answered: &[Entry], source: IpAddr, node: &Network) -> Precedents {
+    const MAX_ROUTES_ASKED: usize = 1024;
+    let uplinks: Vec<u32> = node.uplinks().map(|link| link.index).collect();
+    let mut links = HashMap::new();
+    let mut link_to = |address: IpAddr| {
+        let has_room = links.len() < MAX_ROUTES_ASKED;
+        let route = || {
+            network::route_for(None, address, 0, 0)
+                .ok()?
+                .ok()
+                .filter(|route| route.kind == RouteKind::Unicast)
+        };
+        *links.entry(address).or_insert_with(|| node.link(has_room.then(route)??.device?))
+    };
+    let mut proves = |pod: IpAddr, peer: IpAddr| {
+        pod.is_ipv4() == source.is_ipv4()
+            && link_to(pod).is_some_and(|link| !uplinks.contains(&link.index) && !link.is_tunnel())
+            && !node.uplinks().any(|link| node.is_on_link(link, pod))
+            && link_to(peer).is_some_and(|link| uplinks.contains(&link.index) && !link.is_tunnel())
+    };
+    let source_answered = answered.iter().any(|entry| {
+        let (client, server) = (entry.original.source.ip(), entry.reply.source.ip());
+        (entry.snat().is_none() && proves(client, server))
+            || (entry.dnat().is_none() && proves(server, client))
     });
-    Precedents { endpoints, source_answered }
+    Precedents { source_answered }
 }
 
-fn entry(message: &[u8]) -> Option<(Entry, bool)> {
+fn entry(message: &[u8]) -> Option<Entry> {
     let attributes = Attributes::after(message, 4);
     let tuple = |kind| {
         let (addresses, ports) =
@@ -118,10 +125,9 @@ fn entry(message: &[u8]) -> Option<(Entry, bool)> {
         };
         Some(Tuple { source: end(1, 2)?, destination: end(2, 3)? })
     };
-    let entry = Entry {
+    Some(Entry {
         original: tuple(CTA_TUPLE_ORIG)?,
         reply: tuple(CTA_TUPLE_REPLY)?,
         status: attributes.big(CTA_STATUS)? as u32,
-    };
-    Some((entry, attributes.big(CTA_TIMEOUT)? <= RECENT_SECONDS))
+    })
 }

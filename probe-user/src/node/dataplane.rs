@@ -1,7 +1,5 @@
 //! Detects the CNI, the proxy mode and the iptables backend.
 
-use serde_json::Value;
-
 use super::{host::HostRoot, ipvs, network, ruleset::Ruleset};
 use crate::{diagnosis::ruleset::RuleSource, model::host::Dataplane};
 
@@ -16,8 +14,8 @@ const DEVICES: [(&str, &str); 7] = [
     ("cni0", "bridge"),
 ];
 
-pub fn detect(host: &HostRoot) -> Dataplane {
-    let (mut ruleset, links) = (Ruleset::default(), network::links().unwrap_or_default());
+pub fn detect(host: &HostRoot, ruleset: &mut Ruleset) -> Dataplane {
+    let links = network::links().unwrap_or_default();
     let bases = ruleset.base_chains();
     let has_device = |prefix: &str| links.iter().any(|link| link.name.starts_with(prefix));
     let mut nat_chains = bases.iter().filter(|base| base.table == "nat" && base.hook.is_entrance());
@@ -51,13 +49,9 @@ pub fn detect(host: &HostRoot) -> Dataplane {
     }
 }
 
-/// Runtimes use the first file, and its first plugin makes the interface.
+/// The first plugin makes the interface.
 fn configured_cni(host: &HostRoot) -> Option<String> {
-    let name = host
-        .list("etc/cni/net.d")
-        .into_iter()
-        .find(|name| [".conf", ".conflist", ".json"].iter().any(|suffix| name.ends_with(suffix)))?;
-    let config: Value = serde_json::from_str(&host.read(&format!("etc/cni/net.d/{name}"))?).ok()?;
+    let (_, config) = host.cni_config()?;
     let kind = config["plugins"][0]["type"].as_str().or(config["type"].as_str())?;
     Some(kind.replace("cilium-cni", "cilium").chars().take(64).collect())
 }

@@ -7,25 +7,13 @@ use std::{
     net::{IpAddr, SocketAddr},
 };
 
-use super::{
-    host::HostRoot,
-    namespaces::{self, Index},
-    pods,
-    ruleset::Ruleset,
-};
+use super::{host::HostRoot, kubelet::Kubelet, namespaces::Index, pods, ruleset::Ruleset};
 use crate::{
     diagnosis::ruleset::services,
     model::{event::Namespace, target::TargetKind},
 };
 
 const MAX_PROCESS_FILE_BYTES: u64 = 2 << 20;
-const KUBELET_CONFIGS: [&str; 5] = [
-    "var/lib/kubelet/config.yaml",
-    "etc/kubernetes/kubelet/kubelet-config.json",
-    "etc/kubernetes/kubelet/config.json",
-    "home/kubernetes/kubelet-config.yaml",
-    "var/lib/kubelet/kubelet.conf",
-];
 
 pub struct Found {
     pub address: SocketAddr,
@@ -39,7 +27,7 @@ fn from(source: &'static str, addresses: impl IntoIterator<Item = SocketAddr>) -
 
 /// Asks each source in turn, until one knows.
 pub fn discover(kind: TargetKind, host: &HostRoot, node: Namespace) -> Vec<Found> {
-    let mut index = Index::default();
+    let mut index = Index::new(host);
     index.rescan();
     let pods: Vec<&[u32]> =
         index.all().into_iter().filter(|own| *own != node).map(|own| index.processes(own)).collect();
@@ -57,7 +45,9 @@ pub fn discover(kind: TargetKind, host: &HostRoot, node: Namespace) -> Vec<Found
             .or_else(rules)
     } else {
         let in_pods = || commonest(pods.iter().filter_map(|pod| cluster_resolver(pod)));
-        let configured = kubelet_dns(host).into_iter().map(|ip| SocketAddr::new(ip, 53));
+        let listed = Kubelet::find(host).setting("--cluster-dns", "clusterDNS").unwrap_or_default().value;
+        let configured =
+            listed.split(',').filter_map(|ip| Some(SocketAddr::new(ip.trim().parse().ok()?, 53)));
         from("the kubelet's config", configured)
             .or_else(rules)
             .or_else(|| from("the pods' resolv.conf", in_pods()))
@@ -72,7 +62,7 @@ fn commonest(addresses: impl Iterator<Item = SocketAddr>) -> Option<SocketAddr> 
     counts.into_iter().max_by_key(|(_, count)| *count).map(|(address, _)| address)
 }
 
-fn nul_separated(process: u32, file: &str) -> Vec<String> {
+pub(super) fn nul_separated(process: u32, file: &str) -> Vec<String> {
     let mut bytes = Vec::new();
     // A process that has gone or is not ours to read simply has nothing.
     _ = File::open(format!("/proc/{process}/{file}"))
@@ -121,62 +111,22 @@ pub fn resolver(processes: &[u32]) -> Option<SocketAddr> {
     first_nameserver(&resolv_conf(processes)?)
 }
 
+/// The cluster's domain, if these processes of one pod search it.
+pub fn cluster_domain(processes: &[u32]) -> Option<String> {
+    let text = resolv_conf(processes)?;
+    let mut searched = text.lines().rev().find_map(|line| line.strip_prefix("search"))?.split_whitespace();
+    searched.find_map(|domain| {
+        Some(domain.strip_prefix("svc.").or(domain.split_once(".svc.").map(|(_, own)| own))?.to_owned())
+    })
+}
+
 fn cluster_resolver(processes: &[u32]) -> Option<SocketAddr> {
     first_nameserver(&resolv_conf(processes).filter(|text| text.contains(".svc."))?)
-}
-
-fn kubelet_arguments() -> Vec<String> {
-    let is_kubelet =
-        |process: &u32| fs::read(format!("/proc/{process}/comm")).is_ok_and(|name| name == b"kubelet\n");
-    namespaces::all_processes()
-        .filter(is_kubelet)
-        .take(1)
-        .flat_map(|process| nul_separated(process, "cmdline"))
-        .collect()
-}
-
-pub fn kubelet_flag(name: &str) -> Option<String> {
-    let arguments = kubelet_arguments();
-    let mut words = arguments.iter().flat_map(|argument| argument.splitn(2, '='));
-    words.find(|word| *word == name).and_then(|_| words.next()).map(str::to_owned)
-}
-
-fn kubelet_dns(host: &HostRoot) -> Vec<IpAddr> {
-    if let Some(list) = kubelet_flag("--cluster-dns") {
-        return list.split(',').filter_map(|ip| ip.parse().ok()).collect();
-    }
-    let paths = kubelet_flag("--config").into_iter().chain(KUBELET_CONFIGS.map(str::to_owned));
-    paths
-        .filter_map(|path| host.read(&path))
-        .map(|config| cluster_dns(&config))
-        .find(|found| !found.is_empty())
-        .unwrap_or_default()
-}
-
-/// The list after `clusterDNS`, in YAML's block or flow style or in JSON.
-pub(super) fn cluster_dns(config: &str) -> Vec<IpAddr> {
-    let lines = config.lines().map(|line| line.split('#').next().unwrap_or_default());
-    let mut words = lines.flat_map(|line| line.split(|c: char| c.is_whitespace() || "[]{},\"'".contains(c)));
-    words.find(|word| word.trim_end_matches(':') == "clusterDNS");
-    words.filter(|word| !matches!(*word, "" | "-" | ":")).map_while(|word| word.parse().ok()).collect()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn cluster_dns_is_read_from_yaml_and_json() {
-        let both: Vec<IpAddr> = vec!["203.0.113.10".parse().unwrap(), "2001:db8::a".parse().unwrap()];
-        for config in [
-            "# clusterDNS: [192.0.2.1]\r\nclusterDNS:\r\n- 203.0.113.10 # v4\r\n- \"2001:db8::a\"\r\nclusterDomain: x\r\n",
-            "clusterDNS: [203.0.113.10, '2001:db8::a']\naddress: 0.0.0.0",
-            r#"{"address":"0.0.0.0","clusterDNS":["203.0.113.10","2001:db8::a"],"port":1}"#,
-        ] {
-            assert_eq!(cluster_dns(config), both, "{config}");
-        }
-        assert_eq!(cluster_dns("clusterDNS: []\naddress: 0.0.0.0"), Vec::<IpAddr>::new());
-    }
 
     #[test]
     fn a_pod_that_overrides_the_api_host_still_tells_the_cluster_ip() {

@@ -10,11 +10,12 @@ use std::{
 
 use nix::sched::{CloneFlags, setns};
 
+use super::host::HostRoot;
 use crate::model::event::Namespace;
 
 const OWN: &str = "/proc/thread-self/ns/net";
 /// Runtimes mount a pod's namespace here, also while it has no process.
-const MOUNTS: [&str; 2] = ["/run/netns", "/proc/1/root/run/netns"];
+const MOUNTS: &str = "/run/netns";
 const MAX_PROCESSES_EACH: usize = 8;
 
 pub fn current() -> io::Result<Namespace> {
@@ -26,7 +27,7 @@ fn identify(path: &Path) -> io::Result<Namespace> {
 }
 
 /// Opens `path` if it still is `namespace`: process ids are reused.
-pub fn open(path: &Path, namespace: Namespace) -> Option<File> {
+fn open(path: &Path, namespace: Namespace) -> Option<File> {
     File::open(path)
         .ok()
         .filter(|file| file.metadata().is_ok_and(|metadata| metadata.ino() == u64::from(namespace.0)))
@@ -40,6 +41,11 @@ pub fn within<T>(namespace: &File, work: impl FnOnce() -> io::Result<T>) -> io::
     // Going on in a pod's namespace would make every later answer wrong.
     setns(&home, CloneFlags::CLONE_NEWNET).expect("a thread may return to the namespace that it came from");
     result
+}
+
+/// Fails where this process may enter no namespace at all.
+pub fn try_entering() -> io::Result<()> {
+    Ok(setns(File::open(OWN)?, CloneFlags::CLONE_NEWNET)?)
 }
 
 pub fn all_processes() -> impl Iterator<Item = u32> {
@@ -58,41 +64,47 @@ pub struct Members {
 }
 
 /// The namespaces that were visible at the latest scan.
-#[derive(Default)]
-pub struct Index(HashMap<Namespace, Members>);
+pub struct Index {
+    members: HashMap<Namespace, Members>,
+    mounts: [PathBuf; 3],
+}
 
 impl Index {
+    pub fn new(host: &HostRoot) -> Self {
+        let mounts = [MOUNTS.into(), host.locate(MOUNTS), format!("/proc/1/root{MOUNTS}").into()];
+        Self { members: HashMap::new(), mounts }
+    }
     pub fn rescan(&mut self) {
-        self.0.clear();
-        let entries = |folder| fs::read_dir(folder).into_iter().flatten().flatten();
+        self.members.clear();
+        let entries = |folder: &PathBuf| fs::read_dir(folder).into_iter().flatten().flatten();
         for process in all_processes() {
             if let Ok(namespace) = identify(format!("/proc/{process}/ns/net").as_ref()) {
-                let processes = &mut self.0.entry(namespace).or_default().processes;
+                let processes = &mut self.members.entry(namespace).or_default().processes;
                 if processes.len() < MAX_PROCESSES_EACH {
                     processes.push(process);
                 }
             }
         }
-        for path in MOUNTS.into_iter().flat_map(entries).map(|entry| entry.path()) {
+        for path in self.mounts.iter().flat_map(entries).map(|entry| entry.path()) {
             if let Ok(namespace) = identify(&path) {
-                self.0.entry(namespace).or_default().mount.get_or_insert(path);
+                self.members.entry(namespace).or_default().mount.get_or_insert(path);
             }
         }
     }
 
     pub fn all(&self) -> Vec<Namespace> {
-        let mut all: Vec<Namespace> = self.0.keys().copied().collect();
+        let mut all: Vec<Namespace> = self.members.keys().copied().collect();
         all.sort_unstable();
         all
     }
 
     pub fn processes(&self, namespace: Namespace) -> &[u32] {
-        self.0.get(&namespace).map_or(&[], |members| &members.processes)
+        self.members.get(&namespace).map_or(&[], |members| &members.processes)
     }
 
-    /// Opens a namespace that the latest scan found, and gives its path too.
+    /// Opens a namespace that the latest scan found, and gives the path that it has on the host too.
     pub fn open_known(&self, namespace: Namespace) -> Option<(PathBuf, File)> {
-        let members = self.0.get(&namespace)?;
+        let members = self.members.get(&namespace)?;
         let by_process =
             members.processes.iter().map(|process| PathBuf::from(format!("/proc/{process}/ns/net")));
         members
@@ -100,7 +112,12 @@ impl Index {
             .clone()
             .into_iter()
             .chain(by_process)
-            .find_map(|path| open(&path, namespace).map(|file| (path, file)))
+            .find_map(|path| open(&path, namespace).map(|file| (self.on_host(path), file)))
+    }
+
+    fn on_host(&self, path: PathBuf) -> PathBuf {
+        let name = self.mounts.iter().find_map(|folder| path.strip_prefix(folder).ok());
+        name.map(|name| Path::new(MOUNTS).join(name)).unwrap_or(path)
     }
 
     pub fn open(&mut self, namespace: Namespace) -> Option<(PathBuf, File)> {

@@ -20,6 +20,7 @@ use crate::model::{network::ip_from, text::from_c};
 
 const HEADER: usize = 16;
 const REQUEST: u16 = 0x1;
+const ACKNOWLEDGE: u16 = 0x4;
 const DUMP: u16 = 0x300;
 const ERROR: u16 = 2;
 const DONE: u16 = 3;
@@ -35,11 +36,12 @@ impl Netlink {
         Ok(Self(socket))
     }
 
+    /// The reply is empty where the kernel only acknowledges.
     pub fn get(&self, kind: u16, body: &[u8]) -> io::Result<Vec<u8>> {
         let mut reply = Vec::new();
-        self.exchange(kind, REQUEST, body, |message| {
+        self.exchange(kind, REQUEST | ACKNOWLEDGE, body, |message| {
             reply = message.to_vec();
-            false
+            true
         })?;
         Ok(reply)
     }

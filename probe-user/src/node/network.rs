@@ -23,8 +23,17 @@ const RTA_MARK: u16 = 16;
 const RTM_F_LOOKUP_TABLE: u32 = 0x1000;
 const FRA_DST: u16 = 1;
 const FRA_SRC: u16 = 2;
+const FRA_IIFNAME: u16 = 3;
 const FRA_PRIORITY: u16 = 6;
+const FRA_FWMARK: u16 = 10;
+const FRA_SUPPRESS_PREFIXLEN: u16 = 14;
 const FRA_TABLE: u16 = 15;
+const FRA_FWMASK: u16 = 16;
+const FRA_OIFNAME: u16 = 17;
+/// The tunnel id, the VRF, the user, the protocol and the two ports.
+const FRA_OTHER_TESTS: [u16; 6] = [12, 19, 20, 22, 23, 24];
+const FIB_RULE_INVERT: u32 = 2;
+const IFLA_BRPORT_MODE: u16 = 4;
 
 pub fn dump<T>(kind: u16, header: &[u8], parse: impl FnMut(&[u8]) -> Option<T>) -> io::Result<Vec<T>> {
     Netlink::open(SockProtocol::NetlinkRoute)?.dump(kind, header, MAX_OBJECTS, parse)
@@ -56,7 +65,11 @@ pub fn wiring() -> io::Result<Network> {
 pub fn read() -> io::Result<Network> {
     Ok(Network {
         neighbours: dump(libc::RTM_GETNEIGH, &[0; 12], neighbour)?,
-        rules: dump(libc::RTM_GETRULE, &[0; 12], rule).unwrap_or_default(),
+        rules: match dump(libc::RTM_GETRULE, &[0; 12], rule) {
+            // A kernel that was built without policy routing.
+            Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => Vec::new(),
+            rules => rules?,
+        },
         ..wiring()?
     })
 }
@@ -107,6 +120,8 @@ fn link(message: &[u8]) -> Option<Link> {
             .and_then(|(_, id)| info.nested(libc::IFLA_INFO_DATA).big(id))
             .map(|port| port as u16),
         addresses: Vec::new(),
+        hairpin: (info.text(libc::IFLA_INFO_SLAVE_KIND).as_deref() == Some("bridge"))
+            .then(|| info.nested(libc::IFLA_INFO_SLAVE_DATA).big(IFLA_BRPORT_MODE) == Some(1)),
         kind,
     })
 }
@@ -155,14 +170,7 @@ fn routes(message: &[u8]) -> Vec<Route> {
     let Ok(destination) = IpNet::new(attributes.ip(libc::RTA_DST).unwrap_or(any), length) else {
         return Vec::new();
     };
-    let kind = match kind {
-        libc::RTN_UNICAST => RouteKind::Unicast,
-        libc::RTN_LOCAL => RouteKind::Local,
-        libc::RTN_BLACKHOLE => RouteKind::Blackhole,
-        libc::RTN_UNREACHABLE => RouteKind::Unreachable,
-        libc::RTN_PROHIBIT => RouteKind::Prohibit,
-        _ => RouteKind::Other,
-    };
+    let kind = route_kind(kind);
     let table = attributes.native(libc::RTA_TABLE).unwrap_or(table.into());
     let route = |device, hop: Attributes| {
         let gateway = hop.ip(libc::RTA_GATEWAY).or_else(|| ip_from(hop.get(RTA_VIA)?.get(2..)?));
@@ -177,8 +185,20 @@ fn routes(message: &[u8]) -> Vec<Route> {
     }
 }
 
+/// A rule's actions that discard have the same numbers.
+fn route_kind(number: u8) -> RouteKind {
+    match number {
+        libc::RTN_UNICAST => RouteKind::Unicast,
+        libc::RTN_LOCAL => RouteKind::Local,
+        libc::RTN_BLACKHOLE => RouteKind::Blackhole,
+        libc::RTN_UNREACHABLE => RouteKind::Unreachable,
+        libc::RTN_PROHIBIT => RouteKind::Prohibit,
+        _ => RouteKind::Other,
+    }
+}
+
 fn rule(message: &[u8]) -> Option<PolicyRule> {
-    let (attributes, &[family, to_length, from_length, _, table]) =
+    let (attributes, &[family, to_length, from_length, tos, table, _, _, action]) =
         (Attributes::after(message, 12), message.first_chunk()?);
     let prefix = |kind, length| IpNet::new(attributes.ip(kind)?, length).ok();
     is_ip(family).then(|| PolicyRule {
@@ -187,5 +207,12 @@ fn rule(message: &[u8]) -> Option<PolicyRule> {
         from: prefix(FRA_SRC, from_length),
         to: prefix(FRA_DST, to_length),
         table: attributes.native(FRA_TABLE).unwrap_or(table.into()),
+        mark: attributes.native(FRA_FWMASK).map(|mask| (attributes.native(FRA_FWMARK).unwrap_or(0), mask)),
+        input: attributes.text(FRA_IIFNAME),
+        output: attributes.text(FRA_OIFNAME),
+        inverted: native(message, 8).is_some_and(|flags| flags & FIB_RULE_INVERT != 0),
+        discards: Some(route_kind(action)).filter(|kind| kind.discard_word().is_some()),
+        suppresses: attributes.native(FRA_SUPPRESS_PREFIXLEN).filter(|length| *length != u32::MAX),
+        tests_more: tos != 0 || FRA_OTHER_TESTS.iter().any(|kind| attributes.get(*kind).is_some()),
     })
 }

@@ -33,10 +33,21 @@ pub fn filters(device: u32) -> io::Result<Vec<String>> {
         found.extend(
             programs
                 .iter()
-                .filter(|program| program.name() != probe_ebpf::TCX_PROGRAM.as_bytes())
+                .filter(|program| !probe_ebpf::TCX_PROGRAMS.map(str::as_bytes).contains(&program.name()))
                 .map(|program| format!("{direction} tcx {}", String::from_utf8_lossy(program.name()))),
         );
     }
     found.dedup();
     Ok(found)
+}
+
+/// The kinds of the device's queueing disciplines, less those that only hold filters.
+pub fn qdiscs(device: u32) -> io::Result<Vec<String>> {
+    let mut kinds = network::dump(libc::RTM_GETQDISC, &[0; 20], |message| {
+        let kind = Attributes::after(message, 20).text(libc::TCA_KIND)?;
+        (super::netlink::native(message, 4)? == device && !matches!(&*kind, "clsact" | "ingress"))
+            .then_some(kind)
+    })?;
+    kinds.dedup();
+    Ok(kinds)
 }

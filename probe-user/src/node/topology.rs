@@ -3,7 +3,9 @@
 //! A namespace is placed from the inside out, by following its veth to the other end. That costs the same
 //! however many pods there are.
 
-use std::{cell::OnceCell, fs::File, io, net::IpAddr, os::fd::AsRawFd};
+use std::{
+    cell::OnceCell, collections::HashSet, fs::File, io, net::IpAddr, os::fd::AsRawFd, thread, time::Duration,
+};
 
 use nix::{libc, sys::socket::SockProtocol};
 
@@ -18,6 +20,7 @@ use crate::model::{
     network::{Link, Network},
     node::{Attachment, Place},
     target::is_link_local,
+    text::{counted, listed},
 };
 
 const MAX_NESTING: usize = 4;
@@ -36,7 +39,7 @@ pub struct Topology {
 impl Topology {
     pub fn new(node: Namespace, host: HostRoot) -> Self {
         let mut topology =
-            Self { node, index: Index::default(), host, own: OnceCell::new(), former_uplinks: Vec::new() };
+            Self { node, index: Index::new(&host), host, own: OnceCell::new(), former_uplinks: Vec::new() };
         topology.former_uplinks = topology.own().uplinks().map(|link| link.index).collect();
         topology
     }
@@ -55,14 +58,76 @@ impl Topology {
         self.index.rescan();
         let others = self.index.all().into_iter().filter(|namespace| *namespace != self.node);
         let namespaces: Vec<Namespace> = [self.node].into_iter().chain(others).collect();
-        namespaces.into_iter().filter_map(|namespace| self.place(namespace)).collect()
+        namespaces.into_iter().filter_map(|namespace| self.place(namespace).ok().flatten()).collect()
     }
 
-    pub fn place(&mut self, namespace: Namespace) -> Option<Place> {
-        if namespace == self.node {
-            return Some(Place { namespace, addresses: usable_addresses(self.own()), ..Place::default() });
+    /// Says which of the node's veths lead to pods that cannot be seen or entered, and what would help.
+    pub fn blind_spot(&mut self) -> Option<String> {
+        const TEARING_DOWN: Duration = Duration::from_millis(500);
+        let refused = namespaces::try_entering().err();
+        let mut unseen = self.unseen_veths(refused.is_none());
+        // A dead namespace's veth outlives its last process by a moment.
+        if refused.is_none() && !unseen.is_empty() {
+            thread::sleep(TEARING_DOWN);
+            let still = self.unseen_veths(true);
+            unseen.retain(|name| still.contains(name));
         }
-        self.index.open(namespace)?;
+        let pods = format!("{} ({})", counted(unseen.len(), "veth"), listed(&unseen));
+        (!unseen.is_empty()).then(|| match refused {
+        Some(error) => format!(
+            "The pods behind {pods} cannot be examined: entering a network namespace is refused ({error}). \
+             Run probe as root, or give its container the SYS_ADMIN capability."
+        ),
+        None => format!(
+            "The pods behind {pods} cannot be examined: their network namespaces were not found. In a \
+             container, probe needs hostPID, the SYS_PTRACE capability, no AppArmor profile, and the host's \
+             /run/netns under --host-root."
+        ),
+    })
+    }
+
+    fn unseen_veths(&mut self, may_enter: bool) -> Vec<String> {
+        self.forget();
+        self.index.rescan();
+        let own = self.own();
+        let netlink = Netlink::open(SockProtocol::NetlinkRoute).ok().filter(|_| may_enter);
+        let id = |namespace| id_of(netlink.as_ref()?, &self.index.open_known(namespace)?.1).ok();
+        let mut accounted: HashSet<i32> = self.index.all().into_iter().filter_map(id).collect();
+        let uplinks: Vec<&Link> = own.uplinks().collect();
+        let is_bare_bridge = |bridge: &Link| {
+            own.links.iter().all(|port| port.master != Some(bridge.index) || port.kind == "veth")
+        };
+        let leads_out = |link: &&Link| {
+            self.former_uplinks.contains(&link.index)
+                || uplinks.iter().any(|uplink| {
+                    uplink.index == link.index
+                        || (uplink.peer == Some(link.index) && uplink.peer_namespace.is_none())
+                        || (link.master == Some(uplink.index) && is_bare_bridge(uplink))
+                })
+        };
+        accounted.extend(own.links.iter().filter(leads_out).filter_map(|link| link.peer_namespace));
+        let pairs = own.links.iter().filter(|link| matches!(link.kind.as_str(), "veth" | "netkit"));
+        let unseen = pairs.filter(|link| link.peer_namespace.is_some_and(|id| !accounted.contains(&id)));
+        unseen.map(|link| link.name.clone()).collect()
+    }
+
+    /// `None` if it is not the node's, or has gone.
+    pub fn place(&mut self, namespace: Namespace) -> io::Result<Option<Place>> {
+        if namespace == self.node {
+            return Ok(Some(Place {
+                namespace,
+                addresses: usable_addresses(self.own()),
+                ..Place::default()
+            }));
+        }
+        if self.index.open(namespace).is_none() {
+            return Ok(None);
+        }
+        namespaces::try_entering()?;
+        Ok(self.named_place(namespace))
+    }
+
+    fn named_place(&mut self, namespace: Namespace) -> Option<Place> {
         let mut place = self.trace_out(namespace, &mut Vec::new())?;
         // A container inside a pod goes by that pod's name.
         let outermost = place.attachments.last()?.namespace;
@@ -76,7 +141,7 @@ impl Topology {
         let defaults: Vec<u32> = wiring.uplinks().map(|link| link.index).collect();
         let mut links: Vec<&Link> =
             wiring.links.iter().filter(|link| link.peer_namespace.is_some()).collect();
-        links.sort_by_key(|link| !defaults.contains(&link.index));
+        links.sort_by_key(|link| (link.shares_a_device(), !defaults.contains(&link.index)));
         inner.push(namespace);
         let mut found = None;
         for link in links {
@@ -84,7 +149,9 @@ impl Topology {
                 continue;
             };
             let outer = if parent == self.node {
-                if self.is_beyond_uplink(parent_device, &wiring) {
+                if self.has_gateway(&wiring)
+                    || (!link.shares_a_device() && self.is_beyond_uplink(parent_device, &wiring))
+                {
                     found = None;
                     break;
                 }
@@ -96,7 +163,14 @@ impl Topology {
             };
             if let (None, Some(outer)) = (&found, outer) {
                 let handle = path.to_string_lossy().into_owned();
-                let own = Attachment { namespace, handle, device: link.index, parent, parent_device };
+                let own = Attachment {
+                    namespace,
+                    handle,
+                    device: link.index,
+                    parent,
+                    parent_device,
+                    shared: link.shares_a_device(),
+                };
                 found = Some([vec![own], outer].concat());
             }
         }
@@ -111,12 +185,18 @@ impl Topology {
             link.index == device || (link.peer == Some(device) && link.peer_namespace.is_none())
         };
         let enslaved = own.routing_link(device).filter(|link| link.kind != "bridge").map(|link| link.index);
-        let mut gateways =
-            own.routes.iter().filter(|route| route.is_default()).filter_map(|route| route.gateway);
+
         self.former_uplinks.contains(&device)
             || own.uplinks().any(|link| is_uplink(link) || Some(link.index) == enslaved)
-            || gateways.any(|gateway| !is_link_local(gateway) && wiring.owner_of(gateway).is_some())
             || (own.uplinks().next().is_none() && wiring.uplinks().next().is_none())
+    }
+
+    /// Whether the namespace with `wiring` is the node's router.
+    fn has_gateway(&self, wiring: &Network) -> bool {
+        let defaults = self.own().routes.iter().filter(|route| route.is_default());
+        defaults
+            .filter_map(|route| route.gateway)
+            .any(|gateway| !is_link_local(gateway) && wiring.owner_of(gateway).is_some())
     }
 
     /// The namespace that holds the other end of `link`.

@@ -15,7 +15,7 @@ pub use self::{read::Recording, write::Recorder};
 use crate::{engine::Settings, report::Ready};
 
 /// Raise this only for a change that an older probe would misread, and keep reading the older formats.
-const FORMAT: u32 = 1;
+const FORMAT: u32 = 2;
 const MAX_BYTES: u64 = 256 << 20;
 const MAX_LINE_BYTES: u64 = 32 << 20;
 

@@ -14,12 +14,17 @@ use flate2::bufread::MultiGzDecoder;
 use super::{FORMAT, Header, MAX_BYTES, MAX_LINE_BYTES};
 use crate::{
     engine::{Effect, Engine, Input, Settings},
-    model::{lookup::Answer, time::Time},
+    model::{
+        lookup::{Answer, Lookup},
+        time::Time,
+    },
 };
 
 const GZIP: &[u8] = b"\x1f\x8b";
 const ZIP: &[u8] = b"PK\x03\x04";
 const MAX_HEADER_BYTES: u64 = 1 << 20;
+/// The probe that made a recording of format 1 asked less. What it left open for this long, it never asked.
+const NEVER_ASKED_AFTER: Duration = Duration::from_secs(5);
 
 pub struct Recording {
     pub header: Header,
@@ -92,7 +97,7 @@ impl Recording {
         };
         let text = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(plain);
         let mut lines = Lines { reader: Box::new(BufReader::new(text)), number: 0, bytes: 0 };
-        let (first, is_whole) = lines.next(MAX_HEADER_BYTES)?.context("it is empty")?;
+        let (first, _) = lines.next(MAX_HEADER_BYTES)?.context("it is empty")?;
         let value: serde_json::Value = serde_json::from_slice(&first).unwrap_or_default();
         match value["probe_recording"].as_u64() {
             Some(format) if format > FORMAT.into() => {
@@ -106,8 +111,8 @@ impl Recording {
             None if value["type"] == "ready" => {
                 bail!("it is probe's JSON output; a recording is made with --record FILE")
             }
-            None if !is_whole && first.starts_with(b"{\"probe_recording\"") => {
-                bail!("it is cut short within its first line")
+            None if first.starts_with(b"{\"probe_recording\"") => {
+                bail!("it is cut short or damaged within its first line")
             }
             None => bail!("it is not a probe recording; one is made with `probe trace --record FILE`"),
         }
@@ -115,10 +120,13 @@ impl Recording {
 
     fn next_input(&mut self) -> Result<Option<Input>> {
         let Some((line, is_whole)) = self.lines.next(MAX_LINE_BYTES)? else { return Ok(None) };
+        let number = self.lines.number;
         match serde_json::from_slice(&line) {
             Ok(input) => Ok(Some(input)),
             Err(_) if !is_whole => Ok(None),
-            Err(error) => bail!("line {} is damaged: {error}", self.lines.number),
+            // An editor ends a cut line, and a bug report closes its fence after it.
+            Err(_) if is_cut(&line) && self.lines.next(MAX_LINE_BYTES)?.is_none() => Ok(None),
+            Err(error) => bail!("line {number} is damaged: {error}"),
         }
     }
 
@@ -126,13 +134,28 @@ impl Recording {
     pub fn replay(mut self, paths: bool, mut take: impl FnMut(&Effect)) -> Result<Duration> {
         let mut engine = Engine::new(Settings { paths, ..self.header.settings.clone() });
         let (mut unanswered, mut span, mut finished) = (Vec::new(), None::<(Time, Time)>, false);
-        let mut step = |input, unanswered: &mut Vec<_>| {
-            if let Input::Answer(lookup, _) = &input {
-                unanswered.retain(|other| other != &**lookup);
-            }
-            for effect in engine.step(input) {
-                take(&effect);
-                unanswered.extend(if let Effect::Lookup(lookup) = effect { Some(lookup) } else { None });
+        let is_format_1 = self.header.probe_recording == 1;
+        let mut step = |input, now: Time, unanswered: &mut Vec<(Time, Lookup)>| {
+            let mut next = Some(input);
+            while let Some(input) = next {
+                if let Input::Answer(lookup, _) = &input {
+                    unanswered.retain(|(_, other)| other != &**lookup);
+                }
+                for effect in engine.step(input) {
+                    take(&effect);
+                    unanswered.extend(if let Effect::Lookup(lookup) = effect {
+                        Some((now, lookup))
+                    } else {
+                        None
+                    });
+                }
+                let was_never_asked = |(asked, lookup): &&(Time, Lookup)| {
+                    is_format_1 && (lookup.is_newer_than_format_1() || now.since(*asked) > NEVER_ASKED_AFTER)
+                };
+                next = unanswered
+                    .iter()
+                    .find(was_never_asked)
+                    .map(|(_, lookup)| Input::Answer(Box::new(lookup.clone()), Answer::Unrecorded));
             }
         };
         while let Some(input) =
@@ -142,17 +165,24 @@ impl Recording {
                 span = Some(span.map_or((at, at), |(first, last)| (first, last.max(at))));
             }
             finished |= matches!(input, Input::Finish(_));
-            step(input, &mut unanswered);
+            step(input, span.unwrap_or_default().1, &mut unanswered);
         }
         let (first, last) = span.unwrap_or_default();
         if !finished {
             tracing::warn!("{} ends early; it is replayed up to its last whole record", self.path.display());
-            step(Input::Finish(last), &mut unanswered);
+            step(Input::Finish(last), last, &mut unanswered);
         }
         // The run was killed before these were answered, or an older probe did not ask them.
-        while let Some(lookup) = unanswered.pop() {
-            step(Input::Answer(Box::new(lookup), Answer::Unrecorded), &mut unanswered);
+        while let Some((_, lookup)) = unanswered.pop() {
+            step(Input::Answer(Box::new(lookup), Answer::Unrecorded), last, &mut unanswered);
         }
         Ok(last.since(first))
     }
+}
+
+/// Whether the line is the beginning of a record.
+fn is_cut(line: &[u8]) -> bool {
+    let line = line.trim_ascii_end();
+    let line = line.strip_suffix(b"```").unwrap_or(line);
+    serde_json::from_slice::<serde::de::IgnoredAny>(line).is_err_and(|error| error.is_eof())
 }

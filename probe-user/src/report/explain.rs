@@ -1,7 +1,10 @@
 //! The catalog, as `probe explain` prints it and as docs/causes.md holds it.
 
 use super::layout::paragraph;
-use crate::catalog::{Cause, ERROR_STRINGS, Origin, Text};
+use crate::{
+    catalog::{Cause, ERROR_STRINGS, Origin, Text},
+    model::finding::Outcome,
+};
 
 fn causes() -> impl Iterator<Item = &'static Text> {
     Cause::ALL.iter().map(|cause| cause.text())
@@ -27,9 +30,36 @@ pub fn list() -> String {
     )
 }
 
-/// The long text of `id`, or else the ids that it resembles.
+/// The likely causes of an error message, by the most specific pattern that it fits.
+fn of_error(message: &str) -> Option<String> {
+    let message = message.split_whitespace().collect::<Vec<_>>().join(" ").to_lowercase();
+    let fits = |pattern: &str| {
+        let pattern = pattern.to_lowercase();
+        pattern
+            .split("...")
+            .try_fold(message.as_str(), |rest, part| Some(rest.split_once(part.trim())?.1))
+            .is_some()
+    };
+    let (pattern, causes) =
+        ERROR_STRINGS.iter().filter(|(pattern, _)| fits(pattern)).max_by_key(|(pattern, _)| pattern.len())?;
+    let entries = causes.iter().map(|cause| paragraph(&format!("  {:25}", cause.id()), cause.text().summary));
+    Some(format!(
+        "{pattern}\n\nThe likeliest causes come first.\n{}\n`probe check` on the pod's node tells which it is, and \
+         `probe explain ID` says more.\n",
+        entries.collect::<String>()
+    ))
+}
+
+/// The long text of an id, an Event's reason, an outcome or an error message; or else the ids that it resembles.
 pub fn one(id: &str) -> Result<String, Vec<&'static str>> {
-    let Some(text) = causes().chain(origins()).find(|text| text.id.eq_ignore_ascii_case(id)) else {
+    let letters = |text: &str| text.replace(|c: char| !c.is_alphanumeric(), "").to_lowercase();
+    if let Some(outcome) = Outcome::ALL.iter().find(|outcome| letters(outcome.id()) == letters(id)) {
+        return Ok(format!("{}\n\n{}", outcome.id(), paragraph("", outcome.meaning())));
+    }
+    let Some(text) = causes().chain(origins()).find(|text| letters(text.id) == letters(id)) else {
+        if let Some(text) = of_error(id) {
+            return Ok(text);
+        }
         let resembles = |own: &&str| {
             id.split(['-', '_', ' ']).any(|word| word.len() > 2 && own.contains(&word.to_lowercase()))
         };
@@ -77,6 +107,25 @@ mod tests {
             std::fs::read_to_string(path).unwrap() == markdown(),
             "{path} is stale: UPDATE_DOCS=1 cargo test"
         );
+    }
+
+    #[test]
+    fn logs_events_and_outcomes_are_understood_as_they_are_shown() {
+        for (text, words) in [
+            (
+                "Get \"https://203.0.113.1:443/version\": dial tcp 203.0.113.1:443:\n i/o timeout",
+                "veth-mac-stale",
+            ),
+            (
+                "dial tcp: lookup db on 203.0.113.10:53: read udp 192.0.2.7:4->203.0.113.10:53: i/o timeout",
+                "answer-late",
+            ),
+            ("operation error ec2imds: GetMetadata, canceled, context deadline exceeded", "imds-hop-limit"),
+            ("ImdsHopLimit", "runs out of TTL"),
+            ("not offered", "does not exist"),
+        ] {
+            assert!(one(text).unwrap().contains(words), "{text}");
+        }
     }
 
     #[test]

@@ -1,9 +1,14 @@
 //! One JSON object per line. docs/reference.md lists the fields, which are kept for good.
 
+use std::time::SystemTime;
+
 use serde_json::{Value, json};
 
 use super::{Ready, Tally, table::CheckResult};
-use crate::model::finding::{Connection, Finding};
+use crate::model::{
+    finding::{Connection, Finding},
+    step::Step,
+};
 
 const SCHEMA: u32 = 1;
 
@@ -20,22 +25,41 @@ pub fn line(kind: &str, fields: &Value) -> String {
     format!("{{\"type\":\"{kind}\",{}\n", fields.to_string().chars().skip(1).map(escape).collect::<String>())
 }
 
+pub fn timestamp(time: Option<SystemTime>) -> Option<String> {
+    use std::fmt::Write;
+    let mut text = String::new();
+    // A recording may hold any number, and RFC 3339 ends at the year 9999.
+    write!(
+        text,
+        "{}",
+        humantime::format_rfc3339_seconds(time.filter(|time| *time >= SystemTime::UNIX_EPOCH)?)
+    )
+    .ok()?;
+    Some(text)
+}
+
+fn commands(steps: &[Step]) -> Vec<String> {
+    steps.iter().map(|step| step.run.clone()).collect()
+}
+
 pub fn ready(ready: &Ready) -> String {
     line(
         "ready",
-        &json!({ "schema": SCHEMA, "node": ready.node, "targets": ready.targets, "hooks": ready.hooks }),
+        &json!({ "schema": SCHEMA, "time": timestamp(ready.time), "node": ready.node, "targets": ready.targets, "hooks": ready.hooks }),
     )
 }
 
 pub fn finding_fields(finding: &Finding) -> Value {
     let (diagnosis, text) = (&finding.diagnosis, finding.diagnosis.cause.text());
-    let fix: Vec<String> = [text.fix.to_owned()]
+    let fix: Vec<String> = [diagnosis.fix().to_owned()]
         .into_iter()
         .chain(finding.expect_hint())
-        .chain(diagnosis.commands.clone())
+        .chain(commands(&diagnosis.steps))
         .collect();
     json!({
         "cause": text.id,
+        "time": timestamp(finding.time),
+        "node": finding.node,
         "target": finding.target,
         "address": finding.address,
         "confidence": diagnosis.confidence,
@@ -46,13 +70,15 @@ pub fn finding_fields(finding: &Finding) -> Value {
         "path": finding.path,
         "evidence": diagnosis.evidence,
         "fix": fix.join("\n"),
-        "commands": diagnosis.commands,
+        "commands": commands(&diagnosis.steps),
+        "steps": diagnosis.steps,
         "origin": diagnosis.origin.as_ref().map(|origin| json!({
             "id": origin.origin.id(),
             "summary": origin.summary(),
             "evidence": origin.evidence,
-            "fix": ([&[origin.origin.text().fix.to_owned()], &origin.commands[..]].concat().join("\n")),
-            "commands": origin.commands,
+            "fix": ([vec![origin.fix().to_owned()], commands(&origin.steps)].concat().join("\n")),
+            "commands": commands(&origin.steps),
+            "steps": origin.steps,
         })),
     })
 }
@@ -93,7 +119,15 @@ pub fn note(text: &str) -> String {
 }
 
 pub fn summary(tally: &Tally) -> String {
-    let count = |(finding, count): &(Finding, u64)| json!({ "cause": finding.diagnosis.cause.id(), "target": finding.target, "client": finding.client, "count": count });
+    let count = |(finding, count): &(Finding, u64)| {
+        json!({
+            "cause": finding.diagnosis.cause.id(),
+            "target": finding.target,
+            "address": finding.address,
+            "client": finding.client,
+            "count": count,
+        })
+    };
     let fields = json!({
         "connections": tally.connections(),
         "findings": tally.findings,

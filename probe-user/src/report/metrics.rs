@@ -49,6 +49,7 @@ pub struct Metrics {
     node_info: IntGaugeVec,
     hook_available: IntGaugeVec,
     target_known: IntGaugeVec,
+    blind: IntGaugeVec,
     lost: IntCounter,
     drop_reasons: HashSet<String>,
     recent: VecDeque<Recent>,
@@ -124,6 +125,7 @@ impl Metrics {
                 "1 if the target is watched: it has an address, or the cluster could be checked.",
                 &["target"],
             )?,
+            blind: gauge("probe_blind", "1 while some pods or state cannot be seen; /readyz says why.", &[])?,
             lost: register(
                 &registry,
                 IntCounter::new("probe_events_lost_total", "Events that there was no room for."),
@@ -150,7 +152,7 @@ impl Metrics {
         Ok(metrics)
     }
 
-    pub fn describe(&self, Ready { node, targets, hooks }: &Ready) {
+    pub fn describe(&self, Ready { node, targets, hooks, .. }: &Ready) {
         self.node_info.reset();
         let labels = [
             &node.distro,
@@ -169,6 +171,10 @@ impl Metrics {
                 .with_label_values(&[kind.id()])
                 .set(targets.iter().any(|target| target.kind == kind).into());
         }
+    }
+
+    pub fn note_blind(&self, is_blind: bool) {
+        only(&self.blind).set(is_blind.into());
     }
 
     pub fn note_cluster_checked(&self, checked: bool) {
@@ -208,7 +214,7 @@ impl Metrics {
                 }
             }
             Effect::Lost(count) => self.lost.inc_by(*count),
-            Effect::Lookup(_) | Effect::Lease(_) => {}
+            Effect::Lookup(_) | Effect::Lease(_) | Effect::Blind(_) => {}
         }
     }
 

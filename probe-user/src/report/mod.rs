@@ -11,7 +11,7 @@ pub mod table;
 mod tally;
 mod text;
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
@@ -22,6 +22,7 @@ use crate::{
     model::{
         node::{HookStatus, NodeInfo},
         target::Target,
+        text::printable,
     },
 };
 
@@ -35,6 +36,8 @@ pub enum Format {
 /// What probe watches, and with what.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Ready {
+    #[serde(default)]
+    pub time: Option<SystemTime>,
     pub node: NodeInfo,
     pub targets: Vec<Target>,
     pub hooks: Vec<HookStatus>,
@@ -48,7 +51,10 @@ pub fn in_both_formats(finding: &crate::model::finding::Finding) -> String {
 pub struct Report {
     pub format: Format,
     pub tally: Tally,
-    mode: Mode,
+    /// Findings wait for the end, so that one fault is explained once.
+    groups_findings: bool,
+    has_table: bool,
+    verdict: Option<String>,
     verbose: bool,
     style: Style,
     output: Output,
@@ -58,7 +64,9 @@ impl Report {
     pub fn new(format: Format, mode: Mode, verbose: bool) -> std::io::Result<Self> {
         Ok(Self {
             format,
-            mode,
+            groups_findings: mode == Mode::Check && format == Format::Text,
+            has_table: false,
+            verdict: None,
             verbose,
             tally: Tally::default(),
             style: Style::for_stdout(),
@@ -79,10 +87,16 @@ impl Report {
     }
 
     pub fn take(&mut self, effect: &Effect) {
+        let is_held = self.groups_findings && !self.tally.is_full();
+        if let Effect::Blind(why) = effect
+            && self.tally.is_new_blind_spot(why)
+        {
+            tracing::warn!("{}", printable(why));
+            self.print(|| json::note(why), |_| String::new());
+        }
         self.tally.count(effect);
         match effect {
-            // `check` shows its findings after its table, in groups.
-            Effect::Finding { .. } if self.mode == Mode::Check && self.format == Format::Text => {}
+            Effect::Finding { .. } if is_held => {}
             Effect::Finding { finding, repeat: false } => {
                 self.print(|| json::finding(finding), |style| text::finding(finding, &[], style))
             }
@@ -98,14 +112,23 @@ impl Report {
     }
 
     pub fn results(&mut self, results: &[CheckResult]) {
-        let groups = self.tally.groups();
-        let grouped = |style| {
-            groups.iter().map(|(finding, others)| text::finding(finding, others, style)).collect::<String>()
+        self.has_table = !results.is_empty();
+        let explained = |group: &Vec<_>| text::finding(group[0], &group[1..], self.style);
+        let groups: String = if self.groups_findings {
+            self.tally.groups().iter().map(explained).collect()
+        } else {
+            String::new()
         };
         self.print(
             || results.iter().map(json::result).collect(),
-            |style| table::render(results, style) + &grouped(style),
+            |style| table::render(results, style) + &groups,
         );
+    }
+
+    /// What the run as a whole has shown. Text ends on it.
+    pub fn conclude(&mut self, verdict: String) {
+        self.print(|| json::note(&verdict), |_| String::new());
+        self.verdict = Some(verdict);
     }
 
     /// A line that is redrawn in place, if stderr is a terminal.
@@ -128,7 +151,7 @@ impl Report {
         let summary = if self.format == Format::Json {
             json::summary(&self.tally)
         } else {
-            text::summary(&self.tally, watched, self.style)
+            text::summary(&self.tally, watched, self.verdict.as_deref(), self.has_table, self.style)
         };
         self.output.print_last(summary)
     }

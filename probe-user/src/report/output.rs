@@ -18,7 +18,7 @@ const CLEAR_LINE: &str = "\r\x1b[2K";
 enum Item {
     Lines(String),
     Status(String),
-    End(oneshot::Sender<()>),
+    End(oneshot::Sender<io::Result<()>>),
 }
 
 #[derive(Default)]
@@ -80,16 +80,16 @@ impl Output {
         !self.shared.closed.load(Ordering::Relaxed)
     }
 
-    /// Waits until everything has been written.
-    pub async fn close(self) {
+    /// Waits until everything has been written. A reader that stops early, such as `head`, is no error.
+    pub async fn close(self) -> io::Result<()> {
         let (done, written) = oneshot::channel();
         _ = self.items.send(Item::End(done));
-        _ = written.await;
+        written.await.unwrap_or(Ok(()))
     }
 }
 
 fn write_all(queue: Receiver<Item>, shared: &Shared) {
-    let mut showing_status = false;
+    let (mut showing_status, mut result) = (false, Ok(()));
     for item in queue {
         // A terminal that cannot show the status line is no reason to stop.
         if std::mem::take(&mut showing_status) {
@@ -103,6 +103,7 @@ fn write_all(queue: Receiver<Item>, shared: &Shared) {
                     && error.kind() != io::ErrorKind::BrokenPipe
                 {
                     tracing::error!("cannot write to stdout: {error}");
+                    result = Err(error);
                 }
             }
             // Without wrapping, a narrow terminal still has only one line to clear.
@@ -113,7 +114,7 @@ fn write_all(queue: Receiver<Item>, shared: &Shared) {
             Item::Lines(text) | Item::Status(text) => {
                 _ = shared.queued.fetch_sub(text.len(), Ordering::Relaxed)
             }
-            Item::End(done) => return done.send(()).unwrap_or_default(),
+            Item::End(done) => return done.send(result).unwrap_or_default(),
         }
     }
 }

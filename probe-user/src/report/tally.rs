@@ -12,6 +12,7 @@ use crate::{
 
 /// Findings beyond this are counted, and printed when they occur, but not listed in the summary.
 const MAX_LISTED: usize = 1024;
+const MAX_BLIND_SPOTS: usize = 16;
 
 #[derive(Default)]
 pub struct Tally {
@@ -21,6 +22,8 @@ pub struct Tally {
     pub findings: u64,
     pub expected: u64,
     pub lost: u64,
+    /// What could not be seen, and why.
+    pub blind_spots: Vec<String>,
 }
 
 impl Tally {
@@ -50,8 +53,17 @@ impl Tally {
                 }
             }
             Effect::Lost(count) => self.lost += count,
+            Effect::Blind(why) if self.is_new_blind_spot(why) => self.blind_spots.push(why.clone()),
             _ => {}
         }
+    }
+
+    pub fn is_new_blind_spot(&self, why: &String) -> bool {
+        self.blind_spots.len() < MAX_BLIND_SPOTS && !self.blind_spots.contains(why)
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.listed.len() >= MAX_LISTED
     }
 
     pub fn connections(&self) -> u64 {
@@ -62,13 +74,13 @@ impl Tally {
         self.outcomes.values().filter_map(|counts| counts.get(&outcome)).sum()
     }
 
-    /// One finding for each way of failing, with the other clients that fail in that way.
-    pub fn groups(&self) -> Vec<(Finding, Vec<String>)> {
-        let mut groups: Vec<(Finding, Vec<String>)> = Vec::new();
+    /// The findings by fault.
+    pub fn groups(&self) -> Vec<Vec<&Finding>> {
+        let mut groups: Vec<Vec<&Finding>> = Vec::new();
         for (finding, _) in &self.listed {
-            match groups.iter_mut().find(|(first, _)| first.is_like(finding)) {
-                Some((_, others)) => others.extend(finding.who()),
-                None => groups.push((finding.clone(), Vec::new())),
+            match groups.iter_mut().find(|group| group[0].is_like(finding)) {
+                Some(group) => group.push(finding),
+                None => groups.push(vec![finding]),
             }
         }
         groups

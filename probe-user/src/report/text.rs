@@ -4,15 +4,17 @@ use std::time::Duration;
 
 use super::{
     Ready, Tally,
+    json::timestamp,
     layout::{self, Style, WIDTH, paragraph},
 };
 use crate::model::{
     finding::{Client, Confidence, Connection, Finding, Outcome},
-    text::{counted, printable},
+    step::{Site, Step},
+    text::{counted, listed, printable},
 };
 
 const INDENT: &str = "      ";
-const MAX_CLIENTS_NAMED: usize = 8;
+const MAX_STEPS_SHOWN: usize = 12;
 const MAX_FINDINGS_LISTED: usize = 20;
 
 fn label(name: &str) -> String {
@@ -31,11 +33,13 @@ fn section(name: &str, lines: &[String], write: fn(&str, &str) -> String) -> Str
 pub fn ready(ready: &Ready, style: Style) -> String {
     let (node, dataplane) = (&ready.node, &ready.node.dataplane);
     let title = format!(
-        "probe on {}, kernel {}, CNI {}, proxy mode {}",
+        "probe on {}{}, kernel {}, CNI {}, proxy mode {}{}",
+        node.name.as_ref().map(|name| format!("{name}: ")).unwrap_or_default(),
         node.title(),
         node.kernel,
         dataplane.cni,
-        dataplane.proxy_mode
+        dataplane.proxy_mode,
+        timestamp(ready.time).map(|time| format!(", {time}")).unwrap_or_default()
     );
     let targets = ready.targets.iter().map(|target| {
         format!("  {:15} {:28} {}\n", target.kind.title(), target.address.to_string(), target.source)
@@ -67,15 +71,60 @@ fn cause_label(finding: &Finding) -> String {
     format!("{}{}", finding.diagnosis.cause.id(), if finding.expected { " (expected)" } else { "" })
 }
 
-pub fn finding(finding: &Finding, others: &[String], style: Style) -> String {
+/// Each step once, with where it is run and how it is undone.
+fn steps<'a>(all: impl Iterator<Item = &'a Step>) -> String {
+    let mut distinct: Vec<&Step> = Vec::new();
+    for step in all {
+        distinct.extend((!distinct.contains(&step)).then_some(step));
+    }
+    let shown = &distinct[..distinct.len().min(MAX_STEPS_SHOWN)];
+    let mut text = String::new();
+    for alike in shown.chunk_by(|a, b| a.on == b.on) {
+        let remark = (alike[0].on == Site::Workstation).then(|| "# on a workstation:".to_owned());
+        let lines: Vec<String> =
+            remark.into_iter().chain(alike.iter().map(|step| step.run.clone())).collect();
+        text += &section("run", &lines, layout::command);
+    }
+    if distinct.len() > shown.len() {
+        text += &paragraph(
+            &label(""),
+            &format!("# and {} more, which --output json gives", distinct.len() - shown.len()),
+        );
+    }
+    let undoing: Vec<String> = shown.iter().rev().filter_map(|step| step.undo.clone()).collect();
+    text + &section("to undo", &undoing, layout::command)
+}
+
+/// Each of the other clients, with the targets that it fails on.
+fn likewise(others: &[&Finding]) -> String {
+    let mut clients: Vec<(String, Vec<&str>)> = Vec::new();
+    for finding in others {
+        let (who, target) =
+            (finding.who().unwrap_or_default(), finding.address.map(|_| finding.target.title()));
+        match clients.iter_mut().find(|(known, _)| *known == who) {
+            Some((_, targets)) => targets.extend(target.filter(|target| !targets.contains(target))),
+            None => clients.push((who, Vec::from_iter(target))),
+        }
+    }
+    let words = |(who, targets): (String, Vec<&str>)| match targets.is_empty() {
+        true => who,
+        false => format!("{who} -> {}", targets.join(" and ")),
+    };
+    listed(&clients.into_iter().map(words).collect::<Vec<_>>())
+}
+
+/// `others` are the same fault, met by other clients or on the way to other targets.
+pub fn finding(finding: &Finding, others: &[&Finding], style: Style) -> String {
+    let group = || [finding].into_iter().chain(others.iter().copied()).map(|own| &own.diagnosis);
     let (diagnosis, about) = (&finding.diagnosis, finding.diagnosis.cause.text());
     let mut text = headline(&verdict(finding, style), &subject(finding), &cause_label(finding), style);
-    let hedge = if diagnosis.confidence == Confidence::Inferred {
-        " (Inferred: the rest was ruled out.)"
-    } else {
-        ""
-    };
+    let hedge =
+        if diagnosis.confidence == Confidence::Inferred { " (Inferred from the proof below.)" } else { "" };
     text += &(paragraph(INDENT, &format!("{}{hedge}", about.summary)) + "\n");
+    if let Some(time) = timestamp(finding.time) {
+        let node = finding.node.as_ref().map(|name| format!(" on {name}")).unwrap_or_default();
+        text += &paragraph(&label("when"), &format!("{time}{node}"));
+    }
     if let Some(Client { ip, pod: Some(_), process, .. }) = &finding.client {
         text += &paragraph(
             &label("client"),
@@ -83,12 +132,7 @@ pub fn finding(finding: &Finding, others: &[String], style: Style) -> String {
         );
     }
     if !others.is_empty() {
-        let mut names: Vec<String> = others.iter().take(MAX_CLIENTS_NAMED).cloned().collect();
-        names.extend(
-            (others.len() > MAX_CLIENTS_NAMED)
-                .then(|| format!("and {} more", others.len() - MAX_CLIENTS_NAMED)),
-        );
-        text += &paragraph(&label("likewise"), &names.join(", "));
+        text += &paragraph(&label("likewise"), &likewise(others));
     }
     if !finding.path.is_empty() {
         text += &layout::path(&label("path"), &finding.path);
@@ -104,11 +148,11 @@ pub fn finding(finding: &Finding, others: &[String], style: Style) -> String {
     if finding.expected {
         return text + &paragraph(&label("quiet"), "--expect says that this is on purpose.") + "\n";
     }
-    let advice: Vec<String> = [about.fix.to_owned()].into_iter().chain(finding.expect_hint()).collect();
-    text += &(section("fix", &advice, paragraph) + &section("run", &diagnosis.commands, layout::command));
+    let advice: Vec<String> = [diagnosis.fix().to_owned()].into_iter().chain(finding.expect_hint()).collect();
+    text += &(section("fix", &advice, paragraph) + &steps(group().flat_map(|own| &own.steps)));
     if let Some(origin) = &diagnosis.origin {
-        text += &(paragraph(&label("for good"), origin.origin.text().fix)
-            + &section("run", &origin.commands, layout::command));
+        text += &(paragraph(&label("for good"), origin.fix())
+            + &steps(group().flat_map(|own| &own.origin).flat_map(|own| &own.steps)));
     }
     text + "\n"
 }
@@ -135,12 +179,23 @@ pub fn connection(connection: &Connection, style: Style) -> String {
     headline(&verdict, &printable(&subject), &facts.join(", "), style) + &paths.collect::<String>()
 }
 
-pub fn summary(tally: &Tally, watched: Duration, style: Style) -> String {
-    let mut text = style.strong(&format!(
-        "Summary after {:.1} s: {}",
-        watched.as_secs_f64(),
-        counted(tally.findings, "finding")
-    )) + "\n";
+/// Ends on the verdict, which is what stays on the screen. `has_table` says that the failures were just listed.
+pub fn summary(
+    tally: &Tally,
+    watched: Duration,
+    verdict_line: Option<&str>,
+    has_table: bool,
+    style: Style,
+) -> String {
+    let mut text = String::new();
+    for (finding, count) in tally.listed.iter().take(if has_table { 0 } else { MAX_FINDINGS_LISTED }) {
+        text += &headline(
+            &verdict(finding, style),
+            &subject(finding),
+            &format!("{} (x{count})", cause_label(finding)),
+            style,
+        );
+    }
     for (target, counts) in &tally.outcomes {
         let total: u64 = counts.values().sum();
         let others = counts
@@ -158,17 +213,9 @@ pub fn summary(tally: &Tally, watched: Duration, style: Style) -> String {
         };
         text += &format!("  {:15} {line}\n", target.title());
     }
-    for (finding, count) in tally.listed.iter().take(MAX_FINDINGS_LISTED) {
-        text += &headline(
-            &verdict(finding, style),
-            &subject(finding),
-            &format!("{} (x{count})", cause_label(finding)),
-            style,
-        );
-    }
     let unlisted = (tally.findings + tally.expected).saturating_sub(MAX_FINDINGS_LISTED as u64);
     let remarks = [
-        (unlisted > 0).then(|| format!("{unlisted} more are shown above.")),
+        (unlisted > 0 && !has_table).then(|| format!("{unlisted} more findings are shown above.")),
         (tally.connections() == 0 && !tally.outcomes.is_empty()).then(|| {
             "Nothing tried a target, so nothing is proved. `probe check` makes its own requests.".to_owned()
         }),
@@ -179,5 +226,17 @@ pub fn summary(tally: &Tally, watched: Duration, style: Style) -> String {
             )
         }),
     ];
-    text + &remarks.iter().flatten().map(|remark| paragraph("", remark)).collect::<String>()
+    text.extend(remarks.iter().flatten().chain(&tally.blind_spots).map(|remark| paragraph("", remark)));
+    let unexpected = tally.listed.iter().filter(|(finding, _)| !finding.expected);
+    let causes: std::collections::BTreeSet<&str> =
+        unexpected.map(|(finding, _)| finding.diagnosis.cause.id()).collect();
+    let causes =
+        if causes.is_empty() { String::new() } else { format!(" ({})", listed(&Vec::from_iter(causes))) };
+    let last = format!(
+        "Summary after {:.1} s: {}{causes}.{}",
+        watched.as_secs_f64(),
+        counted(tally.findings, "finding"),
+        verdict_line.map(|line| format!(" {line}")).unwrap_or_default()
+    );
+    text + &style.strong(paragraph("", &last).trim_end()) + "\n"
 }

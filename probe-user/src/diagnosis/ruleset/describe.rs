@@ -2,6 +2,8 @@
 
 use std::net::IpAddr;
 
+use ipnet::IpNet;
+
 use super::{
     Comparison, Field, Rule, Step, Test, Verdict,
     fields::{ESTABLISHED, INVALID, NEW},
@@ -49,16 +51,46 @@ pub fn rule(rule: &Rule, ipv4: bool) -> String {
                 let (name, value) = test(own);
                 format!("{name} {}{value}", not(*inverted))
             }
+            Step::Ipset { index, name, sides, inverted } => {
+                let sides: Vec<&str> =
+                    sides.iter().map(|source| if *source { "src" } else { "dst" }).collect();
+                let name = name.clone().unwrap_or_else(|| format!("number {index}"));
+                format!("{} {}ipset {name}", sides.join(","), not(*inverted))
+            }
             Step::Undecidable(name) => format!("{name} ..."),
             Step::Dnat { .. } | Step::Verdict(Verdict::End(Action::Dnat(_))) => "dnat".to_owned(),
+            Step::Verdict(Verdict::End(Action::Queue(number))) => {
+                number.map_or("queue".to_owned(), |number| format!("queue to {number}"))
+            }
             Step::Verdict(Verdict::End(action)) => format!("{action:?}").to_lowercase(),
-            Step::Verdict(Verdict::Queue) => "queue".to_owned(),
+            Step::Verdict(Verdict::Jump(chain)) => format!("jump {chain}"),
+            Step::Verdict(Verdict::Goto(chain)) => format!("goto {chain}"),
             _ => continue,
         });
         (loaded, mask) = (Vec::new(), None);
     }
     words.truncate(MAX_WORDS);
     words.join(" ")
+}
+
+/// The range that the rule demands the source to be in.
+pub fn source_range(rule: &Rule, ipv4: bool) -> Option<IpNet> {
+    let (mut is_source, mut mask) = (false, None);
+    let text = rule.steps.iter().find_map(|step| {
+        match step {
+            Step::Load { field, .. } => (is_source, mask) = (address_side(field, ipv4) == Some(true), None),
+            Step::Mask { mask: own, .. } => mask = Some(own.clone()),
+            Step::Compare { comparison: Comparison::Equal, value, .. } if is_source => {
+                return Some(prefix(value, &mask.take().unwrap_or(vec![0xff; value.len()]), ipv4));
+            }
+            Step::Test { test: Test::Address { source: true, address, mask }, inverted: false } => {
+                return Some(prefix(address, mask, ipv4));
+            }
+            _ => {}
+        }
+        None
+    })?;
+    text.parse().ok().or_else(|| Some(text.parse::<IpAddr>().ok()?.into()))
 }
 
 fn side(source: bool, ending: &str) -> String {
@@ -110,7 +142,13 @@ fn value(field: &Field, ipv4: bool, bytes: &[u8], mask: Option<&Vec<u8>>) -> Str
         (Field::Family, &[number]) => if number == 2 { "ipv4" } else { "ipv6" }.to_owned(),
         (Field::InterfaceName { .. }, _) => interface(bytes),
         (Field::State, _) => states(native(mask.map_or(bytes, Vec::as_slice)) as u16),
-        (Field::Mark | Field::Status, _) => format!("{:#x}", native(bytes)),
+        (Field::Mark | Field::Status, _) => {
+            format!(
+                "{:#x}{}",
+                native(bytes),
+                mask.map(|mask| format!("/{:#x}", native(mask))).unwrap_or_default()
+            )
+        }
         (Field::InterfaceIndex { .. } | Field::Length | Field::AddressType { .. }, _) => {
             native(bytes).to_string()
         }

@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use super::{Field, Test};
+use super::{Field, Test, mark::Mark};
 use crate::model::{
     event::{Entry, Protocol, Tracking, Tuple},
     firewall::{BaseChain, Interface, Subject},
@@ -56,6 +56,10 @@ impl<'a> View<'a> {
         self.tuple.source.is_ipv4()
     }
 
+    pub fn protocol(&self) -> Protocol {
+        self.subject.protocol
+    }
+
     fn interface(&self, output: bool) -> Option<&Interface> {
         if output { self.subject.output.as_ref() } else { self.subject.input.as_ref() }
     }
@@ -77,7 +81,7 @@ impl<'a> View<'a> {
     }
 
     /// `None` if the packet has no such thing, which ends the rule.
-    pub fn load(&self, field: &Field, mark: Option<u32>) -> Option<Bytes> {
+    pub fn load(&self, field: &Field, mark: Mark) -> Option<Bytes> {
         const WIDEST: usize = 16;
         let slice = |header: &Bytes, offset: usize, length: usize| {
             (0..length.min(4 * WIDEST)).map(|index| *header.get(offset.checked_add(index)?)?).collect()
@@ -92,7 +96,7 @@ impl<'a> View<'a> {
             Field::EtherType => known(if self.is_ipv4() { [0x08, 0x00] } else { [0x86, 0xdd] }),
             Field::Family => known([if self.is_ipv4() { 2 } else { 10 }]),
             Field::Protocol => known([self.subject.protocol.number()]),
-            Field::Mark => maybe(mark.map(u32::to_ne_bytes)),
+            Field::Mark => mark.bytes(),
             Field::InterfaceIndex { output } => {
                 maybe(self.interface(output).map(|own| own.index.to_ne_bytes()))
             }
@@ -109,7 +113,7 @@ impl<'a> View<'a> {
         })
     }
 
-    pub fn passes(&self, test: &Test, mark: Option<u32>) -> Option<bool> {
+    pub fn passes(&self, test: &Test, mark: Mark) -> Option<bool> {
         Some(match *test {
             Test::Address { source, ref address, ref mask } => {
                 let own = octets(end(self.tuple, source).ip());
@@ -126,7 +130,7 @@ impl<'a> View<'a> {
                 (source && within(self.tuple.source)) || (destination && within(self.tuple.destination))
             }
             Test::TcpFlags { mask, value } => self.subject.tcp_flags & mask == value,
-            Test::Mark { value, mask } => mark? & mask == value,
+            Test::Mark { value, mask } => mark.equals(value, mask)?,
             Test::State(wanted) => {
                 let bit = |translated: fn(&Entry) -> Option<SocketAddr>, bit| {
                     self.tracking.entry().and_then(translated).map_or(0, |_| bit)

@@ -6,13 +6,17 @@
 mod describe;
 mod fields;
 mod kube_proxy;
+mod mark;
 mod sets;
 mod walk;
 
 use std::rc::Rc;
 
 pub use self::{kube_proxy::services, walk::walk_hook};
-use crate::model::firewall::{Action, BaseChain};
+use crate::model::{
+    event::{Protocol, Tuple},
+    firewall::{Action, BaseChain},
+};
 
 /// Fetches chains and sets as the walk comes to them: a large cluster has tens of thousands.
 pub trait RuleSource {
@@ -20,12 +24,15 @@ pub trait RuleSource {
     /// The chain `name` in the table of `base`.
     fn chain(&mut self, base: &BaseChain, name: &str) -> Option<Rc<[Rule]>>;
     fn set(&mut self, base: &BaseChain, name: &str) -> Option<Rc<[Element]>>;
+    /// Whether the ipset holds this packet. `sides` says for each of its dimensions whether it is the source.
+    fn ipset_holds(&mut self, name: &str, sides: &[bool], protocol: Protocol, tuple: Tuple) -> Option<bool>;
 }
 
 #[derive(Clone, Debug, Default)]
 pub struct Rule {
     pub steps: Vec<Step>,
     pub handle: Option<u64>,
+    /// All of them, joined.
     pub comment: Option<String>,
     pub packets: Option<u64>,
 }
@@ -75,11 +82,20 @@ pub enum Step {
         test: Test,
         inverted: bool,
     },
-    /// A match that the packet alone does not decide, such as a rate limit or an ipset.
+    /// A rule knows its ipset by number. Whoever reads the rule adds the name.
+    Ipset {
+        index: u16,
+        name: Option<String>,
+        sides: Vec<bool>,
+        inverted: bool,
+    },
+    /// A match that the packet alone does not decide, such as a rate limit.
     Undecidable(String),
     SetMarkFrom(usize),
-    /// The value and the mask of iptables' MARK, or `None` for an unknown new mark.
-    SetMark(Option<(u32, u32)>),
+    /// The value and the mask of iptables' MARK.
+    SetMark(u32, u32),
+    /// These bits of the mark get values that are not known.
+    ForgetMark(u32),
     Dnat {
         address: Option<usize>,
         port: Option<usize>,
@@ -159,8 +175,7 @@ pub enum Test {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Verdict {
     End(Action),
-    /// A program in userspace decides.
-    Queue,
+
     Continue,
     Return,
     Jump(String),

@@ -5,7 +5,7 @@ use std::{
     net::{IpAddr, SocketAddr},
 };
 
-use super::{Comparison, Rule, RuleSource, Step, Verdict, describe, fields::View, sets};
+use super::{Comparison, Field, Rule, RuleSource, Step, Verdict, describe, fields::View, mark::Mark, sets};
 use crate::model::{
     event::Entry,
     firewall::{Action, BaseChain, Ending, Family, Hook, RuleRef, Subject, Walk},
@@ -16,6 +16,7 @@ const MAX_DEPTH: usize = 32;
 const MAX_RULES_VISITED: usize = 1_000_000;
 const MAX_ENDINGS: usize = 256;
 const MAX_JUMPS: usize = 64;
+const MAX_TRAIL: usize = 32;
 const REGISTER_BYTES: usize = 80;
 
 /// What each base chain at the subject's hook may do with it, in the order in which they run.
@@ -50,25 +51,34 @@ fn walk(source: &mut impl RuleSource, base: BaseChain, subject: &Subject) -> Wal
         source,
         base: &base,
         view,
-        mark: subject.mark,
+        mark: Mark::new(subject.mark),
         via: vec![],
+        entry: None,
+        trail: vec![],
+        entered: vec![],
+        unconditional: true,
         endings: vec![],
         visited: 0,
         complete: true,
     };
     if walker.chain(&base.name, true) {
-        walker.end(if base.drops_by_default { Action::Drop } else { Action::Accept }, None);
+        walker.end(if base.drops_by_default { Action::Drop } else { Action::Accept }, None, 0);
     }
-    let Walker { endings, complete, .. } = walker;
-    Walk { jumps: jumps.take(MAX_JUMPS).collect(), base, endings, complete }
+    let Walker { endings, complete, entered, .. } = walker;
+    Walk { jumps: jumps.take(MAX_JUMPS).collect(), base, endings, complete, entered }
 }
 
 struct Walker<'a, S> {
     source: &'a mut S,
     base: &'a BaseChain,
     view: View<'a>,
-    mark: Option<u32>,
+    mark: Mark,
     via: Vec<String>,
+    entry: Option<Box<RuleRef>>,
+    trail: Vec<String>,
+    entered: Vec<String>,
+    /// No rule on the way here tested anything.
+    unconditional: bool,
     endings: Vec<Ending>,
     visited: usize,
     complete: bool,
@@ -81,11 +91,19 @@ struct Choice {
 }
 
 impl<S: RuleSource> Walker<'_, S> {
-    fn end(&mut self, action: Action, rule: Option<RuleRef>) {
+    /// `since` is how long the trail was when the rule's chain was entered.
+    fn end(&mut self, action: Action, rule: Option<RuleRef>, since: usize) {
         if self.endings.len() >= MAX_ENDINGS {
             self.complete = false;
         } else if !self.endings.iter().any(|ending| ending.action == action && ending.rule == rule) {
-            self.endings.push(Ending { action, rule, via: self.via.clone() });
+            self.endings.push(Ending {
+                action,
+                rule,
+                via: self.via.clone(),
+                catch_all: self.unconditional,
+                entry: self.entry.clone(),
+                trail: self.trail[since..].iter().take(MAX_TRAIL).cloned().collect(),
+            });
         }
     }
 
@@ -100,6 +118,17 @@ impl<S: RuleSource> Walker<'_, S> {
             return true;
         };
         self.visited += rules.len() + 1;
+        if !rules.is_empty() && self.entered.len() < MAX_JUMPS && !self.entered.iter().any(|own| own == name)
+        {
+            self.entered.push(name.to_owned());
+        }
+        let (since, entered_unconditionally) = (self.trail.len(), self.unconditional);
+        self.trail.extend(
+            rules
+                .first()
+                .filter(|first| first.jumps().next().is_none())
+                .and_then(|first| first.comment.clone()),
+        );
         let mut may_return = false;
         for (index, rule) in rules.iter().enumerate() {
             let (choices, mut may_go_on) = self.rule(rule, sure);
@@ -108,25 +137,27 @@ impl<S: RuleSource> Walker<'_, S> {
                 let depth = self.via.len();
                 let (map, element_comment) = map.unzip();
                 self.via.extend(map);
-                let reference = || RuleRef {
+                let reference = RuleRef {
                     chain: name.to_owned(),
                     position: index + 1,
                     handle: rule.handle,
                     text: describe::rule(rule, self.view.is_ipv4()),
                     comment: element_comment.flatten().or(rule.comment.clone()),
                     packets: rule.packets,
+                    source: describe::source_range(rule, self.view.is_ipv4()),
                 };
+                self.unconditional = entered_unconditionally
+                    && rule.steps.iter().all(|step| matches!(step, Step::Verdict(_) | Step::Nothing));
                 match verdict {
-                    Verdict::End(action) => self.end(action, Some(reference())),
-                    Verdict::Queue => {
-                        self.end(Action::Drop, Some(reference()));
-                        self.end(Action::Accept, None);
-                    }
+                    Verdict::End(action) => self.end(action, Some(reference), since),
                     Verdict::Continue => may_go_on = true,
                     Verdict::Return => may_return = true,
                     Verdict::Jump(ref next) | Verdict::Goto(ref next) => {
                         self.via.push(next.clone());
+                        self.trail.extend(reference.comment.clone());
+                        let outer = self.entry.replace(Box::new(reference));
                         let came_back = self.chain(next, sure && only_way);
+                        self.entry = outer;
                         *(if matches!(verdict, Verdict::Jump(_)) {
                             &mut may_go_on
                         } else {
@@ -146,7 +177,7 @@ impl<S: RuleSource> Walker<'_, S> {
 
     /// The verdicts that a rule may give, and whether it may give none.
     fn rule(&mut self, rule: &Rule, sure: bool) -> (Vec<Choice>, bool) {
-        let mut registers = Registers([None; REGISTER_BYTES]);
+        let mut registers = Registers { bytes: [None; REGISTER_BYTES], mark: None };
         let mut may_fail = false;
         let plain = |verdict, may_fail| (vec![Choice { verdict, map: None }], may_fail);
         for step in &rule.steps {
@@ -186,13 +217,22 @@ impl<S: RuleSource> Walker<'_, S> {
                     }
                     (possible.is_empty() == may_miss).then_some(may_miss == *inverted)
                 }
-                Step::SetMarkFrom(_) | Step::SetMark(_) => {
+                Step::Ipset { name, sides, inverted, .. } => {
+                    let (protocol, tuple) = (self.view.protocol(), self.view.tuple);
+                    let holds =
+                        name.as_ref().and_then(|name| self.source.ipset_holds(name, sides, protocol, tuple));
+                    holds.map(|holds| holds != *inverted)
+                }
+                Step::SetMarkFrom(_) | Step::SetMark(..) | Step::ForgetMark(_) => {
                     let new = match *step {
-                        Step::SetMarkFrom(register) => registers.known(register).map(u32::from_ne_bytes),
-                        Step::SetMark(Some((value, mask))) => self.mark.map(|mark| mark & !mask ^ value),
-                        _ => None,
+                        Step::SetMarkFrom(register) => registers
+                            .mark_in(register)
+                            .unwrap_or_else(|| Mark::new(registers.known(register).map(u32::from_ne_bytes))),
+                        Step::SetMark(value, mask) => self.mark.masked(!mask, value),
+                        Step::ForgetMark(bits) => self.mark.without(bits),
+                        _ => self.mark,
                     };
-                    self.mark = new.filter(|_| (sure && !may_fail) || new == self.mark);
+                    self.mark = if sure && !may_fail { new } else { new.or(self.mark) };
                     Some(true)
                 }
                 _ => self.test(step, &mut registers),
@@ -211,6 +251,17 @@ impl<S: RuleSource> Walker<'_, S> {
             Step::Load { field, register } => {
                 let Some(bytes) = self.view.load(field, self.mark) else { return Some(false) };
                 registers.store(*register, bytes);
+                if *field == Field::Mark {
+                    registers.mark = Some((*register, self.mark));
+                }
+                Some(true)
+            }
+            Step::Mask { from, to, mask, xor } if let Some(mark) = registers.mark_in(*from) => {
+                let word = |bytes: &[u8]| bytes.first_chunk().copied().map(u32::from_ne_bytes);
+                let mark =
+                    word(mask).zip(word(xor)).map(|(and, xor)| mark.masked(and, xor)).unwrap_or_default();
+                registers.store(*to, mark.bytes());
+                registers.mark = Some((*to, mark));
                 Some(true)
             }
             Step::Mask { from, to, mask, xor } => {
@@ -236,17 +287,25 @@ impl<S: RuleSource> Walker<'_, S> {
     }
 }
 
-struct Registers([Option<u8>; REGISTER_BYTES]);
+struct Registers {
+    bytes: [Option<u8>; REGISTER_BYTES],
+    /// The register that holds the mark, whose known bits need not fill a byte.
+    mark: Option<(usize, Mark)>,
+}
 
 impl Registers {
+    fn mark_in(&self, register: usize) -> Option<Mark> {
+        self.mark.filter(|(own, _)| *own == register).map(|(_, mark)| mark)
+    }
     fn from(&self, register: usize) -> &[Option<u8>] {
-        self.0.get(register..).unwrap_or_default()
+        self.bytes.get(register..).unwrap_or_default()
     }
 
     /// As in the kernel, a value is padded with zeros to a multiple of four bytes.
     fn store(&mut self, register: usize, mut bytes: Vec<Option<u8>>) {
         bytes.resize(bytes.len().next_multiple_of(4), Some(0));
-        self.0.iter_mut().skip(register).zip(bytes).for_each(|(slot, byte)| *slot = byte);
+        self.mark.take_if(|(own, _)| *own == register);
+        self.bytes.iter_mut().skip(register).zip(bytes).for_each(|(slot, byte)| *slot = byte);
     }
 
     fn known<const N: usize>(&self, register: usize) -> Option<[u8; N]> {

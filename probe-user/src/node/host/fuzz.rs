@@ -5,10 +5,14 @@ use std::fs;
 use super::HostRoot;
 use crate::{
     model::host::Topic,
-    node::{discovery::cluster_dns, pods},
+    node::{kubelet::value_of, pods},
 };
 
-const FILES: [&str; 12] = [
+const FILES: [&str; 16] = [
+    "etc/cni/net.d/10-a.conflist",
+    "run/cloud-init/instance-data.json",
+    "run/flannel/subnet.env",
+    "var/lib/cni/results/aws-cni-a",
     "etc/os-release",
     "etc/sysctl.conf",
     "etc/sysctl.d/10-a.conf",
@@ -41,6 +45,8 @@ pub fn host_files(bytes: &[u8]) {
         Topic::Ifupdown("eni0".to_owned()),
         Topic::ForeignRules,
         Topic::Ufw,
+        Topic::PodRange([192, 0, 2, 1].into()),
+        Topic::EniTable("eni0".to_owned()),
     ] {
         if let Some(quote) = host.setting(&topic) {
             assert!(
@@ -50,7 +56,13 @@ pub fn host_files(bytes: &[u8]) {
             );
         }
     }
-    _ = (host.identify(), host.module_state("6.1", "none"), cluster_dns(&text), pods::uid_in_cgroup(&text));
+    _ = (
+        host.identify(),
+        host.instance(),
+        host.module_state("6.1", "none"),
+        value_of(&text, "clusterDNS"),
+        pods::uid_in_cgroup(&text),
+    );
     pods::name_of_namespace(&host, &[], &[[192, 0, 2, 1].into()]);
 }
 

@@ -5,7 +5,7 @@ use std::fs;
 use super::HostRoot;
 use crate::{
     model::node::{Cloud, NodeInfo},
-    node::dataplane,
+    node::{dataplane, ruleset::Ruleset},
 };
 
 impl HostRoot {
@@ -13,12 +13,13 @@ impl HostRoot {
         let release =
             self.read("etc/os-release").or_else(|| self.read("usr/lib/os-release")).unwrap_or_default();
         NodeInfo {
+            name: None,
             distro: release_field(&release, "ID").unwrap_or_else(|| "unknown".to_owned()),
             distro_version: release_field(&release, "VERSION_ID").unwrap_or_default(),
             kernel: kernel_release(),
             arch: std::env::consts::ARCH.to_owned(),
             cloud: cloud(),
-            dataplane: dataplane::detect(self),
+            dataplane: dataplane::detect(self, &mut Ruleset::default()),
         }
     }
 }
@@ -30,7 +31,7 @@ pub fn kernel_release() -> String {
 /// As in a shell, the last assignment wins.
 fn release_field(release: &str, name: &str) -> Option<String> {
     let value = release.lines().rev().find_map(|line| line.trim().strip_prefix(name)?.strip_prefix('='))?;
-    Some(value.trim_matches(['"', '\'']).chars().take(64).collect())
+    Some(shlex::Shlex::new(value).next()?.chars().take(64).collect())
 }
 
 fn cloud() -> Option<Cloud> {
@@ -52,7 +53,7 @@ mod tests {
     fn the_distro_is_read_whatever_the_quotes_and_line_ends() {
         let (_folder, host) = host_with(&[(
             "usr/lib/os-release",
-            "\u{feff}ID='amzn'\r\nID_LIKE=fedora\r\nVERSION_ID=\"2023\"\r\n",
+            "\u{feff}ID='amzn' # ours\r\nID_LIKE=fedora\r\nVERSION_ID=\"2023\"\t# it's pinned\r\n",
         )]);
         assert_eq!(host.identify().title(), "amzn 2023");
     }

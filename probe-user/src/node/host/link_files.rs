@@ -1,4 +1,4 @@
-//! Which `.link` file udev applies to a veth, as systemd.link(5) defines it.
+//! Which `.link` file udev applies to a virtual device, as systemd.link(5) defines it.
 
 use std::collections::BTreeMap;
 
@@ -7,7 +7,7 @@ use crate::model::{host::Quote, network::Mac};
 
 impl HostRoot {
     /// `None` too where it depends on a condition that cannot be judged from here.
-    pub(super) fn mac_policy(&self, name: &str, mac: Option<Mac>) -> Option<Quote> {
+    pub(super) fn mac_policy(&self, driver: &str, name: &str, mac: Option<Mac>) -> Option<Quote> {
         for file in self.layered("systemd/network", ".link") {
             if file.lines().next().is_none() {
                 continue;
@@ -23,7 +23,7 @@ impl HostRoot {
                 }
             }
             let answers: Vec<Option<bool>> =
-                conditions.iter().map(|(key, values)| holds(key, values, name, mac)).collect();
+                conditions.iter().map(|(key, values)| holds(key, values, driver, name, mac)).collect();
             // udev ignores a file that has no conditions.
             if answers.is_empty() || answers.contains(&Some(false)) {
                 continue;
@@ -34,17 +34,17 @@ impl HostRoot {
     }
 }
 
-fn holds(key: &str, values: &[String], name: &str, mac: Option<Mac>) -> Option<bool> {
+fn holds(key: &str, values: &[String], driver: &str, name: &str, mac: Option<Mac>) -> Option<bool> {
     let own = match key {
         "OriginalName" => Some(name.to_owned()),
-        "Driver" | "Kind" => Some("veth".to_owned()),
-        "Type" => Some("ether".to_owned()),
+        "Driver" | "Kind" => Some(driver.to_owned()),
+        "Type" => Some(if driver == "veth" { "ether" } else { driver }.to_owned()),
         "MACAddress" => {
             return Some(mac.is_some_and(|mac| {
                 values.iter().any(|list| list.to_lowercase().replace('-', ":").contains(&mac.to_string()))
             }));
         }
-        // A veth has no hardware, and so neither of these.
+        // It has no hardware, and so neither of these.
         "Path" | "PermanentMACAddress" => None,
         _ => return None,
     };
@@ -73,7 +73,7 @@ mod tests {
 
     fn policy(files: &[(&str, &str)]) -> Option<String> {
         let (_folder, host) = host_with(&[&[VENDOR], files].concat());
-        host.mac_policy("eni3f9a1c", None).map(|quote| quote.to_string())
+        host.mac_policy("veth", "eni3f9a1c", None).map(|quote| quote.to_string())
     }
 
     #[test]

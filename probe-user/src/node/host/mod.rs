@@ -1,8 +1,10 @@
 //! The host's files, which may be mounted anywhere.
 
+mod cni;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;
 mod identity;
+mod instance;
 mod layers;
 mod link_files;
 mod settings;
@@ -30,6 +32,11 @@ pub struct HostRoot(PathBuf);
 impl HostRoot {
     pub fn new(path: &Path) -> Self {
         Self(path.to_owned())
+    }
+
+    /// Where an absolute path of the host is to be found here.
+    pub fn locate(&self, path: &str) -> PathBuf {
+        self.0.join(path.trim_start_matches('/'))
     }
 
     /// Resolves symbolic links, absolute ones too, as if this were the root.

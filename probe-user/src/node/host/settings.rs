@@ -3,12 +3,19 @@
 use std::fs;
 
 use super::{HostRoot, layers::glob_matches};
-use crate::model::host::{ModuleState, Quote, Topic};
+use crate::{
+    model::host::{ModuleState, Quote, Topic},
+    node::kubelet::Kubelet,
+};
 
 impl HostRoot {
     pub fn setting(&self, topic: &Topic) -> Option<Quote> {
         match topic {
-            Topic::MacPolicy { name, mac } => self.mac_policy(name, *mac),
+            Topic::MacPolicy { name, mac } => self.mac_policy("veth", name, *mac),
+            Topic::TunnelMacPolicy { name, mac } => self.mac_policy("vxlan", name, *mac),
+            Topic::ClusterDns => Kubelet::find(self).setting("--cluster-dns", "clusterDNS"),
+            Topic::PodRange(address) => self.pod_range(*address),
+            Topic::EniTable(veth) => self.eni_table(veth),
             Topic::Sysctl(keys) => self.sysctl_winner(keys),
             Topic::SysctlConf(keys) => self.sysctl_conf(keys),
             Topic::Ifupdown(interface) => self.ifupdown_rule(interface),
@@ -17,10 +24,11 @@ impl HostRoot {
                 &["usr/lib/systemd/system/policy-routes@.service", "usr/bin/setup-policy-routes"],
                 "amazon-ec2-net-utils is installed",
             ),
-            Topic::Ufw => self
-                .config_file("etc/ufw/ufw.conf")
-                .lines()
-                .find(|line| line.value.replace('"', "") == "ENABLED=yes"),
+            Topic::Ufw => self.config_file("etc/ufw/ufw.conf").lines().find(|line| {
+                shlex::Shlex::new(&line.value)
+                    .next()
+                    .is_some_and(|word| word.eq_ignore_ascii_case("ENABLED=yes"))
+            }),
         }
     }
 

@@ -109,6 +109,10 @@ impl RuleSource for Closed {
     fn set(&mut self, base: &BaseChain, name: &str) -> Option<Rc<[Element]>> {
         self.0.sets.get(&key(base, name))?.clone()
     }
+
+    fn ipset_holds(&mut self, _: &str, _: &[bool], _: Protocol, _: Tuple) -> Option<bool> {
+        None
+    }
 }
 
 /// Rules as netlink and `getsockopt` give them.

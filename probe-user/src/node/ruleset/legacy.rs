@@ -226,7 +226,7 @@ fn rule(entry: &RawEntry, shape: &Shape, starts: &HashMap<usize, String>) -> Opt
         (-1, _) => Verdict::End(Action::Drop),
         (-2, _) => Verdict::End(Action::Accept),
         (-5, _) => Verdict::Return,
-        (..0, _) => Verdict::Queue,
+        (..0, _) => Verdict::End(Action::Queue(Some(0))),
         (_, Some(chain)) if flags & shape.goto != 0 => Verdict::Goto(chain),
         (_, Some(chain)) => Verdict::Jump(chain),
         (_, None) => Verdict::Continue,

@@ -1,10 +1,6 @@
 //! nftables over netlink. The numbers are those of the kernel's `nf_tables.h`.
 
-use std::{
-    fs::{self, File},
-    io::{self, BufRead, BufReader},
-    sync::OnceLock,
-};
+use std::io;
 
 use nix::sys::socket::SockProtocol;
 
@@ -15,7 +11,10 @@ use crate::{
         firewall::{Action, Backend, BaseChain, Family, Hook},
         text::from_c,
     },
-    node::netlink::{Attributes, Netlink, text_attribute},
+    node::{
+        modules,
+        netlink::{Attributes, Netlink, text_attribute},
+    },
 };
 
 const GET_CHAIN: u16 = 10 << 8 | 4;
@@ -36,20 +35,8 @@ fn request(base: &BaseChain, name: &str) -> Vec<u8> {
     [vec![family, 0, 0, 0], text_attribute(1, &base.table), text_attribute(2, name)].concat()
 }
 
-/// Any question would make the kernel load the module.
-fn is_present() -> bool {
-    static BUILT_IN: OnceLock<bool> = OnceLock::new();
-    let Ok(modules) = fs::read_to_string("/proc/modules") else { return true };
-    let built_in = || {
-        let symbols =
-            File::open("/proc/kallsyms").map(|file| BufReader::new(file).lines().map_while(Result::ok));
-        symbols.map_or(true, |mut lines| lines.any(|line| line.ends_with(" nft_do_chain")))
-    };
-    modules.lines().any(|line| line.starts_with("nf_tables ")) || *BUILT_IN.get_or_init(built_in)
-}
-
 pub fn base_chains() -> io::Result<Vec<BaseChain>> {
-    if is_present() { dump(GET_CHAIN, &[0; 4], base_chain) } else { Ok(Vec::new()) }
+    if modules::NFTABLES.is_present() { dump(GET_CHAIN, &[0; 4], base_chain) } else { Ok(Vec::new()) }
 }
 
 pub fn rules(base: &BaseChain, chain: &str) -> io::Result<Vec<Rule>> {
@@ -177,7 +164,7 @@ fn step(name: &str, data: Attributes) -> Option<Step> {
         }),
         "nat" | "masq" => Some(Step::Verdict(Verdict::End(Action::Snat))),
         "redir" => Some(Step::Verdict(Verdict::End(Action::Dnat(None)))),
-        "queue" => Some(Step::Verdict(Verdict::Queue)),
+        "queue" => Some(Step::Verdict(Verdict::End(Action::Queue(data.big(1).map(|number| number as u16))))),
         _ => None,
     }
 }
@@ -218,7 +205,7 @@ fn verdict(data: Attributes) -> Option<Verdict> {
         -3 => Verdict::Jump(verdict.text(2)?),
         -4 => Verdict::Goto(verdict.text(2)?),
         -5 => Verdict::Return,
-        _ => Verdict::Queue,
+        code => Verdict::End(Action::Queue(Some((code >> 16) as u16))),
     })
 }
 

@@ -14,8 +14,17 @@ fn short(info: &[u8], at: usize) -> Option<u16> {
 
 pub fn add_match(rule: &mut Rule, name: &str, revision: u8, info: &[u8]) {
     if name == "comment" {
-        rule.comment.get_or_insert_with(|| from_c(info));
+        let earlier = rule.comment.take().map(|earlier| earlier + "; ").unwrap_or_default();
+        rule.comment = Some(earlier + &from_c(info));
         return;
+    }
+    if let ("set", 1..=4, &[low, high, dimensions @ 1..=3, flags, ..]) = (name, revision, info) {
+        return rule.steps.push(Step::Ipset {
+            index: u16::from_ne_bytes([low, high]),
+            name: None,
+            sides: (1..=dimensions).map(|dimension| flags >> dimension & 1 == 1).collect(),
+            inverted: flags & 1 == 1,
+        });
     }
     match tests(name, revision, info) {
         Some(tests) => {
@@ -92,12 +101,25 @@ pub fn add_target(rule: &mut Rule, name: &str, revision: u8, info: &[u8]) {
         "DNAT" => end(Action::Dnat(dnat_destination(revision, info))),
         "REDIRECT" | "NETMAP" => end(Action::Dnat(None)),
         "SNAT" | "MASQUERADE" => end(Action::Snat),
-        "TPROXY" => end(Action::Accept),
-        "NFQUEUE" => Step::Verdict(Verdict::Queue),
-        "MARK" => Step::SetMark(native(info, 0).zip(native(info, 4)).filter(|_| revision == 2)),
-        "CONNMARK" => Step::SetMark(None),
+        "TPROXY" => end(Action::Tproxy),
+        "NFQUEUE" => end(Action::Queue(short(info, 0))),
+        "MARK" => match native(info, 0).zip(native(info, 4)).filter(|_| revision == 2) {
+            Some((value, mask)) => Step::SetMark(value, mask),
+            None => Step::ForgetMark(u32::MAX),
+        },
+        "CONNMARK" => Step::ForgetMark(restored_bits(revision, info).unwrap_or(u32::MAX)),
         _ => Step::Nothing,
     });
+}
+
+/// The bits of the packet's mark that a CONNMARK target overwrites.
+fn restored_bits(revision: u8, info: &[u8]) -> Option<u32> {
+    const RESTORE: u8 = 2;
+    let (shift, mode) = if revision == 1 { (0, *info.get(12)?) } else { (*info.get(13)?, *info.get(14)?) };
+    if mode != RESTORE {
+        return Some(0);
+    }
+    (shift == 0).then_some(native(info, 4)? | native(info, 8)?)
 }
 
 fn dnat_destination(revision: u8, info: &[u8]) -> Option<SocketAddr> {
