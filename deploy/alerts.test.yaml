@@ -57,12 +57,14 @@ tests:
               summary: The conntrack table of full is 95% full
               runbook_url: docs/causes.md#conntrack-full
 
-  - name: a probe that is down or without eBPF is blind, but not an old kernel or another job
+  - name: a probe that is down, confined or without eBPF is blind, but not an old kernel or another job
     interval: 1m
     input_series:
       - {series: 'probe_node_info{job="probe",instance="old"}', values: 1x30}
       - {series: 'probe_hook_available{job="probe",instance="old",hook="drop_reasons"}', values: 0x30}
       - {series: 'probe_hook_available{job="probe",instance="locked",hook="ebpf"}', values: 0x30}
+      - {series: 'probe_blind{job="probe",instance="old"}', values: 0x30}
+      - {series: 'probe_blind{job="probe",instance="confined"}', values: 1x30}
       - {series: 'up{job="probe",instance="down"}', values: 0x30}
       - {series: 'up{job="other",instance="stranger"}', values: 0x30}
       - {series: 'probe_events_lost_total{job="probe",instance="old"}', values: 7x30}
@@ -71,6 +73,10 @@ tests:
       - eval_time: 20m
         alertname: ProbeBlind
         exp_alerts:
+          - exp_labels: {severity: warning, instance: confined}
+            exp_annotations:
+              summary: probe on confined cannot see, so its silence proves nothing
+              runbook_url: docs/kubernetes.md#when-probe-is-blind
           - exp_labels: {severity: warning, instance: down}
             exp_annotations:
               summary: probe on down cannot see, so its silence proves nothing

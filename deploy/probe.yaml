@@ -24,6 +24,10 @@ rules:
   - apiGroups: [karpenter.sh]
     resources: [nodeclaims]
     verbs: [get, list]
+  # Those of the API and of DNS, and only when an endpoint that the node uses has failed.
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    verbs: [list]
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
@@ -106,6 +110,15 @@ spec:
       serviceAccountName: probe
       nodeSelector:
         kubernetes.io/os: linux
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+            - matchExpressions:
+              - key: eks.amazonaws.com/compute-type
+                operator: NotIn
+                values:
+                - fargate
       tolerations:
       - operator: Exists
       containers:
@@ -115,12 +128,8 @@ spec:
           args:
             - daemon
             - --output=json
-            - --listen=[$(NODE_IP)]:9654,127.0.0.1:9654
+            - --listen=[::]:9654
           env:
-            - name: NODE_IP
-              valueFrom:
-                fieldRef:
-                  fieldPath: status.hostIP
             - name: PROBE_NODE_NAME
               valueFrom:
                 fieldRef:
@@ -132,12 +141,14 @@ spec:
               containerPort: 9654
           livenessProbe:
             httpGet:
+              host: 127.0.0.1
               path: /healthz
               port: metrics
             periodSeconds: 30
             timeoutSeconds: 10
           readinessProbe:
             httpGet:
+              host: 127.0.0.1
               path: /readyz
               port: metrics
             timeoutSeconds: 10
@@ -154,6 +165,8 @@ spec:
             readOnlyRootFilesystem: true
             seccompProfile:
               type: RuntimeDefault
+            appArmorProfile:
+              type: Unconfined
             capabilities:
               drop: [ALL]
               add:

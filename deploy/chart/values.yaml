@@ -17,6 +17,8 @@ podAnnotations: {}
 
 # The pod is on the host's network, so this port must be free on every node.
 port: 9654
+# Metrics are served on every address of the node. Set this where nothing scrapes them from outside.
+loopbackOnly: false
 # What is blocked on purpose, each as CAUSE[:TARGET[:POD]].
 expect: []
 # More settings, such as `PROBE_IMDS: none`. `kubectl exec ... probe check` gets them too.
@@ -39,8 +41,8 @@ resources:
     cpu: "1"
     memory: 256Mi
 
-# A runtime's default AppArmor profile hides other processes' namespaces. Set this on such nodes, as on Ubuntu.
-appArmorUnconfined: false
+# A runtime's default AppArmor profile, as on Ubuntu, hides privileged pods' processes from probe.
+appArmorUnconfined: true
 # Where SELinux is enforcing, a type that may use eBPF and read the host: spc_t, or super_t on Bottlerocket.
 seLinuxType: ""
 

@@ -37,9 +37,17 @@ pub fn check(shell: &Shell) -> Result<()> {
     let (helm, promtool) =
         (tools::kubernetes(shell, "helm")?, tools::debian(shell)?.join("usr/bin/promtool"));
     let everything = "podMonitor.enabled=true,prometheusRule.enabled=true,dashboard.enabled=true,\
-                      appArmorUnconfined=true,seLinuxType=spc_t,kubernetes.enabled=false";
+                      appArmorUnconfined=false,loopbackOnly=true,seLinuxType=spc_t,kubernetes.enabled=false";
     cmd!(shell, "{helm} lint --strict --quiet deploy/chart --set {everything}").run()?;
     cmd!(shell, "{promtool} test rules deploy/alerts.test.yaml").run()?;
+    for mistyped in ["prot=1", "kubernetes.event=false", "podMonitor.enabled=yes"] {
+        let rendered =
+            cmd!(shell, "{helm} template deploy/chart --set {mistyped}").ignore_status().output()?;
+        ensure!(
+            String::from_utf8_lossy(&rendered.stderr).contains("schema"),
+            "the chart takes --set {mistyped}"
+        );
+    }
     check_capabilities(shell)?;
     check_dashboard(shell)
 }

@@ -43,7 +43,7 @@ groups:
       - alert: ProbeBlind
         expr: >-
           max by (instance) (probe_hook_available{hook=~"ebpf|kfree_skb"} == 0
-          or probe_target_known{target="api"} == 0
+          or probe_target_known{target="api"} == 0 or probe_blind == 1
           or (up == 0 and on (job) last_over_time(probe_node_info[1d])))
         for: 15m
         labels:

@@ -36,7 +36,16 @@ spec:
       {{- end }}
       nodeSelector:
         {{- toYaml (merge (dict) .Values.nodeSelector (dict "kubernetes.io/os" "linux")) | nindent 8 }}
-      {{- range $key, $value := dict "affinity" .Values.affinity "tolerations" .Values.tolerations "imagePullSecrets" .Values.image.pullSecrets "priorityClassName" .Values.priorityClassName }}
+      {{- /* Fargate runs no DaemonSets, and a pod that tolerates its taint would stay Pending there. */}}
+      {{- $notFargate := dict "key" "eks.amazonaws.com/compute-type" "operator" "NotIn" "values" (list "fargate") }}
+      {{- $affinity := deepCopy (.Values.affinity | default dict) }}
+      {{- $required := "requiredDuringSchedulingIgnoredDuringExecution" }}
+      {{- $terms := dig "nodeAffinity" $required "nodeSelectorTerms" (list (dict)) $affinity }}
+      {{- range $terms }}
+      {{- $_ := set . "matchExpressions" (append (.matchExpressions | default list) $notFargate) }}
+      {{- end }}
+      {{- $_ := mergeOverwrite $affinity (dict "nodeAffinity" (dict $required (dict "nodeSelectorTerms" $terms))) }}
+      {{- range $key, $value := dict "affinity" $affinity "tolerations" .Values.tolerations "imagePullSecrets" .Values.image.pullSecrets "priorityClassName" .Values.priorityClassName }}
       {{- if $value }}
       {{- toYaml (dict $key $value) | nindent 6 }}
       {{- end }}
@@ -48,15 +57,12 @@ spec:
           args:
             - daemon
             - --output=json
-            - --listen=[$(NODE_IP)]:{{ .Values.port }},127.0.0.1:{{ .Values.port }}
+            {{- /* Not status.hostIP: a Node that its cloud has not initialised has none, and the pod would not start. */}}
+            - --listen={{ if .Values.loopbackOnly }}127.0.0.1{{ else }}[::]{{ end }}:{{ .Values.port }}
             {{- if not .Values.kubernetes.events }}
             - --no-events
             {{- end }}
           env:
-            - name: NODE_IP
-              valueFrom:
-                fieldRef:
-                  fieldPath: status.hostIP
             - name: PROBE_NODE_NAME
               valueFrom:
                 fieldRef:
@@ -73,12 +79,14 @@ spec:
               containerPort: {{ .Values.port }}
           livenessProbe:
             httpGet:
+              host: 127.0.0.1
               path: /healthz
               port: metrics
             periodSeconds: 30
             timeoutSeconds: 10
           readinessProbe:
             httpGet:
+              host: 127.0.0.1
               path: /readyz
               port: metrics
             timeoutSeconds: 10

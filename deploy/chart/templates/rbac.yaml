@@ -19,6 +19,10 @@ rules:
   - apiGroups: [karpenter.sh]
     resources: [nodeclaims]
     verbs: [get, list]
+  # Those of the API and of DNS, and only when an endpoint that the node uses has failed.
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    verbs: [list]
   {{- if .Values.kubernetes.events }}
   - apiGroups: [""]
     resources: [events]
