@@ -67,7 +67,7 @@ super::catalog! { Cause:
         Then read the log of the CNI's agent for why it reused the address."
     }
     VethDown "veth-down" {
-        "The host end of the pod's veth is down.",
+        "The host end of the pod's veth is down, or off its bridge.",
         "The pod's interface has no carrier, so its packets die before they leave it. A device that \
          goes down also loses its routes.",
         "Bring the veth up again or recreate the pod, and stop whatever takes it down."
@@ -97,7 +97,7 @@ super::catalog! { Cause:
         "Policy routing sends each pod's traffic through the ENI that owns its address. When a rule \
         is lost or shadowed, requests leave by another ENI and the VPC discards them, or replies go \
         back out instead of to the pod. A VPN's default route, on the node or in the pod, does the \
-        same. probe names the rule and the table that won.",
+        same, and so does a local range that overlaps the network outside. probe names the rule and the table that won.",
         "Restore the `ip rule` or route, and stop whatever removes or shadows it."
     }
     NeighbourUnresolved "neighbour-unresolved" {

@@ -109,6 +109,9 @@ impl Inquiry<'_> {
                     .map(|found| found.map(|own| own.proof(self.fate(at, site))))
             );
         }
+        if !packet.reply && at.namespace == self.node() {
+            first_of!(self.sent_inwards());
+        }
         if is_forwarding && packet.tuple.source.is_ipv6() {
             first_of!(self.forwarding_off(at));
         }

@@ -45,6 +45,7 @@ use crate::{
 };
 
 #[derive(Clone, Debug)]
+#[expect(clippy::large_enum_variant, reason = "most verdicts are the large one")]
 pub enum Verdict {
     Found(Diagnosis),
     /// It only looked like a failure, or it is the consequence of one that has its own finding.

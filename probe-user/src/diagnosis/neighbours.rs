@@ -9,7 +9,8 @@ use crate::{
     model::{
         event::{DropSite, Namespace},
         finding::Diagnosis,
-        network::{Link, NeighbourState},
+        lookup::PodsAt,
+        network::{Link, MAIN_TABLE, NeighbourState},
         node::Attachment,
         story::Sighting,
         text::shell_word,
@@ -59,7 +60,7 @@ impl Inquiry<'_> {
             return Ok(None);
         };
         if namespace == self.node() && hop == destination {
-            first_of!(self.pod_sought_on(hop, link, 0));
+            first_of!(self.pod_sought_on(hop, link, 0), self.taken_by_local_range(hop, link.index));
         }
         let protocol = if destination.is_ipv4() { "ARP" } else { "neighbour discovery" };
         let diagnosis = Diagnosis::observed(Cause::NeighbourUnresolved)
@@ -75,8 +76,20 @@ impl Inquiry<'_> {
         if let Some(own) = own.filter(|_| hop != destination) {
             return self.silent_gateway(diagnosis, own, link, hop).map(Some);
         }
-        let diagnosis = diagnosis
+        let mut diagnosis = diagnosis
             .step(self.look(namespace, &format!("ip neigh show {hop} dev {}", shell_word(&link.name))));
+        let is_pods_bridge = link.kind == "bridge" && !network.uplinks().any(|own| own.index == link.index);
+        if let Some(route) =
+            network.route_in(MAIN_TABLE, hop).filter(|_| is_pods_bridge && namespace == self.node())
+            && self.try_ask(PodsAt { address: hop })?.is_some_and(Vec::is_empty)
+        {
+            diagnosis = diagnosis
+        .proof(format!("{} is routed to that bridge, and no pod of this node has the address", route.destination))
+        .advise(
+            "If that pod is gone, correct the endpoint. If it runs on another node, the bridge's prefix is too wide: \
+             each node needs a range of its own, and a route to the others'.",
+        );
+        }
         for walk in self.unless_unknown(self.nat_walks(namespace))?.into_iter().flatten() {
             for ending in &walk.endings {
                 if let Some(endpoint) = self.translation(ending.action).flatten().filter(|to| to.ip() == hop)
@@ -183,8 +196,9 @@ impl Inquiry<'_> {
                 );
             }
             if !is_routed {
-                diagnosis = diagnosis
-                    .proof(format!("proxy ARP needs a route to {gateway} {place}, and there is none"));
+                let proof =
+                    format!("proxy ARP needs a route to {gateway} by another device, and there is none");
+                diagnosis = diagnosis.proof(proof);
             }
         }
         let entry = format!("{gateway} dev {}", shell_word(&inner.name));

@@ -2,14 +2,14 @@
 
 use std::time::Duration;
 
-use super::{Inquiry, Ruling, Verdict, first_of, remedy::NewRule};
+use super::{Inquiry, Ruling, Verdict, firewall::describe, first_of, remedy::NewRule};
 use crate::{
     catalog::Cause,
     engine::facts::Pending,
     model::{
         event::{Packet, Point},
         finding::{Diagnosis, Outcome},
-        firewall::Hook,
+        firewall::{Action, Hook, Walk},
         lookup::{CountersOf, PrecedentsFor},
         network::{MAIN_TABLE, Network},
         story::Departure,
@@ -57,7 +57,7 @@ impl<'a> Inquiry<'a> {
         if let Some(last) =
             last.filter(|last| last.namespace != self.node() && self.is_on_the_way(last.namespace))
         {
-            first_of!(self.into_vpn(last.namespace, &last.packet));
+            first_of!(self.taken_by_vpn(last.namespace, &last.packet));
         }
         // After a transmission on a veth the packet is at its other end, whether or not that was seen.
         let namespace =
@@ -73,7 +73,7 @@ impl<'a> Inquiry<'a> {
         for endpoint in self.todays_endpoints()?.unwrap_or_default() {
             first_of!(self.unresolved(namespace, endpoint.ip()));
         }
-        first_of!(self.held_in_queue(namespace));
+        first_of!(self.sent_inwards(), self.held_in_queue(namespace));
         let reached =
             self.network(namespace)?.is_some_and(|network| network.owner_of(heading.ip()).is_some());
         if let Some(verdict) = self.behind_proxy("nothing answered there")? {
@@ -89,6 +89,17 @@ impl<'a> Inquiry<'a> {
                 self.whereabouts(namespace)
             ))
             .into())
+    }
+
+    /// Whether the node sent the request to one of its own devices for want of a better route.
+    pub(super) fn sent_inwards(&self) -> Ruling {
+        let sent = self
+            .story
+            .requests()
+            .rfind(|stop| stop.namespace == self.node() && stop.packet.point == Point::Transmit);
+        sent.map_or(Ok(None), |sent| {
+            self.taken_by_local_range(sent.packet.tuple.destination.ip(), sent.packet.device)
+        })
     }
 
     fn left_in_vain(&self, departure: &Departure, network: &'a Network) -> Result<Verdict, Pending> {
@@ -173,10 +184,28 @@ impl<'a> Inquiry<'a> {
             self.unless_unknown(self.ask(PrecedentsFor { target: story.target.address, source }))?;
         let pods = self.pod_range()?;
         if precedents.is_none_or(|known| known.is_some_and(|known| known.source_answered))
-            || pods.is_some_and(|pods| pods.contains(&endpoint.ip()))
+            || (!is_on_link && pods.is_some_and(|pods| pods.contains(&endpoint.ip())))
         {
             return Ok(None);
         }
+        // The ClusterIP stands for any address that is far away.
+        let elsewhere =
+            self.unless_unknown(self.rehearse(self.node(), Hook::Postrouting, story.target.address))?;
+        let here = self.unless_unknown(self.rehearse(self.node(), Hook::Postrouting, endpoint))?;
+        let masquerade = |walks: &'a [Walk]| {
+            walks
+                .iter()
+                .find_map(|walk| Some((walk, walk.endings.iter().find(|own| own.action == Action::Snat)?)))
+        };
+        let exempt =
+            elsewhere.and_then(masquerade).filter(|_| here.is_some_and(|walks| masquerade(walks).is_none()));
+        let exempt = exempt.map(|(walk, ending)| {
+            format!(
+                "a range that is exempt from masquerading overlaps {}: {}",
+                endpoint.ip(),
+                describe(&walk.base, ending)
+            )
+        });
         let (pods, to) = (pods.unwrap_or(source.into()), endpoint.ip());
         let rule = NewRule {
             iptables: format!("-s {pods} -d {to} -j MASQUERADE"),
@@ -194,6 +223,7 @@ impl<'a> Inquiry<'a> {
                 .proof(format!(
                     "{source} is in no uplink's subnet, and no pod's own address was seen to be answered"
                 ))
+                .proofs(exempt)
                 .step(self.add_first(self.node(), "nat", Hook::Postrouting, &rule)?),
         ))
     }

@@ -7,7 +7,7 @@ use crate::{
     model::{
         event::Namespace,
         finding::Diagnosis,
-        network::{Link, Mac, NeighbourState, Network},
+        network::{Link, MAIN_TABLE, Mac, NeighbourState, Network},
         node::Attachment,
         story::Sighting,
         target::is_link_local,
@@ -31,6 +31,7 @@ impl Inquiry<'_> {
             {
                 first_of!(
                     Ok(self.veth_down(attachment, host_end, inside)),
+                    self.off_its_bridge(attachment),
                     Ok(self.stale_mac(attachment, host_end, inside, outside))
                 );
             }
@@ -39,6 +40,28 @@ impl Inquiry<'_> {
             }
         }
         Ok(None)
+    }
+
+    /// A pod that shares its subnet with a bridge which its veth is no port of, as after a network manager took it.
+    pub(super) fn off_its_bridge(&self, own: &Attachment) -> Ruling {
+        let (Some(inside), Some(outside)) = (self.network(own.namespace)?, self.network(own.parent)?) else {
+            return Ok(None);
+        };
+        let host_end = outside.link(own.parent_device).filter(|link| link.master.is_none());
+        let addresses = inside.link(own.device).map_or(&[][..], |link| &link.addresses);
+        let bridge = addresses.iter().filter(|own| !is_link_local(own.addr())).find_map(|own| {
+            let route =
+                outside.route_in(MAIN_TABLE, own.addr()).filter(|route| route.destination == own.trunc())?;
+            outside.link(route.device?).filter(|link| link.kind == "bridge")
+        });
+        Ok(host_end.zip(bridge).map(|(host_end, bridge)| {
+        let set = |words: &str| format!("ip link set {} {words}", shell_word(&host_end.name));
+        Diagnosis::observed(Cause::VethDown)
+            .detail("interface", host_end.name.as_str())
+            .proof(format!("{} is no port of {}, to which the pod's subnet is routed", host_end.name, bridge.name))
+            .advise("Put the veth back on the bridge, and tell the node's network manager to leave veths alone.")
+            .step(self.change(own.parent, &set(&format!("master {}", shell_word(&bridge.name))), &set("nomaster")))
+    }))
     }
 
     pub(super) fn stale_tunnel_mac(&self, at: &Sighting, addressee: Mac) -> Ruling {

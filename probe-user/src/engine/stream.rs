@@ -100,10 +100,9 @@ impl Stream {
         let bytes = if packet.keepalive { 0 } else { packet.payload };
         match &mut self.outstanding {
             // The first may be lost and the next answered, so the wait begins again with the second.
-            Some(waiting) if packet.keepalive && waiting.bytes == 0 => {
-                if !waiting.repeated && at.since(waiting.since) > RETRANSMISSION_GAP {
-                    (waiting.since, waiting.repeated) = (at, true);
-                }
+            Some(waiting) if packet.keepalive && waiting.bytes == 0 && !waiting.repeated => {
+                let is_second = at.since(waiting.since) > RETRANSMISSION_GAP;
+                (waiting.since, waiting.repeated) = (if is_second { at } else { waiting.since }, is_second);
             }
             Some(waiting) => {
                 waiting.repeated |= bytes > 0

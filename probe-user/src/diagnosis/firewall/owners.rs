@@ -11,7 +11,7 @@ use crate::{
     model::{
         event::Namespace,
         finding::{Attribution, Diagnosis},
-        firewall::{Action, Subject, Walk, plain},
+        firewall::{Action, Hook, Subject, Walk, plain},
         host::Topic,
         lookup::HostSetting,
         step::Step,
@@ -110,6 +110,11 @@ impl Inquiry<'_> {
                 through_owner(diagnosis, is_meant, opening.and_then(ufw_steps), "ufw status numbered")
             }
             (Some(Origin::Firewalld), _) => {
+                // In the trusted zone the pods would no longer meet what was written for their present one.
+                let inbound = self.rehearse(namespace, Hook::Input, self.story.endpoint())?;
+                let mut entered = inbound.iter().chain([first.walk]).flat_map(|walk| &walk.entered);
+                let would_escape = entered.any(|chain| is_written_by_hand(chain));
+                let opening = opening.filter(|own| !(would_escape && matches!(own, Opening::Forwarding(_))));
                 let steps = opening.and_then(|opening| self.firewalld_steps(opening, first.walk));
                 through_owner(diagnosis, is_meant, steps, "firewall-cmd --list-all-zones")
             }
@@ -191,8 +196,6 @@ impl Inquiry<'_> {
             vec![step("", &now), step(" --permanent", &later).lasting()]
         };
         match opening {
-            // In the trusted zone the pods would no longer meet what was written for their present one.
-            Opening::Forwarding(_) if walk.entered.iter().any(|chain| is_written_by_hand(chain)) => None,
             Opening::Forwarding(pods) => Some((
                 both(" --zone=trusted", "source", pods.for_now(), pods.for_good()),
                 format!(
