@@ -22,7 +22,10 @@ pub fn command(name: &str) -> Result<Command> {
     let tools = crate::lab::processes::tools()?;
     command.env_clear().env(
         "PATH",
-        format!("{}/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", tools.display()),
+        format!(
+            "/run/bin:{}/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",
+            tools.display()
+        ),
     );
     command.envs(
         std::env::vars().filter(|(name, _)| ["TERM", "NO_COLOR", "PROBE_LOG"].contains(&name.as_str())),

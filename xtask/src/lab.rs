@@ -57,7 +57,7 @@ pub fn bench(shell: &Shell, filter: Option<&str>) -> Result<()> {
 
 pub fn test(shell: &Shell, selection: &Selection) -> Result<()> {
     if selection.includes_this_machine() {
-        machine::install(shell, &[PACKAGES, &["conntrack", "ethtool"]].concat())?;
+        machine::install(shell, &[PACKAGES, &["conntrack", "ethtool", "ipset"]].concat())?;
         tools::link_beside(shell, &build::static_programs(shell, ARCH)?)?;
         lab(shell, "test")?.args(&selection.filter).run()?;
     }

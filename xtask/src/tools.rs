@@ -84,6 +84,34 @@ pub fn debian(shell: &Shell) -> Result<PathBuf> {
     Ok(root)
 }
 
+/// The programs that set real nodes up, by Debian suite. The lab runs them in a chroot.
+const NODE_PROGRAMS: [(&str, &[&str]); 2] =
+    [("bookworm", &["firewalld", "python3-boto3", "ufw"]), ("trixie", &["firewalld", "systemd"])];
+
+fn node_root(shell: &Shell, suite: &str, programs: &[&str]) -> Result<PathBuf> {
+    const BASE: [&str; 10] = [
+        "base-passwd",
+        "coreutils",
+        "dash",
+        "dbus-daemon",
+        "grep",
+        "iptables",
+        "kmod",
+        "nftables",
+        "procps",
+        "sed",
+    ];
+    let root = machine::cache(shell)?.join(format!("{suite}-{}", programs.join("+")));
+    if !root.join("unpacked").exists() {
+        eprintln!("Fetching {} from Debian {suite}", programs.join(", "));
+        let suites = [suite];
+        let archive = Archive::open(shell, &suites, machine::debian_architecture(std::env::consts::ARCH))?;
+        archive.unpack(&[&BASE, programs].concat(), |_| true, &root)?;
+        shell.write_file(root.join("unpacked"), "")?;
+    }
+    Ok(root)
+}
+
 /// Fills the `tools` folder that the lab looks for beside itself.
 pub fn link_beside(shell: &Shell, programs: &Path) -> Result<()> {
     machine::install(shell, &["openssl"])?;
@@ -97,5 +125,8 @@ pub fn link_beside(shell: &Shell, programs: &Path) -> Result<()> {
         symlink(debian.join("usr/bin").join(name), bin.join(name))?;
     }
     symlink(debian.join("usr/lib/cni"), tools.join("cni"))?;
+    for (suite, programs) in NODE_PROGRAMS {
+        symlink(node_root(shell, suite, programs)?, tools.join(suite))?;
+    }
     Ok(symlink(shell.current_dir().join("deploy"), tools.join("deploy"))?)
 }

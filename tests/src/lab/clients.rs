@@ -29,6 +29,12 @@ enum Habit {
     /// IMDSv2, then IMDSv1 if no token comes.
     Fallback,
     Bulk,
+    /// An IMDS token that is no longer good, after a long header.
+    StaleToken,
+    /// Closes its socket before the answer, or in the middle of it.
+    Cancel,
+    /// Sends hundreds of DNS queries from one socket before it reads.
+    Pipeline,
     /// Keeps its API connection, with keepalives, and asks again for each line of its input.
     Watch,
     /// Sends DNS queries without `connect`, as musl does.
@@ -87,6 +93,13 @@ impl Request {
             || self.http("PUT /latest/api/token HTTP/1.1\r\nX-aws-ec2-metadata-token-ttl-seconds: 60");
         match (self.target, self.habit) {
             (Target::Imds, Some(Habit::V1)) => get("").map(drop),
+            (Target::Imds, Some(Habit::StaleToken)) => {
+                let agent = "sdk/1.0 ".repeat(50);
+                self.http(&format!(
+                    "GET /latest/meta-data/ HTTP/1.1\r\nUser-Agent: {agent}\r\nx-aws-ec2-metadata-token: old"
+                ))
+                .map(drop)
+            }
             (Target::Imds, Some(Habit::V1First)) => get("").or_else(|_| get(&token()?)).map(drop),
             (Target::Imds, Some(Habit::Fallback)) => get(&token().unwrap_or_default()).map(drop),
             (Target::Imds, _) => get(&token()?).map(drop),
@@ -142,6 +155,10 @@ impl Request {
             .with_no_client_auth();
         let connection = ClientConnection::new(Arc::new(config), ServerName::from(self.address.ip()))?;
         let mut stream = BufReader::new(StreamOwned::new(connection, self.dial()?));
+        if self.habit == Some(Habit::Cancel) {
+            stream.get_mut().write_all(b"GET /bulk HTTP/1.1\r\n\r\n")?;
+            return Ok(stream.read_exact(&mut vec![0; 100_000])?);
+        }
         let path = if self.habit == Some(Habit::Bulk) { "/bulk" } else { "/livez" };
         let mut ask = || {
             stream.get_mut().write_all(format!("GET {path} HTTP/1.1\r\n\r\n").as_bytes())?;
@@ -168,6 +185,15 @@ impl Request {
         } else {
             socket.connect(self.address)?;
             socket.send(QUERY)?;
+        }
+        if self.habit == Some(Habit::Cancel) {
+            return Ok(());
+        }
+        if self.habit == Some(Habit::Pipeline) {
+            const QUERIES: u16 = 200;
+            (0..QUERIES)
+                .try_for_each(|id| socket.send(&[&id.to_be_bytes(), &QUERY[2..]].concat()).map(drop))?;
+            (0..QUERIES).try_for_each(|_| socket.recv(&mut answer).map(drop))?;
         }
         let (_, peer) =
             socket.recv_from(&mut answer).map_err(|error| go_error("read udp", self.address, &error))?;

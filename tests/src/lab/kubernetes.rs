@@ -107,16 +107,34 @@ impl Lab {
     }
 
     pub fn cni_pod(&self, name: &str, plugin: &str) -> Result<Client> {
+        self.cni_pod_with(name, &[self.cni_config(plugin)])
+    }
+
+    /// Calls each plugin with the result of the one before, as a runtime does.
+    pub fn cni_pod_with(&self, name: &str, configs: &[Value]) -> Result<Client> {
         self.namespace(name)?;
-        let result: Value = serde_json::from_str(&self.node(&format!(
-            "export CNI_COMMAND=ADD CNI_CONTAINERID={name} CNI_NETNS=/run/netns/{name} CNI_IFNAME=eth0
-            echo '{}' | CNI_PATH=$TOOLS/cni $TOOLS/cni/{plugin}",
-            self.cni_config(plugin)
-        ))?)?;
+        let mut result = Value::Null;
+        for config in configs {
+            result = self.cni_add(name, "eth0", config, result)?;
+        }
         let address = result["ips"][0]["address"].as_str().and_then(|address| address.split('/').next());
         let ip = address.context("the plugin gave no address")?.parse()?;
+        let names =
+            result["interfaces"].as_array().into_iter().flatten().filter_map(|own| own["name"].as_str());
+        let link = names.into_iter().find(|name| name.starts_with("veth")).unwrap_or_default().to_owned();
         self.await_carrier(name, "eth0")?;
-        Ok(Client { namespace: name.to_owned(), ip, link: String::new(), outer_ip: ip })
+        Ok(Client { namespace: name.to_owned(), ip, link, outer_ip: ip })
+    }
+
+    pub fn cni_add(&self, pod: &str, interface: &str, config: &Value, previous: Value) -> Result<Value> {
+        let mut config = config.clone();
+        (config["cniVersion"], config["name"], config["prevResult"]) =
+            ("1.0.0".into(), "lab".into(), previous);
+        Ok(serde_json::from_str(&self.node(&format!(
+        "export CNI_COMMAND=ADD CNI_CONTAINERID={pod} CNI_NETNS=/run/netns/{pod} CNI_IFNAME={interface}
+        result=$(echo '{config}' | CNI_PATH=$TOOLS/cni $TOOLS/cni/{}) || {{ echo $result >&2; exit 1; }}; echo $result",
+        config["type"].as_str().unwrap_or_default()
+    ))?)?)
     }
 
     /// Applies the plain manifest, and gives probe what the kubelet would give its pod.

@@ -9,10 +9,13 @@
 pub mod addresses;
 pub mod cgroups;
 pub mod clients;
+pub mod debian;
 pub mod kubernetes;
 mod loads;
 pub mod probe;
 pub mod processes;
+pub mod queues;
+mod remedies;
 pub mod rules;
 pub mod servers;
 mod story;
@@ -79,6 +82,8 @@ pub struct Lab {
     pub at: Addresses,
     /// Who makes the requests.
     pub client: Client,
+    /// Other pods, for which a remedy must break nothing.
+    pub bystanders: Vec<Client>,
     pub servers: Servers,
     /// More arguments for the client's requests.
     pub client_flags: Vec<String>,
@@ -127,6 +132,7 @@ impl Lab {
             at,
             client,
             servers: Servers::new()?,
+            bystanders: vec![],
             client_flags: vec![],
             probe_flags: vec![],
             probe_environment: vec![],
@@ -200,6 +206,10 @@ impl Lab {
             &format!("var/lib/kubelet/pods/{uid}/etc-hosts"),
             &format!("127.0.0.1\tlocalhost\n{ip}\t{pod}\n"),
         )
+    }
+
+    pub fn host(&self) -> Client {
+        Client { namespace: "node".into(), ip: self.at.node, link: String::new(), outer_ip: self.at.node }
     }
 
     pub fn is_host(&self) -> bool {

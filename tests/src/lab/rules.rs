@@ -163,6 +163,17 @@ impl Lab {
         self.services(Some(self.at.api_server()), Some(endpoint))
     }
 
+    /// Chains with kube-proxy's names and comments, which send the DNS Service to `resolver`.
+    pub fn kube_proxy_likeness(&self, tool: &str, resolver: SocketAddr) -> Result<()> {
+        self.node(&format!(
+        "nat() {{ {tool} -t nat \"$@\"; }}; nat -N KUBE-SERVICES; nat -N KUBE-SEP-DNS
+        nat -A KUBE-SERVICES -d $DNS -p udp --dport 53 -j KUBE-SEP-DNS -m comment --comment 'kube-system/kube-dns:dns cluster IP'
+        nat -A KUBE-SEP-DNS -p udp -j DNAT --to {resolver}
+        nat -I PREROUTING -j KUBE-SERVICES; nat -I OUTPUT -j KUBE-SERVICES"
+    ))
+    .map(drop)
+    }
+
     pub fn masquerade(&self) -> Result<()> {
         let nft = format!("{} saddr $POD_RANGE/$POD_BITS oifname ens5 masquerade", family(self.at.node));
         self.rule(

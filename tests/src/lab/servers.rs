@@ -102,7 +102,10 @@ impl Servers {
         self.serve(namespace, address, move |mut stream, behaviour| {
             let request = read_some(&mut stream)?;
             thread::sleep(behaviour.delay);
-            let (status, body) = match behaviour.refusal {
+            let keys = format!(
+    r#"{{"AccessKeyId":"lab","SecretAccessKey":"{CREDENTIAL}","Token":"lab","Expiration":"2099-01-01T00:00:00Z"}}"#
+);
+let (status, body) = match behaviour.refusal {
                 Some(refusal) => (refusal, ""),
                 None if request.starts_with("PUT") => {
                     let socket = SockRef::from(&stream);
@@ -113,7 +116,9 @@ impl Servers {
                     }?;
                     ("200 OK", TOKEN)
                 }
-                None if request.contains(TOKEN) || !behaviour.tokens_required => ("200 OK", CREDENTIAL),
+                None if request.contains(TOKEN) || !behaviour.tokens_required => {
+    ("200 OK", if request.contains("credentials/ ") { "node" } else { &keys })
+}
                 None => ("401 Unauthorized", ""),
             };
             stream.write_all(

@@ -34,6 +34,11 @@ impl Finding {
         Ok(self)
     }
 
+    pub fn never_says(&self, words: &str) -> Result<&Self> {
+        ensure!(self.mentions(words).is_err(), "`{words}` is in {:#}", self.0);
+        Ok(self)
+    }
+
     pub fn script(&self, pointer: &str) -> Result<String> {
         let commands =
             self.0.pointer(pointer).and_then(Value::as_array).filter(|commands| !commands.is_empty());
@@ -122,6 +127,12 @@ impl Lab {
             "no evidence or no fix: {:#}",
             finding.0
         );
+        finding.has_sound_steps(&self.client)?;
+        ensure!(
+            finding.0["time"].is_string() && finding.0["node"].is_string(),
+            "no time or no node: {:#}",
+            finding.0
+        );
         Ok(finding)
     }
 
@@ -149,12 +160,6 @@ impl Lab {
         self.trace()?;
         self.fails(target)?;
         self.finds(target, cause)
-    }
-
-    /// Runs the commands that the finding printed, after which the request must work.
-    pub fn cure(&mut self, finding: &Finding, target: Target) -> Result<()> {
-        self.node(&finding.script("/commands")?)?;
-        self.cured(target)
     }
 
     /// The request works, and probe sees that and has nothing to add.

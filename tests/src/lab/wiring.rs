@@ -1,10 +1,11 @@
 //! Makes the namespaces and the links between them.
 
-use std::{net::IpAddr, process::Command};
+use std::{fs::File, net::IpAddr, os::fd::AsRawFd, process::Command};
 
 use anyhow::{Result, ensure};
+use nix::{errno::Errno, libc};
 
-use super::{Lab, Wiring};
+use super::{Lab, Wiring, within};
 
 #[derive(Clone, Debug)]
 pub struct Client {
@@ -135,6 +136,21 @@ impl Lab {
         )?;
         self.await_carrier("node", "ens6")?;
         self.await_carrier("vpc", "up1")
+    }
+
+    /// A VPN's device that takes every packet and answers none, for as long as the file is open.
+    pub fn dead_vpn(&self, namespace: &str) -> Result<File> {
+        let device = within(namespace, || {
+            let device = File::options().read(true).write(true).open("/dev/net/tun")?;
+            let mut request = [0_u8; 40];
+            request[..4].copy_from_slice(b"vpn0");
+            request[16..18].copy_from_slice(&((libc::IFF_TUN | libc::IFF_NO_PI) as u16).to_ne_bytes());
+            // SAFETY: `request` has the size of a `struct ifreq`, and outlives the call.
+            Errno::result(unsafe { libc::ioctl(device.as_raw_fd(), libc::TUNSETIFF, request.as_mut_ptr()) })?;
+            Ok(device)
+        })?;
+        self.sh(namespace, &format!("ip address add {} dev vpn0; ip link set vpn0 up", self.at.vpc(250)))?;
+        Ok(device)
     }
 
     /// Makes the VPC discard what goes to `address`, as a security group does.

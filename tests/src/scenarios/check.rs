@@ -5,7 +5,12 @@ use std::{net::SocketAddr, process::Stdio};
 use anyhow::{Result, ensure};
 
 use super::{ROUTED, Scenario, command_line::refuses, scenario};
-use crate::lab::{Lab, command_in, probe::Probe, processes::resident, servers::Resolver};
+use crate::lab::{
+    Lab, command_in,
+    probe::Probe,
+    processes::{Background, resident},
+    servers::Resolver,
+};
 
 pub const ALL: &[Scenario] = &[
     scenario!(a_full_node_is_checked_and_alike_pods_are_grouped, ROUTED).once(),
@@ -14,6 +19,8 @@ pub const ALL: &[Scenario] = &[
     scenario!(other_clouds_metadata_services_are_healthy, ROUTED).once(),
     scenario!(a_default_address_may_not_be_offered, ROUTED).once(),
     scenario!(what_cannot_be_asked_is_not_called_fine, ROUTED).once(),
+    scenario!(one_fault_is_explained_once_also_in_a_replay, crate::scenarios::BRIDGED).once(),
+    scenario!(a_resolver_is_asked_for_a_name_that_it_can_know, ROUTED).once(),
     scenario!(expected_failures_are_quiet, ROUTED).once(),
     scenario!(a_proxy_that_catches_a_target_is_noted, ROUTED).once(),
 ];
@@ -69,16 +76,7 @@ fn each_pod_asks_its_own_resolver(lab: &mut Lab) -> Result<()> {
     lab.servers.dns("vpc", own, Resolver::Rcode(5))?;
     lab.host_file("var/lib/kubelet/config.yaml", &format!("clusterDNS: [{}]", lab.at.dns))?;
     lab.probe_flags.truncate(2);
-    let script = format!(
-        "mount -t tmpfs none /etc; echo nameserver {} >/etc/resolv.conf; echo mounted; exec cat",
-        own.ip()
-    );
-    let mut app = command_in("pod", "unshare")
-        .args(["--mount", "sh", "-ec", &script])
-        .stdin(Stdio::piped())
-        .stdout(Stdio::piped())
-        .spawn()?;
-    std::io::Read::read_exact(app.stdout.as_mut().ok_or(anyhow::anyhow!("no stdout"))?, &mut [0; 7])?;
+    let _app = with_resolv_conf(&format!("nameserver {}", own.ip()))?;
     let transcript = lab.check(&[])?;
     transcript.expect(1, &["dns-server-error"])?;
     let asked: Vec<_> = transcript
@@ -124,6 +122,59 @@ fn a_default_address_may_not_be_offered(lab: &mut Lab) -> Result<()> {
     lab.servers.imds("vpc", real)?;
     ensure!(outcomes(lab)? == ["ok", "ok"], "the pod should try it too");
     Ok(())
+}
+
+fn one_fault_is_explained_once_also_in_a_replay(lab: &mut Lab) -> Result<()> {
+    lab.bridged_pod("other", lab.at.pod(8))?;
+    lab.node("sysctl -qw $FORWARDING=0")?;
+    let mut replay = std::process::Command::new(crate::lab::probe::binary()?);
+    replay.args(["replay", "/run/kept"]);
+    for command in
+        [&mut lab.probe_command(&["check", "--record=/run/kept", "--node-name=node-7"])?, &mut replay]
+    {
+        let text = Probe::start(command)?.wait()?.text;
+        let is_once = text.matches(" fix ").count() == 1 && text.contains("Z on node-7");
+        let last = text.lines().rev().take(2).find(|line| line.starts_with("Summary"));
+        ensure!(
+            is_once && last.is_some_and(|line| line.contains("6 findings (forwarding-disabled)")),
+            "{text}"
+        );
+    }
+    Ok(())
+}
+
+fn a_resolver_is_asked_for_a_name_that_it_can_know(lab: &mut Lab) -> Result<()> {
+    let address = SocketAddr::new(lab.at.spare_server().ip(), 53);
+    let resolver = crate::lab::within("vpc", || Ok(std::net::UdpSocket::bind(address)?))?;
+    lab.probe_flags =
+        vec!["--imds=none".into(), "--api=none".into(), format!("--dns={address}"), "--pod=shop/*".into()];
+    lab.kubelet_knows("shop_web-0", lab.client.ip)?;
+    for (search, wanted) in [
+        ("corp.example", &b"\0\0\x02\0\x01"[..]),
+        ("shop.svc.k8s.example", b"\x0akubernetes\x07default\x03svc\x03k8s\x07example\0\0\x01\0\x01"),
+    ] {
+        let _app = with_resolv_conf(&format!("nameserver {}\\nsearch {search}", address.ip()))?;
+        let (check, mut query) = (lab.start_probe(&["check"])?, [0; 512]);
+        let (length, client) = resolver.recv_from(&mut query)?;
+        ensure!(query[12..length] == *wanted, "asked for {}", query[12..length].escape_ascii());
+        query[2] = 0x81;
+        resolver.send_to(&query[..length], client)?;
+        check.wait()?.expect(0, &[])?;
+    }
+    Ok(())
+}
+
+/// A process in the pod that has a resolv.conf of its own.
+fn with_resolv_conf(text: &str) -> Result<Background> {
+    let script =
+        format!("mount -t tmpfs none /etc; printf '{text}\\n' >/etc/resolv.conf; echo mounted; exec cat");
+    let mut app = command_in("pod", "unshare")
+        .args(["--mount", "sh", "-ec", &script])
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .spawn()?;
+    std::io::Read::read_exact(app.stdout.as_mut().ok_or(anyhow::anyhow!("no stdout"))?, &mut [0; 7])?;
+    Ok(Background(app))
 }
 
 fn expected_failures_are_quiet(lab: &mut Lab) -> Result<()> {

@@ -109,7 +109,7 @@ fn real_api_server_shows_what_only_looks_like_the_network(lab: &mut Lab) -> Resu
     examine_cluster()?.expect(0, &[])?;
     let unregistered = lab.check(&["--node-name", NODE_NAME])?;
     only_finding(&unregistered, "node-not-registered")?.detail("nodes", 3)?;
-    contains_all(&unregistered.text, &["The network is fine"])?;
+    contains_all(&unregistered.text, &["3 targets answered 1 pod and the host."])?;
 
     let faults: [(&str, &str, Change); 5] = [
         ("node-uninitialized", "is ImagePullBackOff", &|node| {
@@ -143,6 +143,12 @@ fn real_api_server_shows_what_only_looks_like_the_network(lab: &mut Lab) -> Resu
     lab.submit("create", &[claim("main-left", "gone")])?;
     only_finding(&examine_cluster()?, "nodeclaim-mismatch")?.detail("nodeclaim", "main-left")?;
     lab.kube("kubectl delete nodeclaim main-left")?;
+    let mut stuck = claim("main-stuck", "");
+    stuck["status"]["conditions"] =
+        json!([{ "type": "Launched", "status": "True", "lastTransitionTime": LONG_AGO }]);
+    lab.submit("create", &[stuck])?;
+    only_finding(&examine_cluster()?, "nodeclaim-mismatch")?.detail("nodeclaim", "main-stuck")?;
+    lab.kube("kubectl delete nodeclaim main-stuck")?;
     examine_cluster()?.expect(0, &[])?;
 
     lab.kube("kubectl delete clusterrolebinding probe-kube-system")?;

@@ -19,6 +19,8 @@ pub const ALL: &[Scenario] = &[
     scenario!(bad_flags_are_refused_by_name, ROUTED).once(),
     scenario!(an_empty_trace_says_that_it_saw_nothing, ROUTED).once(),
     scenario!(repeats_are_counted_and_a_signal_judges_what_is_pending, ROUTED).once(),
+    scenario!(output_that_cannot_be_written_is_an_error, ROUTED).once(),
+    scenario!(empty_variables_are_unset_and_an_unknown_pod_is_warned_of, ROUTED).once(),
     scenario!(hostile_names_stay_text, ROUTED).once(),
 ];
 
@@ -81,6 +83,39 @@ fn repeats_are_counted_and_a_signal_judges_what_is_pending(lab: &mut Lab) -> Res
     let transcript = probe.stop(Signal::SIGTERM)?;
     transcript.expect(1, &["no-reply"])?;
     ensure!(transcript.summary()?["counts"][0]["count"] == 3, "{}", transcript.text);
+    Ok(())
+}
+
+fn output_that_cannot_be_written_is_an_error(lab: &mut Lab) -> Result<()> {
+    let offline = |arguments: &[&str]| {
+        let mut command = Command::new(binary()?);
+        command.args(arguments);
+        anyhow::Ok(command)
+    };
+    for mut command in [
+        lab.probe_command(&["check", "--record=/run/kept"])?,
+        lab.probe_command(&["trace"])?,
+        offline(&["replay", "/run/kept"])?,
+        offline(&["diff", "/run/kept", "/run/kept"])?,
+        offline(&["explain"])?,
+        offline(&["--help"])?,
+    ] {
+        let output = command.stdout(std::fs::File::create("/dev/full")?).output()?;
+        ensure!(output.status.code() == Some(2), "{command:?}: {output:?}");
+    }
+    Ok(())
+}
+
+fn empty_variables_are_unset_and_an_unknown_pod_is_warned_of(lab: &mut Lab) -> Result<()> {
+    lab.probe_environment = ["PROBE_POD", "PROBE_EXPECT", "PROBE_RECORD", "PROBE_API_SERVER"]
+        .map(|name| (name, String::new()))
+        .into();
+    lab.check(&[])?.expect(0, &[])?;
+    lab.kubelet_knows("shop_web-0", lab.client.ip)?;
+    for (flag, warns) in [("--pod=shop/web-0", false), ("--pod=shop/wbe-0", true)] {
+        let log = lab.start_probe(&["trace", "--duration=100ms", flag])?.wait()?.log;
+        ensure!(log.contains("no pod on this node matches") == warns, "{flag}: {log}");
+    }
     Ok(())
 }
 

@@ -19,7 +19,11 @@ pub const ALL: &[Scenario] = &[
     scenario!(chains_below_ip_are_read_too, BRIDGED).once(),
     scenario!(undecidable_rules_are_given_as_candidates, ROUTED).once(),
     scenario!(sets_marks_and_jumps_are_followed, ROUTED).once(),
-    scenario!(a_drop_that_is_overcome_is_still_a_finding, ROUTED).once(),
+    scenario!(drops_that_are_overcome_are_a_finding_once_they_recur, ROUTED).once(),
+    scenario!(opening_the_default_leaves_a_deny_in_force, PODS),
+    scenario!(the_default_drops_the_hosts_requests_and_then_its_replies, &[crate::lab::Wiring::Host])
+        .ipv4_only(),
+    scenario!(another_rule_is_no_repeat, ROUTED).once(),
     scenario!(the_rule_is_found_among_ten_thousand_services, ROUTED),
 ];
 
@@ -35,7 +39,9 @@ fn blocked(
     lab.rule(namespace, &Rule::new(table, hook).to(lab.at.spare_server()).drop())?;
     let finding = lab.explains(target, "firewall-drop")?;
     names_chain(lab, &finding, table, hook)?.detail("comment", "no way out")?.mentions("rule 2 of")?;
-    lab.cure(&finding, target)
+    lab.stays_blocked(&finding, target)?;
+    lab.flush(namespace, table, hook)?;
+    lab.cured(target)
 }
 
 fn names_chain<'a>(lab: &Lab, finding: &'a Finding, table: &str, hook: &str) -> Result<&'a Finding> {
@@ -49,6 +55,33 @@ fn the_forward_policy_is_drop(lab: &mut Lab) -> Result<()> {
     let finding = lab.explains(Api, "firewall-drop")?;
     names_chain(lab, &finding, "filter", "forward")?.detail("policy", "drop")?;
     lab.cure(&finding, Api)
+}
+
+fn opening_the_default_leaves_a_deny_in_force(lab: &mut Lab) -> Result<()> {
+    lab.rule("node", &Rule::new("filter", "forward").to(lab.address(Imds)).drop())?;
+    the_forward_policy_is_drop(lab)?;
+    lab.fails(Imds).map(drop)
+}
+
+fn the_default_drops_the_hosts_requests_and_then_its_replies(lab: &mut Lab) -> Result<()> {
+    for (hook, extent) in [("output", "TCP port 6443 from this node"), ("input", "the replies")] {
+        lab.drop_by_default(hook)?;
+        let finding = lab.explains(Api, "firewall-drop")?;
+        lab.cure(finding.mentions(extent)?, Api)?;
+    }
+    lab.fails(Dns).map(drop)
+}
+
+fn another_rule_is_no_repeat(lab: &mut Lab) -> Result<()> {
+    lab.passive_only = true;
+    for table in ["filter", "mangle"] {
+        lab.rule("node", &Rule::new(table, "forward").to(lab.at.api_server()).drop())?;
+        lab.explains(Api, "firewall-drop")?.detail("table", table)?;
+        lab.fails(Api)?;
+        // Failures that are alike share one diagnosis for a second.
+        std::thread::sleep(std::time::Duration::from_millis(1100));
+    }
+    lab.stop_trace()?.expect(1, &["firewall-drop"; 2])
 }
 
 fn a_rule_drops_requests(lab: &mut Lab) -> Result<()> {
@@ -82,7 +115,7 @@ fn chains_below_ip_are_read_too(lab: &mut Lab) -> Result<()> {
     {
         lab.node(&format!("nft \"add table {family} low {{ chain guard {{ type filter hook {hook} {device} priority 0; tcp dport 80 drop; }}; }}\""))?;
         let finding = lab.explains(Imds, "firewall-drop")?;
-        lab.cure(finding.detail("table", "low")?.detail("hook", hook)?, Imds)?;
+        lab.stays_blocked(finding.detail("table", "low")?.detail("hook", hook)?, Imds)?;
         lab.node(&format!("nft delete table {family} low"))?;
     }
     Ok(())
@@ -96,7 +129,7 @@ fn undecidable_rules_are_given_as_candidates(lab: &mut Lab) -> Result<()> {
         .mentions("candidate: nft ip t: rule 1")?
         .mentions("candidate: nft ip t: rule 2")?;
     ensure!(finding.0["details"]["rule"].is_null(), "a candidate must not pass for the rule");
-    lab.cure(&finding, Api)
+    lab.stays_blocked(&finding, Api)
 }
 
 fn sets_marks_and_jumps_are_followed(lab: &mut Lab) -> Result<()> {
@@ -118,14 +151,17 @@ fn sets_marks_and_jumps_are_followed(lab: &mut Lab) -> Result<()> {
 END"#,
     )?;
     let finding = lab.explains(Api, "firewall-drop")?;
-    lab.cure(finding.detail("comment", "denied by policy")?, Api)
+    lab.stays_blocked(finding.detail("comment", "denied by policy")?, Api)
 }
 
-fn a_drop_that_is_overcome_is_still_a_finding(lab: &mut Lab) -> Result<()> {
+fn drops_that_are_overcome_are_a_finding_once_they_recur(lab: &mut Lab) -> Result<()> {
     lab.node("$IPTABLES -A FORWARD -p tcp --syn -m statistic --mode nth --every 2 --packet 0 -j DROP")?;
     lab.habit(&["--patience=3000"]);
     lab.trace()?;
     lab.works(Api)?;
+    lab.stays_silent(1)?;
+    lab.trace()?;
+    (0..3).try_for_each(|_| lab.works(Api))?;
     lab.finds(Api, "firewall-drop")?.detail("recovered", true).map(drop)
 }
 

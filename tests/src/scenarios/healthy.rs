@@ -3,6 +3,8 @@
 use std::{io::Write, net::SocketAddr, thread::sleep, time::Duration};
 
 use anyhow::{Context, Result, ensure};
+use nix::sys::signal::Signal;
+use socket2::{Domain, Socket, Type};
 
 use super::{BRIDGED, EVERYWHERE, ROUTED, Scenario, scenario, services::resolver_on_the_bridge};
 use crate::lab::{
@@ -12,6 +14,7 @@ use crate::lab::{
     rules::Rule,
     scaled,
     servers::Resolver,
+    within,
 };
 
 pub const ALL: &[Scenario] = &[
@@ -22,6 +25,9 @@ pub const ALL: &[Scenario] = &[
     scenario!(an_idle_watch_is_no_failure, ROUTED).once(),
     scenario!(a_bulk_transfer_is_no_failure, &[Wiring::Nested]).on_oldest_kernel().once(),
     scenario!(a_reset_after_the_answer_is_no_failure, ROUTED).on_oldest_kernel().once(),
+    scenario!(cancelled_and_pipelined_requests_are_no_failures, ROUTED).once().on_oldest_kernel(),
+    scenario!(one_lost_keepalive_is_no_failure, ROUTED).once(),
+    scenario!(a_connection_that_shares_the_source_port_is_not_mistaken, ROUTED).once(),
     scenario!(ordinary_refusals_are_no_failures, ROUTED).once(),
     scenario!(a_working_metadata_proxy_is_no_failure, ROUTED).once(),
     scenario!(a_resolver_on_the_same_bridge_works, BRIDGED).on_oldest_kernel(),
@@ -103,6 +109,51 @@ fn a_reset_after_the_answer_is_no_failure(lab: &mut Lab) -> Result<()> {
     lab.sh("pod", "while ss -tH | grep -q ESTAB; do sleep 0.02; done")?;
     watch.kill()?;
     lab.stays_silent(3).map(drop)
+}
+
+fn cancelled_and_pipelined_requests_are_no_failures(lab: &mut Lab) -> Result<()> {
+    lab.servers.behaviour().delay = Duration::from_millis(2);
+    let daemon = (!crate::guest::is_guest()).then(|| lab.start_probe(&["daemon"])).transpose()?;
+    lab.trace()?;
+    for (habit, target, times) in [("cancel", Dns, 10), ("cancel", Api, 3), ("pipeline", Dns, 1)] {
+        lab.habit(&["--habit", habit]);
+        (0..times).try_for_each(|_| lab.works(target))?;
+    }
+    sleep(scaled(Duration::from_secs(1)));
+    lab.stays_silent(200)?;
+    daemon.map_or(Ok(()), |daemon| daemon.stop(Signal::SIGTERM)?.expect(0, &[]))
+}
+
+fn one_lost_keepalive_is_no_failure(lab: &mut Lab) -> Result<()> {
+    lab.trace()?;
+    let mut watch = lab.watch_api(&lab.client)?;
+    sleep(Duration::from_millis(500));
+    lab.vpc("$IPTABLES -A INPUT -p tcp -m statistic --mode nth --every 99 --packet 0 -j DROP")?;
+    sleep(Duration::from_secs(5));
+    lab.vpc("$IPTABLES -vL INPUT | grep -Eq '^ +1 '")?;
+    writeln!(watch.stdin.take().context("no stdin")?)?;
+    ensure!(watch.wait()?.success(), "the watch broke");
+    lab.stays_silent(1).map(drop)
+}
+
+fn a_connection_that_shares_the_source_port_is_not_mistaken(lab: &mut Lab) -> Result<()> {
+    let (api, other) = (lab.address(Api), lab.at.spare_server());
+    lab.servers.api("vpc", other)?;
+    let daemon = lab.start_probe(&["daemon"])?;
+    let dial = |to: SocketAddr| {
+        within("pod", || {
+            let socket = Socket::new(Domain::IPV4, Type::STREAM, None)?;
+            socket.set_reuse_address(true)?;
+            socket.bind(&SocketAddr::from(([0; 4], 40_404)).into())?;
+            socket.connect(&to.into())?;
+            Ok(socket)
+        })
+    };
+    let (_watch, unrelated) = (dial(api)?, dial(other)?);
+    lab.rule("node", &Rule::new("filter", "forward").to(other).drop())?;
+    unrelated.send(b"unrelated")?;
+    sleep(Duration::from_secs(3));
+    daemon.stop(Signal::SIGTERM)?.expect(0, &[])
 }
 
 fn ordinary_refusals_are_no_failures(lab: &mut Lab) -> Result<()> {

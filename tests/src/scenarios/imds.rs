@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 
 use anyhow::{Context, Result};
+use serde_json::Value;
 
 use super::{EVERYWHERE, PODS, ROUTED, Scenario, scenario};
 use crate::lab::{Lab, Target::Imds, Wiring, rules::Rule};
@@ -12,6 +13,8 @@ pub const ALL: &[Scenario] = &[
     scenario!(hops_are_counted_whatever_ttl_the_client_sends, &[Wiring::Nested]).once(),
     scenario!(a_fallback_to_v1_is_blamed_on_the_hop_limit, ROUTED).once(),
     scenario!(a_v1_client_meets_required_tokens, EVERYWHERE).on_oldest_kernel(),
+    scenario!(a_stale_token_is_not_taken_for_none, EVERYWHERE).on_every_kernel(),
+    scenario!(the_hop_limits_remedy_fits_the_instance, ROUTED).once(),
     scenario!(imds_is_turned_off, EVERYWHERE).on_oldest_kernel(),
     scenario!(a_redirect_outlives_its_agent, EVERYWHERE).on_oldest_kernel(),
 ];
@@ -42,14 +45,38 @@ fn a_fallback_to_v1_is_blamed_on_the_hop_limit(lab: &mut Lab) -> Result<()> {
 fn a_v1_client_meets_required_tokens(lab: &mut Lab) -> Result<()> {
     lab.habit(&["--habit=v1"]);
     lab.passive_only = true;
-    lab.explains(Imds, "imds-token-required")?.mentions("--http-tokens optional")?;
-    lab.servers.behaviour().tokens_required = false;
+    lab.explains(Imds, "imds-token-required")?.has("/steps", Value::Array(vec![]))?;
+    lab.habit(&[]);
     lab.cured(Imds)
+}
+
+fn a_stale_token_is_not_taken_for_none(lab: &mut Lab) -> Result<()> {
+    lab.habit(&["--habit=stale-token"]);
+    lab.passive_only = true;
+    lab.explains(Imds, "imds-token-rejected")?;
+    lab.habit(&[]);
+    lab.cured(Imds)
+}
+
+fn the_hop_limits_remedy_fits_the_instance(lab: &mut Lab) -> Result<()> {
+    lab.servers.behaviour().hop_limit = 1;
+    lab.explains(Imds, "imds-hop-limit")?.mentions("--region '<region>'")?.mentions("Karpenter")?;
+    lab.host_file("var/lib/kubelet/kubelet.conf", "providerID: aws:///eu-west-1b/i-0123456789abcdef0\n")?;
+    lab.host_file("opt/kops/conf", "")?;
+    let finding = lab.explains(Imds, "imds-hop-limit")?;
+    finding
+        .mentions("--region eu-west-1 --instance-id i-0123456789abcdef0")?
+        .mentions("kops")?
+        .never_says("Karpenter")?;
+    finding.has("/steps/0/lasts", true)?.mentions("hop-limit 1").map(drop)
 }
 
 fn imds_is_turned_off(lab: &mut Lab) -> Result<()> {
     lab.servers.behaviour().refusal = Some("403 Forbidden");
-    lab.explains(Imds, "imds-refused")?.detail("status", 403)?.mentions("--http-endpoint enabled")?;
+    lab.explains(Imds, "imds-refused")?
+        .detail("status", 403)?
+        .mentions("describe-instances")?
+        .never_says("modify")?;
     lab.servers.behaviour().refusal = None;
     lab.cured(Imds)
 }
@@ -60,5 +87,7 @@ fn a_redirect_outlives_its_agent(lab: &mut Lab) -> Result<()> {
         &Rule::new("nat", lab.entrance()).to(lab.address(Imds)).dnat(SocketAddr::new(lab.at.node, 8181)),
     )?;
     let finding = lab.explains(Imds, "imds-redirect-dead")?;
-    lab.cure(&finding, Imds)
+    lab.stays_blocked(&finding, Imds)?;
+    lab.api_endpoint(lab.at.api_server())?;
+    lab.cured(Imds)
 }

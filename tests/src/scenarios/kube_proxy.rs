@@ -9,8 +9,8 @@ use crate::lab::{
     Lab,
     Target::{self, Api, Dns},
     Wiring,
-    kubernetes::{NODE_NAME, api_endpoints, node},
-    processes::eventually,
+    kubernetes::{ADMIN, NODE_NAME, api_endpoints, node},
+    processes::{contains_all, eventually},
 };
 
 pub const ALL: &[Scenario] = &[
@@ -34,7 +34,7 @@ fn through_its_faults(lab: &mut Lab, mode: &str, plugin: &str) -> Result<()> {
     lab.explains(Api, "service-not-translated")?.has("/origin/id", "kube-proxy-absent")?;
     lab.stop_trace()?;
 
-    let _proxy = lab.kube_proxy(mode)?;
+    let proxy = lab.kube_proxy(mode)?;
     eventually(|| lab.works(Api).and_then(|()| lab.works(Dns)))?;
     lab.trace()?;
     Target::ALL.iter().try_for_each(|target| lab.works(*target))?;
@@ -58,7 +58,33 @@ fn through_its_faults(lab: &mut Lab, mode: &str, plugin: &str) -> Result<()> {
     lab.security_group(dead.ip(), true)?;
     lab.submit("replace", &[api_endpoints(&[alive.ip(), dead.ip()])])?;
     eventually(|| lab.fails(Api))?;
-    lab.finds(Api, "endpoint-dead")?.detail("endpoint", dead.to_string()).map(drop)
+    // The endpoint is picked at random, and the other one must answer while the failure is held.
+    lab.habit(&["--patience=60"]);
+    eventually(|| lab.works(Api))?;
+    lab.finds(Api, "endpoint-dead")?.detail("endpoint", dead.to_string())?;
+    lab.stop_trace()?;
+    lab.habit(&["--patience=900"]);
+    if mode == "nftables" {
+        has_no_such_port(lab)?;
+    }
+
+    lab.submit("replace", &[api_endpoints(&[dead.ip()])])?;
+    eventually(|| (0..4).try_for_each(|_| lab.fails(Api).map(drop)))?;
+    drop(proxy);
+    lab.submit("replace", &[api_endpoints(&[alive.ip()])])?;
+    let check = lab.check(&[&format!("--kubeconfig={ADMIN}"), &format!("--node-name={NODE_NAME}")])?;
+    check.expect(1, &["service-rules-stale"; 2])?;
+    contains_all(&check.text, &[&format!("EndpointSlices have {}, and not {}", alive.ip(), dead.ip())])
+}
+
+/// In this mode kube-proxy itself rejects what goes to a ClusterIP that has no such port.
+fn has_no_such_port(lab: &mut Lab) -> Result<()> {
+    let flags = vec!["--imds=none".to_owned(), "--dns=none".to_owned(), format!("--api={}:444", lab.at.api)];
+    let flags = std::mem::replace(&mut lab.probe_flags, flags);
+    let check = lab.check(&[])?;
+    lab.probe_flags = flags;
+    check.expect(1, &["service-not-translated"; 2])?;
+    contains_all(&check.text, &["has no tcp port 444"])
 }
 
 fn needs_no_flags(lab: &mut Lab, mode: &str) -> Result<()> {

@@ -74,9 +74,14 @@ fn a_vxlan_overlay(lab: &mut Lab) -> Result<()> {
     lab.security_group(peer, true)?;
     lab.explains(Dns, "no-reply")?.detail("tunnel_peer", peer.to_string())?.detail("tunnel_port", 8472)?;
     lab.security_group(peer, false)?;
-    lab.rule("node", &Rule::new("filter", "input").with("-p udp --dport 8472", "udp dport 8472").drop())?;
+    lab.rule(
+        "node",
+        &Rule::new("filter", "input")
+            .with("-m conntrack --ctstate ESTABLISHED -j ACCEPT", "ct state established accept"),
+    )?;
+    lab.drop_by_default("input")?;
     let finding = lab.explains(Dns, "firewall-drop")?;
-    lab.cure(finding.detail("hook", "input")?, Dns)
+    lab.cure(finding.detail("hook", "input")?.mentions("UDP port 8472 of this node")?, Dns)
 }
 
 fn a_socket_load_balancer(lab: &mut Lab) -> Result<()> {
@@ -144,5 +149,5 @@ fn a_sidecar_proxy(lab: &mut Lab) -> Result<()> {
 
     lab.servers.behaviour().proxy_refusal = Some("");
     let finding = lab.explains(Imds, "sidecar-blocked")?;
-    lab.cure(&finding, Imds)
+    lab.only_looks(&finding, Imds)
 }

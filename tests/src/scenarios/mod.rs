@@ -1,7 +1,9 @@
 //! The scenarios. Each reads as set-up, fault, request, expected finding, fix, and a request that works.
 
+mod blindness;
 mod check;
 mod cluster;
+mod cni_plugins;
 mod command_line;
 mod conntrack;
 mod daemon;
@@ -16,12 +18,16 @@ mod likenesses;
 mod monitoring;
 mod origins;
 mod pods;
+mod policies;
 mod privileges;
+mod real_programs;
 mod recordings;
+mod reports;
 mod routing;
 mod servers;
 mod services;
 mod untraced;
+mod vpc_cni;
 mod wiring;
 
 use std::path::Path;
@@ -40,14 +46,17 @@ const EVERYWHERE: &[Wiring] = &[Wiring::Routed, Wiring::Bridged, Wiring::Nested,
 const PODS: &[Wiring] = &[Wiring::Routed, Wiring::Bridged, Wiring::Nested];
 const ROUTED: &[Wiring] = &[Wiring::Routed];
 const BRIDGED: &[Wiring] = &[Wiring::Bridged];
+const HOST: &[Wiring] = &[Wiring::Host];
 const BACKENDS: [Backend; 3] = [Backend::IptablesNft, Backend::Nftables, Backend::IptablesLegacy];
 
 /// On which of the guests' kernels a scenario runs by default, in one variant.
 #[derive(Clone, Copy)]
 enum Reach {
     NoGuest,
-    /// Not even in the full matrix. It needs the machine to itself, or programs that guests lack.
+    /// Not even in the full matrix. It needs the machine to itself.
     Alone,
+    /// Not even in the full matrix. It needs programs or devices that guests lack.
+    ThisMachine,
     /// 5.10, where every cause must be found without drop reasons.
     OldestKernel,
     EveryKernel,
@@ -76,6 +85,10 @@ impl Scenario {
 
     const fn alone(self) -> Self {
         Self { reach: Reach::Alone, ..self.once() }
+    }
+
+    const fn not_in_guests(self) -> Self {
+        Self { reach: Reach::ThisMachine, ..self.once() }
     }
 
     const fn without_rules(self) -> Self {
@@ -168,6 +181,12 @@ fn anywhere() -> impl Iterator<Item = Vec<Case>> {
         monitoring::ALL,
         endurance::ALL,
         privileges::ALL,
+        reports::ALL,
+        policies::ALL,
+        vpc_cni::ALL,
+        blindness::ALL,
+        cni_plugins::ALL,
+        real_programs::ALL,
     ];
     families.concat().into_iter().enumerate().map(|(index, scenario)| variants(index, scenario))
 }
@@ -182,7 +201,7 @@ pub fn for_guest(set: Set) -> Vec<Case> {
     }
     let chosen =
         anywhere().enumerate().flat_map(|(index, mut variants)| match (set, variants[0].scenario.reach) {
-            (_, Reach::Alone) => Vec::new(),
+            (_, Reach::Alone | Reach::ThisMachine) => Vec::new(),
             (Set::All, _) => variants,
             (_, Reach::EveryKernel) | (Set::EveryCause, Reach::OldestKernel) => {
                 vec![variants.swap_remove(index / 2 % variants.len())]

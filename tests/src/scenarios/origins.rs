@@ -80,9 +80,17 @@ fn origin(lab: &Lab, target: Target, cause: &str, id: &str, evidence: &str) -> R
 
 /// Runs the origin's commands on the lab's host root. The fault stays, and the origin must go.
 fn mend_files(lab: &Lab, finding: &Finding, target: Target, cause: &str) -> Result<()> {
-    let script = finding.script("/origin/commands")?.replace(" /etc/", &format!(" {HOST_ROOT}/etc/"));
-    lab.node(&format!("udevadm() {{ :; }}\n{script}"))?;
-    checked(lab, target, cause)?.has("/origin", Value::Null).map(drop)
+    let run = |script: &str| {
+        let script = script.replace(" /etc/", &format!(" {HOST_ROOT}/etc/"));
+        lab.node(&format!("udevadm() {{ :; }}\n{{ :\n{script}\n}} >&2; cd {HOST_ROOT}; grep -r '' . | sort"))
+    };
+    let (before, script) = (run("")?, finding.script("/origin/commands")?);
+    ensure!(run(&script)? == run(&script)?, "running this again did more:\n{script}");
+    checked(lab, target, cause)?.has("/origin", Value::Null)?;
+    let steps = finding.0["origin"]["steps"].as_array().into_iter().flatten().rev();
+    let undo = steps.filter_map(|step| step["undo"].as_str()).collect::<Vec<_>>().join("\n");
+    ensure!(run(&undo)? == before, "this did not undo it:\n{undo}");
+    Ok(())
 }
 
 fn risky_settings_on_a_working_node_are_no_findings(lab: &mut Lab) -> Result<()> {
@@ -108,7 +116,7 @@ fn cloud_ifupdown_is_the_origin_until_it_skips_veths(lab: &mut Lab) -> Result<()
 fn networkd_is_the_origin_until_it_is_told(lab: &mut Lab) -> Result<()> {
     files(lab, &[NETWORKD])?;
     lose_the_policy_rule(lab)?;
-    let finding = origin(lab, Api, "misrouted", "networkd-foreign-rules", "table 2")?;
+    let finding = origin(lab, Api, "misrouted", "networkd-foreign-rules", "lookup 2")?;
     mend_files(lab, &finding, Api, "misrouted")
 }
 
@@ -156,22 +164,27 @@ fn each_firewall_is_known_by_its_chains(lab: &mut Lab) -> Result<()> {
     let chain = |name: &str| format!("$IPTABLES -N {name}; $IPTABLES -A FORWARD -j {name}");
     let firewalls = [
         ("docker-forward-policy", format!("{}; $IPTABLES -P FORWARD DROP", chain("DOCKER-USER"))),
-        ("ufw", format!("{}; $IPTABLES -P FORWARD DROP", chain("ufw-before-forward"))),
-        ("network-policy", format!("{}; $IPTABLES -A cali-FORWARD -j DROP", chain("cali-FORWARD"))),
-        ("iptables-backend-split", "$IPTABLES -A FORWARD -j ACCEPT; iptables-legacy -P FORWARD DROP".to_owned()),
+        (
+            "iptables-backend-split",
+            "$IPTABLES -A FORWARD -j ACCEPT; iptables-legacy -P FORWARD DROP".to_owned(),
+        ),
         (
             "iptables-version-skew",
-            format!("{}; $IPTABLES -A KUBE-FIREWALL -m comment --comment 'kubernetes firewall for dropping marked packets' -j DROP", chain("KUBE-FIREWALL")),
+            format!(
+                "{}; $IPTABLES -A KUBE-FIREWALL -m comment --comment 'kubernetes firewall for dropping marked packets' -j DROP",
+                chain("KUBE-FIREWALL")
+            ),
         ),
-        ("firewalld", "nft 'add table inet firewalld { chain filter_FORWARD { type filter hook forward priority 10; reject; }; }'".to_owned()),
     ];
     for (id, rules) in firewalls {
         lab.node(&format!(
-            "$IPTABLES -F; $IPTABLES -P FORWARD ACCEPT; iptables-legacy -P FORWARD ACCEPT; {rules}"
+            "$IPTABLES -F; $IPTABLES -P FORWARD ACCEPT; iptables-legacy -F; iptables-legacy -P FORWARD ACCEPT; {rules}"
         ))?;
-        origin(lab, Api, "firewall-drop", id, "")?;
+        lab.passive_only = true;
+        let finding = lab.explains(Api, "firewall-drop")?;
+        lab.cure(finding.has("/origin/id", id)?, Api)?;
     }
-    lab.node("nft delete table inet firewalld; $IPTABLES -P FORWARD DROP")?;
+    lab.node("$IPTABLES -P FORWARD DROP")?;
     checked(lab, Api, "firewall-drop")?.has("/origin", Value::Null).map(drop)
 }
 

@@ -22,6 +22,7 @@ pub const ALL: &[Scenario] = &[
     scenario!(a_reply_is_routed_back_out, PODS),
     scenario!(the_host_claims_the_pods_address, ROUTED).once(),
     scenario!(the_endpoint_does_not_answer_arp, EVERYWHERE).on_oldest_kernel(),
+    scenario!(a_local_pod_is_sought_on_the_uplink, ROUTED),
     scenario!(the_pod_does_not_answer_arp, BRIDGED).once(),
     scenario!(path_mtu_discovery_works_until_its_icmp_is_dropped, PODS),
     scenario!(full_size_replies_vanish_on_the_way, EVERYWHERE).on_oldest_kernel(),
@@ -33,6 +34,9 @@ fn forwarding_is_off(lab: &mut Lab) -> Result<()> {
     let finding = lab.explains(Api, "forwarding-disabled")?;
     finding
         .detail("interface", if lab.variant.wiring == Wiring::Bridged { "cni0" } else { &lab.client.link })?;
+    if lab.variant.ipv6 {
+        finding.has("/commands/0", "sysctl -w net.ipv6.conf.ens5.accept_ra=2")?;
+    }
     lab.cure(&finding, Api)
 }
 
@@ -63,13 +67,20 @@ fn a_strict_reverse_path_filter_drops_replies(lab: &mut Lab) -> Result<()> {
 fn a_blackhole_route_covers_the_endpoint(lab: &mut Lab) -> Result<()> {
     lab.node("ip route add blackhole $SERVER")?;
     let finding = lab.explains(Api, "no-route")?;
-    lab.cure(&finding, Api)
+    lab.stays_blocked(&finding, Api)?;
+    lab.node("ip route del blackhole $SERVER")?;
+    lab.cured(Api)
 }
 
 fn the_client_has_no_route(lab: &mut Lab) -> Result<()> {
     lab.sh(&lab.client.namespace, "ip route add unreachable $IMDS")?;
     let finding = lab.explains(Imds, "no-route")?;
-    lab.cure(finding.mentions("failed at once")?, Imds)
+    lab.stays_blocked(finding.mentions("failed at once")?, Imds)?;
+    lab.sh(
+        &lab.client.namespace,
+        "ip route del unreachable $IMDS; $IP rule add to $IMDS prohibit priority 9",
+    )?;
+    lab.explains(Imds, "no-route")?.mentions("9: from all to").map(drop)
 }
 
 /// A pod with an address of the second ENI and no rule for it. The VPC checks sources, as AWS does.
@@ -107,6 +118,21 @@ fn the_endpoint_does_not_answer_arp(lab: &mut Lab) -> Result<()> {
     lab.explains(Api, "neighbour-unresolved")?.mentions(&endpoint.ip().to_string())?;
     lab.api_endpoint(lab.at.api_server())?;
     lab.cured(Api)
+}
+
+fn a_local_pod_is_sought_on_the_uplink(lab: &mut Lab) -> Result<()> {
+    for (name, address) in [("near", lab.at.vpc(78)), ("far", lab.at.pod(53))] {
+        let endpoint = SocketAddr::new(lab.routed_pod(name, address)?.ip, 53);
+        lab.servers.dns(name, endpoint, crate::lab::servers::Resolver::Answers)?;
+        lab.dns_endpoint(endpoint)?;
+        lab.node(&format!(
+            "ip route del {address}
+             sysctl -qw net.ipv4.neigh.ens5.retrans_time_ms=100 net.ipv6.neigh.ens5.retrans_time_ms=100"
+        ))?;
+        let finding = lab.explains(Dns, "misrouted")?;
+        lab.cure(finding.mentions(&format!("behind eni-{name}, but it was sought on ens5"))?, Dns)?;
+    }
+    Ok(())
 }
 
 fn the_pod_does_not_answer_arp(lab: &mut Lab) -> Result<()> {

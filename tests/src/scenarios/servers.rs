@@ -15,6 +15,8 @@ pub const ALL: &[Scenario] = &[
     scenario!(nothing_listens_at_the_endpoint, EVERYWHERE).on_oldest_kernel(),
     scenario!(nothing_listens_at_the_resolver, ROUTED),
     scenario!(the_resolver_fails, EVERYWHERE).on_oldest_kernel(),
+    scenario!(the_resolver_answers_after_its_client_has_gone, ROUTED).once().on_oldest_kernel(),
+    scenario!(a_drop_without_a_cause_of_its_own_gets_its_reasons_meaning, ROUTED).not_in_guests(),
     scenario!(the_server_accepts_and_hangs, EVERYWHERE).on_oldest_kernel(),
     scenario!(data_on_an_old_connection_goes_unacknowledged, EVERYWHERE).on_oldest_kernel(),
     scenario!(keepalives_older_than_probe_go_unanswered, ROUTED).once(),
@@ -44,6 +46,20 @@ fn the_resolver_fails(lab: &mut Lab) -> Result<()> {
     lab.explains(Dns, "dns-server-error")?.detail("rcode", rcode)?;
     lab.dns_endpoint(lab.at.resolver())?;
     lab.cured(Dns)
+}
+
+fn the_resolver_answers_after_its_client_has_gone(lab: &mut Lab) -> Result<()> {
+    let endpoint = SocketAddr::new(lab.at.spare_server().ip(), 53);
+    lab.servers.dns("vpc", endpoint, Resolver::Rcode(2))?;
+    lab.dns_endpoint(endpoint)?;
+    lab.servers.behaviour().delay = crate::lab::scaled(Duration::from_millis(1400));
+    lab.passive_only = true;
+    lab.explains(Dns, "answer-late")?.mentions("answered SERVFAIL after").map(drop)
+}
+
+fn a_drop_without_a_cause_of_its_own_gets_its_reasons_meaning(lab: &mut Lab) -> Result<()> {
+    lab.sh("pod", "sysctl -qw net.ipv4.ip_default_ttl=1")?;
+    lab.explains(Dns, "kernel-drop")?.mentions("its TTL ran out")?.mentions("routing loop").map(drop)
 }
 
 fn the_server_accepts_and_hangs(lab: &mut Lab) -> Result<()> {

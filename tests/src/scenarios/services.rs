@@ -17,6 +17,7 @@ pub const ALL: &[Scenario] = &[
     scenario!(a_silent_resolver_that_is_a_real_host_needs_no_dnat, ROUTED).once(),
     scenario!(the_service_has_no_endpoints, EVERYWHERE).on_oldest_kernel(),
     scenario!(one_of_two_endpoints_is_dead, EVERYWHERE).on_oldest_kernel(),
+    scenario!(answers_from_before_an_outage_prove_nothing, ROUTED).once(),
     scenario!(nothing_masquerades_the_pods, PODS).on_oldest_kernel(),
     scenario!(a_routed_pod_range_needs_no_masquerading, ROUTED).once(),
     scenario!(a_bridged_reply_skips_reverse_nat, BRIDGED).on_oldest_kernel(),
@@ -86,9 +87,22 @@ fn one_of_two_endpoints_is_dead(lab: &mut Lab) -> Result<()> {
     lab.passive_only = true;
     lab.trace()?;
     lab.works(Api)?;
-    lab.explains(Api, "endpoint-dead")?.detail("endpoint", dead.to_string())?;
+    lab.fails(Api)?;
+    lab.works(Api)?;
+    lab.finds(Api, "endpoint-dead")?.detail("endpoint", dead.to_string())?;
     lab.api_endpoint(lab.at.api_server())?;
     lab.cured(Api)
+}
+
+fn answers_from_before_an_outage_prove_nothing(lab: &mut Lab) -> Result<()> {
+    let endpoints = [lab.at.api_server(), lab.at.spare_server()];
+    lab.servers.api("vpc", endpoints[1])?;
+    lab.node("$IPTABLES -t nat -I PREROUTING -d $API -p tcp -m statistic --mode nth --every 2 --packet 1 -j DNAT --to $SPARE:6443")?;
+    lab.trace()?;
+    endpoints.iter().try_for_each(|_| lab.works(Api))?;
+    endpoints.iter().try_for_each(|endpoint| lab.security_group(endpoint.ip(), true))?;
+    (0..4).try_for_each(|_| lab.fails(Api).map(drop))?;
+    lab.stop_trace()?.expect(1, &["no-reply"; 2])
 }
 
 fn nothing_masquerades_the_pods(lab: &mut Lab) -> Result<()> {
@@ -101,7 +115,7 @@ fn a_routed_pod_range_needs_no_masquerading(lab: &mut Lab) -> Result<()> {
     lab.flush("node", "nat", "postrouting")?;
     lab.vpc("ip route add $POD_RANGE/$POD_BITS via $NODE")?;
     lab.security_group(lab.at.api_server().ip(), true)?;
-    lab.works(Imds)?;
+    lab.works_for(&lab.routed_pod("other", lab.at.pod(8))?, Imds)?;
     lab.explains(Api, "no-reply").map(drop)
 }
 

@@ -7,7 +7,6 @@ use crate::lab::{
     Lab,
     Target::{Api, Imds},
     Wiring,
-    rules::Rule,
 };
 
 pub const ALL: &[Scenario] = &[
@@ -82,7 +81,7 @@ fn a_tc_filter_drops_replies(lab: &mut Lab) -> Result<()> {
 fn a_queue_drops_everything(lab: &mut Lab) -> Result<()> {
     lab.works(Api)?;
     lab.node("tc qdisc add dev ens5 root pfifo limit 0")?;
-    lab.explains(Api, "unexplained-drop")?.mentions("ens5")?;
+    lab.explains(Api, "tc-drop")?.detail("interface", "ens5")?.detail("qdisc", "pfifo")?;
     lab.node("tc qdisc del dev ens5 root")?;
     lab.cured(Api)
 }
@@ -91,7 +90,7 @@ fn stacked_faults_are_named_one_by_one(lab: &mut Lab) -> Result<()> {
     lab.passive_only = true;
     change_mac(lab)?;
     lab.node("sysctl -qw $FORWARDING=0")?;
-    lab.rule("node", &Rule::new("filter", "forward").to(lab.at.api_server()).drop())?;
+    lab.drop_by_default("forward")?;
     lab.flush("node", "nat", "postrouting")?;
     for cause in ["veth-mac-stale", "forwarding-disabled", "firewall-drop", "snat-missing"] {
         let finding = lab.explains(Api, cause)?;
