@@ -4,11 +4,15 @@ mod bench;
 mod demo;
 mod guest;
 mod lab;
+mod recordings;
 mod scenarios;
 mod seal;
 mod watchdog;
 
-use std::process::ExitCode;
+use std::{
+    path::{Path, PathBuf},
+    process::ExitCode,
+};
 
 use anyhow::Result;
 use clap::Parser;
@@ -24,6 +28,9 @@ enum Command {
     Test {
         /// Only those whose names contain this
         filter: Option<String>,
+        /// Keep the recordings of one variant of each in this folder
+        #[arg(long)]
+        record: Option<PathBuf>,
     },
     /// Measure probe beside its peers
     Bench {
@@ -32,7 +39,12 @@ enum Command {
     },
     /// Process 1 of a QEMU guest
     #[command(hide = true)]
-    Guest { set: guest::Set, filter: Option<String> },
+    Guest {
+        set: guest::Set,
+        filter: Option<String>,
+        #[arg(long)]
+        record: bool,
+    },
     /// Process 1 of a sealed lab
     #[command(hide = true)]
     Sealed { name: String },
@@ -51,13 +63,15 @@ fn main() -> Result<ExitCode> {
             let is_wanted = |name: &&str| name.contains(filter.as_deref().unwrap_or_default());
             bench::NAMES.into_iter().filter(is_wanted).try_for_each(show)?
         }
-        Command::Test { filter } => return Ok(test(scenarios::cases(), filter)),
+        Command::Test { filter, record } => return Ok(test(scenarios::cases(), filter, record.as_deref())),
         Command::Guest { set: guest::Set::Pwru, .. } => {
             guest::main(|| show(bench::IN_GUEST).inspect_err(|error| println!("{error:#}")).is_ok())?
         }
-        Command::Guest { set, filter } => {
-            guest::main(|| test(scenarios::for_guest(set), filter) == ExitCode::SUCCESS)?
-        }
+        Command::Guest { set, filter, record } => guest::main(|| {
+            let folder = record.then_some(Path::new("/recordings"));
+            let passed = test(scenarios::for_guest(set), filter, folder) == ExitCode::SUCCESS;
+            folder.is_none_or(|folder| recordings::print(folder).is_ok()) && passed
+        })?,
         Command::Sealed { name } => {
             let proof = seal::prove()?;
             let cases = if guest::is_guest() {
@@ -84,24 +98,32 @@ fn show(name: &str) -> Result<()> {
     Ok(())
 }
 
-fn test(cases: Vec<Case>, filter: Option<String>) -> ExitCode {
+fn test(cases: Vec<Case>, filter: Option<String>, record: Option<&Path>) -> ExitCode {
     // The scenarios mostly wait, but a machine with no time to spare makes healthy clients time out.
     let threads = std::thread::available_parallelism().map_or(2, |cores| (cores.get() * 3 / 2).min(8));
     // In a guest they change the whole machine, and their order matters.
     let (alone, together) = cases.into_iter().partition(|case| guest::is_guest() || case.runs_alone());
-    let passed =
-        [(together, threads), (alone, 1)].map(|(cases, threads)| passes(cases, threads, filter.clone()));
+    let passed = [(together, threads), (alone, 1)]
+        .map(|(cases, threads)| passes(cases, threads, filter.clone(), record));
     if passed == [true; 2] { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
-fn passes(cases: Vec<Case>, threads: usize, filter: Option<String>) -> bool {
+fn passes(cases: Vec<Case>, threads: usize, filter: Option<String>, record: Option<&Path>) -> bool {
     if cases.is_empty() {
         return true;
     }
     let trials = cases.into_iter().map(|case| {
-        Trial::test(case.name.clone(), move || {
-            Ok(seal::command(&case.name).and_then(watchdog::run).map_err(|error| format!("{error:#}"))?)
-        })
+        let record = record.filter(|_| case.is_sample).map(Path::to_owned);
+        let name = case.name.clone();
+        let run = move || {
+            let mut lab = seal::command(&name)?;
+            if let Some(folder) = record {
+                std::fs::create_dir_all(&folder)?;
+                lab.env(recordings::VARIABLE, folder);
+            }
+            watchdog::run(lab)
+        };
+        Trial::test(case.name, || Ok(run().map_err(|error| format!("{error:#}"))?))
     });
     !libtest_mimic::run(
         &Arguments {

@@ -42,5 +42,7 @@ pub fn prove() -> Result<Sealed> {
     let up = Command::new("ip").args(["-o", "link", "show", "up"]).output()?;
     ensure!(up.status.success() && up.stdout.is_empty(), "not sealed: a network device is up");
     mount(Some("tmpfs"), "/run", Some("tmpfs"), MsFlags::empty(), Some("size=512m"))?;
+    // Recordings hold the node's name.
+    nix::unistd::sethostname("node-a")?;
     Ok(Sealed(()))
 }

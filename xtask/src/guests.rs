@@ -62,13 +62,26 @@ const MODULES: &[&str] =
 const SUCCESS: &str = "the guest's scenarios passed";
 const SECONDS_ALLOWED: &str = "3600";
 
+/// The one whose recordings are kept: it gives no drop reasons, so it takes other rules than today's kernels.
+const RECORDED: &str = "5.10";
+
+/// What the guests are to do.
+#[derive(Default)]
+pub struct Run {
+    pub everything: bool,
+    pub filter: Option<String>,
+    /// The folder for recordings.
+    pub record: Option<PathBuf>,
+}
+
 /// A guest that is ready to boot.
 struct Guest {
     name: &'static str,
     qemu: Command,
+    record: Option<PathBuf>,
 }
 
-pub fn test(shell: &Shell, kernels: &[&Kernel], everything: bool, filter: Option<&str>) -> Result<()> {
+pub fn test(shell: &Shell, kernels: &[&Kernel], run: &Run) -> Result<()> {
     let ((prepared, queue), failed) = (mpsc::channel::<Guest>(), Mutex::new(Vec::new()));
     let queue = Mutex::new(queue);
     let boot_all = || {
@@ -85,8 +98,8 @@ pub fn test(shell: &Shell, kernels: &[&Kernel], everything: bool, filter: Option
             scope.spawn(boot_all);
         }
         let preparing = kernels.iter().try_for_each(|kernel| {
-            let set = if everything && kernel.set != "kubelet" { "all" } else { kernel.set };
-            prepared.send(prepare(shell, kernel, set, filter)?).context("no thread boots guests")
+            let set = if run.everything && kernel.set != "kubelet" { "all" } else { kernel.set };
+            prepared.send(prepare(shell, kernel, set, run)?).context("no thread boots guests")
         });
         drop(prepared);
         boot_all();
@@ -97,7 +110,7 @@ pub fn test(shell: &Shell, kernels: &[&Kernel], everything: bool, filter: Option
     Ok(())
 }
 
-fn boot(Guest { name, mut qemu }: Guest) -> Result<()> {
+fn boot(Guest { name, mut qemu, record }: Guest) -> Result<()> {
     eprintln!("Booting kernel {name}");
     let started = Instant::now();
     let mut child = qemu.stdin(Stdio::null()).stdout(Stdio::piped()).spawn().context("cannot run QEMU")?;
@@ -105,7 +118,14 @@ fn boot(Guest { name, mut qemu }: Guest) -> Result<()> {
     for line in BufReader::new(child.stdout.take().context("no console")?).split(b'\n') {
         let line = String::from_utf8_lossy(&line?).trim_end().to_owned();
         passed |= line == SUCCESS;
-        println!("[{name}] {line}");
+        match (line.strip_prefix("recording ").and_then(|rest| rest.split_once(' ')), &record) {
+            (Some((file, hex)), Some(folder)) => {
+                let digits = |pair| u8::from_str_radix(&String::from_utf8_lossy(pair), 16);
+                let bytes = hex.as_bytes().chunks(2).map(digits).collect::<Result<Vec<u8>, _>>()?;
+                std::fs::write(folder.join(format!("{name}-{file}")), bytes)?;
+            }
+            _ => println!("[{name}] {line}"),
+        }
     }
     child.wait()?;
     eprintln!("Kernel {name} took {} s", started.elapsed().as_secs());
@@ -113,7 +133,8 @@ fn boot(Guest { name, mut qemu }: Guest) -> Result<()> {
     Ok(())
 }
 
-fn prepare(shell: &Shell, kernel: &Kernel, set: &str, filter: Option<&str>) -> Result<Guest> {
+fn prepare(shell: &Shell, kernel: &Kernel, set: &str, run: &Run) -> Result<Guest> {
+    let record = run.record.clone().filter(|_| kernel.name == RECORDED);
     let is_arm = kernel.architecture == "arm64";
     machine::install(
         shell,
@@ -162,8 +183,9 @@ fn prepare(shell: &Shell, kernel: &Kernel, set: &str, filter: Option<&str>) -> R
         ("qemu-system-x86_64", &["-cpu", "Nehalem"], "ttyS0")
     };
     let arguments = format!(
-        "console={console} quiet loglevel=1 panic=-1 mitigations=off cryptomgr.notests rdinit=/lab/lab -- guest {set} {}",
-        filter.unwrap_or_default()
+        "console={console} quiet loglevel=1 panic=-1 mitigations=off cryptomgr.notests rdinit=/lab/lab -- guest {set} {} {}",
+        run.filter.as_deref().unwrap_or_default(),
+        if record.is_some() { "--record" } else { "" }
     );
     let mut qemu = Command::new("timeout");
     qemu.args([
@@ -188,7 +210,7 @@ fn prepare(shell: &Shell, kernel: &Kernel, set: &str, filter: Option<&str>) -> R
         .arg("-initrd")
         .arg(staging.join("initramfs"))
         .args(["-append", &arguments]);
-    Ok(Guest { name: kernel.name, qemu })
+    Ok(Guest { name: kernel.name, qemu, record })
 }
 
 /// A folder in the cache that `make` fills once. Delete it to get Debian's newer packages.

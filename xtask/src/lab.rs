@@ -8,10 +8,11 @@ use xshell::{Cmd, Shell};
 
 use crate::{
     build,
-    guests::{self, KERNELS},
+    guests::{self, KERNELS, Run},
     machine, tools,
 };
 
+const RECORDINGS: &str = "probe-user/tests/recordings";
 const PACKAGES: &[&str] = &["iproute2", "iptables", "nftables", "procps", "util-linux"];
 
 #[derive(clap::Args)]
@@ -24,6 +25,9 @@ pub struct Selection {
     /// Run every scenario in the guests too, which is slow
     #[arg(long)]
     full: bool,
+    /// Keep the scenarios' recordings in probe-user/tests/recordings, for `cargo test` to replay
+    #[arg(long)]
+    record: bool,
 }
 
 impl Selection {
@@ -50,7 +54,7 @@ pub fn bench(shell: &Shell, filter: Option<&str>) -> Result<()> {
     machine::install(shell, &[PACKAGES, &["bpftrace", "tcpdump"]].concat())?;
     lab(shell, "bench")?.args(filter).run()?;
     if "pwru".contains(filter.unwrap_or_default()) {
-        guests::PWRU.iter().try_for_each(|kernel| guests::test(shell, &[kernel], false, None))?;
+        guests::PWRU.iter().try_for_each(|kernel| guests::test(shell, &[kernel], &Run::default()))?;
     }
     Ok(())
 }
@@ -59,13 +63,20 @@ pub fn test(shell: &Shell, selection: &Selection) -> Result<()> {
     if selection.includes_this_machine() {
         machine::install(shell, &[PACKAGES, &["conntrack", "ethtool", "ipset"]].concat())?;
         tools::link_beside(shell, &build::static_programs(shell, ARCH)?)?;
-        lab(shell, "test")?.args(&selection.filter).run()?;
+        let record =
+            selection.record.then(|| format!("--record={}", shell.current_dir().join(RECORDINGS).display()));
+        lab(shell, "test")?.args(&selection.filter).args(record).run()?;
     }
     let kernels: Vec<_> = KERNELS
         .iter()
         .filter(|kernel| selection.kernel.as_deref().is_none_or(|name| name == kernel.name))
         .collect();
-    guests::test(shell, &kernels, selection.full, selection.filter.as_deref())
+    let record = selection.record.then(|| shell.current_dir().join(RECORDINGS));
+    guests::test(
+        shell,
+        &kernels,
+        &Run { everything: selection.full, filter: selection.filter.clone(), record },
+    )
 }
 
 /// The lab finds the `probe` beside it.

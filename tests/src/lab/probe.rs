@@ -94,9 +94,18 @@ impl Lab {
         Ok(command)
     }
 
+    fn recorded_command(&self, arguments: &[&str]) -> Result<Command> {
+        let mut command = self.probe_command(arguments)?;
+        if arguments[0] != "daemon" {
+            command.envs(crate::recordings::next_file(arguments[0])?.map(|file| ("PROBE_RECORD", file)));
+        }
+        command.arg("--output=json");
+        Ok(command)
+    }
+
     /// Returns once the hooks are live.
     pub fn start_probe(&self, arguments: &[&str]) -> Result<Probe> {
-        let mut probe = Probe::start(self.probe_command(arguments)?.arg("--output=json"))?;
+        let mut probe = Probe::start(&mut self.recorded_command(arguments)?)?;
         ensure!(
             probe.next_line()?.is_some_and(|line| line.starts_with(r#"{"type":"ready""#)),
             "not ready: {:#?}",
@@ -106,7 +115,7 @@ impl Lab {
     }
 
     pub fn check(&self, flags: &[&str]) -> Result<Transcript> {
-        Probe::start(self.probe_command(&["check", "--output=json"])?.args(flags))?.wait()
+        Probe::start(self.recorded_command(&["check"])?.args(flags))?.wait()
     }
 }
 

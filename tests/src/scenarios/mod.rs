@@ -122,6 +122,8 @@ use scenario;
 /// A scenario in one variant.
 pub struct Case {
     pub name: String,
+    /// It stands for its scenario where one variant is enough.
+    pub is_sample: bool,
     scenario: Scenario,
     variant: Variant,
 }
@@ -132,13 +134,15 @@ impl Case {
     }
 
     pub fn run(&self, sealed: Sealed) -> Result<()> {
-        (self.scenario.tell)(&mut (self.scenario.set_up)(sealed, self.variant)?)
+        (self.scenario.tell)(&mut (self.scenario.set_up)(sealed, self.variant)?)?;
+        crate::recordings::keep(self.scenario.name)
     }
 }
 
 /// Pairwise: each scenario meets each of its wirings, both families and all backends, and the starting
 /// point turns from one scenario to the next, so that those meet each other too.
 fn variants(index: usize, scenario: Scenario) -> Vec<Case> {
+    let count = if scenario.once { 1 } else { scenario.wirings.len().max(BACKENDS.len()) };
     let case = |turn| {
         let variant = Variant {
             wiring: scenario.wirings[turn % scenario.wirings.len()],
@@ -152,9 +156,9 @@ fn variants(index: usize, scenario: Scenario) -> Vec<Case> {
             if variant.ipv6 { 6 } else { 4 },
             variant.backend
         );
-        Case { name: name.to_lowercase(), scenario, variant }
+        Case { name: name.to_lowercase(), is_sample: turn == index / 2 % count, scenario, variant }
     };
-    (0..if scenario.once { 1 } else { scenario.wirings.len().max(BACKENDS.len()) }).map(case).collect()
+    (0..count).map(case).collect()
 }
 
 /// The variants of each scenario that can run on any machine.
@@ -199,15 +203,14 @@ pub fn for_guest(set: Set) -> Vec<Case> {
     if matches!(set, Set::Kubelet) {
         return variants(0, kubelet::ONLY);
     }
-    let chosen =
-        anywhere().enumerate().flat_map(|(index, mut variants)| match (set, variants[0].scenario.reach) {
-            (_, Reach::Alone | Reach::ThisMachine) => Vec::new(),
-            (Set::All, _) => variants,
-            (_, Reach::EveryKernel) | (Set::EveryCause, Reach::OldestKernel) => {
-                vec![variants.swap_remove(index / 2 % variants.len())]
-            }
-            _ => Vec::new(),
-        });
+    let chosen = anywhere().flat_map(|variants| match (set, variants[0].scenario.reach) {
+        (_, Reach::Alone | Reach::ThisMachine) => Vec::new(),
+        (Set::All, _) => variants,
+        (_, Reach::EveryKernel) | (Set::EveryCause, Reach::OldestKernel) => {
+            variants.into_iter().filter(|case| case.is_sample).collect()
+        }
+        _ => Vec::new(),
+    });
     let debian_11 = Path::new(guests::DEBIAN_11_ROOT).exists().then_some(guests::DEBIAN_11);
     let own = guests::ALL
         .iter()
