@@ -69,7 +69,6 @@ fields! {
     SockCgroup = Optional("sock", "sk_cgrp_data"),
     SockFlow4 = Optional("inet_sock", "cork.fl.u.ip4.daddr"),
     SockFlow4Port = Optional("inet_sock", "cork.fl.u.ip4.uli.ports.dport"),
-    SockFlow6 = Optional("inet_sock", "cork.fl.u.ip6.daddr"),
     SockFlow6Port = Optional("inet_sock", "cork.fl.u.ip6.uli.ports.dport"),
     TcpWriteSeq = Required("tcp_sock", "write_seq"),
     TcpUnacked = Required("tcp_sock", "snd_una"),

@@ -125,11 +125,11 @@ pub fn closing_unconnected(sock: Pointer) {
         target.address = mapped(sock.get(Field::SockFlow4));
         target.port = u16::from_be(sock.get(Field::SockFlow4Port));
     } else {
-        sock.at(Field::SockFlow6).read_into(&mut target.address);
+        // Older kernels, such as 6.18, keep no port for it. Port 0 then stands for the target's own.
         target.port = u16::from_be(sock.get(Field::SockFlow6Port));
     }
     let has_source = local.address[0] | local.address[3] != 0;
-    if !has_source && filter::target(&target).is_some() {
+    if !has_source && filter::listed(&target).is_some() {
         connected(sock, &target, 0, ENETUNREACH);
     }
 }

@@ -64,9 +64,11 @@ pub fn port_is_idle(port: u16) -> bool {
 /// What may be read of this target's payload; `None` if it is no target.
 #[inline(always)]
 pub fn target(end: &Endpoint) -> Option<u8> {
-    if !port_has(end.port, PortUse::TARGET) {
-        return None;
-    }
+    if port_has(end.port, PortUse::TARGET) { listed(end) } else { None }
+}
+
+#[inline(always)]
+pub fn listed(end: &Endpoint) -> Option<u8> {
     // SAFETY: a racing update can give a stale byte, and the memory stays valid while we run.
     unsafe { TARGETS.get(end) }.copied()
 }

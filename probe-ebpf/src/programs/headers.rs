@@ -6,7 +6,10 @@ use probe_ebpf::{
     records::{self, Headers, Packet, method},
 };
 
-use crate::{filter, kernel::mapped};
+use crate::{
+    filter,
+    kernel::{blurred, mapped},
+};
 
 pub const ETH_P_IP: u16 = 0x0800;
 pub const ETH_P_IPV6: u16 = 0x86dd;
@@ -74,6 +77,7 @@ pub fn parse(bytes: &impl Bytes, offset: u32, headers: &mut Headers) -> Option<(
         }
         _ => return None,
     };
+    let (protocol, network_length) = (blurred(protocol.into()) as u8, blurred(network_length));
     let ports = if network_length == 20 { words[5] } else { bytes.read(offset + network_length)? };
     let ports = u32::from_be(ports);
     headers.offset = offset;
@@ -95,12 +99,13 @@ fn skip_extensions(bytes: &impl Bytes, offset: u32, mut next: u8) -> Option<(u8,
         }
         let word = u32::from_be(bytes.read(offset + length)?);
         let units = word >> 16 & 0xff;
-        length += match next {
+        let size = match next {
             FRAGMENT if word & 0xfff8 != 0 => return None,
             FRAGMENT => 8,
             AUTHENTICATION => (units + 2) * 4,
             _ => (units + 1) * 8,
         };
+        length = blurred(length + size);
         next = (word >> 24) as u8;
     }
     Some((next, length))
@@ -125,6 +130,7 @@ pub fn inner_packet(bytes: &impl Bytes, outer: &mut Headers) -> Option<(u32, u32
         _ => None,
     }
     .inspect(|_| outer.control = outer.source.port)
+    .map(|(offset, wrapping)| (blurred(offset), blurred(wrapping)))
 }
 
 /// Adds the rest of the transport header. An ICMP error may quote only its first eight bytes.

@@ -18,6 +18,18 @@ pub fn layout(field: Field) -> u32 {
     unsafe { ptr::read_volatile(&LAYOUT[field as usize]) }
 }
 
+/// Always zero. It could be written, so the verifier cannot know that.
+#[unsafe(no_mangle)]
+static mut UNKNOWN_ZERO: u32 = 0;
+
+/// Makes the verifier forget what it knows of `value`. Otherwise it checks all that follows once for each
+/// range that the value can have, which takes seconds.
+#[inline(always)]
+pub fn blurred(value: u32) -> u32 {
+    // SAFETY: the pointer is to a static, which nothing writes.
+    value ^ unsafe { ptr::read_volatile(&raw const UNKNOWN_ZERO) }
+}
+
 #[inline(always)]
 pub fn now() -> u64 {
     // SAFETY: the helper takes no arguments.

@@ -16,7 +16,7 @@ use probe_ebpf::{
 use crate::{
     filter,
     headers::{self, Bytes, ETH_P_IP, ETH_P_IPV6},
-    kernel::{now, zero},
+    kernel::{blurred, now, zero},
     ring,
 };
 
@@ -93,18 +93,21 @@ fn report<const PART: u8>(skb: *mut __sk_buff, start: u32) -> Option<()> {
     }
     flags |= filter::admit(inner, found, true)?;
     let is_outgoing = PART == IMDS_REQUESTS || packet_type == PACKET_OUTGOING;
-    let token = if is_request { token_flag(skb, start + inner.offset + inner.header_length) } else { 0 };
     ring::report(filter::client_end(inner, flags), |packet: &mut Packet| {
         packet.head.kind = if is_outgoing { kind::UPLINK_OUT } else { kind::UPLINK_IN };
         packet.head.nanoseconds = now();
         packet.headers = *inner;
         packet.outer = *outer;
-        packet.flags = flags | token;
+        packet.flags = flags;
         packet.device = device;
         if is_http {
             headers::summarise_http(context, packet);
         } else {
             headers::summarise_dns(context, packet);
+        }
+        // Last, where the verifier's paths have met again, so that it checks the search only once.
+        if is_request {
+            packet.flags |= token_flag(skb, blurred(start + inner.offset + inner.header_length));
         }
     });
     Some(())

@@ -154,7 +154,11 @@ impl Inquiry<'_> {
     pub(super) fn icmp(&self, from: IpAddr, error: IcmpError) -> Result<Diagnosis, Pending> {
         first_of!(self.empty_virtual_server(), self.stale_entry());
         if let (Some(departure), Some(network)) = (&self.story.departure, self.network(self.node())?) {
+            let left = &departure.sighting.packet;
             first_of!(self.not_translated(departure, network));
+            if let Some(used) = network.link(left.device).filter(|_| !self.skips_the_node()) {
+                first_of!(self.pod_sought_on(left.tuple.destination.ip(), used, left.mark));
+            }
         }
         let proof = |meaning| format!("{from} answered with ICMP {meaning}");
         match error {

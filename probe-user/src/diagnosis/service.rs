@@ -36,7 +36,7 @@ impl Inquiry<'_> {
             return Ok(None);
         }
         let proof = format!(
-            "the {} left by {} still addressed to {}, and nothing came back",
+            "the {} left by {} still addressed to {}, and that did not answer",
             left.noun(),
             left.device_name,
             target.address

@@ -35,7 +35,12 @@ impl Engine {
     }
 
     fn story(&self, at: Time, place: Arc<Place>, connect: &Connect) -> Result<Option<Story>, Pending> {
-        let Some(target) = self.target(connect.dialled) else { return Ok(None) };
+        let by_ip =
+            || self.targets.iter().find(|target| target.address.ip() == connect.dialled.ip()).cloned();
+        let lacks_port = connect.error.is_some() && connect.dialled.port() == 0;
+        let Some(target) = (if lacks_port { by_ip() } else { self.target(connect.dialled) }) else {
+            return Ok(None);
+        };
         // `check` runs in its own cgroup, and a nested container has no pod of its own.
         let uid = connect
             .process
@@ -93,7 +98,7 @@ impl Engine {
             self.datagram_sockets.insert((place.namespace, connect.tuple.source), at, connect.clone());
         } else if let Some(mut story) = self.story(at, place, connect)? {
             if connect.error.is_some() {
-                story.tuple.destination = connect.dialled;
+                story.tuple.destination = story.target.address;
             }
             let mut flow = Flow::new(story, true);
             flow.first_seq = connect.first_seq;

@@ -1,6 +1,6 @@
 //! Attaches the programs. Those that cost every packet are attached only on request.
 
-use std::{env, fs, net::IpAddr, os::unix::fs::MetadataExt};
+use std::{collections::BTreeSet, env, fs, net::IpAddr, os::unix::fs::MetadataExt};
 
 use anyhow::{Context, Result, ensure};
 use aya::{
@@ -177,10 +177,14 @@ impl Hooks {
             } else {
                 &[Protocol::Tcp]
             };
-            for protocol in protocols {
+            // A `connect` that found no IPv6 route may leave no port behind.
+            let portless = target.address.is_ipv6().then_some((Protocol::Tcp, 0));
+            for (protocol, port) in
+                protocols.iter().map(|protocol| (*protocol, target.address.port())).chain(portless)
+            {
                 let key = bytemuck::cast(Endpoint {
                     address: bytemuck::cast(address.octets()),
-                    port: target.address.port(),
+                    port,
                     protocol: protocol.number().into(),
                 });
                 let readable = if target.kind == TargetKind::Imds { payload::HTTP } else { payload::OPAQUE };
@@ -188,7 +192,7 @@ impl Hooks {
                 self.targets.push(key);
             }
         }
-        for key in former.iter().filter(|key| !self.targets.contains(key)) {
+        for key in former.iter().filter(|key| !self.targets.contains(key)).collect::<BTreeSet<_>>() {
             map.remove(key)?;
         }
         targets.iter().try_for_each(|target| self.mark_port(target.address.port(), PortUse::TARGET))

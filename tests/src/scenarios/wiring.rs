@@ -52,7 +52,10 @@ fn the_veth_is_down(lab: &mut Lab) -> Result<()> {
 }
 
 pub fn tc_drop(lab: &mut Lab, link: &str, direction: &str) -> Result<()> {
-    // The neighbours must be known, or their own packets would be the first to die.
+    // The neighbours must be known and stay so, or their own packets would be the first to die.
+    for namespace in ["node", "vpc", lab.client.namespace.trim_end_matches("-inner")] {
+        lab.sh(namespace, "echo 600 | tee /proc/sys/net/ipv?/neigh/*/delay_first_probe_time")?;
+    }
     lab.works(Api)?;
     lab.node(&format!("tc qdisc add dev {link} clsact; tc filter add dev {link} {direction} pref 7 {SHOT}"))?;
     let finding = lab.explains(Api, "tc-drop")?;
