@@ -141,10 +141,13 @@ impl Inquiry<'_> {
                 let endpoint = story.endpoint();
                 let translated = (endpoint != story.target.address)
                     .then(|| format!("{} was translated to {endpoint}", story.target.address));
-                let diagnosis = Diagnosis::observed(Cause::ConnectionRefused)
-                    .detail("endpoint", endpoint.to_string())
-                    .proofs(translated)
-                    .proof(proof);
+                let mut diagnosis =
+                    Diagnosis::observed(Cause::ConnectionRefused).proofs(translated).proof(proof);
+                // Where no hook showed the packet in the node, neither did one show its DNAT.
+                let was_followed = story.departure.is_some() || story.entry_in(self.node()).is_some();
+                if was_followed || endpoint != story.target.address || !story.target.cluster_ip {
+                    diagnosis = diagnosis.detail("endpoint", endpoint.to_string());
+                }
                 let diagnosis = self.with_listeners(diagnosis, endpoint)?;
                 Ok(if story.target.cluster_ip { self.list_endpoints(diagnosis) } else { diagnosis })
             }

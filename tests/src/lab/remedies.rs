@@ -134,7 +134,13 @@ impl Lab {
             let before = self.state()?;
             self.node(&finding.lines("run").join("\n"))?;
             self.is_unchanged(&before, "a step went around it")?;
+            // Unwatched, or its diagnosis would race with whatever the scenario changes next.
+            let watched = self.probe.is_some().then(|| self.stop_trace()).transpose()?;
             self.fails(target)?;
+            if let Some(transcript) = watched {
+                ensure!(transcript.status == Some(1), "a finding must make the exit status 1");
+                self.trace()?;
+            }
         }
         Ok(())
     }

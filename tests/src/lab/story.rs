@@ -169,7 +169,10 @@ impl Lab {
         let transcript = self.stop_trace()?;
         let worked = transcript.summary()?["targets"][target.id()]["ok"].as_u64().unwrap_or(0);
         ensure!(transcript.causes().len() == known && worked > 0, "after the fix:\n{}", transcript.text);
-        ensure!(transcript.status == Some(1), "a finding must make the exit status 1: {transcript:#?}");
+        ensure!(
+            transcript.status == Some((known > 0).into()),
+            "a finding must make the exit status 1: {transcript:#?}"
+        );
         Ok(())
     }
 

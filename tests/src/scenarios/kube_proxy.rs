@@ -60,7 +60,7 @@ fn through_its_faults(lab: &mut Lab, mode: &str, plugin: &str) -> Result<()> {
     eventually(|| lab.fails(Api))?;
     // The endpoint is picked at random, and the other one must answer while the failure is held.
     lab.habit(&["--patience=60"]);
-    eventually(|| lab.works(Api))?;
+    ensure!((0..40).any(|_| lab.works(Api).is_ok()), "the other endpoint was never picked");
     lab.finds(Api, "endpoint-dead")?.detail("endpoint", dead.to_string())?;
     lab.stop_trace()?;
     lab.habit(&["--patience=900"]);
