@@ -2,18 +2,12 @@
 //!
 //! docs/architecture.md says how the parts fit. This is a library only so that it can be fuzzed.
 
-mod catalog;
 mod check;
 mod cli;
 mod cluster;
-mod diagnosis;
 mod driver;
-mod engine;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;
-mod kernel;
-mod model;
-mod node;
 mod recording;
 mod report;
 

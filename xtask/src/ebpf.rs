@@ -9,7 +9,7 @@ use xshell::{Cmd, Shell, cmd};
 
 use crate::machine;
 
-pub const COMMITTED: &str = "probe-user/src/kernel/programs.bpf.o";
+pub const COMMITTED: &str = "probe-user/crates/linux/src/kernel/programs.bpf.o";
 /// Holds the digest of the sources that the object was built from.
 const DIGEST_SECTION: &str = ".probe.sources";
 

@@ -61,7 +61,7 @@ fn run(task: Task) -> Result<()> {
             if selection.includes_other_tests() {
                 deploy::check(&shell)?;
                 ebpf::check_committed(&shell)?;
-                cmd!(shell, "cargo test --locked --package probe-user").run()?;
+                cmd!(shell, "cargo test --locked").run()?;
             }
             lab::test(&shell, &selection)?;
             if selection.includes_other_tests() {

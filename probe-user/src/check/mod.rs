@@ -2,8 +2,6 @@
 
 mod plan;
 mod proxy;
-mod request;
 mod round;
-mod sniffer;
 
 pub use self::{plan::Plan, round::Round};

@@ -7,17 +7,17 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
+use probe_linux::node::{
+    discovery, kubelet::Kubelet, namespaces::Index, pods, processes, root::HostRoot, topology::Topology,
+};
+use probe_model::{
+    event::Namespace,
+    finding::{Client, pod_matches},
+    node::Place,
+    target::{Target, TargetKind},
+};
 
 use super::proxy;
-use crate::{
-    model::{
-        event::Namespace,
-        finding::{Client, pod_matches},
-        node::Place,
-        target::{Target, TargetKind},
-    },
-    node::{discovery, host::HostRoot, kubelet::Kubelet, namespaces::Index, pods, topology::Topology},
-};
 
 /// A network namespace to ask from.
 pub struct Asker {
@@ -134,7 +134,7 @@ impl Plan {
             let bypass = asker
                 .processes
                 .iter()
-                .find_map(|process| proxy::caught(&discovery::environment(*process), targets))?;
+                .find_map(|process| proxy::caught(&processes::environment(*process), targets))?;
             Some(format!("{} {bypass}", asker.client(*asker.place.addresses.first()?)))
         });
         let has_address =

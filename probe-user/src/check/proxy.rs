@@ -3,8 +3,7 @@
 use std::{collections::BTreeMap, net::SocketAddr};
 
 use ipnet::IpNet;
-
-use crate::model::target::{Target, TargetKind};
+use probe_model::target::{Target, TargetKind};
 
 /// Says which variables catch which targets. It never quotes a value: a proxy's URL can hold a password.
 pub fn caught(environment: &BTreeMap<String, String>, targets: &[Target]) -> Option<String> {

@@ -3,29 +3,25 @@
 use std::{io, sync::Arc, thread, time::Duration};
 
 use probe_ebpf::CHECK_THREAD;
+use probe_linux::{
+    kernel,
+    node::namespaces,
+    requests::{self, sniffer::Sniffer},
+};
+use probe_model::{
+    event::{Namespace, Tuple},
+    exchange::{Effect, Input},
+    finding::{CheckResult, Connection, Outcome},
+    host::Reply,
+    target::{Target, TargetKind, is_link_local},
+    words::Cause,
+};
 use tokio::{
     sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel},
     time::{Instant, sleep_until},
 };
 
-use super::{
-    plan::{Asker, Plan},
-    request,
-    sniffer::Sniffer,
-};
-use crate::{
-    catalog::Cause,
-    engine::{Effect, Input},
-    kernel,
-    model::{
-        event::{Namespace, Tuple},
-        finding::{Connection, Outcome},
-        host::Reply,
-        target::{Target, TargetKind, is_link_local},
-    },
-    node::namespaces,
-    report::table::CheckResult,
-};
+use super::plan::{Asker, Plan};
 
 /// A token request is about five packets each way, so this is a quarter of what AWS allows link-local
 /// services.
@@ -329,7 +325,7 @@ fn has_vanished(asker: &Asker) -> bool {
 fn ask(asker: &Asker, target: &Target, name: &str, timeout: Duration, sniff: bool) -> io::Result<Reply> {
     let send = || {
         let sniffer = sniff.then(|| Sniffer::start(target.address.ip()).ok()).flatten();
-        let reply = request::send(target.kind, target.address, name, timeout);
+        let reply = requests::send(target.kind, target.address, name, timeout);
         Ok(Reply { host_token_ttl: sniffer.and_then(|sniffer| sniffer.lowest_ttl()), ..reply })
     };
     open(asker).map_or_else(send, |file| namespaces::within(&file?, send))

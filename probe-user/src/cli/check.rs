@@ -3,6 +3,12 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Result, ensure};
+use probe_model::{
+    exchange::{Effect, Mode},
+    finding::{CheckResult, Outcome},
+    target::{Target, TargetKind},
+    text::counted,
+};
 
 use super::{
     Found,
@@ -13,13 +19,6 @@ use super::{
 use crate::{
     check::{Plan, Round},
     cluster::not_checked,
-    engine::{Effect, Mode},
-    model::{
-        finding::Outcome,
-        target::{Target, TargetKind},
-        text::counted,
-    },
-    report::table::CheckResult,
 };
 
 #[derive(clap::Args)]

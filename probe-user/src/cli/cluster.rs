@@ -4,6 +4,11 @@ use std::{ffi::OsString, time::Instant};
 
 use anyhow::{Context, Result};
 use hyper::Uri;
+use probe_model::{
+    exchange::{Effect, Mode},
+    recording::Ready,
+    text::counted,
+};
 
 use super::{
     Found,
@@ -11,9 +16,7 @@ use super::{
 };
 use crate::{
     cluster::{Access, Examination, Machine, Request},
-    engine::{Effect, Mode},
-    model::text::counted,
-    report::{Format, Ready, Report},
+    report::{Format, Report},
 };
 
 #[derive(clap::Args)]

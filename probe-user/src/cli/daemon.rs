@@ -10,6 +10,14 @@ use std::{
 use anyhow::{Context, Result};
 use hyper::StatusCode;
 use nix::sys::socket::{setsockopt, sockopt::Ipv6V6Only};
+use probe_linux::node::topology::Topology;
+use probe_model::{
+    exchange::{Effect, Mode},
+    finding::Finding,
+    node::NodeInfo,
+    target::Target,
+    text::printable,
+};
 use tokio::{
     net::{TcpListener, TcpSocket},
     sync::mpsc,
@@ -23,15 +31,10 @@ use super::{
     session::{Flags, Scene, Session},
     targets::TargetFlags,
 };
-use crate::{
-    engine::{Effect, Mode},
-    model::{finding::Finding, node::NodeInfo, target::Target, text::printable},
-    node::topology::Topology,
-    report::{
-        Format,
-        http::{self, Page},
-        metrics::Metrics,
-    },
+use crate::report::{
+    Format,
+    http::{self, Page},
+    metrics::Metrics,
 };
 
 /// The node's counters are read every few seconds, through the same loop and threads as everything else.

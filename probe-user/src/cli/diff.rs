@@ -3,10 +3,10 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use probe_model::exchange::Effect;
 
 use super::{Found, print};
 use crate::{
-    engine::Effect,
     recording::Recording,
     report::{
         Format, Tally,

@@ -15,13 +15,14 @@ use std::{io::Write, process::ExitCode};
 
 use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches, Parser};
+use probe_model::text::printable;
 use tracing_subscriber::{
     filter::{LevelFilter, Targets},
     layer::SubscriberExt,
     util::SubscriberInitExt,
 };
 
-use crate::{model::text::printable, report::layout::paragraph};
+use crate::report::layout::paragraph;
 
 /// Explains why pods time out reaching IMDS, the Kubernetes API or cluster DNS: which pod, where the
 /// packet died, why, and how to fix it.

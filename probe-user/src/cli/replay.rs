@@ -3,13 +3,13 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use probe_model::exchange::Mode;
 
 use super::{
     Found,
     session::{Signals, summarise},
 };
 use crate::{
-    engine::Mode,
     recording::Recording,
     report::{Format, Report},
 };

@@ -6,6 +6,18 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+use probe_linux::{
+    kernel,
+    node::{namespaces, root::HostRoot, snapshot},
+};
+use probe_model::{
+    event::Namespace,
+    exchange::{Mode, Settings},
+    finding::{Expectation, Outcome, pod_glob},
+    node::{HookStatus, NodeInfo},
+    recording::{Header, Ready},
+    target::Target,
+};
 use tokio::{
     signal::unix::{Signal, SignalKind, signal},
     time::{Instant, sleep},
@@ -15,17 +27,8 @@ use super::{Found, targets::TargetFlags};
 use crate::{
     cluster::{Access, Machine},
     driver::Driver,
-    engine::{Mode, Settings},
-    kernel,
-    model::{
-        event::Namespace,
-        finding::{Expectation, Outcome, pod_glob},
-        node::{HookStatus, NodeInfo},
-        target::Target,
-    },
-    node::{host::HostRoot, namespaces, snapshot},
-    recording::{Header, Recorder},
-    report::{Format, Ready, Report},
+    recording::Recorder,
+    report::{Format, Report},
 };
 
 /// After a signal, a reader of stdout that has stalled is not waited for any longer.

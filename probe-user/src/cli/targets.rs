@@ -4,13 +4,10 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use anyhow::{Result, ensure};
 use ipnet::IpNet;
-
-use crate::{
-    model::{
-        event::Namespace,
-        target::{Target, TargetKind, is_link_local},
-    },
-    node::{discovery, host::HostRoot},
+use probe_linux::node::{discovery, root::HostRoot};
+use probe_model::{
+    event::Namespace,
+    target::{Target, TargetKind, is_link_local},
 };
 
 /// The kernel's table has room for this many, over two protocols.

@@ -3,6 +3,12 @@
 use std::time::Duration;
 
 use anyhow::Result;
+use probe_linux::node::{pods, topology::Topology};
+use probe_model::{
+    exchange::{Effect, Mode},
+    finding::{Outcome, pod_matches},
+    text::{counted, printable},
+};
 use tokio::{
     task::spawn_blocking,
     time::{interval, sleep},
@@ -12,15 +18,7 @@ use super::{
     Found,
     session::{Flags, RecordFlag, Scene, Session, duration},
 };
-use crate::{
-    engine::{Effect, Mode},
-    model::{
-        finding::{Outcome, pod_matches},
-        text::{counted, printable},
-    },
-    node::{pods, topology::Topology},
-    report::Tally,
-};
+use crate::report::Tally;
 
 #[derive(clap::Args)]
 pub struct Arguments {

@@ -3,11 +3,12 @@
 use std::{net::IpAddr, time::Duration};
 
 use anyhow::{Context, Result};
+use probe_linux::kernel::CLUSTER_THREAD;
+use probe_model::{lookup::Answer, target::TargetKind};
 use serde::Deserialize;
 use tokio::{runtime::Runtime, time::timeout};
 
-use super::{Access, THREAD, api::Api};
-use crate::model::{lookup::Answer, target::TargetKind};
+use super::{Access, api::Api};
 
 /// A finding waits for this.
 const DEADLINE: Duration = Duration::from_millis(500);
@@ -22,7 +23,7 @@ struct Endpoint {
     addresses: Vec<IpAddr>,
 }
 
-/// Belongs to a thread called [`THREAD`].
+/// Belongs to a thread called [`CLUSTER_THREAD`].
 pub struct Endpoints {
     access: Access,
     runtime: Runtime,
@@ -31,7 +32,7 @@ pub struct Endpoints {
 impl Endpoints {
     pub fn new(access: Access) -> std::io::Result<Self> {
         let runtime =
-            tokio::runtime::Builder::new_current_thread().enable_all().thread_name(THREAD).build()?;
+            tokio::runtime::Builder::new_current_thread().enable_all().thread_name(CLUSTER_THREAD).build()?;
         Ok(Self { access, runtime })
     }
 

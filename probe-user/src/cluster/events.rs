@@ -5,6 +5,8 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
+use probe_linux::node::{pods, root::HostRoot};
+use probe_model::{finding::Finding, target::TargetKind, text::printable, words::Cause};
 use serde_json::{Value, json};
 use tokio::{
     sync::{mpsc, watch},
@@ -14,11 +16,6 @@ use tokio::{
 use super::{
     RETRY_AFTER,
     api::{Api, Failure},
-};
-use crate::{
-    catalog::Cause,
-    model::{finding::Finding, target::TargetKind, text::printable},
-    node::{host::HostRoot, pods},
 };
 
 /// The API server keeps an Event for an hour.

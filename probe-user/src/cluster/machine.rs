@@ -7,8 +7,8 @@ use nix::{
     time::{ClockId, clock_gettime},
     unistd::gethostname,
 };
-
-use crate::{model::cluster::Node, node::kubelet};
+use probe_linux::node::kubelet;
+use probe_model::cluster::Node;
 
 /// A kubelet needs this long to register.
 const BOOTING_FOR: Duration = Duration::from_secs(120);

@@ -11,25 +11,21 @@ mod machine;
 use std::{collections::HashSet, thread, time::Duration};
 
 use anyhow::{Context, Result};
+use probe_core::diagnose_cluster;
+use probe_linux::{kernel::CLUSTER_THREAD, node::root::HostRoot};
+use probe_model::{
+    cluster::Coverage,
+    finding::{Diagnosis, Expectation, Finding},
+    target::TargetKind,
+};
 use tokio::{
     sync::{mpsc, oneshot},
     time::sleep,
 };
 
-pub use self::{api::Access, endpoints::Endpoints, events::Announcer, machine::Machine};
 use self::{api::Api, events::Notice};
-use crate::{
-    diagnosis::cluster::diagnose,
-    model::{
-        cluster::Coverage,
-        finding::{Diagnosis, Expectation, Finding},
-        target::TargetKind,
-    },
-    node::host::HostRoot,
-};
 
-/// The tracer leaves out this thread's connections, which are no workload's.
-pub const THREAD: &str = "probe-cluster";
+pub use self::{api::Access, endpoints::Endpoints, events::Announcer, machine::Machine};
 
 /// Shorter than the time for which a finding stays active.
 const EXAMINE_EVERY: Duration = Duration::from_secs(300);
@@ -56,13 +52,13 @@ pub struct Request {
 impl Request {
     async fn examine(&self, api: &Api) -> Result<Examination> {
         let (mut census, mut notes) = census::take(api, self.machine.as_ref()).await?;
-        let mut found = diagnose(&census);
+        let mut found = diagnose_cluster(&census);
         // Nodes and NodeClaims are read one after the other, so one that came or went looks unpaired once.
         if census.claims.is_some() && !found.is_empty() {
             let key = |diagnosis: &Diagnosis| (diagnosis.cause, diagnosis.object());
             let first: HashSet<_> = found.iter().map(key).collect();
             (census, notes) = census::take(api, self.machine.as_ref()).await?;
-            found = diagnose(&census);
+            found = diagnose_cluster(&census);
             found.retain(|diagnosis| first.contains(&key(diagnosis)));
         }
         let target = TargetKind::Cluster;
@@ -115,7 +111,7 @@ impl Request {
         // Errors differ in their details from one try to the next, so each topic is raised only once.
         let mut say = |note: String| {
             if said.insert(note.split(':').next().map(str::to_owned)) {
-                tracing::warn!("{}", crate::model::text::printable(&note));
+                tracing::warn!("{}", probe_model::text::printable(&note));
             }
         };
         let api = loop {
@@ -156,7 +152,8 @@ pub fn not_checked(error: &anyhow::Error) -> String {
 
 /// A runtime of its own keeps the client's sockets on threads that the tracer knows by name.
 fn spawn(work: impl AsyncFnOnce() + Send + 'static) -> Result<()> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().thread_name(THREAD).build()?;
-    thread::Builder::new().name(THREAD.to_owned()).spawn(move || runtime.block_on(work()))?;
+    let runtime =
+        tokio::runtime::Builder::new_current_thread().enable_all().thread_name(CLUSTER_THREAD).build()?;
+    thread::Builder::new().name(CLUSTER_THREAD.to_owned()).spawn(move || runtime.block_on(work()))?;
     Ok(())
 }

@@ -1,6 +1,5 @@
 //! Feeds the engine and carries out its look-ups and leases, for every live command.
 
-mod memory;
 mod workers;
 
 use std::{
@@ -11,6 +10,17 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use probe_core::Engine;
+use probe_linux::{
+    heap,
+    kernel::{self, Depth, Events, Hooks},
+    node::{exits::Changes, root::HostRoot},
+};
+use probe_model::{
+    exchange::{Effect, Input, Mode, Settings},
+    target::Target,
+    time::Time,
+};
 use tokio::{
     io::{Interest, unix::AsyncFd},
     sync::mpsc,
@@ -18,14 +28,7 @@ use tokio::{
 };
 
 use self::workers::{HookCommand, Workers};
-use crate::{
-    cluster::Access,
-    engine::{Effect, Engine, Input, Mode, Settings},
-    kernel::{self, Depth, Events, Hooks},
-    model::{target::Target, time::Time},
-    node::{exits::Changes, host::HostRoot},
-    recording::Recorder,
-};
+use crate::{cluster::Access, recording::Recorder};
 
 const BUSY_TICK: Duration = Duration::from_millis(25);
 const IDLE_TICK: Duration = Duration::from_secs(5);
@@ -96,7 +99,7 @@ impl Driver {
             has_baseline |= matches!(input, Input::Answer(..));
             driver.feed(input);
         }
-        memory::release();
+        heap::release();
         Ok(driver)
     }
 

@@ -8,20 +8,19 @@ use std::{
     thread,
 };
 
-use tokio::sync::mpsc::UnboundedSender;
-
-use super::memory;
-use crate::{
-    cluster::{self, Access, Endpoints},
-    engine::Input,
-    kernel::{Depth, Hooks},
-    model::{event::Namespace, lookup::Lookup, target::Target},
+use probe_linux::{
+    heap,
+    kernel::{CLUSTER_THREAD, Depth, Hooks},
     node::{
         Node,
         exits::{self, Exits},
-        host::HostRoot,
+        root::HostRoot,
     },
 };
+use probe_model::{event::Namespace, exchange::Input, lookup::Lookup, target::Target};
+use tokio::sync::mpsc::UnboundedSender;
+
+use crate::cluster::{Access, Endpoints};
 
 pub enum HookCommand {
     Trace(Depth),
@@ -62,7 +61,7 @@ impl Workers {
         let (urgent, patient) = (looker("probe-places")?, looker("probe-lookups")?);
         let ask_cluster = |access| {
             let (endpoints, outbox) = (Endpoints::new(access)?, outbox.clone());
-            spawn(cluster::THREAD, move |lookups| {
+            spawn(CLUSTER_THREAD, move |lookups| {
                 for lookup in lookups {
                     let Lookup::EndpointsOf(question) = &lookup else { continue };
                     let answer = endpoints.of(question.kind);
@@ -100,7 +99,7 @@ fn serve_lookups(mut node: Node, lookups: &Receiver<Lookup>, outbox: &UnboundedS
         });
         node.answer_all(batch, |lookup, answer| _ = outbox.send(Input::Answer(Box::new(lookup), answer)));
         if reads_rules {
-            memory::release();
+            heap::release();
         }
     }
 }

@@ -2,8 +2,10 @@
 
 use std::{io::Cursor, path::Path};
 
+use probe_model::exchange::Effect;
+
 use super::Recording;
-use crate::{engine::Effect, report};
+use crate::report;
 
 /// Gives how many findings there were, unless the recording was refused.
 fn replay(bytes: &[u8]) -> Option<usize> {
@@ -42,7 +44,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::fuzz::seeded(100))]
+        #![proptest_config(proptest::test_runner::Config::with_cases(100))]
 
         #[test]
         fn a_recording_that_is_cut_after_its_header_replays(at in WHOLE.find('\n').unwrap()..WHOLE.len()) {
@@ -62,7 +64,7 @@ mod tests {
                     Value::String(text) => *text = "\x1b[2J\n'".to_owned(),
                     _ => {}
                 }
-                if how >= 16 && serde_json::from_value::<crate::engine::Input>(edited.clone()).is_ok() {
+                if how >= 16 && serde_json::from_value::<probe_model::exchange::Input>(edited.clone()).is_ok() {
                     *line.get_mut(inputs) = edited;
                 }
             }

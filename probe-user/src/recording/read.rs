@@ -10,15 +10,15 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::bufread::MultiGzDecoder;
-
-use super::{FORMAT, Header, MAX_BYTES, MAX_LINE_BYTES};
-use crate::{
-    engine::{Effect, Engine, Input, Settings},
-    model::{
-        lookup::{Answer, Lookup},
-        time::Time,
-    },
+use probe_core::Engine;
+use probe_model::{
+    exchange::{Effect, Input, Settings},
+    lookup::{Answer, Lookup},
+    recording::{FORMAT, Header},
+    time::Time,
 };
+
+use super::{MAX_BYTES, MAX_LINE_BYTES};
 
 const GZIP: &[u8] = b"\x1f\x8b";
 const ZIP: &[u8] = b"PK\x03\x04";

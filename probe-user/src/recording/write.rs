@@ -7,10 +7,10 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use probe_model::{exchange::Input, recording::Header};
 use serde::Serialize;
 
-use super::{Header, MAX_BYTES};
-use crate::engine::Input;
+use super::MAX_BYTES;
 
 pub struct Recorder {
     /// `None` once writing has failed. Tracing goes on without it.

@@ -2,17 +2,15 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use probe_model::{
+    finding::{Finding, Outcome},
+    target::TargetKind,
+    text::printable,
+    words::Cause,
+};
 use serde_json::json;
 
 use super::{Tally, json::line, layout::paragraph};
-use crate::{
-    catalog::Cause,
-    model::{
-        finding::{Finding, Outcome},
-        target::TargetKind,
-        text::printable,
-    },
-};
 
 const NAME: usize = 18;
 const COLUMN: usize = 40;

@@ -1,10 +1,11 @@
 //! The catalog, as `probe explain` prints it and as docs/causes.md holds it.
 
-use super::layout::paragraph;
-use crate::{
-    catalog::{Cause, ERROR_STRINGS, Origin, Text},
-    model::finding::Outcome,
+use probe_model::{
+    finding::Outcome,
+    words::{Cause, ERROR_STRINGS, Origin, Text},
 };
+
+use super::layout::paragraph;
 
 fn causes() -> impl Iterator<Item = &'static Text> {
     Cause::ALL.iter().map(|cause| cause.text())

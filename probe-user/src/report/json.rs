@@ -2,13 +2,14 @@
 
 use std::time::SystemTime;
 
-use serde_json::{Value, json};
-
-use super::{Ready, Tally, table::CheckResult};
-use crate::model::{
-    finding::{Connection, Finding},
+use probe_model::{
+    finding::{CheckResult, Connection, Finding},
+    recording::Ready,
     step::Step,
 };
+use serde_json::{Value, json};
+
+use super::Tally;
 
 const SCHEMA: u32 = 1;
 

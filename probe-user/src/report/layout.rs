@@ -3,8 +3,7 @@
 use std::io::IsTerminal;
 
 use anstyle::AnsiColor;
-
-use crate::model::text::printable;
+use probe_model::text::printable;
 
 pub const WIDTH: usize = 100;
 

@@ -6,22 +6,21 @@ use std::{
 };
 
 use anyhow::Result;
+use probe_model::{
+    exchange::Effect,
+    finding::{Finding, Outcome},
+    recording::Ready,
+    target::TargetKind,
+    text::printable,
+    words::Cause,
+};
 use prometheus::{
     HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGaugeVec, Opts, Registry, TextEncoder,
     core::Collector,
 };
 use serde_json::Value;
 
-use super::{Ready, json};
-use crate::{
-    catalog::Cause,
-    engine::Effect,
-    model::{
-        finding::{Finding, Outcome},
-        target::TargetKind,
-        text::printable,
-    },
-};
+use super::json;
 
 /// Longer than a crash loop's back-off, so that a pod that keeps failing stays active.
 const ACTIVE_FOR: Duration = Duration::from_secs(360);

@@ -11,20 +11,18 @@ pub mod table;
 mod tally;
 mod text;
 
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
+use probe_model::{
+    exchange::{Effect, Mode},
+    finding::CheckResult,
+    recording::Ready,
+    text::printable,
+};
+
+use self::{layout::Style, output::Output};
 
 pub use self::tally::Tally;
-use self::{layout::Style, output::Output, table::CheckResult};
-use crate::{
-    engine::{Effect, Mode},
-    model::{
-        node::{HookStatus, NodeInfo},
-        target::Target,
-        text::printable,
-    },
-};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {
@@ -33,18 +31,8 @@ pub enum Format {
     Json,
 }
 
-/// What probe watches, and with what.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Ready {
-    #[serde(default)]
-    pub time: Option<SystemTime>,
-    pub node: NodeInfo,
-    pub targets: Vec<Target>,
-    pub hooks: Vec<HookStatus>,
-}
-
 #[cfg(any(test, feature = "fuzz"))]
-pub fn in_both_formats(finding: &crate::model::finding::Finding) -> String {
+pub fn in_both_formats(finding: &probe_model::finding::Finding) -> String {
     text::finding(finding, &[], Style::default()) + &json::finding(finding)
 }
 

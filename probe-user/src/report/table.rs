@@ -1,48 +1,28 @@
 //! The pod-by-target table of `probe check`.
 
-use std::net::SocketAddr;
+use probe_model::{
+    finding::{CheckResult, Outcome},
+    target::TargetKind,
+    text::printable,
+};
 
 use super::layout::Style;
-use crate::{
-    catalog::Cause,
-    model::{
-        finding::{Client, Outcome},
-        target::TargetKind,
-        text::printable,
-    },
-};
 
 const CELL: usize = 23;
 const NAME: usize = 100 - 3 * CELL;
 
-pub struct CheckResult {
-    pub client: Client,
-    pub target: TargetKind,
-    pub address: SocketAddr,
-    pub outcome: Outcome,
-    pub cause: Option<Cause>,
-    /// What the request itself ended with.
-    pub error: Option<String>,
-}
-
-impl CheckResult {
-    pub fn is_failure(&self) -> bool {
-        matches!(self.outcome, Outcome::Failed | Outcome::Undiagnosed)
-    }
-
-    fn cell(&self, style: Style) -> String {
-        let word = match (self.outcome, self.cause) {
-            (Outcome::Failed, Some(cause)) => cause.id(),
-            (Outcome::Abandoned, _) => "skipped",
-            (Outcome::NotOffered, _) => "not offered",
-            (outcome, _) => outcome.id(),
-        };
-        let padded = format!("{word:width$} ", width = CELL - 1);
-        match self.outcome {
-            _ if self.is_failure() => style.bad(&padded),
-            Outcome::Ok => style.good(&padded),
-            _ => padded,
-        }
+fn cell(result: &CheckResult, style: Style) -> String {
+    let word = match (result.outcome, result.cause) {
+        (Outcome::Failed, Some(cause)) => cause.id(),
+        (Outcome::Abandoned, _) => "skipped",
+        (Outcome::NotOffered, _) => "not offered",
+        (outcome, _) => outcome.id(),
+    };
+    let padded = format!("{word:width$} ", width = CELL - 1);
+    match result.outcome {
+        _ if result.is_failure() => style.bad(&padded),
+        Outcome::Ok => style.good(&padded),
+        _ => padded,
     }
 }
 
@@ -71,7 +51,7 @@ pub fn render(results: &[CheckResult], style: Style) -> String {
             let worst = own.max_by_key(|result| {
                 (result.is_failure(), result.outcome != Outcome::NotOffered, result.outcome)
             });
-            line += &worst.map_or(format!("{:CELL$}", "-"), |result| result.cell(style));
+            line += &worst.map_or(format!("{:CELL$}", "-"), |result| cell(result, style));
         }
         text += &format!("{}\n", line.trim_end());
     }

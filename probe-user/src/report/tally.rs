@@ -2,12 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use crate::{
-    engine::Effect,
-    model::{
-        finding::{Finding, Outcome},
-        target::{Target, TargetKind},
-    },
+use probe_model::{
+    exchange::Effect,
+    finding::{Finding, Outcome},
+    target::{Target, TargetKind},
 };
 
 /// Findings beyond this are counted, and printed when they occur, but not listed in the summary.

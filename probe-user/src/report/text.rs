@@ -2,15 +2,17 @@
 
 use std::time::Duration;
 
-use super::{
-    Ready, Tally,
-    json::timestamp,
-    layout::{self, Style, WIDTH, paragraph},
-};
-use crate::model::{
+use probe_model::{
     finding::{Client, Confidence, Connection, Finding, Outcome},
+    recording::Ready,
     step::{Site, Step},
     text::{counted, listed, printable},
+};
+
+use super::{
+    Tally,
+    json::timestamp,
+    layout::{self, Style, WIDTH, paragraph},
 };
 
 const INDENT: &str = "      ";

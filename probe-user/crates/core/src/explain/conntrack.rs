@@ -1,0 +1,210 @@
+//! Faults of conntrack and NAT.
+
+use probe_model::{
+    event::{Entry, Namespace, Packet, Protocol, Tracking},
+    finding::Diagnosis,
+    host::sysctl_name,
+    lookup::{ConntrackCounters, CountersOf, HolderOf},
+    step::Step,
+    words::Cause,
+};
+use probe_netfilter::chains::Hook;
+
+use super::{Inquiry, Ruling, first_of, remedy::NewRule};
+use crate::{facts::Pending, story::Sighting};
+
+impl Inquiry<'_> {
+    /// Conntrack's counters, with the events counted from just before the flow began where that is known.
+    fn conntrack_since_start(&self, namespace: Namespace) -> Result<Option<ConntrackCounters>, Pending> {
+        let now = self.ask(CountersOf { namespace })?.and_then(|counters| counters.conntrack);
+        let before = self.memory.counters_before(self.story.started).filter(|_| namespace == self.node());
+        let before = before.and_then(|counters| counters.conntrack).unwrap_or_default();
+        Ok(now.map(|now| ConntrackCounters {
+            invalid: now.invalid.saturating_sub(before.invalid),
+            drop: now.drop.saturating_sub(before.drop),
+            insert_failed: now.insert_failed.saturating_sub(before.insert_failed),
+            ..now
+        }))
+    }
+
+    pub(super) fn table_full(&self, at: &Sighting) -> Ruling {
+        const KEY: &str = "net/netfilter/nf_conntrack_max";
+        let Some(counters) = self.conntrack_since_start(at.namespace)? else { return Ok(None) };
+        let ConntrackCounters { entries, limit, drop, insert_failed, .. } = counters;
+        let is_full =
+            at.packet.tracking == Tracking::Absent && limit > 0 && (entries >= limit || drop > insert_failed);
+        if !is_full {
+            return Ok(None);
+        }
+        let diagnosis = Diagnosis::observed(Cause::ConntrackFull)
+            .detail("entries", entries)
+            .detail("limit", limit)
+            .proof(format!(
+                "the table has {entries} of {limit} entries, and conntrack's drop counter rose by {drop}"
+            ));
+        self.needing_sysctl(diagnosis, self.node(), KEY, (limit as i64).saturating_mul(2).max(262_144))
+            .map(Some)
+    }
+
+    pub(super) fn insert_failed(&self, at: &Sighting) -> Ruling {
+        let Some(entry) =
+            at.packet.tracking.entry().filter(|entry| !at.packet.reply && !entry.has(Entry::SEEN_REPLY))
+        else {
+            return Ok(None);
+        };
+        let Some(rise) = self
+            .conntrack_since_start(at.namespace)?
+            .map(|counters| counters.insert_failed)
+            .filter(|rise| *rise > 0)
+        else {
+            return Ok(None);
+        };
+        let holder =
+            self.ask(HolderOf { namespace: at.namespace, protocol: at.packet.protocol, tuple: entry.reply })?;
+        let clash = holder.map(|holder| format!("its reply tuple {} is taken by {holder}", entry.reply));
+        let (source, server) = (entry.original.source.ip(), entry.reply.source.ip());
+        let widen = entry.snat().map(|to| {
+            let rule = NewRule {
+                iptables: format!("-s {source} -d {server} -j SNAT --to-source {} --random-fully", to.ip()),
+                nft: format!(
+                    "{0} saddr {source} {0} daddr {server} snat to {1} fully-random",
+                    self.family(),
+                    to.ip()
+                ),
+            };
+            self.add_first(at.namespace, "nat", Hook::Postrouting, &rule)
+        });
+        Ok(Some(
+            Diagnosis::observed(Cause::ConntrackInsertFailed)
+                .proofs(clash)
+                .proof(format!("no rule drops it, and conntrack's insert_failed rose by {rise}"))
+                .steps(widen.transpose()?),
+        ))
+    }
+
+    /// A packet without an entry in a namespace where conntrack has just called something INVALID.
+    pub(super) fn invalid(&self, at: &Sighting) -> Ruling {
+        const KEY: &str = "net/netfilter/nf_conntrack_tcp_be_liberal";
+        if at.packet.tracking != Tracking::Absent {
+            return Ok(None);
+        }
+        let Some(rise) = self
+            .conntrack_since_start(at.namespace)?
+            .map(|counters| counters.invalid)
+            .filter(|rise| *rise > 0)
+        else {
+            return Ok(None);
+        };
+        let diagnosis = Diagnosis::observed(Cause::ConntrackInvalid).proof(format!(
+            "the {} has no conntrack entry, and the invalid counter rose by {rise}",
+            at.packet.noun()
+        ));
+        let untracked = self
+            .story
+            .requests()
+            .any(|stop| stop.namespace == at.namespace && stop.packet.tracking == Tracking::Untracked);
+        if !untracked {
+            // Being liberal only forgives a segment for lying outside the window.
+            let may_help = at.packet.protocol == Protocol::Tcp
+                && !at.packet.has(Packet::SYN)
+                && self.sysctl(at.namespace, KEY)? == Some(0);
+            return if may_help {
+                self.needing_sysctl(diagnosis, at.namespace, KEY, 1).map(Some)
+            } else {
+                Ok(Some(diagnosis))
+            };
+        }
+        // NOTRACK leaves alone what already has a template, and this goes around no rule that drops.
+        let (source, target) = (self.story.source_on_entering(at.namespace), self.story.target.address.ip());
+        let rule = NewRule {
+            iptables: format!("-s {source} -d {target} -j CT"),
+            nft: format!("{0} saddr {source} {0} daddr {target} ct zone set 0", self.family()),
+        };
+        let track = self.add_first(at.namespace, "raw", self.entrance(at.namespace), &rule)?;
+        Ok(Some(
+            diagnosis
+                .proof("the request was exempt from conntrack (NOTRACK), so only its reply was seen")
+                .step(track),
+        ))
+    }
+
+    pub(super) fn stale_entry(&self) -> Ruling {
+        let story = self.story;
+        let Some(entry) = story
+            .entry_in(self.node())
+            .filter(|entry| entry.has(Entry::CONFIRMED) && !entry.has(Entry::SEEN_REPLY))
+        else {
+            return Ok(None);
+        };
+        let today = self
+            .todays_endpoints()?
+            .filter(|today| !today.is_empty() && !today.contains(&entry.reply.source));
+        let (Some(today), true) = (today, entry.original.destination == story.target.address) else {
+            return Ok(None);
+        };
+        // A rule that only may match does not contradict an entry that it did not translate.
+        if entry.dnat().is_none() && !self.always_translates(self.node())? {
+            return Ok(None);
+        }
+        let today: Vec<String> = today.iter().take(4).map(ToString::to_string).collect();
+        let (source, destination) = (entry.original.source, entry.original.destination);
+        let pinned =
+            entry.dnat().map_or("leaves it untranslated".to_owned(), |to| format!("sends it to {to}"));
+        Ok(Some(
+            Diagnosis::observed(Cause::ConntrackStale)
+                .detail("endpoint", entry.reply.source.to_string())
+                .proof(format!("the unanswered entry for {} {pinned}", entry.original))
+                .proof(format!("today's rules would send it to {}", today.join(", ")))
+                .step(Step::on_node(format!(
+                    "conntrack -D -p {} -s {} --sport {} -d {} --reply-src {}",
+                    story.protocol.name(),
+                    source.ip(),
+                    source.port(),
+                    destination.ip(),
+                    entry.reply.source.ip()
+                ))),
+        ))
+    }
+
+    pub(super) fn wrong_source(&self, at: &Sighting) -> Result<Diagnosis, Pending> {
+        let (story, node) = (self.story, self.node());
+        let key = if at.packet.tuple.source.is_ipv4() {
+            "net/bridge/bridge-nf-call-iptables"
+        } else {
+            "net/bridge/bridge-nf-call-ip6tables"
+        };
+        let proof = format!(
+            "the {} came from {}, but the client asked {}",
+            at.packet.noun(),
+            at.packet.tuple.source,
+            story.tuple.destination
+        );
+        let diagnosis = Diagnosis::observed(Cause::ReplyNotTranslated).proof(proof.clone());
+        let port = self
+            .network(node)?
+            .zip(story.place.attachments.last())
+            .and_then(|(network, own)| network.link(own.parent_device));
+        let setting = self.sysctl(node, key)?;
+        if port.is_some_and(|port| port.master.is_some()) && setting != Some(1) {
+            let state = setting.map_or("br_netfilter is not loaded".to_owned(), |value| {
+                format!("{} is {value}", sysctl_name(key))
+            });
+            let load = setting
+                .is_none()
+                .then(|| Step::on_node("modprobe br_netfilter").undone_by("modprobe -r br_netfilter"));
+            let diagnosis = diagnosis.proof(state).steps(load).advise(
+    "Load br_netfilter and turn its sysctl on, and keep both in /etc/modules-load.d and /etc/sysctl.d. Traffic \
+     within every bridge of the node then meets the FORWARD chain, so see first that it is accepted there.",
+);
+            return self.needing_sysctl(diagnosis, node, key, 1);
+        }
+        if let Some(on_node) = [at]
+            .into_iter()
+            .chain(story.replies())
+            .find(|stop| stop.namespace == node && stop.packet.tracking == Tracking::Absent)
+        {
+            first_of!(self.invalid(on_node).map(|found| found.map(|invalid| invalid.proof(proof))));
+        }
+        Ok(diagnosis)
+    }
+}

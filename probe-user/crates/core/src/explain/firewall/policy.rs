@@ -1,0 +1,116 @@
+//! Tells a NetworkPolicy's own drop from the others of its engine, and names the policy.
+
+use probe_model::{finding::Diagnosis, lookup::PodsAt, step::Step, text::shell_word, words::Origin};
+use probe_netfilter::chains::Action;
+
+use super::Suspect;
+use crate::{explain::Inquiry, facts::Pending};
+
+/// Calico's chains for policies and for groups of them. In nftables mode their names have a prefix.
+const CALICO_EGRESS: [&str; 2] = ["cali-po-", "cali-go-"];
+const CALICO_INGRESS: [&str; 2] = ["cali-pi-", "cali-gi-"];
+/// Engines whose drops, in chains with these names, are all by policy.
+const OTHER_ENGINES: [&str; 3] = ["WEAVE-NPC", "AZURE-NPM", "ANTREA-POL"];
+
+pub struct Policy {
+    /// `NAMESPACE/NAME` of those that select the pod, or a bare name for one of the whole cluster.
+    names: Vec<String>,
+    /// `None` where the engine decides out of sight.
+    is_ingress: Option<bool>,
+    /// That of the pod whose policy it is.
+    namespace: Option<String>,
+}
+
+/// From a comment such as `Policy shop/knp.default.dns-only egress`.
+fn calico_name(comment: &str) -> Option<String> {
+    let words: Vec<&str> = comment.split([' ', ';']).collect();
+    let named =
+        words.windows(3).find(|own| own[0].ends_with("Policy") && matches!(own[2], "ingress" | "egress"))?;
+    Some(named[1].replacen("knp.default.", "", 1))
+}
+
+impl Inquiry<'_> {
+    pub(super) fn policy_of(&self, Suspect { walk, ending }: Suspect) -> Result<Option<Policy>, Pending> {
+        let Some(rule) = &ending.rule else { return Ok(None) };
+        let is_in = |prefixes: &[&str]| prefixes.iter().any(|prefix| rule.chain.contains(prefix));
+        let for_want_of_a_policy = |prefix| is_in(&[prefix]) && ending.comment().contains("polic");
+        let is_kube_router = rule.chain.starts_with("KUBE-POD-FW-") && ending.action == Action::Reject;
+        let is_ingress = if is_in(&CALICO_EGRESS) || for_want_of_a_policy("cali-fw-") {
+            Some(false)
+        } else if is_in(&CALICO_INGRESS) || for_want_of_a_policy("cali-tw-") {
+            Some(true)
+        } else if is_kube_router {
+            // It enters a pod's chain by the source for egress, and by the destination for ingress.
+            ending.entry.as_ref().map(|jump| jump.source.is_none())
+        } else if is_in(&OTHER_ENGINES) || walk.base.table.ends_with("network-policies") {
+            None
+        } else {
+            return Ok(None);
+        };
+        let pod = match is_ingress {
+            Some(true) => {
+                let address = self.story.endpoint().ip();
+                self.try_ask(PodsAt { address })?.and_then(|pods| pods.first()?.pod.as_deref())
+            }
+            _ => self.story.pod.as_deref(),
+        };
+        let in_comment =
+            ending.comment().split_once("namespace: ").and_then(|(_, rest)| rest.split([' ', ';']).next());
+        let namespace = in_comment.or_else(|| Some(pod?.split_once('/')?.0));
+        let kube_router_name = |comment: &str| {
+            let name = comment.split_once("run through nw policy ")?.1.split([' ', ';']).next()?;
+            Some(namespace.map_or(name.to_owned(), |namespace| format!("{namespace}/{name}")))
+        };
+        let comments = ending.trail.iter().map(String::as_str).chain([ending.comment()]);
+        let mut names: Vec<String> = comments
+            .filter_map(|comment| calico_name(comment).or_else(|| kube_router_name(comment)))
+            .collect();
+        names.dedup();
+        Ok(Some(Policy { names, is_ingress, namespace: namespace.map(str::to_owned) }))
+    }
+
+    pub(super) fn blame_policy(
+        &self,
+        mut diagnosis: Diagnosis,
+        policy: &Policy,
+        suspect: Suspect,
+    ) -> Diagnosis {
+        let mut origin = self.claim(Origin::NetworkPolicy, suspect.describe());
+        if let Some(is_ingress) = policy.is_ingress {
+            diagnosis = diagnosis.detail("direction", if is_ingress { "ingress" } else { "egress" });
+        }
+        let whose = match policy.is_ingress {
+            Some(true) => "the server's ingress policy",
+            Some(false) => "the client's egress policy",
+            None => "the client's egress policy or the server's ingress policy",
+        };
+        if let Some(name) = policy.names.first() {
+            diagnosis = diagnosis.detail("network_policy", name.as_str());
+            origin.evidence.push(format!("the packet was put to {whose}: {}", policy.names.join(", ")));
+        }
+        let scope = policy.namespace.as_deref().filter(|_| policy.is_ingress.is_some());
+        let named = policy.names.first().and_then(|name| Some(name.split_once('/')?.0));
+        let scope = named.or(scope).map_or("-A".to_owned(), |own| format!("--namespace={}", shell_word(own)));
+        let step = Step::on_workstation(format!("kubectl get networkpolicy {scope} -o yaml"));
+        let advice =
+            format!("It is blocked by {whose}, which is changed in the cluster and not on the node.");
+        Diagnosis { origin: Some(origin.steps([step])), ..diagnosis.advise(advice).deliberate() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::calico_name;
+
+    #[test]
+    fn calicos_comments_give_the_name_that_kubectl_knows() {
+        for (comment, name) in [
+            ("cali:x1; Policy shop/knp.default.dns-only egress", Some("shop/dns-only")),
+            ("cali:x1; KubernetesNetworkPolicy shop/web ingress", Some("shop/web")),
+            ("Policy default.no-metadata egress; cali:x1", Some("default.no-metadata")),
+            ("cali:x1; Drop if no policies passed packet", None),
+        ] {
+            assert_eq!(calico_name(comment).as_deref(), name);
+        }
+    }
+}

@@ -1,0 +1,118 @@
+//! What is peculiar to the metadata service.
+
+use std::time::Duration;
+
+use probe_model::{
+    event::DropSite,
+    finding::{Diagnosis, Outcome},
+    node::{Cloud, Provisioner},
+    step::{Step, placeholder},
+    text::shell_word,
+    words::Cause,
+};
+
+use super::{Inquiry, Verdict};
+use crate::{facts::Pending, memory::client_key, story::Sighting};
+
+/// SDKs that got no token fall back to IMDSv1, and stay with it.
+const FALLBACK_LASTS: Duration = Duration::from_secs(3600);
+
+impl Inquiry<'_> {
+    /// The flags that make `aws ec2` mean this instance, wherever it is run.
+    fn instance_flags(&self, id_flag: &str) -> String {
+        let instance = &self.settings.instance;
+        let word = |value: &Option<String>, name| {
+            value.as_deref().map_or(placeholder(name), |value| shell_word(value).into_owned())
+        };
+        format!(
+            "--region {} {id_flag} {}",
+            word(&instance.region, "region"),
+            word(&instance.id, "instance-id")
+        )
+    }
+
+    pub(super) fn hop_limit_diagnosis(&self, arrived: u8, needed: u8) -> Diagnosis {
+        let set = |limit| {
+            let flags = self.instance_flags("--instance-id");
+            format!("aws ec2 modify-instance-metadata-options {flags} --http-put-response-hop-limit {limit}")
+        };
+        let setting = self.settings.instance.provisioner.map(|provisioner| match provisioner {
+            Provisioner::Kops => "instanceMetadata.httpPutResponseHopLimit in their kops instance group",
+            Provisioner::Karpenter => "metadataOptions.httpPutResponseHopLimit in Karpenter's EC2NodeClass",
+            Provisioner::Eksctl if needed == 2 => "disablePodIMDS: false in their eksctl node group",
+            _ => "MetadataOptions.HttpPutResponseHopLimit in their node group's launch template",
+        });
+        let advice = setting.map(|setting| {
+        format!(
+            "A low limit is often deliberate: raising it exposes the node's role to every pod. Either give the pod \
+             its own role with IRSA or EKS Pod Identity, or raise the limit. New nodes take it from {setting}."
+        )
+    });
+        let diagnosis = Diagnosis::observed(Cause::ImdsHopLimit)
+            .detail("arrived_ttl", arrived)
+            .detail("needed_hop_limit", needed)
+            .proof(format!(
+                "the reply reached the node with TTL {arrived}; this client needs a hop limit of {needed}"
+            ))
+            .step(Step::on_workstation(set(needed)).undone_by(set(arrived)).lasting())
+            .deliberate();
+        Diagnosis { advice, ..diagnosis }
+    }
+    pub(super) fn hop_limit(&self, at: &Sighting, site: &DropSite) -> Result<Verdict, Pending> {
+        let story = self.story;
+        let remembered = self.memory.hops.get(&client_key(story)).map(|(_, hops)| *hops);
+        let arrived = story.arrived_ttl.or((at.namespace == self.node()).then_some(at.packet.ttl));
+        let (Some(arrived), Some(hops)) = (arrived, story.hops().or(remembered)) else {
+            return Ok(Verdict::Undecided);
+        };
+        Ok(self
+            .hop_limit_diagnosis(arrived, hops.max(arrived).saturating_add(1))
+            .proof(self.fate(at, site))
+            .into())
+    }
+
+    /// Other clouds' metadata services have no tokens, refuse AWS's requests, and hold long polls.
+    pub(super) fn is_foreign_metadata(&self) -> bool {
+        self.memory.foreign_metadata || matches!(self.settings.node.cloud, Some(Cloud::Gcp | Cloud::Azure))
+    }
+
+    pub(super) fn http_status(&self, status: u16) -> Verdict {
+        let story = self.story;
+        if self.is_foreign_metadata() {
+            return Verdict::Harmless(Outcome::Ok);
+        }
+        let request = match story.put {
+            Some(true) => "the token request",
+            Some(false) => "a GET",
+            None => "the request",
+        };
+        let proof = format!("{} answered {request} with {status}", story.target.address);
+        if status != 401 {
+            let diagnosis = Diagnosis::observed(Cause::ImdsRefused).detail("status", status).proof(proof);
+            let flags = self.instance_flags("--instance-ids");
+            let query = "--query 'Reservations[].Instances[].MetadataOptions'";
+            let look = Step::on_workstation(format!("aws ec2 describe-instances {flags} {query}"));
+            return if status == 403 { diagnosis.step(look).deliberate() } else { diagnosis }.into();
+        }
+        let client = client_key(story);
+        let success = self.memory.imds_success.get(&(client, story.process.name.clone())).map(|(at, _)| at);
+        if success.is_some_and(|at| at > story.started) {
+            return Verdict::Harmless(Outcome::Ok);
+        }
+        if story.token == Some(true) {
+            let proof = format!("{proof}, although it had the token's header");
+            return Diagnosis::observed(Cause::ImdsTokenRejected).proof(proof).into();
+        }
+        if self.memory.lost_imds_reply.within(&client, self.since, FALLBACK_LASTS).is_some() {
+            return Verdict::Harmless(Outcome::Failed);
+        }
+        if story.token.is_none() && self.settings.sees_tokens {
+            return Verdict::Undecided;
+        }
+        Diagnosis::observed(Cause::ImdsTokenRequired)
+            .proof(proof)
+            .proof("no token reply to this client was lost, and it did not go on to fetch one")
+            .deliberate()
+            .into()
+    }
+}

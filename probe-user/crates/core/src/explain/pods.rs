@@ -1,0 +1,100 @@
+//! A packet that reaches the wrong pod, or cannot get back into its own.
+
+use probe_model::{
+    event::Namespace, finding::Diagnosis, lookup::PodsAt, node::Place, text::shell_word, words::Cause,
+};
+use probe_netfilter::chains::{Action, Hook};
+
+use super::{Inquiry, Ruling, remedy::NewRule};
+use crate::story::Sighting;
+
+impl Inquiry<'_> {
+    /// Whether `reply` went to another pod that has the client's address.
+    pub(super) fn duplicate_address(&self, reply: &Sighting) -> Ruling {
+        let (address, Some(own)) = (self.client_address(), self.story.place.attachments.last()) else {
+            return Ok(None);
+        };
+        let (Some(pods), Some(network)) = (self.try_ask(PodsAt { address })?, self.network(self.node())?)
+        else {
+            return Ok(None);
+        };
+        let got_it = |other: &&Place| {
+            let is_its_veth = |link: &probe_model::node::Attachment| {
+                (link.parent, link.parent_device) == (reply.namespace, reply.packet.device)
+            };
+            other.namespace != own.namespace
+                && (other.namespace == reply.namespace || other.attachments.iter().any(is_its_veth))
+        };
+        let Some((other, link)) =
+            pods.iter().find(got_it).and_then(|other| Some((other, other.attachments.first()?)))
+        else {
+            return Ok(None);
+        };
+        let name = |pod: Option<&str>, device| {
+            format!("{} behind {}", pod.unwrap_or("the pod"), network.name_of(device))
+        };
+        let (client, rival) = (
+            name(self.story.pod.as_deref(), own.parent_device),
+            name(other.pod.as_deref(), link.parent_device),
+        );
+        Ok(Some(
+            Diagnosis::observed(Cause::AddressDuplicate)
+                .detail("other_pod", other.pod.clone())
+                .detail("other_interface", network.name_of(link.parent_device))
+                .proof(format!("{client} and {rival} both have {address}"))
+                .proof(format!("the {} was delivered to {rival}", reply.packet.noun()))
+                .step(self.list_node_pods()),
+        ))
+    }
+
+    /// Whether a request that got no further than `namespace` was on its way back into the client's own pod.
+    pub(super) fn hairpin(&self, namespace: Namespace, heading: std::net::SocketAddr) -> Ruling {
+        let (node, address) = (self.node(), self.client_address());
+        let Some(own) = self
+            .story
+            .place
+            .attachments
+            .last()
+            .filter(|_| heading.ip() == address && heading != self.story.target.address)
+        else {
+            return Ok(None);
+        };
+        let port = self.network(node)?.and_then(|network| network.link(own.parent_device));
+        let closed = port.filter(|port| port.hairpin == Some(false) && namespace == node);
+        let leaving = self.rehearse(node, Hook::Postrouting, heading)?;
+        let came_back_unchanged = namespace == own.namespace;
+        if closed.is_none() && !came_back_unchanged {
+            return Ok(None);
+        }
+        let mut diagnosis =
+            Diagnosis::observed(Cause::HairpinBroken).detail("endpoint", heading.to_string()).proof(format!(
+                "{} was translated to {heading}, which is the client itself",
+                self.story.target.address
+            ));
+        if let Some(port) = closed {
+            let set = |state| format!("bridge link set dev {} hairpin {state}", shell_word(&port.name));
+            diagnosis = diagnosis
+                .detail("interface", port.name.as_str())
+                .proof(format!(
+                    "hairpin mode is off on {}, so the bridge sends nothing back out of it",
+                    port.name
+                ))
+                .step(self.change(node, &set("on"), &set("off")));
+        }
+        if came_back_unchanged
+            || !leaving.iter().flat_map(|walk| &walk.endings).any(|ending| ending.action == Action::Snat)
+        {
+            let rule = NewRule {
+                iptables: format!("-s {address} -d {address} -j MASQUERADE"),
+                nft: format!("{0} saddr {address} {0} daddr {address} masquerade", self.family()),
+            };
+            diagnosis = diagnosis.proof("no rule changes its source").step(self.add_first(
+                node,
+                "nat",
+                Hook::Postrouting,
+                &rule,
+            )?);
+        }
+        Ok(Some(diagnosis))
+    }
+}

@@ -1,0 +1,96 @@
+//! What netfilter would do now with a new connection from the client.
+
+use std::net::SocketAddr;
+
+use probe_model::{
+    event::{Entry, Namespace, Packet, Protocol, Tracking, Tuple},
+    lookup::{RulesFor, VirtualServer},
+    network::Link,
+};
+use probe_netfilter::chains::{Action, Hook, Interface, Subject, Walk};
+
+use super::Inquiry;
+use crate::facts::Pending;
+
+impl<'a> Inquiry<'a> {
+    /// The hook by which the client's packets enter the stack of `namespace`.
+    pub(super) fn entrance(&self, namespace: Namespace) -> Hook {
+        let is_parent = self.story.place.attachments.iter().any(|own| own.parent == namespace);
+        if is_parent { Hook::Prerouting } else { Hook::Output }
+    }
+
+    /// The chains at `hook` for a first packet that DNAT has sent to `destination` by then.
+    pub(super) fn rehearse(
+        &self,
+        namespace: Namespace,
+        hook: Hook,
+        destination: SocketAddr,
+    ) -> Result<&'a [Walk], Pending> {
+        let story = self.story;
+        let source = SocketAddr::new(story.source_on_entering(namespace), story.tuple.source.port());
+        let tuple = Tuple { source, destination };
+        let network = self.network(namespace)?;
+        let inward = story.place.attachments.iter().find(|own| own.parent == namespace);
+        let ingress = network.zip(inward).and_then(|(network, own)| network.routing_link(own.parent_device));
+        let interface = |link: &Link| Interface { index: link.index, name: link.name.clone() };
+        let output = match hook {
+            Hook::Output => None,
+            Hook::Prerouting | Hook::Input => Some(Interface::default()),
+            _ => {
+                let device =
+                    self.route_to(namespace, destination.ip())?.and_then(|route| route.as_ref().ok()?.device);
+                network.zip(device).and_then(|(network, device)| network.link(device)).map(interface)
+            }
+        };
+        let original = Tuple { destination: story.target.address, ..tuple };
+        let subject = Subject {
+            hook,
+            bridged: false,
+            protocol: story.protocol,
+            tuple,
+            reply: false,
+            tcp_flags: if story.protocol == Protocol::Tcp { Packet::SYN } else { 0 },
+            ttl: None,
+            length: None,
+            mark: hook.is_entrance().then_some(0),
+            input: Some(ingress.map(interface).unwrap_or_default()),
+            output,
+            tracking: Tracking::Entry(Entry { original, reply: tuple.reversed(), status: 0 }),
+            source_is_local: inward.is_none(),
+            destination_is_local: network.is_some_and(|network| network.owner_of(destination.ip()).is_some()),
+        };
+        Ok(self.ask(RulesFor { namespace, subject: Box::new(subject) })?.map_or(&[], Vec::as_slice))
+    }
+
+    /// The NAT chains that it would meet on entering `namespace`.
+    pub(super) fn nat_walks(&self, namespace: Namespace) -> Result<Vec<&'a Walk>, Pending> {
+        let walks = self.rehearse(namespace, self.entrance(namespace), self.story.target.address)?;
+        Ok(walks.iter().filter(|walk| walk.base.nat).collect())
+    }
+
+    pub(super) fn always_translates(&self, namespace: Namespace) -> Result<bool, Pending> {
+        let translates =
+            |walk: &&Walk| walk.endings.iter().all(|ending| matches!(ending.action, Action::Dnat(_)));
+        Ok(self.nat_walks(namespace)?.iter().any(translates))
+    }
+
+    /// Where a DNAT sends it. The inner `None` is an address that cannot be worked out.
+    pub(super) fn translation(&self, action: Action) -> Option<Option<SocketAddr>> {
+        let Action::Dnat(to) = action else { return None };
+        let port = self.story.target.address.port();
+        Some(to.map(|to| if to.port() == 0 { SocketAddr::new(to.ip(), port) } else { to }))
+    }
+
+    /// Where the node would send a new connection now; `None` if that cannot be told.
+    pub(super) fn todays_endpoints(&self) -> Result<Option<Vec<SocketAddr>>, Pending> {
+        let address = self.story.target.address;
+        if let Some(destinations) = self.ask(VirtualServer { protocol: self.story.protocol, address })? {
+            return Ok(Some(destinations.clone()));
+        }
+        let walks = self.nat_walks(self.node())?;
+        let endings = walks.iter().flat_map(|walk| &walk.endings);
+        let translations: Option<Vec<_>> =
+            endings.filter_map(|ending| self.translation(ending.action)).collect();
+        Ok(translations.filter(|_| walks.iter().all(|walk| walk.complete)))
+    }
+}

@@ -1,0 +1,125 @@
+//! What the node's state alone proves about a failed request of `check`: without eBPF, or where a local
+//! proxy answered, whose status no hook can read.
+
+use probe_model::{
+    errno::Errno,
+    finding::{Confidence, Diagnosis, Outcome},
+    host::Reply,
+    lookup::DataplaneNow,
+    target::TargetKind,
+    words::Cause,
+};
+
+use super::{Inquiry, Ruling, Verdict, first_of};
+use crate::facts::Pending;
+
+impl Inquiry<'_> {
+    pub(super) fn untraced(&self, reply: &Reply) -> Result<Verdict, Pending> {
+        let story = self.story;
+        match (story.target.kind, reply.refusal) {
+            (TargetKind::Dns, Some(rcode)) => return Ok(self.dns_error(rcode as u8).into()),
+            (_, Some(status)) => return self.refused_with(status),
+            _ => {}
+        }
+        if reply.errno == Some(Errno::ENETUNREACH.0)
+            && self.route_to(story.place.namespace, story.target.address.ip())?.is_some_and(Result::is_err)
+        {
+            return self.connect_failed(Errno::ENETUNREACH.0);
+        }
+        if reply.connected {
+            return Ok(self.ttl_too_low(reply).map_or(Verdict::Undecided, Verdict::Found));
+        }
+        first_of!(
+            self.wiring(self.node()),
+            self.forwarding_off_on_the_way(),
+            self.empty_virtual_server(),
+            self.no_service_rule()
+        );
+        Ok(if story.target.default && story.place.is_node() {
+            Verdict::Harmless(Outcome::NotOffered)
+        } else {
+            Verdict::Undecided
+        })
+    }
+
+    /// The status may be a local proxy's, and must then not be blamed on IMDS.
+    fn refused_with(&self, status: u16) -> Result<Verdict, Pending> {
+        let story = self.story;
+        for namespace in story.place.attachments.iter().map(|own| own.namespace).chain([self.node()]) {
+            if !self.always_translates(namespace)? {
+                continue;
+            }
+            let onward = self.memory.direct_request.within(
+                &(namespace, story.target.address),
+                self.since,
+                self.settings.timeout.saturating_mul(2),
+            );
+            return Ok(match onward {
+                Some(()) => Verdict::Harmless(Outcome::Proxied),
+                None if !story.traced || namespace == self.node() => Verdict::Undecided,
+                None => self
+                    .sidecar_blocked(
+                        namespace,
+                        None,
+                        &format!("it answered {status}, and did not connect onward"),
+                    )?
+                    .into(),
+            });
+        }
+        Ok(if matches!(status, 400 | 403 | 429 | 503) {
+            self.http_status(status)
+        } else {
+            Verdict::Undecided
+        })
+    }
+
+    /// Each namespace on the way routes the reply, and takes one off.
+    fn ttl_too_low(&self, reply: &Reply) -> Option<Diagnosis> {
+        let hops = self.story.place.attachments.iter().filter(|own| !own.shared).count() as u8;
+        let arrived =
+            reply.host_token_ttl.filter(|ttl| *ttl <= hops && self.story.target.kind == TargetKind::Imds)?;
+        let diagnosis = self.hop_limit_diagnosis(arrived, hops.saturating_add(1)).proof(
+            "that TTL was seen on the host's own token reply; this client connected, and got no answer",
+        );
+        Some(Diagnosis { confidence: Confidence::Inferred, ..diagnosis })
+    }
+
+    fn forwarding_off_on_the_way(&self) -> Ruling {
+        for attachment in self.story.place.attachments.iter().filter(|own| !own.shared) {
+            let Some(network) = self.network(attachment.parent)? else { continue };
+            // A request to the node itself, as to a local DNS cache, needs no forwarding.
+            if network.owner_of(self.story.target.address.ip()).is_some() {
+                break;
+            }
+            let only_uplink = network
+                .uplinks()
+                .next()
+                .filter(|_| network.uplinks().count() == 1 && self.story.target.kind == TargetKind::Imds);
+            for link in network.routing_link(attachment.parent_device).into_iter().chain(only_uplink) {
+                first_of!(self.forwarding_off_on(attachment.parent, &link.name));
+            }
+        }
+        Ok(None)
+    }
+
+    fn no_service_rule(&self) -> Ruling {
+        let (target, network) = (&self.story.target, self.network(self.node())?);
+        let is_direct = network.is_none_or(|network| {
+            network.links.iter().any(|link| network.is_on_link(link, target.address.ip()))
+        });
+        // Where kube-proxy has written other rules, this Service may merely lack endpoints.
+        if !target.cluster_ip
+            || is_direct
+            || self.ask(DataplaneNow {})?.is_none_or(|dataplane| dataplane.proxy_mode != "none")
+        {
+            return Ok(None);
+        }
+        let proof = format!(
+            "no NAT rule on the node translates {}, in either backend, and the request got no answer",
+            target.address
+        );
+        Ok(self.todays_endpoints()?.filter(Vec::is_empty).map(|_| {
+            Diagnosis::inferred(Cause::ServiceNotTranslated).proof(proof).step(self.list_node_pods())
+        }))
+    }
+}

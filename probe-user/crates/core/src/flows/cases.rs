@@ -1,0 +1,154 @@
+//! Diagnoses under way. Flows that fail alike share one, so a flood costs no more look-ups than a trickle.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    mem::{Discriminant, discriminant},
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
+
+use probe_model::{
+    event::{DropSite, Namespace},
+    lookup::Lookup,
+    time::Time,
+};
+
+use crate::{
+    explain::Verdict,
+    story::{Story, Symptom},
+};
+
+const SHARED_FOR: Duration = Duration::from_secs(1);
+const KEPT_FOR: Duration = Duration::from_secs(15);
+const MAX_CASES: usize = 4096;
+
+pub type CaseId = u64;
+
+/// Everything about a failure that could change its cause.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Likeness {
+    client: (Namespace, IpAddr),
+    target: SocketAddr,
+    endpoint: SocketAddr,
+    left_as: Option<(u32, IpAddr)>,
+    symptom: Discriminant<Symptom>,
+    code: u32,
+    drop: Option<(Namespace, u32, bool, Arc<DropSite>)>,
+    traced: bool,
+    hops: Option<u8>,
+    /// An old conntrack entry, or a proxy's onward leg, belongs to one socket and not to its neighbours.
+    port: Option<u16>,
+}
+
+impl Likeness {
+    pub fn of(story: &Story, symptom: &Symptom) -> Self {
+        let personal = matches!(symptom, Symptom::HttpStatus(401))
+            || story.redirect().is_some_and(|(own, _)| story.place.attachment_of(own).is_some());
+        Self {
+            client: (story.place.namespace, story.tuple.source.ip()),
+            target: story.target.address,
+            endpoint: story.endpoint(),
+            left_as: story
+                .departure
+                .as_ref()
+                .map(|left| (left.sighting.packet.device, left.sighting.packet.tuple.source.ip())),
+            symptom: discriminant(symptom),
+            code: match *symptom {
+                Symptom::ConnectFailed(errno) => errno as u32,
+                Symptom::HttpStatus(status) => status.into(),
+                Symptom::DnsError(rcode) => rcode.into(),
+                // How long an answer took decides whether its client had cancelled or given up.
+                Symptom::Dropped(ref at, _)
+                    if let Some(rcode) = at.packet.rcode().filter(|_| at.packet.reply) =>
+                {
+                    (at.at.since(story.started).as_millis() as u32 / 50) << 4 | u32::from(rcode)
+                }
+                _ => 0,
+            },
+            drop: match symptom {
+                Symptom::Dropped(at, site) => {
+                    Some((at.namespace, at.packet.device, at.packet.reply, site.clone()))
+                }
+                _ => None,
+            },
+            traced: story.traced,
+            hops: story.hops(),
+            port: personal.then_some(story.tuple.source.port()),
+        }
+    }
+}
+
+pub enum Progress {
+    Runnable,
+    Awaiting(Box<Lookup>),
+    Decided(Verdict),
+}
+
+pub struct Case {
+    pub story: Story,
+    pub symptom: Symptom,
+    pub opened: Time,
+    pub progress: Progress,
+}
+
+#[derive(Default)]
+pub struct Cases {
+    pub all: BTreeMap<CaseId, Case>,
+    by_likeness: HashMap<Likeness, CaseId>,
+    next: CaseId,
+}
+
+impl Cases {
+    /// `None` if there is no room.
+    pub fn join_or_open(&mut self, story: &Story, symptom: &Symptom, now: Time) -> Option<CaseId> {
+        let likeness = Likeness::of(story, symptom);
+        let is_fresh =
+            |id: &&CaseId| self.all.get(id).is_some_and(|case| now.since(case.opened) < SHARED_FOR);
+        if let Some(id) = self.by_likeness.get(&likeness).filter(is_fresh) {
+            return Some(*id);
+        }
+        if self.all.len() >= MAX_CASES {
+            self.all
+                .first_entry()
+                .filter(|oldest| matches!(oldest.get().progress, Progress::Decided(_)))?
+                .remove();
+        }
+        self.next += 1;
+        let case = Case {
+            story: story.clone(),
+            symptom: symptom.clone(),
+            opened: now,
+            progress: Progress::Runnable,
+        };
+        self.all.insert(self.next, case);
+        self.by_likeness.insert(likeness, self.next);
+        Some(self.next)
+    }
+
+    pub fn wake(&mut self, answered: &Lookup) {
+        for case in self
+            .all
+            .values_mut()
+            .filter(|case| matches!(&case.progress, Progress::Awaiting(own) if **own == *answered))
+        {
+            case.progress = Progress::Runnable;
+        }
+    }
+
+    /// Keeps a new pod from joining the case of a dead one that had its namespace's inode and its address.
+    pub fn forget(&mut self, namespace: Namespace) {
+        self.by_likeness.retain(|likeness, _| likeness.client.0 != namespace);
+    }
+
+    pub fn oldest_undecided(&self) -> Option<Time> {
+        self.all.values().find(|case| !matches!(case.progress, Progress::Decided(_))).map(|case| case.opened)
+    }
+
+    pub fn expire(&mut self, now: Time) {
+        self.all.retain(|_, case| {
+            now.since(case.opened) < KEPT_FOR || !matches!(case.progress, Progress::Decided(_))
+        });
+        self.by_likeness.retain(|_, id| self.all.contains_key(id));
+    }
+}

@@ -1,0 +1,301 @@
+//! One connection or DNS query: takes in its events.
+
+use std::{net::SocketAddr, time::Duration};
+
+use probe_model::{
+    event::{IcmpError, Message, Packet, Point, Protocol, Socket, SocketChange, Wrapper},
+    node::Exit,
+    target::TargetKind,
+    time::Time,
+};
+
+use super::{cases::CaseId, stream::Stream};
+use crate::story::{Departure, Sighting, Story, Symptom};
+
+const MAX_STOPS: usize = 32;
+const MAX_ENTRIES: usize = 8;
+/// Progress that follows a drop faster than any RTO shows that a mere copy was dropped, or that path
+/// MTU discovery or fast retransmit did its job.
+const QUICKEST_RECOVERY: Duration = Duration::from_millis(150);
+
+/// A packet that did not get where it was going.
+#[derive(Clone, Debug)]
+pub struct Loss {
+    pub sighting: Sighting,
+    pub symptom: Symptom,
+    pub repeated: bool,
+    pub recovered: bool,
+    /// It was recovered, but this client has lost packets in that way before.
+    pub habitual: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct Flow {
+    pub story: Story,
+    pub first_seq: Option<u32>,
+    pub dns_id: Option<u16>,
+    /// It was seen from its beginning.
+    pub whole: bool,
+    /// The client's end under each name that NAT gave it.
+    pub aliases: Vec<SocketAddr>,
+    pub last_seen: Time,
+    /// A reply reached the node, though maybe not the client.
+    pub replied: Option<Time>,
+    pub closed: Option<(Time, Socket)>,
+    pub peer_closed: Option<Time>,
+    pub stream: Stream,
+    pub loss: Option<Loss>,
+    /// A lost ACK or keepalive, which matters only if the connection then fails.
+    pub minor_loss: Option<Symptom>,
+    /// An answer that says no.
+    pub rejection: Option<(Time, Symptom)>,
+    /// The daemon saw its socket retransmit.
+    pub retransmitted: Option<Time>,
+    /// It had been silent for longer than the time-out.
+    pub slow: bool,
+    pub case: Option<CaseId>,
+    /// Its outcome has been given.
+    pub counted: bool,
+    /// Nothing more will be said of it.
+    pub done: bool,
+}
+
+impl Flow {
+    pub fn new(story: Story, whole: bool) -> Self {
+        Self {
+            first_seq: None,
+            dns_id: None,
+            whole,
+            aliases: Vec::new(),
+            last_seen: story.started,
+            replied: None,
+            closed: None,
+            peer_closed: None,
+            stream: Stream::default(),
+            loss: None,
+            minor_loss: None,
+            rejection: None,
+            retransmitted: None,
+            slow: false,
+            case: None,
+            counted: !whole,
+            done: false,
+            story,
+        }
+    }
+
+    pub fn finish(&mut self) {
+        self.done = true;
+        (self.story.stops, self.story.departure) = (Vec::new(), None);
+        (self.loss, self.minor_loss) = (None, None);
+    }
+
+    pub fn on_socket(&mut self, at: Time, socket: Socket) {
+        self.last_seen = at;
+        if self.closed.is_some() {
+            return;
+        }
+        if socket.change == SocketChange::Established {
+            self.story.established = Some(at);
+        }
+        if self.story.established.is_some() {
+            self.stream.server_acknowledged(socket.unacked);
+            // At this moment the socket has not yet counted the server's SYN.
+            if socket.change != SocketChange::Established {
+                self.stream.client_acknowledged(socket.receive_next);
+            }
+        }
+        if socket.has_sent {
+            self.story.asked = self.story.asked.or(self.story.established);
+        }
+        if socket.has_received {
+            self.story.answered.get_or_insert(at);
+        }
+        match socket.change {
+            SocketChange::Established => {}
+            SocketChange::Retransmitted => self.retransmitted = Some(at),
+            SocketChange::PeerClosed => self.peer_closed = Some(at),
+            SocketChange::Closed => self.closed = Some((at, socket)),
+        }
+        self.notice_progress(at);
+    }
+
+    /// `exit` is the device, if the packet is on one that leads out of the node.
+    pub fn on_packet(&mut self, sighting: Sighting, exit: Option<&Exit>) {
+        let (at, packet) = (sighting.at, &sighting.packet);
+        self.last_seen = at;
+        if let Some(Wrapper::Icmp { from, error }) = packet.wrapper {
+            // An established connection outlives ICMP errors.
+            let fatal = !packet.reply && self.story.established.is_none() && error != IcmpError::TooBig;
+            if fatal && self.closed.is_none() {
+                self.rejection.get_or_insert((at, Symptom::Icmp(from, error)));
+            }
+            return;
+        }
+        self.note_entry(&sighting);
+        if packet.busy {
+            self.stream.go_blind(at + Packet::BUSY_FOR);
+        }
+        if !packet.reply && (packet.payload > 0 && !packet.keepalive) {
+            self.story.asked.get_or_insert(at);
+        }
+        if let Point::Drop(site) = &packet.point {
+            let symptom = Symptom::Dropped(Box::new(sighting.clone()), site.clone());
+            return self.note_loss(sighting, symptom);
+        }
+        match (exit, packet.reply, &packet.point) {
+            (Some(exit), false, Point::Transmit) => self.note_departure(&sighting, exit),
+            (Some(_), true, Point::Transmit) => {
+                self.note_loss(sighting.clone(), Symptom::ReplyLeft(Box::new(sighting.clone())))
+            }
+            (Some(_), true, _) => self.note_arrival(at, packet),
+            _ => {}
+        }
+        if packet.reply {
+            self.note_reply(&sighting);
+        } else if packet.protocol == Protocol::Tcp {
+            self.stream.request(at, packet);
+        }
+        self.notice_progress(at);
+        self.note_stop(sighting);
+    }
+
+    fn note_entry(&mut self, sighting: &Sighting) {
+        // A tunnel's outer packet has an entry of its own.
+        let Some(entry) = sighting.packet.tracking.entry().filter(|_| sighting.packet.wrapper.is_none())
+        else {
+            return;
+        };
+        let entries = &mut self.story.entries;
+        match entries.iter().position(|(namespace, _)| *namespace == sighting.namespace) {
+            Some(index) => entries[index].1 = *entry,
+            None if entries.len() < MAX_ENTRIES => entries.push((sighting.namespace, *entry)),
+            None => {}
+        }
+    }
+
+    fn note_stop(&mut self, sighting: Sighting) {
+        let place = |stop: &Sighting| {
+            (stop.namespace, stop.packet.device, stop.packet.reply, stop.packet.point == Point::Transmit)
+        };
+        if self.story.stops.len() < MAX_STOPS
+            && !self.story.stops.iter().any(|stop| place(stop) == place(&sighting))
+        {
+            self.story.stops.push(sighting);
+        }
+    }
+
+    fn note_departure(&mut self, sighting: &Sighting, exit: &Exit) {
+        let fresh = || Departure { sighting: sighting.clone(), tunnel: exit.tunnel, outer: None };
+        let departure = self.story.departure.get_or_insert_with(fresh);
+        departure.outer = departure.outer.or(sighting.packet.tunnel());
+        if let Some(method @ (Message::Get | Message::Put)) = sighting.packet.message {
+            (self.story.put, self.story.token) = (Some(method == Message::Put), sighting.packet.token);
+        }
+        // A request may come in several segments, and any of them may have the header.
+        self.story.token = self.story.token.max(sighting.packet.token);
+    }
+
+    /// Only what arrives at an uplink is IMDS's own word.
+    fn note_arrival(&mut self, at: Time, packet: &Packet) {
+        if self.story.target.kind != TargetKind::Imds || self.closed.is_some() {
+            return;
+        }
+        if packet.payload > 0 && self.loss.is_none() {
+            self.story.arrived_ttl = Some(packet.ttl);
+        }
+        if let Some(Message::Status(status)) = packet.message {
+            self.story.status = Some(status);
+            if matches!(status, 400 | 401 | 403 | 429 | 503) {
+                self.rejection.get_or_insert((at, Symptom::HttpStatus(status)));
+            }
+        }
+    }
+
+    fn note_reply(&mut self, sighting: &Sighting) {
+        const SERVFAIL: u8 = 2;
+        const REFUSED: u8 = 5;
+        let (at, packet) = (sighting.at, &sighting.packet);
+        if packet.protocol == Protocol::Tcp {
+            self.stream.reply(at, packet);
+        }
+        if packet.payload > 0 {
+            self.replied.get_or_insert(at);
+        }
+        if let Some(Message::Dns { rcode: rcode @ (SERVFAIL | REFUSED), .. }) = packet.message {
+            self.rejection.get_or_insert((at, Symptom::DnsError(rcode)));
+        }
+        // A program that redirects straight into the pod leaves no trace of the delivery.
+        if packet.protocol == Protocol::Tcp
+            && packet.has(Packet::ACK)
+            && !packet.has(Packet::SYN)
+            && self.loss.as_ref().is_none_or(|loss| !loss.sighting.packet.reply)
+        {
+            self.stream.server_acknowledged(packet.ack);
+        }
+        if !self.story.is_delivery(sighting) {
+            return;
+        }
+        if !self.story.place.is_node() && self.comes_from_a_stranger(packet) {
+            self.note_loss(sighting.clone(), Symptom::WrongSource(Box::new(sighting.clone())));
+        } else if packet.payload > 0 && self.closed.is_none() && packet.protocol == Protocol::Udp {
+            self.story.answered.get_or_insert(at);
+        }
+    }
+
+    fn comes_from_a_stranger(&self, reply: &Packet) -> bool {
+        let own = self.story.entry_in(self.story.place.namespace).map(|entry| entry.reply.source);
+        reply.tuple.source != self.story.tuple.destination && Some(reply.tuple.source) != own
+    }
+
+    fn note_loss(&mut self, sighting: Sighting, symptom: Symptom) {
+        let packet = &sighting.packet;
+        // A rejected SYN can close the socket a moment before the kernel frees the packet.
+        let refusal = |(_, socket): &(Time, Socket)| socket.error.is_some() && packet.has(Packet::SYN);
+        if self.closed.as_ref().is_some_and(|closed| !refusal(closed)) || packet.has(Packet::RST) {
+            return;
+        }
+        if packet.protocol == Protocol::Udp {
+            // The delivery was seen a moment before this drop.
+            self.story
+                .answered
+                .take_if(|answered| packet.reply && sighting.at.since(*answered) < QUICKEST_RECOVERY);
+        }
+        if packet.protocol == Protocol::Tcp
+            && !packet.has(Packet::SYN)
+            && (packet.payload == 0 || packet.keepalive)
+        {
+            self.minor_loss = Some(symptom);
+        } else if self.has_overcome(packet) {
+            // A duplicate, which nobody needed.
+        } else if let Some(loss) = &mut self.loss {
+            loss.repeated |= sighting.at.since(loss.sighting.at) > QUICKEST_RECOVERY;
+        } else {
+            self.loss = Some(Loss { sighting, symptom, repeated: false, recovered: false, habitual: false });
+        }
+    }
+
+    fn has_overcome(&self, lost: &Packet) -> bool {
+        match lost.protocol {
+            Protocol::Udp => self.story.answered.is_some(),
+            Protocol::Tcp if lost.has(Packet::SYN) => self.story.established.is_some(),
+            Protocol::Tcp => self.stream.has_delivered(lost),
+        }
+    }
+
+    fn notice_progress(&mut self, at: Time) {
+        if self.story.protocol == Protocol::Tcp && self.replied.is_some() && self.stream.client_has_data() {
+            self.story.answered.get_or_insert(at);
+        }
+        let Some(loss) =
+            self.loss.as_ref().filter(|loss| !loss.recovered && self.has_overcome(&loss.sighting.packet))
+        else {
+            return;
+        };
+        if at.since(loss.sighting.at) < QUICKEST_RECOVERY {
+            (self.loss, self.case) = (None, None);
+        } else if let Some(loss) = &mut self.loss {
+            loss.recovered = true;
+        }
+    }
+}

@@ -1,0 +1,80 @@
+//! Decides when the daemon pays for the per-packet hooks.
+
+use std::{net::SocketAddr, time::Duration};
+
+use probe_model::time::Time;
+
+use crate::{
+    memory::{ClientKey, client_key},
+    recent::Recent,
+    story::Story,
+};
+
+/// Long enough for a SYN's retransmission, or for a client's next try.
+const LEASE: Duration = Duration::from_secs(3);
+const BACK_OFF: Duration = Duration::from_secs(60);
+/// Longer than a crash loop's back-off.
+const SUSPECT_FOR: Duration = Duration::from_secs(600);
+
+type Key = (ClientKey, SocketAddr);
+
+fn key(story: &Story) -> Key {
+    (client_key(story), story.target.address)
+}
+
+#[derive(Default)]
+pub struct Lease {
+    until: Time,
+    held: bool,
+    explained: Recent<Key>,
+    /// They failed unseen, so their next connection is traced from its start.
+    suspects: Recent<Key>,
+}
+
+impl Lease {
+    pub fn suspect(&mut self, story: &Story, now: Time) {
+        if self.explained.within(&key(story), now, BACK_OFF).is_none() {
+            self.until = now + LEASE;
+        }
+    }
+
+    pub fn missed(&mut self, story: &Story, now: Time) {
+        self.suspects.insert(key(story), now, ());
+        self.suspect(story, now);
+    }
+
+    pub fn connecting(&mut self, story: &Story, now: Time) {
+        if self.suspects.within(&key(story), now, SUSPECT_FOR).is_some() {
+            self.suspect(story, now);
+        }
+    }
+
+    /// Repeats do not prolong the back-off, so a lasting fault is looked at afresh once a minute.
+    pub fn explained(&mut self, story: &Story, now: Time) {
+        if self.explained.within(&key(story), now, BACK_OFF).is_none() {
+            self.explained.insert(key(story), now, ());
+        }
+    }
+
+    /// A fault that shows without the hooks needs none for as long as it keeps showing.
+    pub fn explained_untraced(&mut self, story: &Story, now: Time) {
+        self.explained.insert(key(story), now, ());
+    }
+
+    pub fn cleared(&mut self, story: &Story) {
+        let own = key(story);
+        if self.suspects.get(&own).is_some() {
+            self.suspects.forget(|other| *other == own);
+        }
+    }
+
+    pub fn is_held(&self) -> bool {
+        self.held
+    }
+
+    /// The new state, if it changes now.
+    pub fn update(&mut self, now: Time) -> Option<bool> {
+        let wanted = now < self.until;
+        (std::mem::replace(&mut self.held, wanted) != wanted).then_some(wanted)
+    }
+}

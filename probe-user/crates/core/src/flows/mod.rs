@@ -1,0 +1,218 @@
+//! Joins events into flows, and decides when one has failed.
+
+mod cases;
+mod flow;
+mod intake;
+mod judge;
+mod lease;
+mod review;
+mod scope;
+mod stream;
+mod table;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    collections::VecDeque,
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
+
+use probe_model::{
+    event::{Connect, Namespace},
+    exchange::{Effect, Input, Mode, Settings},
+    finding::Particulars,
+    lookup::{Answer, CountersOf, Lookup},
+    node::Exit,
+    target::Target,
+    time::Time,
+    words::Cause,
+};
+
+use self::{cases::Cases, lease::Lease, scope::Scope, table::Flows};
+use crate::{
+    facts::{Facts, Pending},
+    memory::Memory,
+    recent::Recent,
+};
+
+/// Events that wait for a namespace to be placed.
+const MAX_BACKLOG: usize = 16_384;
+const HOUSEKEEPING: Duration = Duration::from_secs(5);
+
+/// Pods on the host's network share its address, so their name is part of the key.
+type FindingKey = (Cause, SocketAddr, Namespace, IpAddr, Option<String>);
+
+#[derive(Default)]
+pub struct Engine {
+    settings: Settings,
+    now: Time,
+    booted: Option<Duration>,
+    targets: Vec<Arc<Target>>,
+    exits: Vec<Exit>,
+    tracing: bool,
+    finishing: bool,
+    /// A reply with another TTL than this is a token reply.
+    imds_handshake_ttl: Option<u8>,
+    backlog: VecDeque<Input>,
+    scope: Scope,
+    /// Connected UDP sockets. Each query on one is a flow.
+    datagram_sockets: Recent<(Namespace, SocketAddr), Connect>,
+    flows: Flows,
+    cases: Cases,
+    facts: Facts,
+    memory: Memory,
+    lease: Lease,
+    reported: Recent<FindingKey, Vec<Particulars>>,
+    last_housekeeping: Option<Time>,
+    effects: Vec<Effect>,
+}
+
+impl Engine {
+    pub fn new(settings: Settings) -> Self {
+        Self { settings, ..Self::default() }
+    }
+
+    pub fn step(&mut self, input: Input) -> Vec<Effect> {
+        match input {
+            Input::Answer(lookup, answer) => self.take_answer(*lookup, answer),
+            Input::Event(_) | Input::Tick(_) if self.backlog.len() >= MAX_BACKLOG => {
+                if !matches!(self.backlog.back(), Some(Input::Lost(0))) {
+                    self.backlog.push_back(Input::Lost(0));
+                }
+                self.effects.push(Effect::Lost(matches!(input, Input::Event(_)).into()));
+            }
+            input => self.backlog.push_back(input),
+        }
+        // Order matters, so an event that awaits an answer holds up those behind it.
+        while let Some(input) = self.backlog.pop_front() {
+            if let Err(pending) = self.take(&input) {
+                self.backlog.push_front(input);
+                self.ask(pending);
+                break;
+            }
+        }
+        if self.settings.mode == Mode::Daemon {
+            self.effects.extend(self.lease.update(self.now).map(Effect::Lease));
+        }
+        std::mem::take(&mut self.effects)
+    }
+
+    /// Whether time alone could bring news.
+    pub fn wants_ticks(&self) -> bool {
+        !self.flows.awake.is_empty() || self.lease.is_held()
+    }
+
+    /// After `Finish`: whether everything has been judged.
+    pub fn is_settled(&self) -> bool {
+        self.backlog.is_empty() && self.flows.awake.is_empty() && !self.facts.is_waiting()
+    }
+
+    fn take(&mut self, input: &Input) -> Result<(), Pending> {
+        match input {
+            Input::Event(event) => {
+                self.now = self.now.max(event.at);
+                self.take_event(event)?;
+            }
+            Input::Tick(now) | Input::Finish(now) => {
+                self.now = self.now.max(*now);
+                if matches!(input, Input::Finish(_)) {
+                    self.finishing = true;
+                    let open: Vec<_> = self.flows.unfinished().map(|(id, _)| id).collect();
+                    self.flows.awake.extend(open);
+                }
+                self.keep_house();
+                self.review_flows();
+            }
+            Input::Booted(booted) => self.booted = Some(*booted),
+            Input::Lost(count) => {
+                self.effects.push(Effect::Lost(*count));
+                self.go_blind(true);
+            }
+            &Input::Tracing(tracing) => {
+                self.tracing = tracing;
+                if !tracing {
+                    self.go_blind(false);
+                }
+            }
+            Input::Targets(targets) => self.targets = targets.iter().cloned().map(Arc::new).collect(),
+            Input::Exits(exits) => self.exits.clone_from(exits),
+            Input::Replaced(namespace) => self.forget(*namespace),
+            Input::ForeignMetadata => self.memory.foreign_metadata = true,
+            Input::Attempt { at, namespace, tuple, reply } => {
+                self.now = self.now.max(*at);
+                self.take_attempt(*namespace, *tuple, reply)?;
+            }
+            Input::Answer(..) => {}
+        }
+        Ok(())
+    }
+
+    fn ask(&mut self, Pending(lookup): Pending) {
+        if self.facts.ask(&lookup, self.now) {
+            self.effects.push(Effect::Lookup(*lookup));
+        }
+    }
+
+    fn take_answer(&mut self, lookup: Lookup, answer: Answer) {
+        if lookup.is_urgent() {
+            if let Answer::Unknown(reason) = &answer {
+                self.effects.push(Effect::unread(&lookup, reason));
+            }
+            self.scope.learn(&lookup, answer, self.now);
+            return self.facts.answered(lookup, Answer::Nothing, self.now);
+        }
+        if let (Lookup::CountersOf(CountersOf { namespace }), Answer::CountersOf(counters)) =
+            (&lookup, &answer)
+            && *namespace == self.settings.namespace
+        {
+            self.memory.sample(self.now, counters.clone());
+            self.effects.push(Effect::Counters(counters.clone()));
+        }
+        self.cases.wake(&lookup);
+        self.facts.answered(lookup, answer, self.now);
+        self.run_cases();
+        if self.finishing {
+            self.review_flows();
+        }
+    }
+
+    /// From now on, nothing follows from what these flows did not show.
+    fn go_blind(&mut self, by_loss: bool) {
+        for (_, flow) in self.flows.unfinished() {
+            flow.story.traced = false;
+            flow.story.lossless &= !by_loss;
+            flow.stream.go_blind(self.now);
+        }
+    }
+
+    fn forget(&mut self, namespace: Namespace) {
+        // Look-ups would describe its successor, so only what is already decided may still be said.
+        self.close_flows_of(namespace);
+        self.scope.forget(namespace);
+        self.memory.forget(namespace);
+        self.datagram_sockets.forget(|(own, _)| *own == namespace);
+        self.reported.forget(|(_, _, own, ..)| *own == namespace);
+    }
+
+    fn keep_house(&mut self) {
+        const DAEMON_REPEATS_AFTER: Duration = Duration::from_secs(600);
+        if self.finishing || self.last_housekeeping.is_some_and(|last| self.now.since(last) < HOUSEKEEPING) {
+            return;
+        }
+        self.last_housekeeping = Some(self.now);
+        self.count_long_lived();
+        self.flows.expire(self.now);
+        self.cases.expire(self.now);
+        self.facts.expire(self.now, self.cases.oldest_undecided());
+        self.scope.expire(self.now);
+        self.memory.expire(self.now);
+        self.datagram_sockets.expire(self.now, Duration::from_secs(60));
+        if self.settings.mode == Mode::Daemon {
+            self.reported.expire(self.now, DAEMON_REPEATS_AFTER);
+        }
+        // A baseline, so that a later reading shows which counter rose.
+        self.ask(Pending(Box::new(CountersOf { namespace: self.settings.namespace }.into())));
+    }
+}

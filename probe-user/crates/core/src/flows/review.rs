@@ -1,0 +1,209 @@
+//! Looks at a flow and says whether it works, is still open, or shows a symptom.
+
+use std::time::Duration;
+
+use probe_model::{
+    errno::Errno,
+    event::{Protocol, Socket},
+    finding::Outcome,
+    target::TargetKind,
+    time::Time,
+};
+
+use super::flow::Flow;
+use crate::story::Symptom;
+
+/// How long a drop is held, in case the connection recovers. Findings are due within 3 s.
+const HOLD: Duration = Duration::from_millis(2500);
+/// Shorter, since silence is examined only afterwards, which may mean reading a large ruleset.
+const SILENCE_HOLD: Duration = Duration::from_secs(2);
+/// Lets the last events of a burst arrive: they come from several CPUs.
+const SETTLE: Duration = Duration::from_millis(20);
+/// A client that gives up sooner has changed its mind, as in Happy Eyeballs.
+const LEAST_PATIENCE: Duration = Duration::from_millis(200);
+const SUSPICIOUS_SILENCE: Duration = Duration::from_millis(150);
+const BUSY_API_SERVER: Duration = Duration::from_secs(10);
+/// A client that tries IMDSv1 first asks for a token at once.
+const TIME_TO_FETCH_TOKEN: Duration = Duration::from_secs(1);
+
+pub enum Review {
+    /// Nothing is awaited.
+    Working,
+    Waiting {
+        suspicious: bool,
+    },
+    /// If it is not yet `due`, it may still go away.
+    Ill {
+        symptom: Symptom,
+        due: bool,
+    },
+    Over(Outcome),
+}
+
+pub struct Clock {
+    pub now: Time,
+    pub timeout: Duration,
+    /// No more events will come.
+    pub last_call: bool,
+}
+
+impl Clock {
+    fn passed(&self, since: Time, span: Duration) -> bool {
+        self.now.since(since) >= span
+    }
+
+    fn held(&self, since: Time, span: Duration) -> bool {
+        self.last_call || self.passed(since, span)
+    }
+
+    /// Silence has no witness, so it is held like a drop: a late answer makes it merely slow.
+    fn silence_hold(&self) -> Duration {
+        self.timeout.max(SILENCE_HOLD.min(self.timeout.saturating_mul(2)))
+    }
+}
+
+pub fn review(flow: &Flow, clock: &Clock) -> Review {
+    let closed = flow.closed.as_ref();
+    let ending = closed.map(|(at, _)| *at).or(flow.rejection.as_ref().map(|(at, _)| *at));
+    if let Some(loss) = &flow.loss {
+        // Without the per-packet hooks a recovery can go unseen, so one lost segment proves nothing.
+        let in_handshake = flow.story.established.is_none();
+        let confirmed = in_handshake || loss.repeated || flow.story.traced;
+        let over = loss.recovered || ending.is_some_and(|at| clock.held(at, SETTLE));
+        if over || confirmed || !clock.held(loss.sighting.at, HOLD) {
+            return Review::Ill {
+                symptom: loss.symptom.clone(),
+                due: over || clock.held(loss.sighting.at, HOLD),
+            };
+        }
+    }
+    if ending.is_some_and(|at| !clock.held(at, SETTLE)) {
+        return Review::Waiting { suspicious: false };
+    }
+    if let Some((at, symptom)) = &flow.rejection {
+        let wait = if matches!(symptom, Symptom::HttpStatus(401)) { TIME_TO_FETCH_TOKEN } else { SETTLE };
+        return if clock.held(*at, wait) {
+            Review::Ill { symptom: symptom.clone(), due: true }
+        } else {
+            Review::Waiting { suspicious: false }
+        };
+    }
+    match closed {
+        Some((at, socket)) => review_closed(flow, *at, socket, clock),
+        None => review_open(flow, clock),
+    }
+}
+
+/// What the client is waiting for, and since when.
+fn awaited(flow: &Flow) -> Option<(Time, Symptom)> {
+    let story = &flow.story;
+    if story.established.is_none() && story.answered.is_none() {
+        return Some((story.started, Symptom::Silence));
+    }
+    let stalled = if let Some((since, bytes)) = flow.stream.hole {
+        Some((since, Symptom::Gap(bytes)))
+    } else {
+        let waiting = flow.stream.outstanding.as_ref();
+        waiting.map(|waiting| {
+            (waiting.since, Symptom::Unacknowledged { bytes: waiting.bytes, idle: waiting.idle })
+        })
+    };
+    let stalled = stalled.map(|(since, symptom)| (since, flow.minor_loss.clone().unwrap_or(symptom)));
+    let unanswered = story.asked.filter(|_| flow.whole && story.answered.is_none() && flow.replied.is_none());
+    stalled.or(unanswered.map(|asked| (asked, Symptom::Mute)))
+}
+
+fn review_open(flow: &Flow, clock: &Clock) -> Review {
+    let story = &flow.story;
+    if flow.peer_closed.is_some()
+        && story.answered.is_none()
+        && flow.whole
+        && (story.asked.is_some() || story.redirect().is_some())
+    {
+        return Review::Ill { symptom: Symptom::HungUp { reset: false }, due: true };
+    }
+    let Some((since, symptom)) = awaited(flow) else {
+        let fresh = story.answered.or(flow.replied).is_some_and(|at| !clock.held(at, SETTLE));
+        let resending = flow.retransmitted.is_some_and(|at| !story.traced && !clock.held(at, HOLD));
+        return if fresh || resending { Review::Waiting { suspicious: resending } } else { Review::Working };
+    };
+    let is_mute = matches!(symptom, Symptom::Mute);
+    let patience = if is_mute && story.target.kind == TargetKind::Api {
+        BUSY_API_SERVER.max(clock.timeout)
+    } else {
+        clock.timeout
+    };
+    // One segment without an acknowledgement may be an event that we missed. Its retransmission is not.
+    let proven =
+        flow.stream.hole.is_some() || flow.stream.outstanding.as_ref().is_none_or(|waiting| waiting.repeated);
+    if clock.passed(since, patience) && proven {
+        return Review::Ill { symptom, due: clock.held(since, patience.max(clock.silence_hold())) };
+    }
+    if clock.passed(since, patience.saturating_mul(4).max(BUSY_API_SERVER)) {
+        return Review::Working;
+    }
+    Review::Waiting { suspicious: story.protocol == Protocol::Tcp && clock.passed(since, SUSPICIOUS_SILENCE) }
+}
+
+fn review_closed(flow: &Flow, at: Time, socket: &Socket, clock: &Clock) -> Review {
+    let story = &flow.story;
+    let error = socket.error.map(Errno);
+    let ill = |symptom| Review::Ill { symptom, due: true };
+    let was_reset = matches!(error, Some(Errno::ECONNRESET | Errno::EPIPE));
+    if error == Some(Errno::ECONNREFUSED) {
+        return ill(Symptom::Refused);
+    }
+    if (was_reset || flow.peer_closed.is_some())
+        && flow.whole
+        && story.answered.is_none()
+        && (story.asked.is_some() || story.redirect().is_some())
+    {
+        return ill(Symptom::HungUp { reset: was_reset });
+    }
+    // Ordinary loss is repaired within a round trip or two.
+    let idle = Duration::from_millis(socket.idle_ms);
+    if socket.out_of_order && idle >= LEAST_PATIENCE * 2 && flow.stream.hole.is_none() && story.lossless {
+        return ill(Symptom::Unfilled);
+    }
+    let untraced_stall = || {
+        let stuck = socket.unacked != socket.send_next && flow.retransmitted.is_some();
+        (error == Some(Errno::ETIMEDOUT) || (stuck && idle >= LEAST_PATIENCE))
+            .then_some(Symptom::Unacknowledged { bytes: 0, idle })
+    };
+    match awaited(flow) {
+        // A reset after the answer is only a rude goodbye.
+        Some(_) if was_reset => Review::Over(Outcome::Ok),
+        Some(_)
+            if error.is_none()
+                && flow.stream.outstanding.as_ref().is_some_and(|own| own.bytes == 0 && !own.repeated) =>
+        {
+            Review::Over(Outcome::Ok)
+        }
+        // Untraced, only the socket knows that the request was never acknowledged.
+        Some((since, Symptom::Mute))
+            if socket.unacked != socket.send_next && at.since(since) >= LEAST_PATIENCE =>
+        {
+            ill(Symptom::Unacknowledged {
+                bytes: socket.send_next.wrapping_sub(socket.unacked),
+                idle: Duration::ZERO,
+            })
+        }
+        Some((since, symptom)) if at.since(since) >= LEAST_PATIENCE || error.is_some() => {
+            // The next connection may show whether another endpoint answers.
+            let wait = matches!(symptom, Symptom::Silence)
+                && story.departure.is_some()
+                && story.endpoint() != story.target.address;
+            Review::Ill { symptom, due: !wait || clock.held(since, SILENCE_HOLD) }
+        }
+        // The hole showed only in the server's answer to the client's FIN.
+        Some((_, symptom @ Symptom::Gap(_)))
+            if story.answered.is_none()
+                && story.asked.is_some_and(|asked| at.since(asked) >= LEAST_PATIENCE) =>
+        {
+            ill(symptom)
+        }
+        Some(_) if story.answered.is_none() => Review::Over(Outcome::Abandoned),
+        _ if !story.traced => untraced_stall().map_or(Review::Over(Outcome::Ok), ill),
+        _ => Review::Over(Outcome::Ok),
+    }
+}

@@ -1,0 +1,76 @@
+//! Remembers which namespaces are the node's, and what their pods are called.
+
+use std::{net::IpAddr, sync::Arc, time::Duration};
+
+use probe_model::{
+    event::Namespace,
+    lookup::{Answer, Lookup, OwnerOf, PlaceOf, PodNamed},
+    node::Place,
+    time::Time,
+};
+
+use crate::{facts::Pending, recent::Recent};
+
+/// A namespace may be wired, or a pod's folder made, just after we looked.
+const UNKNOWN_FOR: Duration = Duration::from_secs(2);
+const KNOWN_FOR: Duration = Duration::from_secs(60);
+
+#[derive(Default)]
+pub struct Scope {
+    places: Recent<Namespace, Option<Arc<Place>>>,
+    owners: Recent<IpAddr, Option<Arc<Place>>>,
+    pods: Recent<String, Option<String>>,
+}
+
+fn recall<T: Clone>(
+    known: Option<(Time, &Option<T>)>,
+    now: Time,
+    span: Duration,
+    question: impl Into<Lookup>,
+) -> Result<Option<T>, Pending> {
+    match known {
+        Some((at, value)) if now.since(at) < if value.is_some() { span } else { UNKNOWN_FOR } => {
+            Ok(value.clone())
+        }
+        _ => Err(Pending(Box::new(question.into()))),
+    }
+}
+
+impl Scope {
+    pub fn place(&self, namespace: Namespace, now: Time) -> Result<Option<Arc<Place>>, Pending> {
+        recall(self.places.get(&namespace), now, KNOWN_FOR, PlaceOf { namespace })
+    }
+
+    /// Addresses pass from pod to pod, so their owners are not remembered for long.
+    pub fn owner(&self, address: IpAddr, now: Time) -> Result<Option<Arc<Place>>, Pending> {
+        recall(self.owners.get(&address), now, UNKNOWN_FOR, OwnerOf { address })
+    }
+
+    pub fn pod(&self, uid: &String, now: Time) -> Result<Option<String>, Pending> {
+        recall(self.pods.get(uid), now, KNOWN_FOR, PodNamed { uid: uid.clone() })
+    }
+
+    pub fn learn(&mut self, lookup: &Lookup, answer: Answer, now: Time) {
+        let (place, name) = match answer {
+            Answer::PlaceOf(place) | Answer::OwnerOf(place) => (Some(Arc::new(place)), None),
+            Answer::PodNamed(name) => (None, Some(name)),
+            _ => (None, None),
+        };
+        match lookup {
+            Lookup::PlaceOf(question) => self.places.insert(question.namespace, now, place),
+            Lookup::OwnerOf(question) => self.owners.insert(question.address, now, place),
+            Lookup::PodNamed(question) => self.pods.insert(question.uid.clone(), now, name),
+            _ => {}
+        }
+    }
+
+    pub fn forget(&mut self, namespace: Namespace) {
+        self.places.forget(|own| *own == namespace);
+    }
+
+    pub fn expire(&mut self, now: Time) {
+        self.places.expire(now, KNOWN_FOR);
+        self.owners.expire(now, KNOWN_FOR);
+        self.pods.expire(now, KNOWN_FOR);
+    }
+}

@@ -1,0 +1,16 @@
+//! From events to findings: `step(input) -> effects`.
+//!
+//! `flows` joins events into stories and says when one shows a symptom; `explain` says why. There is no I/O
+//! and no clock here, so the same inputs always give the same findings.
+
+#![forbid(unsafe_code)]
+#![expect(missing_docs, reason = "only this workspace uses it, and most names explain themselves")]
+
+mod explain;
+mod facts;
+mod flows;
+mod memory;
+mod recent;
+mod story;
+
+pub use self::{explain::cluster::diagnose as diagnose_cluster, flows::Engine};

@@ -1,0 +1,118 @@
+//! What earlier connections showed, for the rules that need more than one.
+
+use std::{
+    collections::VecDeque,
+    net::{IpAddr, SocketAddr},
+    time::Duration,
+};
+
+use probe_model::{event::Namespace, lookup::Counters, time::Time};
+
+use crate::{recent::Recent, story::Story};
+
+const MAX_SAMPLES: usize = 16;
+const KEPT_FOR: Duration = Duration::from_secs(3600);
+
+const LOSSES_KEPT_FOR: Duration = Duration::from_secs(600);
+
+pub type ClientKey = (Namespace, IpAddr);
+
+pub fn client_key(story: &Story) -> ClientKey {
+    (story.place.namespace, story.tuple.source.ip())
+}
+
+#[derive(Default)]
+pub struct Memory {
+    /// By target and endpoint: when it last answered, and by which device the request had left.
+    pub answered: Recent<(SocketAddr, SocketAddr), Option<u32>>,
+    /// By target and endpoint: since when it has been silent.
+    pub failing: Recent<(SocketAddr, SocketAddr), Time>,
+    /// The endpoints that have left a request of the host's own unanswered.
+    pub host_unanswered: Recent<SocketAddr>,
+    /// By client and target: how many single losses have been made up for of late.
+    pub lone_losses: Recent<(ClientKey, SocketAddr), u8>,
+    /// By whether it is IPv4: something beyond an uplink answered a pod's own address.
+    pub pods_are_routed: [bool; 2],
+    pub hops: Recent<ClientKey, u8>,
+    pub lost_imds_reply: Recent<ClientKey>,
+    pub imds_success: Recent<(ClientKey, Option<String>)>,
+    /// By namespace and target: when a request last went there without being redirected.
+    pub direct_request: Recent<(Namespace, SocketAddr)>,
+    /// A metadata service that has no tokens answered.
+    pub foreign_metadata: bool,
+    counters: VecDeque<(Time, Counters)>,
+}
+
+impl Memory {
+    pub fn sample(&mut self, now: Time, counters: Counters) {
+        // In a burst of look-ups the older samples are the useful ones.
+        if self.counters.back().is_some_and(|(at, _)| now.since(*at) < Duration::from_secs(1)) {
+            return;
+        }
+        if self.counters.len() >= MAX_SAMPLES {
+            self.counters.pop_front();
+        }
+        self.counters.push_back((now, counters));
+    }
+
+    pub fn note_silence(&mut self, story: &Story, now: Time) {
+        let key = (story.target.address, story.endpoint());
+        if self.answered.get(&key).is_none_or(|(at, _)| at < story.started) {
+            let since = self.failing.get(&key).map_or(story.started, |(_, since)| story.started.min(*since));
+            self.failing.insert(key, now, since);
+        }
+        if story.place.is_node() {
+            self.host_unanswered.insert(key.1, now, ());
+        }
+    }
+
+    pub fn note_answer(&mut self, story: &Story, at: Time) {
+        let key = (story.target.address, story.endpoint());
+        if self.answered.get(&key).is_none_or(|(last, _)| last < at) {
+            self.answered.insert(key, at, story.departure.as_ref().map(|left| left.sighting.packet.device));
+        }
+        if self.failing.get(&key).is_some_and(|(_, since)| *since < at) {
+            self.failing.remove(&key);
+        }
+        if story.place.is_node() {
+            self.host_unanswered.remove(&key.1);
+        }
+    }
+
+    /// Counts a loss that the next packet made up for, and says whether such losses have become a habit.
+    pub fn note_lone_loss(&mut self, story: &Story, now: Time) -> bool {
+        const HABIT: u8 = 3;
+        let key = (client_key(story), story.target.address);
+        let count =
+            self.lone_losses.within(&key, now, LOSSES_KEPT_FOR).map_or(1, |count| count.saturating_add(1));
+        self.lone_losses.insert(key, now, count);
+        count >= HABIT
+    }
+
+    /// The node's counters as they stood before `time`.
+    pub fn counters_before(&self, time: Time) -> Option<&Counters> {
+        // A sample is read a little later than the engine's time says. The first precedes every flow.
+        const MARGIN: Duration = Duration::from_millis(500);
+        self.counters
+            .iter()
+            .rfind(|(at, _)| *at + MARGIN <= time)
+            .or(self.counters.front())
+            .map(|(_, counters)| counters)
+    }
+
+    pub fn forget(&mut self, namespace: Namespace) {
+        self.hops.forget(|(own, _)| *own == namespace);
+        self.lost_imds_reply.forget(|(own, _)| *own == namespace);
+    }
+
+    pub fn expire(&mut self, now: Time) {
+        self.answered.expire(now, KEPT_FOR);
+        self.failing.expire(now, LOSSES_KEPT_FOR);
+        self.host_unanswered.expire(now, LOSSES_KEPT_FOR);
+        self.lone_losses.expire(now, LOSSES_KEPT_FOR);
+        self.hops.expire(now, KEPT_FOR);
+        self.lost_imds_reply.expire(now, KEPT_FOR);
+        self.imds_success.expire(now, KEPT_FOR);
+        self.direct_request.expire(now, KEPT_FOR);
+    }
+}

@@ -1,0 +1,195 @@
+//! What is known of one connection or DNS query.
+
+use std::{
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
+
+use probe_model::{
+    event::{DropSite, Entry, IcmpError, Namespace, Packet, Point, Process, Protocol, Tuple},
+    finding::Client,
+    host::Reply,
+    node::Place,
+    target::Target,
+    time::Time,
+};
+
+/// A packet, somewhere in the node.
+#[derive(Clone, Debug)]
+pub struct Sighting {
+    pub at: Time,
+    pub namespace: Namespace,
+    pub packet: Packet,
+}
+
+/// How the request left the node.
+#[derive(Clone, Debug)]
+pub struct Departure {
+    pub sighting: Sighting,
+    pub tunnel: bool,
+    /// The tunnel's own header.
+    pub outer: Option<Tuple>,
+}
+
+/// What went wrong, before anyone asks why.
+#[derive(Clone, Debug)]
+pub enum Symptom {
+    /// `connect` failed with this errno, and sent nothing.
+    ConnectFailed(i32),
+    Dropped(Box<Sighting>, Arc<DropSite>),
+    /// A reply left the node again.
+    ReplyLeft(Box<Sighting>),
+    /// A reply reached the client from an address that it had not asked.
+    WrongSource(Box<Sighting>),
+    /// A reset answered the SYN.
+    Refused,
+    Icmp(IpAddr, IcmpError),
+    /// Nothing answered the SYN or the query.
+    Silence,
+    /// The peer closed or reset before it had sent a byte.
+    HungUp {
+        reset: bool,
+    },
+    /// The request was acknowledged, and no byte followed.
+    Mute,
+    /// This many bytes of the reply are missing, and later ones came.
+    Gap(u32),
+    /// The socket was closed with data that had long waited behind a hole, which no hook had shown.
+    Unfilled,
+    /// What the client sent is not acknowledged.
+    Unacknowledged {
+        bytes: u32,
+        idle: Duration,
+    },
+    HttpStatus(u16),
+    DnsError(u8),
+    /// A request of `check` failed, and no hook could show how.
+    Untraced(Reply),
+}
+
+#[derive(Clone, Debug)]
+pub struct Story {
+    pub target: Arc<Target>,
+    pub protocol: Protocol,
+    /// The socket's own view.
+    pub tuple: Tuple,
+    pub place: Arc<Place>,
+    pub process: Process,
+    pub pod: Option<String>,
+    pub started: Time,
+    pub established: Option<Time>,
+    /// When the client first sent data.
+    pub asked: Option<Time>,
+    pub answered: Option<Time>,
+    /// The first packet at each device, in each direction, in the order seen.
+    pub stops: Vec<Sighting>,
+    /// Its conntrack entry in each namespace.
+    pub entries: Vec<(Namespace, Entry)>,
+    pub departure: Option<Departure>,
+    /// The TTL that the latest IMDS reply with data had at the uplink.
+    pub arrived_ttl: Option<u8>,
+    /// The latest IMDS request was a PUT, as for a token.
+    pub put: Option<bool>,
+    pub status: Option<u16>,
+    /// The latest IMDS request bore a token.
+    pub token: Option<bool>,
+    /// Every device that a request crossed was seen, and no event was lost.
+    pub traced: bool,
+    /// No event was lost during its life.
+    pub lossless: bool,
+}
+
+impl Story {
+    pub fn client(&self) -> Client {
+        let own = self.tuple.source.ip();
+        // A socket that found no route has no address yet.
+        let fallback =
+            self.place.addresses.iter().copied().find(|ip| ip.is_ipv4() == self.target.address.is_ipv4());
+        Client {
+            ip: if own.is_unspecified() { fallback.unwrap_or(own) } else { own },
+            pod: self.pod.clone(),
+            process: self.process.name.clone(),
+            namespace: self.place.namespace,
+            host_network: self.place.is_node(),
+        }
+    }
+
+    pub fn requests(&self) -> impl DoubleEndedIterator<Item = &Sighting> {
+        self.stops.iter().filter(|stop| !stop.packet.reply)
+    }
+
+    pub fn replies(&self) -> impl DoubleEndedIterator<Item = &Sighting> {
+        self.stops.iter().filter(|stop| stop.packet.reply)
+    }
+
+    pub fn entry_in(&self, namespace: Namespace) -> Option<&Entry> {
+        self.entries.iter().find(|(own, _)| *own == namespace).map(|(_, entry)| entry)
+    }
+
+    /// The first DNAT on its way: where, and to what.
+    pub fn redirect(&self) -> Option<(Namespace, SocketAddr)> {
+        self.entries.iter().find_map(|(namespace, entry)| Some((*namespace, entry.dnat()?)))
+    }
+
+    /// The request's source address as it came into `namespace`, after any NAT in the namespaces inside.
+    pub fn source_on_entering(&self, namespace: Namespace) -> IpAddr {
+        let inner = self.place.attachments.iter().find(|attachment| attachment.parent == namespace);
+        let leaving = inner.and_then(|inner| self.requests().rfind(|stop| stop.namespace == inner.namespace));
+        let tracked = self.entry_in(namespace).map(|entry| entry.original.source);
+        tracked.or(leaving.map(|stop| stop.packet.tuple.source)).unwrap_or(self.tuple.source).ip()
+    }
+
+    /// Whether its SYN could have `source` in `namespace`. Only a nested container's is translated before.
+    pub fn could_appear_as(&self, namespace: Namespace, source: SocketAddr) -> bool {
+        let inner = self.place.attachments.iter().position(|own| own.parent == namespace);
+        let is_own =
+            self.tuple.source.ip() == source.ip() && [0, source.port()].contains(&self.tuple.source.port());
+        inner.is_some_and(|depth| depth > 0)
+            || (is_own && (inner.is_some() || self.place.namespace == namespace))
+    }
+
+    /// Where the request was last seen heading.
+    pub fn endpoint(&self) -> SocketAddr {
+        let translated = self.entries.iter().rev().find_map(|(_, entry)| entry.dnat());
+        let on_wire =
+            self.requests().map(|stop| stop.packet.tuple.destination).rfind(|to| *to != self.target.address);
+        on_wire.or(translated).unwrap_or(self.tuple.destination)
+    }
+
+    /// Whether `sighting` is the last step before the client's socket.
+    pub fn is_delivery(&self, sighting: &Sighting) -> bool {
+        let packet = &sighting.packet;
+        match self.place.attachments.first() {
+            _ if !packet.reply || packet.wrapper.is_some() => false,
+            _ if sighting.namespace == self.place.namespace => packet.drop_site().is_none(),
+            // The parent device hands it straight to the pod.
+            Some(link) if link.shared => {
+                (sighting.namespace, packet.device) == (link.parent, link.parent_device)
+            }
+            Some(link) => {
+                (sighting.namespace, packet.device) == (link.parent, link.parent_device)
+                    && packet.point == Point::Transmit
+            }
+            // The node's own socket, answered by a pod.
+            None => packet.point == Point::Transmit,
+        }
+    }
+
+    /// How often the TTL falls between the uplink and the client, measured on a packet that made it.
+    pub fn hops(&self) -> Option<u8> {
+        let same =
+            |a: &Packet, b: &Packet| (a.seq, a.payload, a.tcp_flags) == (b.seq, b.payload, b.tcp_flags);
+        let inbound = || {
+            let (first, last) =
+                (self.replies().next()?, self.replies().rfind(|stop| self.is_delivery(stop))?);
+            (first.packet.point == Point::Receive && same(&first.packet, &last.packet))
+                .then(|| first.packet.ttl.saturating_sub(last.packet.ttl))
+        };
+        let outbound = || {
+            let first = self.requests().find(|stop| stop.namespace == self.place.namespace)?;
+            Some(first.packet.ttl.saturating_sub(self.departure.as_ref()?.sighting.packet.ttl))
+        };
+        inbound().or_else(outbound)
+    }
+}

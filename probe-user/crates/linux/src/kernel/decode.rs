@@ -1,0 +1,313 @@
+//! Turns the ring's records into events. No kernel address or secret gets past this file.
+
+use std::{
+    collections::HashMap,
+    fs,
+    net::{Ipv6Addr, SocketAddr},
+    os::{
+        fd::{AsRawFd, RawFd},
+        unix::fs::MetadataExt,
+    },
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+use aya::{
+    Ebpf,
+    maps::{MapData, PerCpuArray, RingBuf},
+};
+use aya_log::EbpfLogger;
+use nix::time::{ClockId, clock_getres};
+use probe_ebpf::{
+    CHECK_THREAD, Endpoint,
+    records::{self, Head, Headers, kind, method},
+};
+use probe_model::{
+    event::{
+        Connect, DropSite, Entry, Event, IcmpError, Message, Namespace, Packet, Point, Process, Protocol,
+        Socket, SocketChange, Tracking, Tuple, What, Wrapper,
+    },
+    exchange::Input,
+    network::Mac,
+    time::Time,
+};
+use probe_netfilter::decode::bytes::from_c;
+
+use super::symbols::Symbols;
+use crate::node::pods::uid_in_cgroup;
+
+/// The tracer leaves out the connections of our threads with this name, which are no workload's.
+pub const CLUSTER_THREAD: &str = "probe-cluster";
+
+const MAX_NAMESPACES: usize = 16_384;
+/// The inodes of namespaces start about here. Anything lower was read from a field that held no device.
+const LOWEST_NAMESPACE: u32 = 0xefff_0000;
+
+const FREEING: [&str; 3] = ["kfree_skb", "kfree_skb_reason", "sk_skb_reason_drop"];
+
+const TCP_ESTABLISHED: u8 = 1;
+const TCP_SYN_SENT: u8 = 2;
+const TCP_CLOSE: u8 = 7;
+const TCP_CLOSE_WAIT: u8 = 8;
+const SHUT_BOTH: u8 = 3;
+const ICMP6: u16 = 58;
+
+pub struct Events {
+    ring: RingBuf<MapData>,
+    lost: PerCpuArray<MapData, u64>,
+    lost_so_far: u64,
+    log: EbpfLogger<&'static dyn log::Log>,
+    decoder: Decoder,
+}
+
+impl Events {
+    pub(super) fn new(
+        ebpf: &mut Ebpf,
+        node: Namespace,
+        reasons: HashMap<u32, String>,
+        symbols: Symbols,
+    ) -> Result<Self> {
+        let jiffy = clock_getres(ClockId::CLOCK_MONOTONIC_COARSE)?.into();
+        Ok(Self {
+            ring: ebpf.take_map("EVENTS").context("no EVENTS map")?.try_into()?,
+            lost: ebpf.take_map("LOST").context("no LOST map")?.try_into()?,
+            lost_so_far: 0,
+            log: EbpfLogger::init(ebpf)?,
+            decoder: Decoder::new(node, reasons, symbols, jiffy),
+        })
+    }
+
+    /// Reads up to `most` records, and says whether that emptied the ring.
+    pub fn drain(&mut self, most: usize, inputs: &mut Vec<Input>) -> bool {
+        self.log.flush();
+        for _ in 0..most {
+            let Some(record) = self.ring.next() else { return true };
+            self.decoder.decode(&record, inputs);
+        }
+        false
+    }
+
+    /// How many records did not fit the ring since the last call.
+    pub fn newly_lost(&mut self) -> u64 {
+        let total = self.lost.get(&0, 0).map_or(self.lost_so_far, |per_cpu| per_cpu.iter().sum());
+        total.saturating_sub(std::mem::replace(&mut self.lost_so_far, total))
+    }
+}
+
+impl AsRawFd for Events {
+    fn as_raw_fd(&self) -> RawFd {
+        self.ring.as_raw_fd()
+    }
+}
+
+pub(super) struct Decoder {
+    node: Namespace,
+    reasons: HashMap<u32, String>,
+    symbols: Symbols,
+    jiffy: Duration,
+    salts: HashMap<u32, u64>,
+}
+
+fn read<T: bytemuck::Pod>(record: &[u8]) -> Option<T> {
+    record.get(..size_of::<T>()).map(bytemuck::pod_read_unaligned)
+}
+
+impl Decoder {
+    pub(super) fn new(
+        node: Namespace,
+        reasons: HashMap<u32, String>,
+        symbols: Symbols,
+        jiffy: Duration,
+    ) -> Self {
+        Self { node, reasons, symbols, jiffy, salts: HashMap::new() }
+    }
+
+    pub(super) fn decode(&mut self, record: &[u8], inputs: &mut Vec<Input>) -> Option<()> {
+        let head: Head = read(record)?;
+        let mut namespace = Namespace(head.namespace);
+        if matches!(head.kind, kind::UPLINK_IN | kind::UPLINK_OUT) {
+            namespace = self.node;
+        } else if head.namespace < LOWEST_NAMESPACE {
+            return None;
+        } else if self.is_reused(&head) {
+            inputs.push(Input::Replaced(namespace));
+        }
+        let what = match head.kind {
+            kind::TRANSMIT | kind::UPLINK_OUT => What::Packet(self.packet(&read(record)?, Point::Transmit)),
+            kind::RECEIVE | kind::UPLINK_IN => What::Packet(self.packet(&read(record)?, Point::Receive)),
+            kind::DROP => {
+                let dropped: records::Dropped = read(record)?;
+                let site = self.site(&dropped);
+                What::Packet(self.packet(&dropped.packet, Point::Drop(Arc::new(site))))
+            }
+            kind::CONNECT | kind::CONNECT_FAILED => What::Connect(connect(&read(record)?)),
+            kind::STATE | kind::RETRANSMIT => What::Socket(self.socket(&read(record)?)?),
+            _ => return None,
+        };
+        inputs.push(Input::Event(Event { at: Time(head.nanoseconds), namespace, what }));
+        Some(())
+    }
+
+    /// The kernel gives a dead namespace's inode to the next new one.
+    fn is_reused(&mut self, head: &Head) -> bool {
+        if self.salts.len() >= MAX_NAMESPACES {
+            self.salts.clear();
+        }
+        self.salts.insert(head.namespace, head.namespace_salt).is_some_and(|salt| salt != head.namespace_salt)
+    }
+
+    fn milliseconds(&self, jiffies: u32) -> u64 {
+        self.jiffy.saturating_mul(jiffies).as_millis() as u64
+    }
+
+    fn site(&mut self, dropped: &records::Dropped) -> DropSite {
+        let is_free = |address: &u64| self.symbols.name(*address).is_some_and(|name| FREEING.contains(&name));
+        // Where the compiler split the freeing function in two, as for arm64, it names itself as its caller.
+        let caller =
+            dropped.stack.iter().skip_while(|address| !is_free(address)).find(|address| !is_free(address));
+        let location = caller.copied().filter(|_| is_free(&dropped.location)).unwrap_or(dropped.location);
+        self.symbols.learn(location);
+        let name = |address: &u64| self.symbols.name(*address).map(str::to_owned);
+        let frames = dropped.stack.iter().take_while(|address| **address != 0);
+        let reason = self.reasons.get(&(dropped.reason as u32)).cloned();
+        let mac = Mac(std::array::from_fn(|index| dropped.frame_destination[index]));
+        DropSite {
+            reason: reason.filter(|reason| reason != "NOT_SPECIFIED"),
+            location: name(&location),
+            callers: frames.map(|address| name(address).unwrap_or_default()).collect(),
+            frame_destination: (mac != Mac::default()).then_some(mac),
+        }
+    }
+
+    fn packet(&self, record: &records::Packet, point: Point) -> Packet {
+        let has = |flag| record.flags & flag != 0;
+        let (headers, [client, dialled, server, translated]) = (&record.headers, &record.entry.ends);
+        let tracking = if matches!(record.head.kind, kind::UPLINK_IN | kind::UPLINK_OUT | kind::RECEIVE) {
+            Tracking::Unknown
+        } else if has(records::TRACKED) {
+            let (original, reply) = (tuple(client, dialled), tuple(server, translated));
+            Tracking::Entry(Entry { original, reply, status: record.entry.status })
+        } else if has(records::UNTRACKED) {
+            Tracking::Untracked
+        } else {
+            Tracking::Absent
+        };
+        let message = match record.code {
+            rcode if has(records::DNS) => Some(Message::Dns { id: record.dns_id, rcode: rcode as u8 }),
+            method::GET => Some(Message::Get),
+            method::PUT => Some(Message::Put),
+            status @ 100..600 => Some(Message::Status(status)),
+            _ => None,
+        };
+        Packet {
+            point,
+            protocol: protocol(&headers.source),
+            tuple: tuple(&headers.source, &headers.destination),
+            reply: has(records::REPLY),
+            ttl: headers.ttl as u8,
+            seq: headers.seq,
+            ack: headers.ack,
+            tcp_flags: headers.control as u8,
+            length: headers.length,
+            payload: headers.length.saturating_sub(headers.header_length),
+            device: record.device,
+            device_name: from_c(&record.device_name),
+            ingress: record.ingress,
+            routed_to: record.routed_to,
+            mark: record.mark,
+            tracking,
+            wrapper: has(records::TUNNELLED | records::QUOTED)
+                .then(|| wrapper(&record.outer, has(records::QUOTED))),
+            message,
+            token: has(records::TOKEN | records::NO_TOKEN).then(|| has(records::TOKEN)),
+            own_socket: has(records::OWN_SOCKET) && !has(records::TUNNELLED),
+            keepalive: has(records::KEEPALIVE),
+            idle_ms: self.milliseconds(record.idle_jiffies),
+            busy: has(records::BUSY),
+        }
+    }
+
+    fn socket(&self, record: &records::Socket) -> Option<Socket> {
+        let change = match record.new_state {
+            _ if record.head.kind == kind::RETRANSMIT => SocketChange::Retransmitted,
+            TCP_ESTABLISHED => SocketChange::Established,
+            TCP_CLOSE_WAIT => SocketChange::PeerClosed,
+            TCP_CLOSE => SocketChange::Closed,
+            _ if record.shutdown == SHUT_BOTH => SocketChange::Closed,
+            // A client that shut down only its sending side still waits for the answer.
+            _ => return None,
+        };
+        Some(Socket {
+            change,
+            tuple: tuple(&record.local, &record.remote),
+            error: (record.error != 0).then_some(record.error as i32),
+            was_connecting: record.old_state == TCP_SYN_SENT,
+            was_open: matches!(record.old_state, TCP_ESTABLISHED | TCP_CLOSE_WAIT),
+            has_sent: record.bytes_sent > 0,
+            has_received: record.bytes_received > 1,
+            unacked: record.unacked,
+            send_next: record.send_next,
+            receive_next: record.receive_next,
+            out_of_order: record.out_of_order != 0,
+            idle_ms: self.milliseconds(record.idle_jiffies),
+        })
+    }
+}
+
+/// Whether the process runs this very program. Any thread can take the names that ours have.
+fn is_probe(process: u32) -> bool {
+    let program = |process: &str| {
+        fs::metadata(format!("/proc/{process}/exe")).map(|file| (file.dev(), file.ino())).ok()
+    };
+    process == std::process::id()
+        || program(&process.to_string()).is_some_and(|own| Some(own) == program("self"))
+}
+
+fn connect(record: &records::Caller) -> Connect {
+    let is_ours = |thread: &str| from_c(&record.thread) == thread && is_probe(record.process_id);
+    let is_check = is_ours(CHECK_THREAD);
+    Connect {
+        protocol: protocol(&record.dialled),
+        dialled: address(&record.dialled),
+        tuple: tuple(&record.local, &record.remote),
+        first_seq: (record.first_seq != 0).then_some(record.first_seq),
+        error: (record.error != 0).then_some(record.error as i32),
+        process: Process {
+            name: (!is_check).then(|| from_c(&record.process)),
+            pod_uid: uid_in_cgroup(&from_c(&record.cgroup)),
+            is_check,
+            is_probe: is_ours(CLUSTER_THREAD),
+        },
+    }
+}
+
+fn wrapper(outer: &Headers, quoted: bool) -> Wrapper {
+    let mut ends = tuple(&outer.source, &outer.destination);
+    if !quoted {
+        if outer.source.protocol != u16::from(probe_ebpf::UDP) {
+            ends.source.set_port(0);
+            ends.destination.set_port(0);
+        }
+        return Wrapper::Tunnel(ends);
+    }
+    let error = match (outer.source.protocol == ICMP6, outer.control.to_be_bytes()) {
+        (false, [3, 4]) | (true, [2, _]) => IcmpError::TooBig,
+        (false, [11, _]) | (true, [3, _]) => IcmpError::TimeExceeded,
+        (false, [3, 2 | 3 | 9 | 10 | 13]) | (true, [1, 1 | 4 | 5]) => IcmpError::Refused,
+        _ => IcmpError::Unreachable,
+    };
+    Wrapper::Icmp { from: ends.source.ip(), error }
+}
+
+fn protocol(end: &Endpoint) -> Protocol {
+    if end.protocol == u16::from(probe_ebpf::UDP) { Protocol::Udp } else { Protocol::Tcp }
+}
+
+fn address(end: &Endpoint) -> SocketAddr {
+    SocketAddr::new(Ipv6Addr::from(bytemuck::cast::<_, [u8; 16]>(end.address)).to_canonical(), end.port)
+}
+
+fn tuple(source: &Endpoint, destination: &Endpoint) -> Tuple {
+    Tuple { source: address(source), destination: address(destination) }
+}

@@ -1,0 +1,42 @@
+//! Why the programs cannot be loaded, and what to do about it.
+
+use std::io;
+
+use super::btf::{BTF_PATH, BtfError};
+
+#[derive(Debug, thiserror::Error)]
+pub enum LoadError {
+    #[error("tracing needs root. Run it with sudo; in a container, add the capabilities in docs/security.md")]
+    NotRoot,
+    #[error(
+        "this kernel has no BTF ({BTF_PATH}: {0}). Boot a kernel from 5.10 on that was built with \
+         CONFIG_DEBUG_INFO_BTF=y; in a container, mount /sys"
+    )]
+    NoBtf(io::Error),
+    #[error("cannot use {BTF_PATH}: {0}. probe needs Linux 5.10 or later; please report this kernel")]
+    BadBtf(#[from] BtfError),
+    #[error(
+        "kernel lockdown is in confidentiality mode, which forbids eBPF programs to read the kernel. Boot \
+         with lockdown=integrity"
+    )]
+    Lockdown,
+    #[error(
+        "the kernel refused the eBPF programs: {0}. Check that no seccomp, SELinux or AppArmor policy denies bpf()"
+    )]
+    Refused(String),
+}
+
+impl LoadError {
+    pub(super) fn refused(error: impl Into<anyhow::Error>) -> Self {
+        let text = format!("{:#}", error.into());
+        // Under lockdown the verifier does not know the helper. securityfs may not be mounted to ask.
+        if ["unknown func bpf_probe_read", "cannot use helper bpf_probe_read"]
+            .iter()
+            .any(|sign| text.contains(sign))
+        {
+            return Self::Lockdown;
+        }
+        let lines: Vec<&str> = text.lines().filter(|line| !line.trim().is_empty()).collect();
+        Self::Refused(lines[lines.len().saturating_sub(6)..].join("; "))
+    }
+}

@@ -1,0 +1,155 @@
+//! Answers the engine's look-ups from the live node.
+
+use std::{collections::HashMap, io};
+
+use probe_model::{
+    event::{Entry, Namespace},
+    lookup::{
+        Answer, Counters, CountersOf, HolderOf, IpsecPolicies, ListenersIn, Lookup, NetworkOf, OwnerOf,
+        PlaceOf, PodNamed, PodsAt, PrecedentsFor, QdiscsOf, QueuesIn, RouteFor, RulesFor, Sysctl, TcFilters,
+        VirtualServer,
+    },
+};
+use probe_netfilter::{kube_proxy::services, walk::walk_hook};
+
+use super::{
+    allowances::Allowances, conntrack, dataplane, ethtool, host::kernel_release, ipsec, ipvs, kubelet,
+    listeners, namespaces, network, pods, root::HostRoot, ruleset::Ruleset, tc, topology::Topology,
+};
+
+/// Belongs to one thread, which it moves between namespaces.
+pub struct Node {
+    host: HostRoot,
+    topology: Topology,
+    rulesets: HashMap<Namespace, Ruleset>,
+    answered: Option<Vec<Entry>>,
+    allowances: Allowances,
+}
+
+impl Node {
+    pub fn new(node: Namespace, host: HostRoot) -> Self {
+        Self {
+            topology: Topology::new(node, host.clone()),
+            host,
+            rulesets: HashMap::new(),
+            answered: None,
+            allowances: Allowances::default(),
+        }
+    }
+
+    /// Look-ups that were asked together share one reading of what is large.
+    pub fn answer_all(
+        &mut self,
+        lookups: impl IntoIterator<Item = Lookup>,
+        mut deliver: impl FnMut(Lookup, Answer),
+    ) {
+        self.topology.forget();
+        for lookup in lookups {
+            let answer = match self.answer(&lookup) {
+                Ok(found) => found.unwrap_or(Answer::Nothing),
+                Err(error) if is_absence(&error) => Answer::Nothing,
+                Err(error) => Answer::Unknown(error.to_string()),
+            };
+            deliver(lookup, answer);
+        }
+        self.rulesets.clear();
+        self.answered = None;
+    }
+
+    fn answer(&mut self, lookup: &Lookup) -> io::Result<Option<Answer>> {
+        Ok(match lookup {
+            Lookup::PlaceOf(PlaceOf { namespace }) => self.topology.place(*namespace)?.map(Answer::PlaceOf),
+            Lookup::OwnerOf(OwnerOf { address }) => {
+                let mut owners =
+                    self.topology.places().into_iter().filter(|place| place.addresses.contains(address));
+                owners.next().filter(|_| owners.next().is_none()).map(Answer::OwnerOf)
+            }
+            Lookup::PodsAt(PodsAt { address }) => {
+                let mut pods = self.topology.places();
+                pods.retain(|place| place.attachments.len() == 1 && place.addresses.contains(address));
+                Some(Answer::PodsAt(pods))
+            }
+            &Lookup::ListenersIn(ListenersIn { namespace, protocol }) => {
+                Some(Answer::ListenersIn(self.within(namespace, || listeners::sockets(protocol))?))
+            }
+            &Lookup::QueuesIn(QueuesIn { namespace }) => {
+                Some(Answer::QueuesIn(self.within(namespace, listeners::queues)?))
+            }
+            &Lookup::IpsecPolicies(IpsecPolicies { namespace }) => {
+                Some(Answer::IpsecPolicies(self.within(namespace, ipsec::policies)?))
+            }
+            &Lookup::QdiscsOf(QdiscsOf { namespace, device }) => {
+                Some(Answer::QdiscsOf(self.within(namespace, || tc::qdiscs(device))?))
+            }
+            Lookup::ClusterIpsOf(question) => {
+                let ruleset = self.rulesets.entry(self.topology.node).or_default();
+                Some(Answer::ClusterIpsOf(services(ruleset.read_whole()?, &question.kind.service())))
+            }
+            Lookup::ProxyProcess(_) => kubelet::has_kube_proxy_beside().map(Answer::ProxyProcess),
+            Lookup::EndpointsOf(_) => Some(Answer::Unknown("only the API server knows".to_owned())),
+            Lookup::PodNamed(PodNamed { uid }) => pods::name_of_uid(&self.host, uid).map(Answer::PodNamed),
+            Lookup::HostSetting(question) => self.host.setting(&question.topic).map(Answer::HostSetting),
+            Lookup::ModuleNamed(question) => {
+                self.host.module_state(&kernel_release(), &question.name).map(Answer::ModuleNamed)
+            }
+            Lookup::DataplaneNow(_) => {
+                let ruleset = self.rulesets.entry(self.topology.node).or_default();
+                Some(Answer::DataplaneNow(dataplane::detect(&self.host, ruleset.read_whole()?)))
+            }
+            Lookup::ChecksumOffload(question) => {
+                Some(Answer::ChecksumOffload(ethtool::offloads_checksums(&question.device)?))
+            }
+            Lookup::NetworkOf(NetworkOf { namespace }) => {
+                Some(Answer::NetworkOf(self.within(*namespace, network::read)?))
+            }
+            &Lookup::RouteFor(RouteFor { namespace, source, destination, ingress, mark }) => {
+                Some(Answer::RouteFor(
+                    self.within(namespace, || network::route_for(source, destination, ingress, mark))?,
+                ))
+            }
+            Lookup::Sysctl(Sysctl { namespace, key }) => {
+                Some(Answer::Sysctl(self.within(*namespace, || conntrack::sysctl(key))?))
+            }
+            Lookup::CountersOf(CountersOf { namespace }) => {
+                let conntrack = self.within(*namespace, || Ok(conntrack::counters().ok()))?;
+                let is_node = *namespace == self.topology.node;
+                let allowances = if is_node { self.allowances.read()? } else { Default::default() };
+                Some(Answer::CountersOf(Counters { conntrack, allowances }))
+            }
+            Lookup::RulesFor(RulesFor { namespace, subject }) => {
+                let mut ruleset = self.rulesets.remove(namespace).unwrap_or_default();
+                let walks = self.within(*namespace, || Ok(walk_hook(ruleset.read_whole()?, subject)))?;
+                self.rulesets.insert(*namespace, ruleset);
+                Some(Answer::RulesFor(walks))
+            }
+            &Lookup::HolderOf(HolderOf { namespace, protocol, tuple }) => {
+                Some(Answer::HolderOf(self.within(namespace, || conntrack::holder(protocol, tuple))?))
+            }
+            &Lookup::PrecedentsFor(PrecedentsFor { source, .. }) => {
+                let answered = self.answered.take().map_or_else(conntrack::answered, Ok)?;
+                let answered = self.answered.insert(answered);
+                Some(Answer::PrecedentsFor(conntrack::precedents(answered, source, self.topology.own())))
+            }
+            &Lookup::TcFilters(TcFilters { namespace, device }) => {
+                Some(Answer::TcFilters(self.within(namespace, || tc::filters(device))?))
+            }
+            &Lookup::VirtualServer(VirtualServer { protocol, address }) => {
+                ipvs::destinations(&ipvs::table()?, protocol, address).map(Answer::VirtualServer)
+            }
+        })
+    }
+
+    fn within<T>(&mut self, namespace: Namespace, work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+        if namespace == self.topology.node {
+            return work();
+        }
+        let (_, file) = self.topology.index.open(namespace).ok_or(io::ErrorKind::NotFound)?;
+        namespaces::within(&file, work)
+    }
+}
+
+/// The namespace, device, file or entry does not exist.
+fn is_absence(error: &io::Error) -> bool {
+    error.kind() == io::ErrorKind::NotFound
+        || matches!(error.raw_os_error(), Some(nix::libc::ENODEV | nix::libc::ENXIO))
+}

@@ -1,0 +1,117 @@
+//! Finds the ClusterIPs of the API and of DNS, without the API server.
+
+use std::{
+    collections::BTreeMap,
+    fs,
+    net::{IpAddr, SocketAddr},
+};
+
+use probe_model::{event::Namespace, target::TargetKind};
+use probe_netfilter::kube_proxy::services;
+
+use super::{
+    kubelet::Kubelet, namespaces::Index, pods, processes::environment, root::HostRoot, ruleset::Ruleset,
+};
+
+pub struct Found {
+    pub address: SocketAddr,
+    pub source: &'static str,
+}
+
+fn from(source: &'static str, addresses: impl IntoIterator<Item = SocketAddr>) -> Option<Vec<Found>> {
+    let found: Vec<Found> = addresses.into_iter().map(|address| Found { address, source }).collect();
+    (!found.is_empty()).then_some(found)
+}
+
+/// Asks each source in turn, until one knows.
+pub fn discover(kind: TargetKind, host: &HostRoot, node: Namespace) -> Vec<Found> {
+    let mut index = Index::new(host);
+    index.rescan();
+    let pods: Vec<&[u32]> =
+        index.all().into_iter().filter(|own| *own != node).map(|own| index.processes(own)).collect();
+    let rules = || from("kube-proxy's rules", services(&mut Ruleset::default(), &kind.service()));
+    let found = if kind == TargetKind::Api {
+        let own = std::env::vars_os()
+            .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
+        let in_pods = || {
+            commonest(
+                pods.iter().filter_map(|pod| pod.iter().find_map(|process| api_in(&environment(*process)))),
+            )
+        };
+        from("the environment", api_in(&own.collect()))
+            .or_else(|| from("the pods' environments", in_pods()))
+            .or_else(rules)
+    } else {
+        let in_pods = || commonest(pods.iter().filter_map(|pod| cluster_resolver(pod)));
+        let listed = Kubelet::find(host).setting("--cluster-dns", "clusterDNS").unwrap_or_default().value;
+        let configured =
+            listed.split(',').filter_map(|ip| Some(SocketAddr::new(ip.trim().parse().ok()?, 53)));
+        from("the kubelet's config", configured)
+            .or_else(rules)
+            .or_else(|| from("the pods' resolv.conf", in_pods()))
+    };
+    found.unwrap_or_default()
+}
+
+/// A few pods, such as a CNI's, are told the API server's real address instead.
+fn commonest(addresses: impl Iterator<Item = SocketAddr>) -> Option<SocketAddr> {
+    let mut counts = BTreeMap::new();
+    addresses.for_each(|address| *counts.entry(address).or_insert(0) += 1);
+    counts.into_iter().max_by_key(|(_, count)| *count).map(|(address, _)| address)
+}
+
+fn api_in(environment: &BTreeMap<String, String>) -> Option<SocketAddr> {
+    // The first survives where a pod overrides the second with the server's real address.
+    let linked = environment.get("KUBERNETES_PORT").and_then(|url| url.strip_prefix("tcp://")?.parse().ok());
+    linked.or_else(|| {
+        let port =
+            environment.get("KUBERNETES_SERVICE_PORT").and_then(|port| port.parse().ok()).unwrap_or(443);
+        Some(SocketAddr::new(environment.get("KUBERNETES_SERVICE_HOST")?.parse().ok()?, port))
+    })
+}
+
+fn resolv_conf(processes: &[u32]) -> Option<String> {
+    let host = fs::read_to_string("/proc/1/root/etc/resolv.conf").ok();
+    processes.iter().find_map(|process| {
+        let text = HostRoot::new(format!("/proc/{process}/root").as_ref()).read("etc/resolv.conf")?;
+        // A process that merely entered the namespace still sees the host's file.
+        (pods::uid_of_process(*process).is_some() || host.as_ref() != Some(&text)).then_some(text)
+    })
+}
+
+fn first_nameserver(resolv_conf: &str) -> Option<SocketAddr> {
+    let ip: IpAddr = resolv_conf
+        .lines()
+        .find_map(|line| line.strip_prefix("nameserver")?.split_whitespace().next()?.parse().ok())?;
+    (!ip.is_loopback()).then_some(SocketAddr::new(ip, 53))
+}
+
+/// The resolver that these processes of one pod ask first.
+pub fn resolver(processes: &[u32]) -> Option<SocketAddr> {
+    first_nameserver(&resolv_conf(processes)?)
+}
+
+/// The cluster's domain, if these processes of one pod search it.
+pub fn cluster_domain(processes: &[u32]) -> Option<String> {
+    let text = resolv_conf(processes)?;
+    let mut searched = text.lines().rev().find_map(|line| line.strip_prefix("search"))?.split_whitespace();
+    searched.find_map(|domain| {
+        Some(domain.strip_prefix("svc.").or(domain.split_once(".svc.").map(|(_, own)| own))?.to_owned())
+    })
+}
+
+fn cluster_resolver(processes: &[u32]) -> Option<SocketAddr> {
+    first_nameserver(&resolv_conf(processes).filter(|text| text.contains(".svc."))?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pod_that_overrides_the_api_host_still_tells_the_cluster_ip() {
+        let pairs = [("KUBERNETES_SERVICE_HOST", "192.0.2.20"), ("KUBERNETES_PORT", "tcp://203.0.113.1:443")];
+        let environment = pairs.map(|(name, value)| (name.to_owned(), value.to_owned())).into();
+        assert_eq!(api_in(&environment), "203.0.113.1:443".parse().ok());
+    }
+}

@@ -1,0 +1,45 @@
+//! The IPsec policies of the namespace that this thread is in. Keys are in another table, which is never read.
+
+use std::io;
+
+use ipnet::IpNet;
+use nix::{libc, sys::socket::SockProtocol};
+use probe_model::network::IpsecPolicy;
+use probe_netfilter::{
+    decode::bytes::{Attributes, native},
+    packet::ip_from,
+};
+
+use super::{modules, netlink::Netlink};
+
+/// nix has no name for it, and it is 6 too.
+const NETLINK_XFRM: SockProtocol = SockProtocol::Tcp;
+const GET_POLICY: u16 = 0x15;
+const MAX_POLICIES: usize = 16_384;
+/// The size of `struct xfrm_userpolicy_info`.
+const INFO_BYTES: usize = 168;
+const XFRMA_TMPL: u16 = 5;
+
+pub fn policies() -> io::Result<Vec<IpsecPolicy>> {
+    if !modules::XFRM.is_present() {
+        return Ok(Vec::new());
+    }
+    Netlink::open(NETLINK_XFRM)?.dump(GET_POLICY, &[], MAX_POLICIES, policy)
+}
+
+fn policy(message: &[u8]) -> Option<IpsecPolicy> {
+    let info = message.get(..INFO_BYTES)?;
+    let address = |bytes: &[u8], at: usize, family_at: usize| {
+        let family = u16::from_ne_bytes(*bytes.get(family_at..)?.first_chunk()?);
+        ip_from(bytes.get(at..at + if i32::from(family) == libc::AF_INET { 4 } else { 16 })?)
+    };
+    let template = Attributes::after(message, INFO_BYTES).get(XFRMA_TMPL);
+    Some(IpsecPolicy {
+        destination: IpNet::new(address(info, 0, 40)?, info[42]).ok()?,
+        source: IpNet::new(address(info, 16, 40)?, info[43]).ok()?,
+        priority: native(info, 152)?,
+        direction: (*["in", "out", "fwd"].get(usize::from(info[160]))?).to_owned(),
+        blocks: info[161] != 0,
+        demands: template.and_then(|template| address(template, 0, 24).zip(native(template, 44))),
+    })
+}

@@ -1,0 +1,27 @@
+//! Reads the node's state. Nothing here changes it.
+
+mod allowances;
+mod answer;
+mod conntrack;
+mod dataplane;
+pub mod discovery;
+mod ethtool;
+pub mod exits;
+pub mod host;
+mod ipsec;
+mod ipvs;
+pub mod kubelet;
+mod listeners;
+mod modules;
+pub mod namespaces;
+mod netlink;
+pub mod network;
+pub mod pods;
+pub mod processes;
+pub mod root;
+pub mod ruleset;
+pub mod snapshot;
+mod tc;
+pub mod topology;
+
+pub use answer::Node;

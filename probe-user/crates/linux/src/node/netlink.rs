@@ -1,0 +1,100 @@
+//! Asks netlink questions.
+//!
+//! The typed netlink crates have no nftables, and fail a whole dump on one attribute that has changed
+//! size. This reads only the attributes that it is asked for.
+
+use std::{
+    io,
+    net::IpAddr,
+    os::fd::{AsRawFd, OwnedFd},
+};
+
+use nix::sys::{
+    socket::{
+        AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType, recv, send, setsockopt, socket, sockopt,
+    },
+    time::TimeVal,
+};
+use probe_netfilter::decode::bytes::native;
+
+const HEADER: usize = 16;
+const REQUEST: u16 = 0x1;
+const ACKNOWLEDGE: u16 = 0x4;
+const DUMP: u16 = 0x300;
+const ERROR: u16 = 2;
+const DONE: u16 = 3;
+
+pub struct Netlink(OwnedFd);
+
+impl Netlink {
+    /// Speaks to the network namespace that this thread is in now.
+    pub fn open(protocol: SockProtocol) -> io::Result<Self> {
+        let socket = socket(AddressFamily::Netlink, SockType::Raw, SockFlag::SOCK_CLOEXEC, protocol)?;
+        setsockopt(&socket, sockopt::ReceiveTimeout, &TimeVal::new(5, 0))?;
+        Ok(Self(socket))
+    }
+
+    /// The reply is empty where the kernel only acknowledges.
+    pub fn get(&self, kind: u16, body: &[u8]) -> io::Result<Vec<u8>> {
+        let mut reply = Vec::new();
+        self.exchange(kind, REQUEST | ACKNOWLEDGE, body, |message| {
+            reply = message.to_vec();
+            true
+        })?;
+        Ok(reply)
+    }
+
+    /// Collects what `parse` makes of the first `most` messages. After a dump that was cut short, the
+    /// socket is of no further use, so this takes it.
+    pub fn dump<T>(
+        self,
+        kind: u16,
+        body: &[u8],
+        most: usize,
+        mut parse: impl FnMut(&[u8]) -> Option<T>,
+    ) -> io::Result<Vec<T>> {
+        let (mut items, mut seen) = (Vec::new(), 0);
+        self.exchange(kind, REQUEST | DUMP, body, |message| {
+            items.extend(parse(message));
+            seen += 1;
+            seen < most
+        })?;
+        Ok(items)
+    }
+
+    fn exchange(
+        &self,
+        kind: u16,
+        flags: u16,
+        body: &[u8],
+        mut wants_more: impl FnMut(&[u8]) -> bool,
+    ) -> io::Result<()> {
+        let length = (HEADER + body.len()) as u32;
+        let request =
+            [&length.to_ne_bytes()[..], &kind.to_ne_bytes(), &flags.to_ne_bytes(), &[0; 8], body].concat();
+        send(self.0.as_raw_fd(), &request, MsgFlags::empty())?;
+        let mut buffer = vec![0; 32 << 10];
+        loop {
+            let received = match recv(self.0.as_raw_fd(), &mut buffer, MsgFlags::empty()) {
+                Err(nix::Error::EINTR) => continue,
+                other => other?,
+            };
+            let mut rest = &buffer[..received];
+            while let Some(length) = native(rest, 0).map(|length| length as usize) {
+                let message = rest.get(HEADER..length).ok_or(io::ErrorKind::InvalidData)?;
+                if matches!(u16::from_ne_bytes([rest[4], rest[5]]), ERROR | DONE) {
+                    let errno = (native(message, 0).unwrap_or(0) as i32).wrapping_neg();
+                    return if errno > 0 { Err(io::Error::from_raw_os_error(errno)) } else { Ok(()) };
+                }
+                if !wants_more(message) {
+                    return Ok(());
+                }
+                rest = rest.get(length.next_multiple_of(4)..).unwrap_or_default();
+            }
+        }
+    }
+}
+
+pub fn family(address: IpAddr) -> u8 {
+    if address.is_ipv4() { AddressFamily::Inet as u8 } else { AddressFamily::Inet6 as u8 }
+}

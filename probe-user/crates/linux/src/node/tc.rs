@@ -1,0 +1,55 @@
+//! The tc filters and programs on a device.
+
+use std::io;
+
+use aya::programs::{SchedClassifier, TcAttachType};
+use nix::libc;
+use probe_netfilter::decode::bytes::Attributes;
+
+use super::network;
+
+const CLSACT_INGRESS: u32 = 0xffff_fff2;
+const CLSACT_EGRESS: u32 = 0xffff_fff3;
+const TCA_BPF_NAME: u16 = 7;
+
+/// Each is described as `DIRECTION pref N KIND [NAME]` or `DIRECTION tcx NAME`.
+pub fn filters(device: u32) -> io::Result<Vec<String>> {
+    let name = nix::net::if_::if_indextoname(device)?.to_string_lossy().into_owned();
+    let mut found = Vec::new();
+    for (direction, parent, tcx) in
+        [("ingress", CLSACT_INGRESS, TcAttachType::Ingress), ("egress", CLSACT_EGRESS, TcAttachType::Egress)]
+    {
+        let header: [u32; 5] = [0, device, 0, parent, 0];
+        found.extend(network::dump(libc::RTM_GETTFILTER, bytemuck::cast_slice(&header), |message| {
+            let attributes = Attributes::after(message, 20);
+            let (kind, options) =
+                (attributes.text(libc::TCA_KIND)?, Attributes(attributes.get(libc::TCA_OPTIONS)?));
+            let program = options.text(TCA_BPF_NAME).filter(|_| kind == "bpf").unwrap_or_default();
+            let preference = probe_netfilter::decode::bytes::native(message, 16)? >> 16;
+            Some(format!("{direction} pref {preference} {kind} {program}").trim_end().to_owned())
+        })?);
+        // Kernels before 6.6 have no tcx.
+        let programs =
+            SchedClassifier::query_tcx(&name, tcx).map(|(_, programs)| programs).unwrap_or_default();
+        found.extend(
+            programs
+                .iter()
+                .filter(|program| !probe_ebpf::TCX_PROGRAMS.map(str::as_bytes).contains(&program.name()))
+                .map(|program| format!("{direction} tcx {}", String::from_utf8_lossy(program.name()))),
+        );
+    }
+    found.dedup();
+    Ok(found)
+}
+
+/// The kinds of the device's queueing disciplines, less those that only hold filters.
+pub fn qdiscs(device: u32) -> io::Result<Vec<String>> {
+    let mut kinds = network::dump(libc::RTM_GETQDISC, &[0; 20], |message| {
+        let kind = Attributes::after(message, 20).text(libc::TCA_KIND)?;
+        (probe_netfilter::decode::bytes::native(message, 4)? == device
+            && !matches!(&*kind, "clsact" | "ingress"))
+        .then_some(kind)
+    })?;
+    kinds.dedup();
+    Ok(kinds)
+}

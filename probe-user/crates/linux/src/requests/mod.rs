@@ -1,0 +1,183 @@
+//! The three requests. None carries a credential, and nothing that they receive is kept.
+
+pub mod sniffer;
+
+use std::{
+    io::{self, Read, Write},
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream, UdpSocket},
+    sync::Arc,
+    time::Duration,
+};
+
+use probe_model::{event::check_query_id, host::Reply, target::TargetKind};
+use rustls::{
+    ClientConfig, ClientConnection, DigitallySignedStruct, SignatureScheme,
+    client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
+    crypto::{CryptoProvider, ring},
+    pki_types::{CertificateDer, ServerName, UnixTime},
+};
+
+/// Gives the first retransmission of a SYN time to be answered.
+const GRACE: Duration = Duration::from_millis(200);
+const BUSY_API_SERVER: Duration = Duration::from_secs(10);
+
+/// `name` is what a resolver is asked for.
+pub fn send(kind: TargetKind, address: SocketAddr, name: &str, timeout: Duration) -> Reply {
+    let (mut reply, patience) = (Reply::default(), timeout + GRACE);
+    let result = if kind == TargetKind::Dns {
+        query(address, name, patience, &mut reply)
+    } else {
+        TcpStream::connect_timeout(&address, patience).and_then(|stream| {
+            reply.connected = true;
+            stream.set_write_timeout(Some(patience))?;
+            stream.set_read_timeout(Some(if kind == TargetKind::Api {
+                patience.max(BUSY_API_SERVER + GRACE)
+            } else {
+                patience
+            }))?;
+            if kind == TargetKind::Api {
+                shake_hands(stream, address)
+            } else {
+                ask_for_token(stream, address, &mut reply)
+            }
+        })
+    };
+    let is_timeout =
+        |error: &io::Error| matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::TimedOut);
+    Reply {
+        errno: result.as_ref().err().and_then(io::Error::raw_os_error),
+        error: result
+            .err()
+            .map(|error| if is_timeout(&error) { "timed out".to_owned() } else { error.to_string() }),
+        ..reply
+    }
+}
+
+fn ask_for_token(mut stream: TcpStream, address: SocketAddr, reply: &mut Reply) -> io::Result<()> {
+    const FOREIGN_SIGNS: [&str; 4] =
+        ["metadata-flavor: google", "server: metadata server for vm", "server: imds/", "server: microsoft-"];
+    let host = address.to_string();
+    let head = "X-aws-ec2-metadata-token-ttl-seconds: 1\r\nContent-Length: 0\r\nConnection: close";
+    stream.write_all(
+        format!("PUT /latest/api/token HTTP/1.1\r\nHost: {}\r\n{head}\r\n\r\n", host.trim_end_matches(":80"))
+            .as_bytes(),
+    )?;
+    let (mut response, mut length) = ([0; 2048], 0);
+    while length < response.len() && !response[..length].windows(4).any(|bytes| bytes == b"\r\n\r\n") {
+        match stream.read(&mut response[length..])? {
+            0 => break,
+            count => length += count,
+        }
+    }
+    let head = String::from_utf8_lossy(&response[..length]).to_lowercase();
+    reply.foreign = FOREIGN_SIGNS.iter().any(|sign| head.contains(sign));
+    match head.strip_prefix("http/").and_then(|rest| rest.split(' ').nth(1)?.parse::<u16>().ok()) {
+        // 404, 405, 411 and 501 come from services that have no tokens.
+        Some(status) if reply.foreign || matches!(status, 200..400 | 404 | 405 | 411 | 501) => Ok(()),
+        Some(status) => Err(io::Error::other(format!("answered {}", reply.refusal.insert(status)))),
+        None if length == 0 => Err(io::Error::other("closed without an answer")),
+        None => Err(io::Error::other("the answer is not HTTP")),
+    }
+}
+
+#[expect(
+    deprecated,
+    reason = "ring lacks post-quantum key exchange, which a handshake with no secret does not need"
+)]
+fn provider() -> CryptoProvider {
+    ring::default_provider()
+}
+
+fn shake_hands(mut stream: TcpStream, address: SocketAddr) -> io::Result<()> {
+    let versions =
+        ClientConfig::builder_with_provider(Arc::new(provider())).with_safe_default_protocol_versions();
+    let config = versions
+        .map_err(io::Error::other)?
+        .dangerous()
+        .with_custom_certificate_verifier(Arc::new(AnyServer))
+        .with_no_client_auth();
+    let mut connection =
+        ClientConnection::new(Arc::new(config), ServerName::from(address.ip())).map_err(io::Error::other)?;
+    while connection.is_handshaking() {
+        if let Err(error) = connection.complete_io(&mut stream) {
+            // A server that refuses us in TLS's own words was reached, which is all that is asked here.
+            let is_alert = matches!(
+                error.get_ref().and_then(|inner| inner.downcast_ref()),
+                Some(rustls::Error::AlertReceived(_))
+            );
+            return if is_alert { Ok(()) } else { Err(error) };
+        }
+    }
+    connection.send_close_notify();
+    // The handshake is done, whatever becomes of the goodbye.
+    _ = connection.write_tls(&mut stream);
+    Ok(())
+}
+
+/// For a name its address, and for the root its name servers.
+fn question(name: &str) -> Vec<u8> {
+    let labels = name.split('.').filter(|label| (1..64).contains(&label.len()));
+    let name: Vec<u8> =
+        labels.flat_map(|label| [label.len() as u8].into_iter().chain(label.bytes())).collect();
+    [&name[..], &[0, 0, if name.is_empty() { 2 } else { 1 }, 0, 1]].concat()
+}
+
+fn query(address: SocketAddr, name: &str, patience: Duration, reply: &mut Reply) -> io::Result<()> {
+    let socket = if address.is_ipv4() {
+        UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))
+    } else {
+        UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0))
+    }?;
+    socket.set_read_timeout(Some(patience))?;
+    socket.connect(address)?;
+    let id = check_query_id(socket.local_addr()?.port()).to_be_bytes();
+    socket.send(&[&id[..], b"\x01\0\0\x01\0\0\0\0\0\0", &question(name)].concat())?;
+    let mut header = [0; 12];
+    socket.recv(&mut header)?;
+    reply.connected = true;
+    reply.refusal = Some(u16::from(header[3] & 0xf)).filter(|rcode| matches!(rcode, 2 | 5));
+    match header[3] & 0xf {
+        2 => Err(io::Error::other("answered SERVFAIL")),
+        5 => Err(io::Error::other("answered REFUSED")),
+        _ => Ok(()),
+    }
+}
+
+/// The handshake only tests the path, and nothing is sent over it, so the server need prove nothing.
+#[derive(Debug)]
+struct AnyServer;
+
+impl ServerCertVerifier for AnyServer {
+    fn verify_server_cert(
+        &self,
+        _: &CertificateDer,
+        _: &[CertificateDer],
+        _: &ServerName,
+        _: &[u8],
+        _: UnixTime,
+    ) -> Result<ServerCertVerified, rustls::Error> {
+        Ok(ServerCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        _: &[u8],
+        _: &CertificateDer,
+        _: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        Ok(HandshakeSignatureValid::assertion())
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        _: &[u8],
+        _: &CertificateDer,
+        _: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        Ok(HandshakeSignatureValid::assertion())
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        provider().signature_verification_algorithms.supported_schemes()
+    }
+}

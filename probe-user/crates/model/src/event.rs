@@ -1,0 +1,245 @@
+//! What the kernel showed, with its addresses and numbers turned into names.
+
+use std::{net::SocketAddr, sync::Arc, time::Duration};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{network::Mac, time::Time};
+
+pub use probe_netfilter::packet::{Entry, Protocol, Tracking, Tuple};
+
+/// A network namespace, by its inode.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Namespace(pub u32);
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Event {
+    pub at: Time,
+    pub namespace: Namespace,
+    pub what: What,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum What {
+    Connect(Connect),
+    Packet(Packet),
+    Socket(Socket),
+}
+
+/// A process addressed a target.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Connect {
+    pub protocol: Protocol,
+    pub dialled: SocketAddr,
+    /// The socket's own view. Under a socket load balancer its destination is not `dialled`.
+    pub tuple: Tuple,
+    /// Where functions cannot be hooked this is unknown, and the source port may be 0.
+    pub first_seq: Option<u32>,
+    /// The errno, if `connect` failed before any packet.
+    pub error: Option<i32>,
+    pub process: Process,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Process {
+    pub name: Option<String>,
+    pub pod_uid: Option<String>,
+    /// One of the requests of `probe check`.
+    pub is_check: bool,
+    /// probe itself, talking to the API server.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_probe: bool,
+}
+
+/// The id of the DNS query that `check` sends from `port`. It marks the query where no hook names its sender.
+pub fn check_query_id(port: u16) -> u16 {
+    !port
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum SocketChange {
+    Established,
+    Retransmitted,
+    PeerClosed,
+    Closed,
+}
+
+/// A client's TCP socket, when something happened to it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Socket {
+    pub change: SocketChange,
+    pub tuple: Tuple,
+    pub error: Option<i32>,
+    pub was_connecting: bool,
+    /// The client had not closed it yet. A closed socket goes on retransmitting for minutes.
+    #[serde(default)]
+    pub was_open: bool,
+    pub has_sent: bool,
+    pub has_received: bool,
+    pub unacked: u32,
+    pub send_next: u32,
+    pub receive_next: u32,
+    pub out_of_order: bool,
+    pub idle_ms: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Point {
+    Transmit,
+    Receive,
+    Drop(Arc<DropSite>),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct DropSite {
+    /// An `skb_drop_reason` without its prefix. Kernels before 5.17 give none.
+    pub reason: Option<String>,
+    /// The function that dropped it.
+    pub location: Option<String>,
+    /// The functions on the stack, innermost first. Those outside the network code have no name.
+    pub callers: Vec<String>,
+    pub frame_destination: Option<Mac>,
+}
+
+impl DropSite {
+    pub fn reason_is(&self, names: &[&str]) -> bool {
+        self.reason.as_deref().is_some_and(|reason| names.contains(&reason))
+    }
+
+    pub fn location_is(&self, names: &[&str]) -> bool {
+        self.location.as_deref().is_some_and(|location| names.contains(&location))
+    }
+}
+
+impl std::fmt::Display for DropSite {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match (&self.location, &self.reason) {
+            (Some(location), Some(reason)) => write!(f, "dropped in {location} ({reason})"),
+            (Some(location), None) => write!(f, "dropped in {location}"),
+            (None, Some(reason)) => write!(f, "dropped ({reason})"),
+            (None, None) => write!(f, "dropped"),
+        }
+    }
+}
+
+/// Another packet around this one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Wrapper {
+    /// The ports are 0 for IP-in-IP.
+    Tunnel(Tuple),
+    Icmp {
+        from: std::net::IpAddr,
+        error: IcmpError,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum IcmpError {
+    Unreachable,
+    Refused,
+    TooBig,
+    TimeExceeded,
+}
+
+/// All that is kept of payload.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Message {
+    Get,
+    Put,
+    Status(u16),
+    Dns { id: u16, rcode: u8 },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Packet {
+    pub point: Point,
+    pub protocol: Protocol,
+    pub tuple: Tuple,
+    pub reply: bool,
+    pub ttl: u8,
+    pub seq: u32,
+    pub ack: u32,
+    pub tcp_flags: u8,
+    /// Bytes from the IP header on.
+    pub length: u32,
+    pub payload: u32,
+    pub device: u32,
+    pub device_name: String,
+    pub ingress: u32,
+    pub routed_to: u32,
+    pub mark: u32,
+    pub tracking: Tracking,
+    pub wrapper: Option<Wrapper>,
+    pub message: Option<Message>,
+    /// Whether this part of an IMDS request bears a token, where the hook can tell.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub token: Option<bool>,
+    /// It is still with the open socket that sent it.
+    pub own_socket: bool,
+    pub keepalive: bool,
+    /// How long that socket had heard nothing.
+    pub idle_ms: u64,
+    /// The kernel will skip this connection's packets for a moment.
+    pub busy: bool,
+}
+
+impl Packet {
+    /// For how long the kernel skips the packets of a `busy` connection.
+    pub const BUSY_FOR: Duration = Duration::from_millis(250);
+    pub const SYN: u8 = 0x02;
+    pub const RST: u8 = 0x04;
+    pub const ACK: u8 = 0x10;
+
+    pub fn has(&self, flag: u8) -> bool {
+        self.tcp_flags & flag != 0
+    }
+
+    /// The tuple with the client first, whichever way the packet travels.
+    pub fn as_request(&self) -> Tuple {
+        if self.reply { self.tuple.reversed() } else { self.tuple }
+    }
+
+    pub fn end_seq(&self) -> u32 {
+        self.seq.wrapping_add(self.payload)
+    }
+
+    /// The client's initial sequence number, if this packet belongs to the handshake or refuses it.
+    pub fn first_seq(&self) -> Option<u32> {
+        if !self.reply {
+            return self.has(Self::SYN).then_some(self.seq);
+        }
+        (self.has(Self::SYN | Self::RST) && self.has(Self::ACK)).then(|| self.ack.wrapping_sub(1))
+    }
+
+    pub fn dns_id(&self) -> Option<u16> {
+        if let Some(Message::Dns { id, .. }) = self.message { Some(id) } else { None }
+    }
+
+    pub fn rcode(&self) -> Option<u8> {
+        if let Some(Message::Dns { rcode, .. }) = self.message { Some(rcode) } else { None }
+    }
+
+    pub fn drop_site(&self) -> Option<&DropSite> {
+        if let Point::Drop(site) = &self.point { Some(site) } else { None }
+    }
+
+    pub fn tunnel(&self) -> Option<Tuple> {
+        if let Some(Wrapper::Tunnel(outer)) = self.wrapper { Some(outer) } else { None }
+    }
+
+    pub fn noun(&self) -> &'static str {
+        match (self.reply, self.has(Self::SYN), self.protocol) {
+            (false, true, _) => "SYN",
+            (true, true, _) => "SYN-ACK",
+            (false, _, Protocol::Udp) => "query",
+            (false, ..) => "request",
+            (true, ..) => "reply",
+        }
+    }
+}

@@ -1,0 +1,172 @@
+//! The questions that the engine may ask about the node. The driver answers them, and a recording
+//! keeps the answers.
+
+use std::{
+    collections::BTreeMap,
+    net::{IpAddr, SocketAddr},
+};
+
+use probe_netfilter::chains::{Subject, Walk};
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    event::{Namespace, Protocol, Tuple},
+    host::{Dataplane, ModuleState, Quote, Topic},
+    network::{IpsecPolicy, Network, Route},
+    node::Place,
+    target::TargetKind,
+};
+
+/// Ties a question to the type of its answer.
+pub trait Question: Into<Lookup> {
+    type Answer;
+
+    fn extract(answer: &Answer) -> Option<&Self::Answer>;
+}
+
+macro_rules! questions {
+    ($($(#[$doc:meta])* $name:ident { $($field:ident: $type:ty),* } -> $answer:ty;)*) => {
+        $(
+            $(#[$doc])*
+            #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+            pub struct $name { $(pub $field: $type),* }
+
+            impl From<$name> for Lookup {
+                fn from(question: $name) -> Self {
+                    Self::$name(question)
+                }
+            }
+
+            impl Question for $name {
+                type Answer = $answer;
+
+                fn extract(answer: &Answer) -> Option<&$answer> {
+                    if let Answer::$name(value) = answer { Some(value) } else { None }
+                }
+            }
+        )*
+
+        #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+        #[serde(rename_all = "snake_case")]
+        pub enum Lookup { $($name($name),)* }
+
+        #[derive(Clone, Debug, Serialize, Deserialize)]
+        #[serde(rename_all = "snake_case")]
+        pub enum Answer {
+            $($name($answer),)*
+            /// There is no such thing.
+            Nothing,
+            /// It could not be read, for this reason.
+            Unknown(String),
+            /// A recording lacks the answer, so nothing may be concluded from its absence.
+            Unrecorded,
+        }
+    };
+}
+
+questions! {
+    /// Nothing if the namespace is not the node's.
+    PlaceOf { namespace: Namespace } -> Place;
+    /// The node's namespace that has this address.
+    OwnerOf { address: IpAddr } -> Place;
+    PodNamed { uid: String } -> String;
+    NetworkOf { namespace: Namespace } -> Network;
+    /// The route that a packet would take, or else the errno. `ingress` is 0 for a local sender.
+    RouteFor { namespace: Namespace, source: Option<IpAddr>, destination: IpAddr, ingress: u32, mark: u32 }
+        -> Result<Route, i32>;
+    /// `key` is a path below `/proc/sys`.
+    Sysctl { namespace: Namespace, key: String } -> i64;
+    CountersOf { namespace: Namespace } -> Counters;
+    /// The base chains at the subject's hook, in the order in which they run.
+    RulesFor { namespace: Namespace, subject: Box<Subject> } -> Vec<Walk>;
+    /// The original tuple of the conntrack entry that has this tuple.
+    HolderOf { namespace: Namespace, protocol: Protocol, tuple: Tuple } -> Tuple;
+    /// What the node's conntrack table shows to have worked.
+    PrecedentsFor { target: SocketAddr, source: IpAddr } -> Precedents;
+    /// Descriptions of the tc filters and programs on a device.
+    TcFilters { namespace: Namespace, device: u32 } -> Vec<String>;
+    HostSetting { topic: Topic } -> Quote;
+    ModuleNamed { name: String } -> ModuleState;
+    DataplaneNow {} -> Dataplane;
+    /// Whether a device on the node offloads the checksums of what it sends.
+    ChecksumOffload { device: String } -> bool;
+    /// The destinations of an IPVS service on the node.
+    VirtualServer { protocol: Protocol, address: SocketAddr } -> Vec<SocketAddr>;
+    /// Every pod of the node that has this address.
+    PodsAt { address: IpAddr } -> Vec<Place>;
+    /// The local addresses of the sockets that wait for clients.
+    ListenersIn { namespace: Namespace, protocol: Protocol } -> Vec<SocketAddr>;
+    /// The netfilter queues that have a listener, and how many packets await its verdict.
+    QueuesIn { namespace: Namespace } -> Vec<(u16, u32)>;
+    IpsecPolicies { namespace: Namespace } -> Vec<IpsecPolicy>;
+    /// The kinds of a device's queueing disciplines, the root first.
+    QdiscsOf { namespace: Namespace, device: u32 } -> Vec<String>;
+    /// Where kube-proxy's rules serve this kind of target.
+    ClusterIpsOf { kind: TargetKind } -> Vec<SocketAddr>;
+    /// Whether kube-proxy runs. Nothing where no kubelet runs as a process of its own either.
+    ProxyProcess {} -> bool;
+    /// The addresses in the EndpointSlices of the Service of this kind, from the API server.
+    EndpointsOf { kind: TargetKind } -> Vec<IpAddr>;
+}
+
+impl Lookup {
+    /// Events wait for these, so they must not queue behind the reading of a large ruleset.
+    pub fn is_urgent(&self) -> bool {
+        matches!(self, Self::PlaceOf(_) | Self::OwnerOf(_) | Self::PodNamed(_))
+    }
+
+    /// No recording of format 1 has an answer to it.
+    pub fn is_newer_than_format_1(&self) -> bool {
+        use Lookup::*;
+        match self {
+            HostSetting(question) => matches!(
+                question.topic,
+                Topic::TunnelMacPolicy { .. } | Topic::ClusterDns | Topic::PodRange(_) | Topic::EniTable(_)
+            ),
+            PodsAt(_) | ListenersIn(_) | QueuesIn(_) | IpsecPolicies(_) | QdiscsOf(_) | ClusterIpsOf(_)
+            | ProxyProcess(_) | EndpointsOf(_) => true,
+            _ => false,
+        }
+    }
+
+    /// What is being read, for a person.
+    pub fn subject(&self) -> &'static str {
+        use Lookup::*;
+        match self {
+            PlaceOf(_) | OwnerOf(_) | PodNamed(_) | PodsAt(_) => "the pods' network namespaces",
+            NetworkOf(_) | RouteFor(_) => "links and routes",
+            Sysctl(_) => "a sysctl",
+            CountersOf(_) | HolderOf(_) | PrecedentsFor(_) => "conntrack",
+            RulesFor(_) | ClusterIpsOf(_) | DataplaneNow(_) | QueuesIn(_) => "the netfilter rules",
+            TcFilters(_) | QdiscsOf(_) | ChecksumOffload(_) => "a device's settings",
+            HostSetting(_) | ModuleNamed(_) => "the host's files",
+            VirtualServer(_) => "the IPVS table",
+            ListenersIn(_) => "the listening sockets",
+            IpsecPolicies(_) => "the IPsec policies",
+            ProxyProcess(_) => "the node's processes",
+            EndpointsOf(_) => "the Service's EndpointSlices",
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Counters {
+    pub conntrack: Option<ConntrackCounters>,
+    /// ENA's `*_allowance_exceeded`, summed over the uplinks. Only a rise means anything.
+    pub allowances: BTreeMap<String, u64>,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct ConntrackCounters {
+    pub entries: u64,
+    pub limit: u64,
+    pub invalid: u64,
+    pub drop: u64,
+    pub insert_failed: u64,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Precedents {
+    /// Something beyond an uplink has answered or called a pod at its own address.
+    pub source_answered: bool,
+}

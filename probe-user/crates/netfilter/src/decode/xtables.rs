@@ -1,0 +1,136 @@
+//! The matches and targets of iptables, which both backends store as C structs.
+
+use std::net::SocketAddr;
+
+use crate::{
+    chains::Action,
+    decode::bytes::{from_c, native},
+    packet::ip_from,
+    rule::{Rule, Step, Test, Verdict},
+};
+
+fn short(info: &[u8], at: usize) -> Option<u16> {
+    Some(u16::from_ne_bytes(*info.get(at..)?.first_chunk()?))
+}
+
+pub fn add_match(rule: &mut Rule, name: &str, revision: u8, info: &[u8]) {
+    if name == "comment" {
+        let earlier = rule.comment.take().map(|earlier| earlier + "; ").unwrap_or_default();
+        rule.comment = Some(earlier + &from_c(info));
+        return;
+    }
+    if let ("set", 1..=4, &[low, high, dimensions @ 1..=3, flags, ..]) = (name, revision, info) {
+        return rule.steps.push(Step::Ipset {
+            index: u16::from_ne_bytes([low, high]),
+            name: None,
+            sides: (1..=dimensions).map(|dimension| flags >> dimension & 1 == 1).collect(),
+            inverted: flags & 1 == 1,
+        });
+    }
+    match tests(name, revision, info) {
+        Some(tests) => {
+            rule.steps.extend(tests.into_iter().map(|(test, inverted)| Step::Test { test, inverted }))
+        }
+        None => rule.steps.push(Step::Undecidable(format!("-m {name}"))),
+    }
+}
+
+/// `None` for a match, or a use of one, that the packet alone does not decide.
+fn tests(name: &str, revision: u8, info: &[u8]) -> Option<Vec<(Test, bool)>> {
+    let byte = |at: usize| info.get(at).copied();
+    let mut tests = Vec::new();
+    match (name, revision) {
+        ("tcp" | "udp", _) => {
+            let inverted = byte(if name == "tcp" { 11 } else { 8 })?;
+            for (at, source, flag) in [(0, true, 1), (4, false, 2)] {
+                let range = (short(info, at)?, short(info, at + 2)?);
+                if range != (0, u16::MAX) {
+                    tests.push((
+                        Test::Ports { source, destination: !source, ranges: vec![range] },
+                        inverted & flag != 0,
+                    ));
+                }
+            }
+            if name == "tcp" && byte(9)? != 0 {
+                tests.push((Test::TcpFlags { mask: byte(9)?, value: byte(10)? }, inverted & 4 != 0));
+            }
+        }
+        ("multiport", 1) => {
+            let (mut ranges, mut index) = (Vec::new(), 0);
+            while index < usize::from(byte(1)?.min(15)) {
+                let last = index + usize::from(byte(32 + index)? != 0);
+                ranges.push((short(info, 2 + 2 * index)?, short(info, 2 + 2 * last)?));
+                index = last + 1;
+            }
+            tests.push((
+                Test::Ports { source: byte(0)? != 1, destination: byte(0)? != 0, ranges },
+                byte(47)? != 0,
+            ));
+        }
+        ("mark", 1) => {
+            tests.push((Test::Mark { value: native(info, 0)?, mask: native(info, 4)? }, byte(8)? != 0))
+        }
+        ("state", _) => tests.push((Test::State(native(info, 0)? as u16), false)),
+        ("conntrack", 2 | 3) => {
+            const STATE: u16 = 1;
+            const STATE_ALIAS: u16 = 1 << 13;
+            if short(info, 146)? & !STATE_ALIAS != STATE {
+                return None;
+            }
+            tests.push((Test::State(short(info, 150)?), short(info, 148)? & STATE != 0));
+        }
+        ("addrtype", 1) => {
+            for (at, source, flag) in [(0, true, 1), (2, false, 2)] {
+                if short(info, at)? != 0 {
+                    tests.push((
+                        Test::AddressType { source, mask: short(info, at)? },
+                        native(info, 4)? & flag != 0,
+                    ));
+                }
+            }
+        }
+        ("length", _) => tests.push((Test::Length(short(info, 0)?, short(info, 2)?), byte(4)? != 0)),
+        _ => return None,
+    }
+    Some(tests)
+}
+
+pub fn add_target(rule: &mut Rule, name: &str, revision: u8, info: &[u8]) {
+    let end = |action| Step::Verdict(Verdict::End(action));
+    rule.steps.push(match name {
+        "REJECT" => end(Action::Reject),
+        "DNAT" => end(Action::Dnat(dnat_destination(revision, info))),
+        "REDIRECT" | "NETMAP" => end(Action::Dnat(None)),
+        "SNAT" | "MASQUERADE" => end(Action::Snat),
+        "TPROXY" => end(Action::Tproxy),
+        "NFQUEUE" => end(Action::Queue(short(info, 0))),
+        "MARK" => match native(info, 0).zip(native(info, 4)).filter(|_| revision == 2) {
+            Some((value, mask)) => Step::SetMark(value, mask),
+            None => Step::ForgetMark(u32::MAX),
+        },
+        "CONNMARK" => Step::ForgetMark(restored_bits(revision, info).unwrap_or(u32::MAX)),
+        _ => Step::Nothing,
+    });
+}
+
+/// The bits of the packet's mark that a CONNMARK target overwrites.
+fn restored_bits(revision: u8, info: &[u8]) -> Option<u32> {
+    const RESTORE: u8 = 2;
+    let (shift, mode) = if revision == 1 { (0, *info.get(12)?) } else { (*info.get(13)?, *info.get(14)?) };
+    if mode != RESTORE {
+        return Some(0);
+    }
+    (shift == 0).then_some(native(info, 4)? | native(info, 8)?)
+}
+
+fn dnat_destination(revision: u8, info: &[u8]) -> Option<SocketAddr> {
+    let (address, last, port) = if revision == 0 {
+        (info.get(8..12)?, info.get(12..16)?, 16)
+    } else {
+        // The struct has room for either family, and an IPv4 address leaves the rest zero.
+        let width = if info.get(8..20)? == [0; 12] { 4 } else { 16 };
+        (info.get(4..4 + width)?, info.get(20..20 + width)?, 36)
+    };
+    // Port 0 stands for "unchanged".
+    (address == last).then_some(SocketAddr::new(ip_from(address)?, u16::from_be(short(info, port)?)))
+}

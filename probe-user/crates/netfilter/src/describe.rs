@@ -1,0 +1,215 @@
+//! Puts a rule into words, close to those of `nft list`, so that its owner recognises it.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+
+use crate::{
+    chains::Action,
+    decode::bytes::from_c,
+    fields::{ESTABLISHED, INVALID, NEW},
+    packet::Protocol,
+    rule::{Comparison, Field, Rule, Step, Test, Verdict},
+};
+
+const MAX_WORDS: usize = 24;
+
+pub fn is_random_choice(rule: &Rule) -> bool {
+    matches!(rule.steps.iter().rev().nth(1), Some(Step::Load { field: Field::Opaque(name), .. }) if name == "numgen")
+}
+
+pub fn rule(rule: &Rule, ipv4: bool) -> String {
+    let (mut words, mut loaded, mut mask) = (Vec::new(), Vec::<&Field>::new(), None);
+    let not = |inverted: bool| if inverted { "!= " } else { "" };
+    for step in &rule.steps {
+        let subject = loaded.iter().map(|field| name(field, ipv4)).collect::<Vec<_>>().join(" . ");
+        let show = |bytes: &[u8], mask: Option<&Vec<u8>>| {
+            loaded.last().map(|field| value(field, ipv4, bytes, mask)).unwrap_or_default()
+        };
+        words.push(match step {
+            Step::Load { field, .. } => {
+                loaded.push(field);
+                continue;
+            }
+            Step::Mask { mask: own, .. } => {
+                mask = Some(own);
+                continue;
+            }
+            Step::Compare { comparison, value, .. } => {
+                // `ct state new` is compiled to `state & new != 0`.
+                let flipped = mask.is_some() && loaded.last() == Some(&&Field::State);
+                let sign = ["", "!= ", "< ", "<= ", "> ", ">= "][*comparison as usize];
+                format!(
+                    "{subject} {}{}",
+                    if flipped { not(*comparison == Comparison::Equal) } else { sign },
+                    show(value, mask)
+                )
+            }
+            Step::Range { low, high, inverted, .. } => {
+                format!("{subject} {}{}-{}", not(*inverted), show(low, None), show(high, None))
+            }
+            Step::Lookup { set, inverted, .. } => format!("{subject} {}@{set}", not(*inverted)),
+            Step::Test { test: own, inverted } => {
+                let (name, value) = test(own);
+                format!("{name} {}{value}", not(*inverted))
+            }
+            Step::Ipset { index, name, sides, inverted } => {
+                let sides: Vec<&str> =
+                    sides.iter().map(|source| if *source { "src" } else { "dst" }).collect();
+                let name = name.clone().unwrap_or_else(|| format!("number {index}"));
+                format!("{} {}ipset {name}", sides.join(","), not(*inverted))
+            }
+            Step::Undecidable(name) => format!("{name} ..."),
+            Step::Dnat { .. } | Step::Verdict(Verdict::End(Action::Dnat(_))) => "dnat".to_owned(),
+            Step::Verdict(Verdict::End(Action::Queue(number))) => {
+                number.map_or("queue".to_owned(), |number| format!("queue to {number}"))
+            }
+            Step::Verdict(Verdict::End(action)) => format!("{action:?}").to_lowercase(),
+            Step::Verdict(Verdict::Jump(chain)) => format!("jump {chain}"),
+            Step::Verdict(Verdict::Goto(chain)) => format!("goto {chain}"),
+            _ => continue,
+        });
+        (loaded, mask) = (Vec::new(), None);
+    }
+    words.truncate(MAX_WORDS);
+    words.join(" ")
+}
+
+/// The range that the rule demands the source to be in.
+pub fn source_range(rule: &Rule, ipv4: bool) -> Option<IpNet> {
+    let (mut is_source, mut mask) = (false, None);
+    let text = rule.steps.iter().find_map(|step| {
+        match step {
+            Step::Load { field, .. } => (is_source, mask) = (address_side(field, ipv4) == Some(true), None),
+            Step::Mask { mask: own, .. } => mask = Some(own.clone()),
+            Step::Compare { comparison: Comparison::Equal, value, .. } if is_source => {
+                return Some(prefix(value, &mask.take().unwrap_or(vec![0xff; value.len()]), ipv4));
+            }
+            Step::Test { test: Test::Address { source: true, address, mask }, inverted: false } => {
+                return Some(prefix(address, mask, ipv4));
+            }
+            _ => {}
+        }
+        None
+    })?;
+    text.parse().ok().or_else(|| Some(text.parse::<IpAddr>().ok()?.into()))
+}
+
+fn side(source: bool, ending: &str) -> String {
+    format!("{}{ending}", if source { "s" } else { "d" })
+}
+
+/// Whether a load from the IP header is the source address, the destination address or neither.
+pub fn address_side(field: &Field, ipv4: bool) -> Option<bool> {
+    match (field, ipv4) {
+        (Field::Network { offset: 12, .. }, true) | (Field::Network { offset: 8, .. }, false) => Some(true),
+        (Field::Network { offset: 16, .. }, true) | (Field::Network { offset: 24, .. }, false) => Some(false),
+        _ => None,
+    }
+}
+
+fn name(field: &Field, ipv4: bool) -> String {
+    if let Some(source) = address_side(field, ipv4) {
+        return side(source, "addr");
+    }
+    match *field {
+        Field::Network { offset: 9, length: 1 } | Field::Protocol => "protocol".to_owned(),
+        Field::Network { offset, length } => {
+            format!("@nh,{},{}", offset.saturating_mul(8), length.saturating_mul(8))
+        }
+        Field::Transport { offset: offset @ (0 | 2), length: 2 } => side(offset == 0, "port"),
+        Field::Transport { offset, length } => {
+            format!("@th,{},{}", offset.saturating_mul(8), length.saturating_mul(8))
+        }
+        Field::InterfaceIndex { output } | Field::InterfaceName { output } => {
+            if output { "oif" } else { "iif" }.to_owned()
+        }
+        Field::State | Field::Status | Field::Direction => format!("ct {field:?}").to_lowercase(),
+        Field::EntryAddress { source, .. } => format!("ct {}", side(source, "addr")),
+        Field::EntryPort { source, .. } => format!("ct {}", side(source, "port")),
+        Field::AddressType { source } => format!("{} type", side(source, "addr")),
+        Field::Opaque(ref name) => name.clone(),
+        Field::Constant(_) => String::new(),
+        _ => format!("{field:?}").to_lowercase(),
+    }
+}
+
+fn value(field: &Field, ipv4: bool, bytes: &[u8], mask: Option<&Vec<u8>>) -> String {
+    let native = |bytes: &[u8]| bytes.first_chunk().map_or(0, |word| u32::from_ne_bytes(*word));
+    match (field, bytes) {
+        _ if address_side(field, ipv4).is_some() => {
+            prefix(bytes, mask.map_or(&vec![0xff; bytes.len()], |mask| mask), ipv4)
+        }
+        (Field::Network { offset: 9, .. } | Field::Protocol, &[number]) => protocol(number),
+        (Field::Family, &[number]) => if number == 2 { "ipv4" } else { "ipv6" }.to_owned(),
+        (Field::InterfaceName { .. }, _) => interface(bytes),
+        (Field::State, _) => states(native(mask.map_or(bytes, Vec::as_slice)) as u16),
+        (Field::Mark | Field::Status, _) => {
+            format!(
+                "{:#x}{}",
+                native(bytes),
+                mask.map(|mask| format!("/{:#x}", native(mask))).unwrap_or_default()
+            )
+        }
+        (Field::InterfaceIndex { .. } | Field::Length | Field::AddressType { .. }, _) => {
+            native(bytes).to_string()
+        }
+        _ => bytes.iter().fold(0_u128, |number, byte| number << 8 | u128::from(*byte)).to_string(),
+    }
+}
+
+fn prefix(address: &[u8], mask: &[u8], ipv4: bool) -> String {
+    let byte = |index| address.get(index).copied().unwrap_or(0);
+    let ip = if ipv4 {
+        IpAddr::from(std::array::from_fn::<u8, 4, _>(byte))
+    } else {
+        IpAddr::from(std::array::from_fn::<u8, 16, _>(byte))
+    };
+    match mask.iter().map(|byte| byte.count_ones()).sum::<u32>() {
+        bits if bits == if ipv4 { 32 } else { 128 } => ip.to_string(),
+        bits => format!("{ip}/{bits}"),
+    }
+}
+
+fn protocol(number: u8) -> String {
+    let known = [Protocol::Tcp, Protocol::Udp].into_iter().find(|protocol| protocol.number() == number);
+    known.map_or(number.to_string(), |protocol| protocol.name().to_owned())
+}
+
+fn interface(prefix: &[u8]) -> String {
+    format!("{}{}", from_c(prefix), if prefix.contains(&0) { "" } else { "*" })
+}
+
+fn states(bits: u16) -> String {
+    let names = [(INVALID, "invalid"), (ESTABLISHED, "established"), (1 << 2, "related"), (NEW, "new")];
+    let known: Vec<&str> =
+        names.into_iter().filter(|(bit, _)| bits & bit != 0).map(|(_, name)| name).collect();
+    if bits < 16 { known.join(",") } else { format!("{bits:#x}") }
+}
+
+fn test(test: &Test) -> (String, String) {
+    match *test {
+        Test::Address { source, ref address, ref mask } => {
+            (side(source, "addr"), prefix(address, mask, address.len() == 4))
+        }
+        Test::Interface { output, ref prefix } => {
+            (name(&Field::InterfaceName { output }, true), interface(prefix))
+        }
+        Test::Protocol(number) => ("protocol".into(), protocol(number)),
+        Test::Fragment => ("fragment".into(), "yes".into()),
+        Test::Ports { source, destination, ref ranges } => {
+            let range = |(low, high): &(u16, u16)| {
+                if low == high { low.to_string() } else { format!("{low}-{high}") }
+            };
+            let name = if source && destination { "port".into() } else { side(source, "port") };
+            (name, ranges.iter().map(range).collect::<Vec<_>>().join(","))
+        }
+        Test::TcpFlags { mask, value } => ("flags".into(), format!("{value:#x}/{mask:#x}")),
+        Test::Mark { value, mask } => ("mark".into(), format!("{value:#x}/{mask:#x}")),
+        Test::State(bits) => ("ct state".into(), states(bits)),
+        Test::AddressType { source, mask } => {
+            (name(&Field::AddressType { source }, true), format!("{mask:#x}"))
+        }
+        Test::Length(low, high) => ("length".into(), format!("{low}-{high}")),
+    }
+}

@@ -1,0 +1,168 @@
+//! What a chain sees of the packet. `None` is unknown.
+
+use std::net::SocketAddr;
+
+use crate::{
+    chains::{BaseChain, Interface, Subject},
+    mark::Mark,
+    packet::{Entry, Protocol, Tracking, Tuple, octets},
+    rule::{Field, Test},
+};
+
+pub const INVALID: u16 = 1;
+pub const ESTABLISHED: u16 = 1 << 1;
+pub const NEW: u16 = 1 << 3;
+const NFT_UNTRACKED: u16 = 1 << 6;
+const XT_SNAT: u16 = 1 << 6;
+const XT_DNAT: u16 = 1 << 7;
+const XT_UNTRACKED: u16 = 1 << 8;
+const RTN_UNICAST: u32 = 1;
+const RTN_LOCAL: u32 = 2;
+
+pub type Bytes = Vec<Option<u8>>;
+
+fn known(bytes: impl IntoIterator<Item = u8>) -> Bytes {
+    bytes.into_iter().map(Some).collect()
+}
+
+fn maybe<const N: usize>(bytes: Option<[u8; N]>) -> Bytes {
+    bytes.map_or(vec![None; N], known)
+}
+
+fn end(tuple: Tuple, source: bool) -> SocketAddr {
+    if source { tuple.source } else { tuple.destination }
+}
+
+/// The subject as it was when one base chain ran. It was dropped later, maybe after NAT.
+pub struct View<'a> {
+    subject: &'a Subject,
+    pub tuple: Tuple,
+    tracking: Tracking,
+    network: Bytes,
+    transport: Bytes,
+}
+
+impl<'a> View<'a> {
+    pub fn new(subject: &'a Subject, base: &BaseChain) -> Self {
+        let (tuple, mut tracking) = (subject.tuple_at(base), subject.tracking);
+        if base.precedes_conntrack() && tracking.entry().is_some() {
+            tracking = Tracking::Absent;
+        }
+        let (network, transport) = headers(subject, tuple);
+        Self { subject, tuple, tracking, network, transport }
+    }
+
+    pub fn is_ipv4(&self) -> bool {
+        self.tuple.source.is_ipv4()
+    }
+
+    pub fn protocol(&self) -> Protocol {
+        self.subject.protocol
+    }
+
+    fn interface(&self, output: bool) -> Option<&Interface> {
+        if output { self.subject.output.as_ref() } else { self.subject.input.as_ref() }
+    }
+
+    fn address_type(&self, source: bool) -> u32 {
+        let local = if source { self.subject.source_is_local } else { self.subject.destination_is_local };
+        if local { RTN_LOCAL } else { RTN_UNICAST }
+    }
+
+    fn state(&self, untracked: u16) -> Option<u16> {
+        match self.tracking {
+            Tracking::Unknown => None,
+            Tracking::Absent => Some(INVALID),
+            Tracking::Untracked => Some(untracked),
+            Tracking::Entry(entry) => {
+                Some(if self.subject.reply || entry.has(Entry::SEEN_REPLY) { ESTABLISHED } else { NEW })
+            }
+        }
+    }
+
+    /// `None` if the packet has no such thing, which ends the rule.
+    pub fn load(&self, field: &Field, mark: Mark) -> Option<Bytes> {
+        const WIDEST: usize = 16;
+        let slice = |header: &Bytes, offset: usize, length: usize| {
+            (0..length.min(4 * WIDEST)).map(|index| *header.get(offset.checked_add(index)?)?).collect()
+        };
+        let entry_end = |reply, source| {
+            self.tracking.entry().map(|entry| end(if reply { entry.reply } else { entry.original }, source))
+        };
+        Some(match *field {
+            Field::Network { offset, length } => slice(&self.network, offset, length),
+            Field::Transport { offset, length } => slice(&self.transport, offset, length),
+            Field::Length => maybe(self.subject.length.map(u32::to_ne_bytes)),
+            Field::EtherType => known(if self.is_ipv4() { [0x08, 0x00] } else { [0x86, 0xdd] }),
+            Field::Family => known([if self.is_ipv4() { 2 } else { 10 }]),
+            Field::Protocol => known([self.subject.protocol.number()]),
+            Field::Mark => mark.bytes(),
+            Field::InterfaceIndex { output } => {
+                maybe(self.interface(output).map(|own| own.index.to_ne_bytes()))
+            }
+            Field::InterfaceName { output } => maybe(self.interface(output).map(padded_name)),
+            Field::AddressType { source } => known(self.address_type(source).to_ne_bytes()),
+            Field::State => maybe(self.state(NFT_UNTRACKED).map(|state| u32::from(state).to_ne_bytes())),
+            Field::Constant(ref value) => known(value.iter().copied()),
+            Field::Opaque(_) => vec![None; WIDEST],
+            _ if self.tracking == Tracking::Unknown => vec![None; WIDEST],
+            Field::Status => known(self.tracking.entry()?.status.to_ne_bytes()),
+            Field::Direction => known([self.tracking.entry().map(|_| self.subject.reply.into())?]),
+            Field::EntryAddress { reply, source } => known(octets(entry_end(reply, source)?.ip())),
+            Field::EntryPort { reply, source } => known(entry_end(reply, source)?.port().to_be_bytes()),
+        })
+    }
+
+    pub fn passes(&self, test: &Test, mark: Mark) -> Option<bool> {
+        Some(match *test {
+            Test::Address { source, ref address, ref mask } => {
+                let own = octets(end(self.tuple, source).ip());
+                own.iter().zip(address).zip(mask).all(|((own, wanted), mask)| (own ^ wanted) & mask == 0)
+            }
+            Test::Interface { output, ref prefix } => {
+                padded_name(self.interface(output)?).starts_with(prefix)
+            }
+            Test::Protocol(number) => self.subject.protocol.number() == number,
+            Test::Fragment => false,
+            Test::Ports { source, destination, ref ranges } => {
+                let within =
+                    |end: SocketAddr| ranges.iter().any(|(low, high)| (*low..=*high).contains(&end.port()));
+                (source && within(self.tuple.source)) || (destination && within(self.tuple.destination))
+            }
+            Test::TcpFlags { mask, value } => self.subject.tcp_flags & mask == value,
+            Test::Mark { value, mask } => mark.equals(value, mask)?,
+            Test::State(wanted) => {
+                let bit = |translated: fn(&Entry) -> Option<SocketAddr>, bit| {
+                    self.tracking.entry().and_then(translated).map_or(0, |_| bit)
+                };
+                (self.state(XT_UNTRACKED)? | bit(Entry::snat, XT_SNAT) | bit(Entry::dnat, XT_DNAT)) & wanted
+                    != 0
+            }
+            Test::AddressType { source, mask } => mask >> self.address_type(source) & 1 == 1,
+            Test::Length(low, high) => (low.into()..=high.into()).contains(&self.subject.length?),
+        })
+    }
+}
+
+fn padded_name(interface: &Interface) -> [u8; 16] {
+    std::array::from_fn(|index| interface.name.as_bytes().get(index).copied().unwrap_or(0))
+}
+
+/// Rebuilds the bytes of the IP and transport headers, as far as they are known.
+fn headers(subject: &Subject, tuple: Tuple) -> (Bytes, Bytes) {
+    let (protocol, ttl) = (Some(subject.protocol.number()), subject.ttl);
+    let length =
+        |less: u32| maybe(subject.length.map(|length| (length.saturating_sub(less) as u16).to_be_bytes()));
+    let fixed = if tuple.source.is_ipv4() {
+        [vec![None; 2], length(0), vec![None, None, None, Some(0), ttl, protocol, None, None]].concat()
+    } else {
+        [vec![None; 4], length(40), vec![protocol, ttl]].concat()
+    };
+    let mut transport =
+        known([tuple.source, tuple.destination].into_iter().flat_map(|end| end.port().to_be_bytes()));
+    if subject.protocol == Protocol::Tcp {
+        transport.resize(13, None);
+        transport.push(Some(subject.tcp_flags));
+    }
+    ([fixed, known(octets(tuple.source.ip())), known(octets(tuple.destination.ip()))].concat(), transport)
+}

@@ -1,0 +1,343 @@
+//! Follows a packet through a hook's chains.
+
+use std::{
+    cmp::Ordering,
+    net::{IpAddr, SocketAddr},
+};
+
+use crate::{
+    chains::{Action, BaseChain, Ending, Family, Hook, RuleRef, Subject, Walk},
+    describe,
+    fields::View,
+    mark::Mark,
+    packet::Entry,
+    rule::{Comparison, Field, Rule, RuleSource, Step, Verdict},
+    sets,
+};
+
+/// The kernel's own limit on nested jumps is 16.
+const MAX_DEPTH: usize = 32;
+const MAX_RULES_VISITED: usize = 1_000_000;
+const MAX_ENDINGS: usize = 256;
+const MAX_JUMPS: usize = 64;
+const MAX_TRAIL: usize = 32;
+const REGISTER_BYTES: usize = 80;
+
+/// What each base chain at the subject's hook may do with it, in the order in which they run.
+pub fn walk_hook(source: &mut impl RuleSource, subject: &Subject) -> Vec<Walk> {
+    let mut bases: Vec<BaseChain> =
+        source.base_chains().iter().filter(|base| sees(base, subject)).cloned().collect();
+    bases.sort_by_key(|base| base.priority);
+    bases.into_iter().map(|base| walk(source, base, subject)).collect()
+}
+
+fn sees(base: &BaseChain, subject: &Subject) -> bool {
+    let family = match base.family {
+        Family::Ip => subject.tuple.source.is_ipv4() && !subject.bridged,
+        Family::Ip6 => subject.tuple.source.is_ipv6() && !subject.bridged,
+        Family::Inet | Family::Netdev => !subject.bridged,
+        Family::Bridge => subject.bridged,
+    };
+    let device = if subject.hook == Hook::Egress { &subject.output } else { &subject.input };
+    let on_device =
+        base.devices.is_empty() || device.as_ref().is_none_or(|device| base.devices.contains(&device.name));
+    // NAT chains see only the first packet of a connection.
+    let is_first =
+        !subject.reply && subject.tracking.entry().is_some_and(|entry| !entry.has(Entry::CONFIRMED));
+    base.hook == subject.hook && family && on_device && (is_first || !base.nat)
+}
+
+fn walk(source: &mut impl RuleSource, base: BaseChain, subject: &Subject) -> Walk {
+    let rules = source.chain(&base, &base.name).unwrap_or_default();
+    let jumps = rules.iter().flat_map(Rule::jumps).cloned();
+    let view = View::new(subject, &base);
+    let mut walker = Walker {
+        source,
+        base: &base,
+        view,
+        mark: Mark::new(subject.mark),
+        via: vec![],
+        entry: None,
+        trail: vec![],
+        entered: vec![],
+        unconditional: true,
+        endings: vec![],
+        visited: 0,
+        complete: true,
+    };
+    if walker.chain(&base.name, true) {
+        walker.end(if base.drops_by_default { Action::Drop } else { Action::Accept }, None, 0);
+    }
+    let Walker { endings, complete, entered, .. } = walker;
+    Walk { jumps: jumps.take(MAX_JUMPS).collect(), base, endings, complete, entered }
+}
+
+struct Walker<'a, S> {
+    source: &'a mut S,
+    base: &'a BaseChain,
+    view: View<'a>,
+    mark: Mark,
+    via: Vec<String>,
+    entry: Option<Box<RuleRef>>,
+    trail: Vec<String>,
+    entered: Vec<String>,
+    /// No rule on the way here tested anything.
+    unconditional: bool,
+    endings: Vec<Ending>,
+    visited: usize,
+    complete: bool,
+}
+
+/// A verdict that a rule may give, and the map and the comment of the element that it came from.
+struct Choice {
+    verdict: Verdict,
+    map: Option<(String, Option<String>)>,
+}
+
+impl<S: RuleSource> Walker<'_, S> {
+    /// `since` is how long the trail was when the rule's chain was entered.
+    fn end(&mut self, action: Action, rule: Option<RuleRef>, since: usize) {
+        if self.endings.len() >= MAX_ENDINGS {
+            self.complete = false;
+        } else if !self.endings.iter().any(|ending| ending.action == action && ending.rule == rule) {
+            self.endings.push(Ending {
+                action,
+                rule,
+                via: self.via.clone(),
+                catch_all: self.unconditional,
+                entry: self.entry.clone(),
+                trail: self.trail[since..].iter().take(MAX_TRAIL).cloned().collect(),
+            });
+        }
+    }
+
+    /// Whether the packet may come back from this chain. `sure` says that it did enter.
+    fn chain(&mut self, name: &str, mut sure: bool) -> bool {
+        let rules = self
+            .source
+            .chain(self.base, name)
+            .filter(|_| self.via.len() < MAX_DEPTH && self.visited < MAX_RULES_VISITED);
+        let Some(rules) = rules else {
+            self.complete = false;
+            return true;
+        };
+        self.visited += rules.len() + 1;
+        if !rules.is_empty() && self.entered.len() < MAX_JUMPS && !self.entered.iter().any(|own| own == name)
+        {
+            self.entered.push(name.to_owned());
+        }
+        let (since, entered_unconditionally) = (self.trail.len(), self.unconditional);
+        self.trail.extend(
+            rules
+                .first()
+                .filter(|first| first.jumps().next().is_none())
+                .and_then(|first| first.comment.clone()),
+        );
+        let mut may_return = false;
+        for (index, rule) in rules.iter().enumerate() {
+            let (choices, mut may_go_on) = self.rule(rule, sure);
+            let only_way = choices.len() == 1 && !may_go_on;
+            for Choice { verdict, map } in choices {
+                let depth = self.via.len();
+                let (map, element_comment) = map.unzip();
+                self.via.extend(map);
+                let reference = RuleRef {
+                    chain: name.to_owned(),
+                    position: index + 1,
+                    handle: rule.handle,
+                    text: describe::rule(rule, self.view.is_ipv4()),
+                    comment: element_comment.flatten().or(rule.comment.clone()),
+                    packets: rule.packets,
+                    source: describe::source_range(rule, self.view.is_ipv4()),
+                };
+                self.unconditional = entered_unconditionally
+                    && rule.steps.iter().all(|step| matches!(step, Step::Verdict(_) | Step::Nothing));
+                match verdict {
+                    Verdict::End(action) => self.end(action, Some(reference), since),
+                    Verdict::Continue => may_go_on = true,
+                    Verdict::Return => may_return = true,
+                    Verdict::Jump(ref next) | Verdict::Goto(ref next) => {
+                        self.via.push(next.clone());
+                        self.trail.extend(reference.comment.clone());
+                        let outer = self.entry.replace(Box::new(reference));
+                        let came_back = self.chain(next, sure && only_way);
+                        self.entry = outer;
+                        *(if matches!(verdict, Verdict::Jump(_)) {
+                            &mut may_go_on
+                        } else {
+                            &mut may_return
+                        }) |= came_back;
+                    }
+                }
+                self.via.truncate(depth);
+            }
+            if !may_go_on {
+                return may_return;
+            }
+            sure &= !may_return;
+        }
+        true
+    }
+
+    /// The verdicts that a rule may give, and whether it may give none.
+    fn rule(&mut self, rule: &Rule, sure: bool) -> (Vec<Choice>, bool) {
+        let mut registers = Registers { bytes: [None; REGISTER_BYTES], mark: None };
+        let mut may_fail = false;
+        let plain = |verdict, may_fail| (vec![Choice { verdict, map: None }], may_fail);
+        for step in &rule.steps {
+            let passes = match step {
+                Step::Verdict(verdict) => return plain(verdict.clone(), may_fail),
+                &Step::Dnat { address, port, ipv6 } => {
+                    let to = registers.destination(address, port, ipv6);
+                    return plain(Verdict::End(Action::Dnat(to)), may_fail);
+                }
+                Step::Lookup { set, register, into, inverted } => {
+                    let Some(elements) = self.source.set(self.base, set) else {
+                        self.complete = false;
+                        may_fail = true;
+                        continue;
+                    };
+                    let (possible, may_miss) = sets::select(&elements, registers.from(*register));
+                    if *into == Some(0) {
+                        let map = |comment: &Option<String>| Some((format!("@{set}"), comment.clone()));
+                        let choices = possible.iter().filter_map(|own| {
+                            Some(Choice { verdict: own.verdict.clone()?, map: map(&own.comment) })
+                        });
+                        // kube-proxy picks an endpoint with a map that covers every value of `numgen`.
+                        let (choices, exhaustive): (Vec<_>, _) =
+                            (choices.collect(), describe::is_random_choice(rule));
+                        let may_go_on = may_fail || choices.is_empty() || (may_miss && !exhaustive);
+                        return (choices, may_go_on);
+                    }
+                    if let Some(into) = into {
+                        let value = possible
+                            .first()
+                            .and_then(|only| only.value.as_ref())
+                            .filter(|_| possible.len() == 1);
+                        registers.store(
+                            *into,
+                            value.map_or(vec![None; 32], |value| value.iter().copied().map(Some).collect()),
+                        );
+                    }
+                    (possible.is_empty() == may_miss).then_some(may_miss == *inverted)
+                }
+                Step::Ipset { name, sides, inverted, .. } => {
+                    let (protocol, tuple) = (self.view.protocol(), self.view.tuple);
+                    let holds =
+                        name.as_ref().and_then(|name| self.source.ipset_holds(name, sides, protocol, tuple));
+                    holds.map(|holds| holds != *inverted)
+                }
+                Step::SetMarkFrom(_) | Step::SetMark(..) | Step::ForgetMark(_) => {
+                    let new = match *step {
+                        Step::SetMarkFrom(register) => registers
+                            .mark_in(register)
+                            .unwrap_or_else(|| Mark::new(registers.known(register).map(u32::from_ne_bytes))),
+                        Step::SetMark(value, mask) => self.mark.masked(!mask, value),
+                        Step::ForgetMark(bits) => self.mark.without(bits),
+                        _ => self.mark,
+                    };
+                    self.mark = if sure && !may_fail { new } else { new.or(self.mark) };
+                    Some(true)
+                }
+                _ => self.test(step, &mut registers),
+            };
+            match passes {
+                Some(true) => {}
+                Some(false) => break,
+                None => may_fail = true,
+            }
+        }
+        (Vec::new(), true)
+    }
+
+    fn test(&self, step: &Step, registers: &mut Registers) -> Option<bool> {
+        match step {
+            Step::Load { field, register } => {
+                let Some(bytes) = self.view.load(field, self.mark) else { return Some(false) };
+                registers.store(*register, bytes);
+                if *field == Field::Mark {
+                    registers.mark = Some((*register, self.mark));
+                }
+                Some(true)
+            }
+            Step::Mask { from, to, mask, xor } if let Some(mark) = registers.mark_in(*from) => {
+                let word = |bytes: &[u8]| bytes.first_chunk().copied().map(u32::from_ne_bytes);
+                let mark =
+                    word(mask).zip(word(xor)).map(|(and, xor)| mark.masked(and, xor)).unwrap_or_default();
+                registers.store(*to, mark.bytes());
+                registers.mark = Some((*to, mark));
+                Some(true)
+            }
+            Step::Mask { from, to, mask, xor } => {
+                let masked = registers.from(*from).iter().zip(mask.iter().zip(xor));
+                let bytes =
+                    masked.map(
+                        |(byte, (mask, xor))| {
+                            if *mask == 0 { Some(*xor) } else { byte.map(|byte| byte & mask ^ xor) }
+                        },
+                    );
+                registers.store(*to, bytes.collect());
+                Some(true)
+            }
+            Step::Compare { register, comparison, value } => registers.compare(*register, *comparison, value),
+            Step::Range { register, low, high, inverted } => {
+                let above = registers.compare(*register, Comparison::AtLeast, low)?;
+                Some((above && registers.compare(*register, Comparison::AtMost, high)?) != *inverted)
+            }
+            Step::Test { test, inverted } => Some(self.view.passes(test, self.mark)? != *inverted),
+            Step::Undecidable(_) => None,
+            _ => Some(true),
+        }
+    }
+}
+
+struct Registers {
+    bytes: [Option<u8>; REGISTER_BYTES],
+    /// The register that holds the mark, whose known bits need not fill a byte.
+    mark: Option<(usize, Mark)>,
+}
+
+impl Registers {
+    fn mark_in(&self, register: usize) -> Option<Mark> {
+        self.mark.filter(|(own, _)| *own == register).map(|(_, mark)| mark)
+    }
+    fn from(&self, register: usize) -> &[Option<u8>] {
+        self.bytes.get(register..).unwrap_or_default()
+    }
+
+    /// As in the kernel, a value is padded with zeros to a multiple of four bytes.
+    fn store(&mut self, register: usize, mut bytes: Vec<Option<u8>>) {
+        bytes.resize(bytes.len().next_multiple_of(4), Some(0));
+        self.mark.take_if(|(own, _)| *own == register);
+        self.bytes.iter_mut().skip(register).zip(bytes).for_each(|(slot, byte)| *slot = byte);
+    }
+
+    fn known<const N: usize>(&self, register: usize) -> Option<[u8; N]> {
+        self.from(register).get(..N)?.iter().copied().collect::<Option<Vec<u8>>>()?.try_into().ok()
+    }
+
+    fn compare(&self, register: usize, comparison: Comparison, value: &[u8]) -> Option<bool> {
+        let mut orders =
+            self.from(register).iter().zip(value).map(|(own, wanted)| own.map(|own| own.cmp(wanted)));
+        let differs = orders.clone().flatten().any(Ordering::is_ne);
+        let order = orders.find(|order| *order != Some(Ordering::Equal)).unwrap_or(Some(Ordering::Equal));
+        Some(match comparison {
+            Comparison::Equal => !differs && order?.is_eq(),
+            Comparison::NotEqual => differs || order?.is_ne(),
+            Comparison::Less => order?.is_lt(),
+            Comparison::AtMost => order?.is_le(),
+            Comparison::Greater => order?.is_gt(),
+            Comparison::AtLeast => order?.is_ge(),
+        })
+    }
+
+    /// Port 0 stands for "unchanged".
+    fn destination(&self, address: Option<usize>, port: Option<usize>, ipv6: bool) -> Option<SocketAddr> {
+        let ip = if ipv6 {
+            IpAddr::from(self.known::<16>(address?)?)
+        } else {
+            IpAddr::from(self.known::<4>(address?)?)
+        };
+        Some(SocketAddr::new(ip, port.map_or(Some(0), |port| self.known(port).map(u16::from_be_bytes))?))
+    }
+}
