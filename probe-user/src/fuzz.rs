@@ -9,7 +9,7 @@ use probe_model::{
     exchange::{Effect, Input, Settings},
     lookup::{Answer, Lookup},
     node::Place,
-    target::{Target, TargetKind},
+    target::{BuiltIn, Source, Target},
     time::Time,
 };
 
@@ -29,9 +29,11 @@ pub fn records(bytes: &[u8]) {
         },
         _ => None,
     });
-    let target =
-        |(address, kind)| Target { kind, address, source: String::new(), default: false, cluster_ip: true };
-    let targets = addresses.zip(TargetKind::NETWORK.into_iter().cycle()).map(target).collect();
+    let target = |(address, built_in): (_, &BuiltIn)| Target {
+        cluster_ip: true,
+        ..built_in.at(address, Source::PodsResolver)
+    };
+    let targets = addresses.zip(BuiltIn::ALL.into_iter().cycle()).map(target).collect();
     inputs.insert(0, Input::Targets(targets));
     inputs.push(Input::Finish(Time(u64::MAX)));
     inputs.reverse();

@@ -14,7 +14,7 @@ use probe_model::{
     event::Namespace,
     finding::{Client, pod_matches},
     node::Place,
-    target::{Target, TargetKind},
+    target::{Source, Target},
 };
 
 use super::proxy;
@@ -50,8 +50,8 @@ impl Asker {
 
     pub fn asks(&self, target: &Target) -> bool {
         let own_resolver =
-            self.resolver.map_or(target.source != Plan::RESOLVER_SOURCE, |own| own == target.address);
-        self.address_for(target.address).is_some() && (target.kind != TargetKind::Dns || own_resolver)
+            self.resolver.map_or(target.source != Source::PodsResolver, |own| own == target.address);
+        self.address_for(target.address).is_some() && (!target.is_resolver() || own_resolver)
     }
 }
 
@@ -67,8 +67,6 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub const RESOLVER_SOURCE: &str = "from a pod's resolv.conf";
-
     pub fn survey(node: Namespace, host: &HostRoot, pod: Option<&str>, own_resolvers: bool) -> Result<Self> {
         let mut topology = Topology::new(node, host.clone());
         let (blind_spot, places) = (topology.blind_spot(), topology.places());
@@ -114,7 +112,7 @@ impl Plan {
     pub fn name_for(&self, asker: &Asker, resolver: &Target) -> String {
         let searched =
             self.domains.iter().find(|(own, _)| *own == resolver.address).map(|(_, domain)| domain);
-        let is_discovered = resolver.source != Self::RESOLVER_SOURCE && !resolver.source.contains("--");
+        let is_discovered = matches!(resolver.source, Source::Found(_));
         let is_clusters = searched.is_some() || resolver.cluster_ip || is_discovered;
         let domain = asker.domain.as_ref().or(searched).unwrap_or(&self.cluster_domain);
         if is_clusters { format!("kubernetes.default.svc.{domain}") } else { String::new() }
@@ -139,7 +137,7 @@ impl Plan {
         });
         let has_address =
             |target: &Target| self.askers.iter().any(|asker| asker.address_for(target.address).is_some());
-        let unasked = targets.iter().filter(|target| !target.default && !has_address(target));
+        let unasked = targets.iter().filter(|target| !target.is_default() && !has_address(target));
         let unasked = unasked
             .map(|target| format!("{target} was not asked: no client here has an address of that family."));
         let limit = "These requests come from each pod's network namespace, but not from its cgroup or user. Policy that is \

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, net::SocketAddr};
 
 use ipnet::IpNet;
-use probe_model::target::{Target, TargetKind};
+use probe_model::target::{Dialect, Target};
 
 /// Says which variables catch which targets. It never quotes a value: a proxy's URL can hold a password.
 pub fn caught(environment: &BTreeMap<String, String>, targets: &[Target]) -> Option<String> {
@@ -13,16 +13,17 @@ pub fn caught(environment: &BTreeMap<String, String>, targets: &[Target]) -> Opt
             .find(|name| environment.get(name).is_some_and(|value| !value.is_empty()))
     };
     let exemptions = set("NO_PROXY").map(|name| environment[&name].as_str()).unwrap_or_default();
-    let caught =
-        targets.iter().filter(|target| !target.default || target.address.is_ipv4()).filter_map(|target| {
-            let variable = match target.kind {
-                TargetKind::Imds => set("HTTP_PROXY"),
-                TargetKind::Api => set("HTTPS_PROXY"),
+    let caught = targets.iter().filter(|target| !target.is_default() || target.address.is_ipv4()).filter_map(
+        |target| {
+            let variable = match target.dialect {
+                Dialect::Metadata => set("HTTP_PROXY"),
+                Dialect::Tls => set("HTTPS_PROXY"),
                 _ => None,
             }?;
             (!exemptions.split([',', ' ']).any(|entry| covers(entry, target.address)))
                 .then(|| format!("{target} ({variable})"))
-        });
+        },
+    );
     let caught: Vec<String> = caught.collect();
     (!caught.is_empty()).then(|| {
         format!(
@@ -41,16 +42,12 @@ fn covers(entry: &str, target: SocketAddr) -> bool {
 
 #[cfg(test)]
 mod tests {
+    use probe_model::target::{BuiltIn, Source};
+
     use super::*;
 
     fn note(exemptions: &str) -> Option<String> {
-        let api = Target {
-            kind: TargetKind::Api,
-            address: "203.0.113.1:443".parse().unwrap(),
-            source: String::new(),
-            default: false,
-            cluster_ip: true,
-        };
+        let api = BuiltIn::API.at("203.0.113.1:443".parse().unwrap(), Source::Default);
         let pairs = [("https_proxy", "http://user:hunter2@192.0.2.9"), ("NO_PROXY", exemptions)];
         caught(&pairs.map(|(name, value)| (name.to_owned(), value.to_owned())).into(), &[api])
     }

@@ -13,7 +13,7 @@ use probe_model::{
     exchange::{Effect, Input},
     finding::{CheckResult, Connection, Outcome},
     host::Reply,
-    target::{Target, TargetKind, is_link_local},
+    target::{Target, TargetName, is_link_local},
     words::Cause,
 };
 use tokio::{
@@ -61,12 +61,12 @@ pub struct Round {
     next_turn: [Instant; 2],
     endings: (UnboundedSender<Ending>, UnboundedReceiver<Ending>),
     /// Findings about other connections, such as a sidecar's onward leg.
-    onward: Vec<(Namespace, TargetKind, Cause, bool)>,
+    onward: Vec<(Namespace, TargetName, Cause, bool)>,
 }
 
 impl Attempt {
     fn lane(&self) -> usize {
-        (self.target.kind == TargetKind::Imds || is_link_local(self.target.address.ip())).into()
+        (self.target.is_metadata() || is_link_local(self.target.address.ip())).into()
     }
 
     fn as_input(&self, host_token_ttl: Option<u8>) -> Option<Input> {
@@ -109,12 +109,12 @@ impl Round {
         let host_left_out = !plan.askers.iter().any(|asker| asker.place.is_node());
         let scouting = targets
             .iter()
-            .filter(|target| target.default && host_left_out)
+            .filter(|target| target.is_default() && host_left_out)
             .map(|target| (&plan.host, target));
         let pairs = scouting
             .chain(plan.askers.iter().flat_map(|asker| targets.iter().map(move |target| (asker, target))));
         let attempts = pairs.filter(|(asker, target)| asker.asks(target)).map(|(asker, target)| {
-            let held = target.default && !asker.place.is_node();
+            let held = target.is_default() && !asker.place.is_node();
             Attempt {
                 asker: asker.clone(),
                 target: target.clone(),
@@ -174,7 +174,7 @@ impl Round {
         self.next_turn[lane] = (self.next_turn[lane] + gap).max(now + gap / 2);
         let (asker, target, timeout, endings) =
             (attempt.asker.clone(), attempt.target.clone(), self.timeout, self.endings.0.clone());
-        let sniff = !self.traced && asker.place.is_node() && target.kind == TargetKind::Imds;
+        let sniff = !self.traced && asker.place.is_node() && target.is_metadata();
         let name = attempt.name.clone();
         // The tracer tells these requests by our process and the thread's name.
         let thread = thread::Builder::new()
@@ -223,9 +223,9 @@ impl Round {
             return;
         };
         if !connection.by_check {
-            let finding = connection
-                .cause
-                .map(|cause| (key.0, connection.target, cause, connection.outcome == Outcome::Expected));
+            let finding = connection.cause.map(|cause| {
+                (key.0, connection.target.clone(), cause, connection.outcome == Outcome::Expected)
+            });
             self.onward.extend(finding.filter(|finding| !self.onward.contains(finding)));
         } else if !matches!(self.attempts[index].stage, Stage::Held | Stage::Queued) {
             self.attempts[index].verdict = Some((**connection).clone());
@@ -250,7 +250,7 @@ impl Round {
         let onward = self
             .onward
             .iter()
-            .find(|(namespace, kind, ..)| (*namespace, *kind) == (asker.place.namespace, target.kind));
+            .find(|(namespace, name, ..)| *namespace == asker.place.namespace && *name == target.name);
         let (outcome, cause) =
             match (verdict.as_ref().map(|verdict| (verdict.outcome, verdict.cause)), &error, onward) {
                 (Some(judged @ ((_, Some(_)) | (Outcome::NotOffered, _))), ..) => judged,
@@ -264,7 +264,7 @@ impl Round {
         let ip = verdict.as_ref().map(|verdict| verdict.client.ip).or(asker.address_for(target.address))?;
         Some(CheckResult {
             client: asker.client(ip),
-            target: target.kind,
+            target: target.name.clone(),
             address: target.address,
             outcome,
             cause,
@@ -325,7 +325,7 @@ fn has_vanished(asker: &Asker) -> bool {
 fn ask(asker: &Asker, target: &Target, name: &str, timeout: Duration, sniff: bool) -> io::Result<Reply> {
     let send = || {
         let sniffer = sniff.then(|| Sniffer::start(target.address.ip()).ok()).flatten();
-        let reply = requests::send(target.kind, target.address, name, timeout);
+        let reply = requests::send(target.dialect, target.address, name, timeout);
         Ok(Reply { host_token_ttl: sniffer.and_then(|sniffer| sniffer.lowest_ttl()), ..reply })
     };
     open(asker).map_or_else(send, |file| namespaces::within(&file?, send))

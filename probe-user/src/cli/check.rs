@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use probe_model::{
     exchange::{Effect, Mode},
     finding::{CheckResult, Outcome},
-    target::{Target, TargetKind},
+    target::{BuiltIn, Source, Target},
     text::counted,
 };
 
@@ -43,23 +43,13 @@ pub async fn run(Arguments { flags, record, cluster, kubernetes }: Arguments) ->
         return cluster::check(&flags, kubernetes).await;
     }
     let mut scene = Scene::survey(&flags)?;
-    let plan = Plan::survey(
-        scene.node,
-        &scene.host,
-        flags.pod.as_deref(),
-        !flags.targets.is_given(TargetKind::Dns),
-    )?;
+    let plan =
+        Plan::survey(scene.node, &scene.host, flags.pod.as_deref(), !flags.targets.is_given(BuiltIn::DNS))?;
     for address in plan.resolvers() {
         if scene.targets.len() < MAX_TARGETS && !scene.targets.iter().any(|target| target.address == address)
         {
-            let (kind, source) = (TargetKind::Dns, Plan::RESOLVER_SOURCE.to_owned());
-            scene.targets.push(Target {
-                kind,
-                address,
-                source,
-                default: false,
-                cluster_ip: is_cluster_ip(kind, address.ip(), false, &scene.targets),
-            });
+            let resolver = BuiltIn::DNS.at(address, Source::PodsResolver);
+            scene.targets.push(Target { cluster_ip: is_cluster_ip(&resolver, &scene.targets), ..resolver });
         }
     }
     ensure!(
@@ -120,7 +110,7 @@ fn verdict(results: &[CheckResult], is_blind: bool) -> String {
     if answered < asked.len() || asked.is_empty() {
         return format!("{answered} of {} got an answer.{caveat}", counted(asked.len(), "request"));
     }
-    let targets: BTreeSet<_> = asked.iter().map(|result| result.target).collect();
+    let targets: BTreeSet<_> = asked.iter().map(|result| &result.target).collect();
     let (host, pods): (Vec<_>, Vec<_>) =
         asked.iter().map(|result| &result.client).partition(|client| client.host_network);
     let pods: BTreeSet<_> = pods.iter().map(|client| client.namespace).collect();

@@ -191,7 +191,7 @@ pub async fn run(Arguments { flags, listen, kubernetes, no_events }: Arguments) 
             }
             Some((node, targets)) = surveys.recv() => {
                 for target in targets.iter().filter(|target| !session.ready.targets.iter().any(|known| known.address == target.address)) {
-                    tracing::info!(source = target.source, "now watching {target}");
+                    tracing::info!(source = %target.source, "now watching {target}");
                 }
                 session.driver.watch(&targets);
                 (session.ready.node, session.ready.targets) = (node, targets);
@@ -244,7 +244,7 @@ async fn keep_surveying(
         .await
         .ok()?;
         // A target is not forgotten when its source goes: vanished rules are just what is to be explained.
-        scene.targets.retain(|known| !found.iter().any(|target| target.kind == known.kind));
+        scene.targets.retain(|known| !found.iter().any(|target| target.name == known.name));
         scene.targets.extend(found);
         surveyed.send((node, scene.targets.clone())).await.ok()?;
     }

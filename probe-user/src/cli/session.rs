@@ -16,7 +16,7 @@ use probe_model::{
     finding::{Expectation, Outcome, pod_glob},
     node::{HookStatus, NodeInfo},
     recording::{Header, Ready},
-    target::Target,
+    target::{BuiltIn, Target},
 };
 use tokio::{
     signal::unix::{Signal, SignalKind, signal},
@@ -172,11 +172,11 @@ impl Session {
             ),
         };
         let missing = flags.targets.missing(&scene.targets);
-        for kind in &missing {
+        for BuiltIn { name, .. } in &missing {
             tracing::warn!(
                 "{}: no address was found, so it is not watched; give one with --{}",
-                kind.title(),
-                kind.id()
+                name.title(),
+                name.id()
             );
         }
         ensure!(

@@ -7,7 +7,7 @@ use ipnet::IpNet;
 use probe_linux::node::{discovery, root::HostRoot};
 use probe_model::{
     event::Namespace,
-    target::{Target, TargetKind, is_link_local},
+    target::{BuiltIn, Source, Target, is_link_local},
 };
 
 /// The kernel's table has room for this many, over two protocols.
@@ -50,62 +50,51 @@ pub struct TargetFlags {
 }
 
 impl TargetFlags {
-    fn of(&self, kind: TargetKind) -> &[Choice] {
-        match kind {
-            TargetKind::Imds => &self.imds,
-            TargetKind::Api => &self.api,
-            _ => &self.dns,
-        }
-    }
-
-    pub fn is_given(&self, kind: TargetKind) -> bool {
-        !self.of(kind).is_empty()
-    }
-
-    /// The kinds that are wanted, but whose address is not known.
-    pub fn missing(&self, targets: &[Target]) -> Vec<TargetKind> {
-        TargetKind::NETWORK
+    fn of(&self, target: &BuiltIn) -> &[Choice] {
+        let flags = [&self.imds, &self.api, &self.dns];
+        BuiltIn::ALL
             .into_iter()
-            .filter(|kind| !self.is_given(*kind) && !targets.iter().any(|target| target.kind == *kind))
-            .collect()
+            .zip(flags)
+            .find(|(known, _)| *known == target)
+            .map_or(&[], |(_, choices)| choices)
+    }
+
+    pub fn is_given(&self, target: &BuiltIn) -> bool {
+        !self.of(target).is_empty()
+    }
+
+    /// Those that are wanted, but whose address is not known.
+    pub fn missing(&self, targets: &[Target]) -> Vec<&'static BuiltIn> {
+        let is_found = |wanted: &BuiltIn| targets.iter().any(|target| target.name == wanted.name);
+        BuiltIn::ALL.into_iter().filter(|wanted| !self.is_given(wanted) && !is_found(wanted)).collect()
     }
 
     pub fn resolve(&self, host: &HostRoot, node: Namespace) -> Result<Vec<Target>> {
         let mut targets: Vec<Target> = Vec::new();
-        for kind in TargetKind::NETWORK {
-            let (choices, flag) = (self.of(kind), format!("--{}", kind.id()));
+        for built_in in BuiltIn::ALL {
+            let (choices, flag) = (self.of(built_in), built_in.name.id());
             let given: Vec<SocketAddr> = choices.iter().filter_map(|choice| choice.0).collect();
             ensure!(
                 given.is_empty() || given.len() == choices.len(),
-                "{flag} has both `none` and an address; give one or the other"
+                "--{flag} has both `none` and an address; give one or the other"
             );
-            let found: Vec<(SocketAddr, String)> = match kind {
-                _ if !choices.is_empty() => {
-                    given.into_iter().map(|address| (address, format!("from {flag}"))).collect()
-                }
-                TargetKind::Imds => {
-                    DEFAULT_IMDS.map(|ip| (SocketAddr::new(ip, 80), "default".to_owned())).into()
-                }
-                _ => discovery::discover(kind, host, node)
-                    .into_iter()
-                    .map(|found| (found.address, format!("from {}", found.source)))
-                    .collect(),
+            let found: Vec<(SocketAddr, Source)> = if !choices.is_empty() {
+                given.into_iter().map(|address| (address, Source::Flag(flag.to_owned()))).collect()
+            } else if built_in == BuiltIn::IMDS {
+                DEFAULT_IMDS.map(|ip| (SocketAddr::new(ip, 80), Source::Default)).into()
+            } else {
+                let discovered = discovery::discover(built_in, host, node).into_iter();
+                discovered.map(|found| (found.address, Source::Found(found.source.to_owned()))).collect()
             };
             for (address, source) in found {
                 let same = targets.iter().find(|target| target.address == address);
                 ensure!(
-                    same.is_none_or(|target| target.kind == kind),
+                    same.is_none_or(|target| target.name == built_in.name),
                     "{address} is given for two different targets"
                 );
                 if same.is_none() {
-                    let cluster_ip = is_cluster_ip(kind, address.ip(), choices.is_empty(), &targets);
-                    targets.push(Target {
-                        kind,
-                        address,
-                        source,
-                        default: kind == TargetKind::Imds && choices.is_empty(),
-                        cluster_ip,
-                    });
+                    let target = built_in.at(address, source);
+                    targets.push(Target { cluster_ip: is_cluster_ip(&target, &targets), ..target });
                 }
             }
         }
@@ -119,15 +108,15 @@ impl TargetFlags {
 }
 
 /// A resolver that was given by hand may be a real host. It is taken for a Service if it is near the API's.
-pub fn is_cluster_ip(kind: TargetKind, address: IpAddr, discovered: bool, known: &[Target]) -> bool {
+pub fn is_cluster_ip(target: &Target, known: &[Target]) -> bool {
+    let (address, is_api) = (target.address.ip(), |target: &Target| target.name == BuiltIn::API.name);
     let range = IpNet::new(address, if address.is_ipv4() { 16 } else { 108 }).ok();
-    let near_api = known.iter().any(|api| {
-        api.kind == TargetKind::Api && range.is_some_and(|range| range.contains(&api.address.ip()))
-    });
-    kind != TargetKind::Imds
+    let near_api =
+        known.iter().any(|api| is_api(api) && range.is_some_and(|range| range.contains(&api.address.ip())));
+    target.service.is_some()
         && !is_link_local(address)
         && !address.is_loopback()
-        && (kind == TargetKind::Api || discovered || near_api)
+        && (is_api(target) || matches!(target.source, Source::Found(_)) || near_api)
 }
 
 #[cfg(test)]

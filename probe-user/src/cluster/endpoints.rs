@@ -4,7 +4,8 @@ use std::{net::IpAddr, time::Duration};
 
 use anyhow::{Context, Result};
 use probe_linux::kernel::CLUSTER_THREAD;
-use probe_model::{lookup::Answer, target::TargetKind};
+use probe_model::lookup::Answer;
+use probe_netfilter::kube_proxy::Service;
 use serde::Deserialize;
 use tokio::{runtime::Runtime, time::timeout};
 
@@ -36,9 +37,10 @@ impl Endpoints {
         Ok(Self { access, runtime })
     }
 
-    pub fn of(&self, kind: TargetKind) -> Answer {
-        let read =
-            async { timeout(DEADLINE, self.read(kind)).await.context("the API server is slow to answer")? };
+    pub fn of(&self, service: &Service) -> Answer {
+        let read = async {
+            timeout(DEADLINE, self.read(service)).await.context("the API server is slow to answer")?
+        };
         match self.runtime.block_on(read) {
             Ok(Some(addresses)) => Answer::EndpointsOf(addresses),
             Ok(None) => Answer::Nothing,
@@ -46,11 +48,8 @@ impl Endpoints {
         }
     }
 
-    async fn read(&self, kind: TargetKind) -> Result<Option<Vec<IpAddr>>> {
-        let (namespace, names) = match kind {
-            TargetKind::Api => ("default", "kubernetes"),
-            _ => ("kube-system", "kube-dns,coredns,rke2-coredns-rke2-coredns"),
-        };
+    async fn read(&self, service: &Service) -> Result<Option<Vec<IpAddr>>> {
+        let (namespace, names) = (&service.namespace, service.names().join(","));
         let path = format!("/apis/discovery.k8s.io/v1/namespaces/{namespace}/endpointslices");
         let labels = format!("kubernetes.io/service-name in ({names})");
         let slices: Vec<Slice> = Api::connect(&self.access).await?.labelled(&path, &labels).await?;

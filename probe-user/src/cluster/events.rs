@@ -6,7 +6,7 @@ use std::{
 };
 
 use probe_linux::node::{pods, root::HostRoot};
-use probe_model::{finding::Finding, target::TargetKind, text::printable, words::Cause};
+use probe_model::{finding::Finding, target::TargetName, text::printable, words::Cause};
 use serde_json::{Value, json};
 use tokio::{
     sync::{mpsc, watch},
@@ -39,7 +39,7 @@ pub struct Notice {
 /// Lets each cause and target through once in a while for each pod, and for the Node.
 pub struct Announcer {
     notices: mpsc::Sender<Notice>,
-    announced: HashMap<(Cause, TargetKind, Option<String>), Instant>,
+    announced: HashMap<(Cause, TargetName, Option<String>), Instant>,
 }
 
 impl Announcer {
@@ -56,7 +56,7 @@ impl Announcer {
         }
         let pod = finding.client.as_ref().and_then(|client| client.pod.clone());
         for pod in [None].into_iter().chain(pod.map(Some)) {
-            let key = (cause, finding.target, pod.clone());
+            let key = (cause, finding.target.clone(), pod.clone());
             if self.announced.get(&key).is_some_and(|at| at.elapsed() < REPEAT_AFTER) {
                 continue;
             }

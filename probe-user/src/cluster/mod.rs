@@ -16,7 +16,7 @@ use probe_linux::{kernel::CLUSTER_THREAD, node::root::HostRoot};
 use probe_model::{
     cluster::Coverage,
     finding::{Diagnosis, Expectation, Finding},
-    target::TargetKind,
+    target::TargetName,
 };
 use tokio::{
     sync::{mpsc, oneshot},
@@ -61,13 +61,16 @@ impl Request {
             found = diagnose_cluster(&census);
             found.retain(|diagnosis| first.contains(&key(diagnosis)));
         }
-        let target = TargetKind::Cluster;
+
         let finding = |diagnosis: Diagnosis| Finding {
-            expected: self.expectations.iter().any(|own| own.covers(diagnosis.cause, target, None)),
+            expected: self
+                .expectations
+                .iter()
+                .any(|own| own.covers(diagnosis.cause, &TargetName::CLUSTER, None)),
             time: Some(census.at),
             node: diagnosis.text_detail("node").map(str::to_owned),
             diagnosis,
-            target,
+            target: TargetName::CLUSTER,
             address: None,
             client: None,
             path: Vec::new(),

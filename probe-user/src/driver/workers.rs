@@ -64,7 +64,7 @@ impl Workers {
             spawn(CLUSTER_THREAD, move |lookups| {
                 for lookup in lookups {
                     let Lookup::EndpointsOf(question) = &lookup else { continue };
-                    let answer = endpoints.of(question.kind);
+                    let answer = endpoints.of(&question.service);
                     _ = outbox.send(Input::Answer(Box::new(lookup), answer));
                 }
             })

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use probe_model::{
     finding::{Finding, Outcome},
-    target::TargetKind,
+    target::TargetName,
     text::printable,
     words::Cause,
 };
@@ -49,12 +49,12 @@ fn suspects(cause: Cause) -> &'static [&'static str] {
 }
 
 impl Side {
-    fn outcome(&self, target: TargetKind) -> String {
-        let counts = self.tally.outcomes.get(&target).cloned().unwrap_or_default();
+    fn outcome(&self, target: &TargetName) -> String {
+        let counts = self.tally.outcomes.get(target).cloned().unwrap_or_default();
         let (worked, total) = (counts.get(&Outcome::Ok).unwrap_or(&0), counts.values().sum::<u64>());
         let causes: BTreeSet<&str> = self
             .findings()
-            .filter(|finding| finding.target == target)
+            .filter(|finding| finding.target == *target)
             .map(|finding| finding.diagnosis.cause.id())
             .collect();
         let summary = if total == 0 { "no connections".to_owned() } else { format!("{worked}/{total} ok") };
@@ -68,7 +68,7 @@ impl Side {
 
 impl<'a> Comparison<'a> {
     pub fn new(good: &'a Side, bad: &'a Side) -> Self {
-        let key = |finding: &Finding| (finding.diagnosis.cause, finding.target);
+        let key = |finding: &Finding| (finding.diagnosis.cause, finding.target.clone());
         let mut news: Vec<Finding> = bad
             .findings()
             .filter(|own| !own.expected && !good.findings().any(|other| key(other) == key(own)))
@@ -100,10 +100,8 @@ impl<'a> Comparison<'a> {
         names.into_iter().filter_map(difference).collect()
     }
 
-    fn targets(&self) -> impl Iterator<Item = TargetKind> {
-        TargetKind::NETWORK
-            .into_iter()
-            .filter(|target| self.sides.iter().any(|side| side.tally.outcomes.contains_key(target)))
+    fn targets(&self) -> impl Iterator<Item = &'a TargetName> {
+        self.sides.iter().flat_map(|side| side.tally.outcomes.keys()).collect::<BTreeSet<_>>().into_iter()
     }
 
     pub fn json(&self) -> String {
@@ -133,7 +131,7 @@ impl<'a> Comparison<'a> {
             text += &row(name, self.sides.map(|side| side.facts.get(name).cloned().unwrap_or_default()));
         }
         text.extend(
-            self.targets().map(|target| row(target.title(), self.sides.map(|side| side.outcome(target)))),
+            self.targets().map(|target| row(&target.title(), self.sides.map(|side| side.outcome(target)))),
         );
         let differences = self.differences();
         let lines = |cause: Option<Cause>| {

@@ -10,7 +10,7 @@ use probe_model::{
     exchange::Effect,
     finding::{Finding, Outcome},
     recording::Ready,
-    target::TargetKind,
+    target::{BuiltIn, TargetName},
     text::printable,
     words::Cause,
 };
@@ -134,11 +134,12 @@ impl Metrics {
             registry,
         };
         // A counter that starts at its first failure shows no increase.
-        for target in TargetKind::NETWORK.map(TargetKind::id) {
+        let cluster = TargetName::CLUSTER;
+        for target in BuiltIn::ALL.map(|known| known.name.id()) {
             for cause in Cause::ALL {
                 metrics.findings.with_label_values(&[
                     cause.id(),
-                    if cause.is_of_cluster() { TargetKind::Cluster.id() } else { target },
+                    if cause.is_of_cluster() { cluster.id() } else { target },
                 ]);
             }
             Outcome::ALL
@@ -165,10 +166,10 @@ impl Metrics {
         for hook in hooks {
             self.hook_available.with_label_values(&[&hook.name]).set(hook.available.into());
         }
-        for kind in TargetKind::NETWORK {
+        for BuiltIn { name, .. } in BuiltIn::ALL {
             self.target_known
-                .with_label_values(&[kind.id()])
-                .set(targets.iter().any(|target| target.kind == kind).into());
+                .with_label_values(&[name.id()])
+                .set(targets.iter().any(|target| target.name == *name).into());
         }
     }
 
@@ -177,7 +178,7 @@ impl Metrics {
     }
 
     pub fn note_cluster_checked(&self, checked: bool) {
-        self.target_known.with_label_values(&[TargetKind::Cluster.id()]).set(checked.into());
+        self.target_known.with_label_values(&[TargetName::CLUSTER.id()]).set(checked.into());
     }
 
     pub fn take(&mut self, effect: &Effect) {

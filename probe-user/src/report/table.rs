@@ -1,8 +1,10 @@
 //! The pod-by-target table of `probe check`.
 
+use std::collections::BTreeSet;
+
 use probe_model::{
     finding::{CheckResult, Outcome},
-    target::TargetKind,
+    target::TargetName,
     text::printable,
 };
 
@@ -31,11 +33,8 @@ pub fn render(results: &[CheckResult], style: Style) -> String {
     if results.is_empty() {
         return String::new();
     }
-    let kinds: Vec<TargetKind> = TargetKind::NETWORK
-        .into_iter()
-        .filter(|kind| results.iter().any(|result| result.target == *kind))
-        .collect();
-    let heads: String = kinds.iter().map(|kind| format!("{:CELL$}", kind.title())).collect();
+    let names: BTreeSet<&TargetName> = results.iter().map(|result| &result.target).collect();
+    let heads: String = names.iter().map(|name| format!("{:CELL$}", name.title())).collect();
     let mut text = style.strong(format!("{:NAME$}{heads}", "Client").trim_end()) + "\n";
     for row in results.chunk_by(|a, b| a.client.namespace == b.client.namespace) {
         let client = &row[0].client;
@@ -46,8 +45,8 @@ pub fn render(results: &[CheckResult], style: Style) -> String {
         } else {
             format!("{name}\n{:NAME$}", "")
         };
-        for kind in &kinds {
-            let own = row.iter().filter(|result| result.target == *kind);
+        for target in &names {
+            let own = row.iter().filter(|result| result.target == **target);
             let worst = own.max_by_key(|result| {
                 (result.is_failure(), result.outcome != Outcome::NotOffered, result.outcome)
             });

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use probe_model::{
     exchange::Effect,
     finding::{Finding, Outcome},
-    target::{Target, TargetKind},
+    target::{Target, TargetName},
 };
 
 /// Findings beyond this are counted, and printed when they occur, but not listed in the summary.
@@ -14,7 +14,7 @@ const MAX_BLIND_SPOTS: usize = 16;
 
 #[derive(Default)]
 pub struct Tally {
-    pub outcomes: BTreeMap<TargetKind, BTreeMap<Outcome, u64>>,
+    pub outcomes: BTreeMap<TargetName, BTreeMap<Outcome, u64>>,
     /// Each distinct finding, and how often it occurred.
     pub listed: Vec<(Finding, u64)>,
     pub findings: u64,
@@ -27,15 +27,19 @@ pub struct Tally {
 impl Tally {
     pub fn expect_targets(&mut self, targets: &[Target]) {
         for target in targets {
-            self.outcomes.entry(target.kind).or_default();
+            self.outcomes.entry(target.name.clone()).or_default();
         }
     }
 
     pub fn count(&mut self, effect: &Effect) {
         match effect {
             Effect::Connection(connection) => {
-                *self.outcomes.entry(connection.target).or_default().entry(connection.outcome).or_default() +=
-                    1
+                *self
+                    .outcomes
+                    .entry(connection.target.clone())
+                    .or_default()
+                    .entry(connection.outcome)
+                    .or_default() += 1
             }
             Effect::Finding { finding, repeat: false } => {
                 *(if finding.expected { &mut self.expected } else { &mut self.findings }) += 1;

@@ -1,6 +1,6 @@
 //! For someone on SSH at 3 a.m.: the verdict first, then the proof, then what to type.
 
-use std::time::Duration;
+use std::{borrow::Cow, time::Duration};
 
 use probe_model::{
     finding::{Client, Confidence, Connection, Finding, Outcome},
@@ -44,7 +44,7 @@ pub fn ready(ready: &Ready, style: Style) -> String {
         timestamp(ready.time).map(|time| format!(", {time}")).unwrap_or_default()
     );
     let targets = ready.targets.iter().map(|target| {
-        format!("  {:15} {:28} {}\n", target.kind.title(), target.address.to_string(), target.source)
+        format!("  {:15} {:28} {}\n", target.name.title(), target.address.to_string(), target.source)
     });
     format!("{}\n{}\n", style.strong(paragraph("", &title).trim_end()), targets.collect::<String>())
 }
@@ -99,7 +99,7 @@ fn steps<'a>(all: impl Iterator<Item = &'a Step>) -> String {
 
 /// Each of the other clients, with the targets that it fails on.
 fn likewise(others: &[&Finding]) -> String {
-    let mut clients: Vec<(String, Vec<&str>)> = Vec::new();
+    let mut clients: Vec<(String, Vec<Cow<str>>)> = Vec::new();
     for finding in others {
         let (who, target) =
             (finding.who().unwrap_or_default(), finding.address.map(|_| finding.target.title()));
@@ -108,7 +108,7 @@ fn likewise(others: &[&Finding]) -> String {
             None => clients.push((who, Vec::from_iter(target))),
         }
     }
-    let words = |(who, targets): (String, Vec<&str>)| match targets.is_empty() {
+    let words = |(who, targets): (String, Vec<Cow<str>>)| match targets.is_empty() {
         true => who,
         false => format!("{who} -> {}", targets.join(" and ")),
     };

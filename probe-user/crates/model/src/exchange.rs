@@ -1,16 +1,18 @@
 //! What the engine is given, and what it gives back.
 
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
 use crate::{
     event::{Event, Namespace, Tuple},
     finding::{Connection, Expectation, Finding},
     host::Reply,
     lookup::{Answer, Counters, Lookup},
     node::{Exit, Instance, NodeInfo},
-    target::{Target, TargetKind},
+    target::{Target, TargetName},
     time::Time,
 };
-use serde::{Deserialize, Serialize};
-use std::time::Duration;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -81,7 +83,7 @@ pub enum Effect {
     },
     Connection(Box<Connection>),
     Drop {
-        target: TargetKind,
+        target: TargetName,
         reason: String,
     },
     TokenTtl(u8),

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     event::Namespace,
     step::Step,
-    target::TargetKind,
+    target::TargetName,
     words::{Cause, Origin},
 };
 
@@ -195,7 +195,7 @@ impl Particulars {
 #[derive(Clone, Debug)]
 pub struct Finding {
     pub diagnosis: Diagnosis,
-    pub target: TargetKind,
+    pub target: TargetName,
     pub address: Option<SocketAddr>,
     pub client: Option<Client>,
     /// The way that the fatal packet took, step by step.
@@ -216,7 +216,7 @@ impl Finding {
     pub fn subject(&self) -> String {
         match (self.who(), self.address) {
             (Some(client), Some(address)) => format!("{client} -> {} {address}", self.target.title()),
-            (who, _) => who.unwrap_or_else(|| self.target.title().to_owned()),
+            (who, _) => who.unwrap_or_else(|| self.target.title().into_owned()),
         }
     }
 
@@ -227,7 +227,7 @@ impl Finding {
                 .as_ref()
                 .map(|client| (client.namespace, client.ip, client.host_network.then(|| client.pod.clone())))
         };
-        (self.diagnosis.cause, self.target, who(self)) == (other.diagnosis.cause, other.target, who(other))
+        (self.diagnosis.cause, &self.target, who(self)) == (other.diagnosis.cause, &other.target, who(other))
             && (self.address, self.diagnosis.object()) == (other.address, other.diagnosis.object())
             && self.diagnosis.particulars().agree_with(&other.diagnosis.particulars())
     }
@@ -307,7 +307,7 @@ impl Outcome {
 /// A connection or query whose fate is known.
 #[derive(Clone, Debug)]
 pub struct Connection {
-    pub target: TargetKind,
+    pub target: TargetName,
     pub address: SocketAddr,
     pub client: Client,
     pub by_check: bool,
@@ -325,7 +325,7 @@ pub struct Connection {
 /// How one request of `check` fared.
 pub struct CheckResult {
     pub client: Client,
-    pub target: TargetKind,
+    pub target: TargetName,
     pub address: SocketAddr,
     pub outcome: Outcome,
     pub cause: Option<Cause>,
@@ -343,14 +343,14 @@ impl CheckResult {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Expectation {
     cause: String,
-    target: Option<TargetKind>,
+    target: Option<TargetName>,
     pod: Option<String>,
 }
 
 impl Expectation {
-    pub fn covers(&self, cause: Cause, target: TargetKind, pod: Option<&str>) -> bool {
+    pub fn covers(&self, cause: Cause, target: &TargetName, pod: Option<&str>) -> bool {
         self.cause == cause.id()
-            && self.target.is_none_or(|own| own == target)
+            && self.target.as_ref().is_none_or(|name| name == target)
             && self.pod.as_deref().is_none_or(|glob| pod_matches(glob, pod))
     }
 }
@@ -364,10 +364,13 @@ impl FromStr for Expectation {
         Cause::from_id(cause).ok_or_else(|| format!("`{cause}` is no cause; `probe explain` lists them"))?;
         let target = match parts.next().unwrap_or_default() {
             "" | "*" => None,
-            id => Some(
-                serde_json::from_value(id.into())
-                    .map_err(|_| format!("`{id}` is no target; use imds, api, dns, cluster or *"))?,
-            ),
+            id => {
+                let name = TargetName::new(id);
+                if name.built_in().is_none() && name != TargetName::CLUSTER {
+                    return Err(format!("`{id}` is no target; use imds, api, dns, cluster or *"));
+                }
+                Some(name)
+            }
         };
         Ok(Self { cause: cause.to_owned(), target, pod: parts.next().map(pod_glob).transpose()? })
     }
@@ -389,15 +392,16 @@ pub fn pod_matches(glob: &str, pod: Option<&str>) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::target::BuiltIn;
 
     #[test]
     fn an_expectation_narrows_by_target_and_pod() {
         let expectation: Expectation = "firewall-drop:api:shop/*".parse().unwrap();
-        assert!(expectation.covers(Cause::FirewallDrop, TargetKind::Api, Some("shop/cart")));
-        assert!(!expectation.covers(Cause::FirewallDrop, TargetKind::Dns, Some("shop/cart")));
-        assert!(!expectation.covers(Cause::FirewallDrop, TargetKind::Api, Some("bank/cart")));
-        assert!(!expectation.covers(Cause::FirewallDrop, TargetKind::Api, None));
-        assert!(!expectation.covers(Cause::NoReply, TargetKind::Api, Some("shop/cart")));
+        assert!(expectation.covers(Cause::FirewallDrop, &BuiltIn::API.name, Some("shop/cart")));
+        assert!(!expectation.covers(Cause::FirewallDrop, &BuiltIn::DNS.name, Some("shop/cart")));
+        assert!(!expectation.covers(Cause::FirewallDrop, &BuiltIn::API.name, Some("bank/cart")));
+        assert!(!expectation.covers(Cause::FirewallDrop, &BuiltIn::API.name, None));
+        assert!(!expectation.covers(Cause::NoReply, &BuiltIn::API.name, Some("shop/cart")));
     }
 
     #[test]

@@ -6,7 +6,10 @@ use std::{
     net::{IpAddr, SocketAddr},
 };
 
-use probe_netfilter::chains::{Subject, Walk};
+use probe_netfilter::{
+    chains::{Subject, Walk},
+    kube_proxy::Service,
+};
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -14,7 +17,6 @@ use crate::{
     host::{Dataplane, ModuleState, Quote, Topic},
     network::{IpsecPolicy, Network, Route},
     node::Place,
-    target::TargetKind,
 };
 
 /// Ties a question to the type of its answer.
@@ -25,11 +27,11 @@ pub trait Question: Into<Lookup> {
 }
 
 macro_rules! questions {
-    ($($(#[$doc:meta])* $name:ident { $($field:ident: $type:ty),* } -> $answer:ty;)*) => {
+    ($($(#[$doc:meta])* $name:ident { $($(#[$attribute:meta])* $field:ident: $type:ty),* } -> $answer:ty;)*) => {
         $(
             $(#[$doc])*
             #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-            pub struct $name { $(pub $field: $type),* }
+            pub struct $name { $($(#[$attribute])* pub $field: $type),* }
 
             impl From<$name> for Lookup {
                 fn from(question: $name) -> Self {
@@ -101,12 +103,12 @@ questions! {
     IpsecPolicies { namespace: Namespace } -> Vec<IpsecPolicy>;
     /// The kinds of a device's queueing disciplines, the root first.
     QdiscsOf { namespace: Namespace, device: u32 } -> Vec<String>;
-    /// Where kube-proxy's rules serve this kind of target.
-    ClusterIpsOf { kind: TargetKind } -> Vec<SocketAddr>;
+    /// Where kube-proxy's rules serve this Service.
+    ClusterIpsOf { #[serde(alias = "kind", deserialize_with = "crate::target::service_or_built_in")] service: Service } -> Vec<SocketAddr>;
     /// Whether kube-proxy runs. Nothing where no kubelet runs as a process of its own either.
     ProxyProcess {} -> bool;
-    /// The addresses in the EndpointSlices of the Service of this kind, from the API server.
-    EndpointsOf { kind: TargetKind } -> Vec<IpAddr>;
+    /// The addresses in the EndpointSlices of this Service, from the API server.
+    EndpointsOf { #[serde(alias = "kind", deserialize_with = "crate::target::service_or_built_in")] service: Service } -> Vec<IpAddr>;
 }
 
 impl Lookup {

@@ -1,12 +1,14 @@
 //! The first line of a recording. Each further line is an [`Input`](crate::exchange::Input).
 
+use std::{collections::BTreeMap, time::SystemTime};
+
+use serde::{Deserialize, Serialize};
+
 use crate::{
     exchange::Settings,
     node::{HookStatus, NodeInfo},
     target::Target,
 };
-use serde::{Deserialize, Serialize};
-use std::{collections::BTreeMap, time::SystemTime};
 
 /// Raise this only for a change that an older probe would misread, and keep reading the older formats.
 pub const FORMAT: u32 = 2;

@@ -2,6 +2,8 @@
 
 use std::net::SocketAddr;
 
+use serde::{Deserialize, Serialize};
+
 use crate::{
     chains::{BaseChain, Family},
     describe::address_side,
@@ -10,7 +12,7 @@ use crate::{
 };
 
 /// A Kubernetes Service.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Service {
     pub namespace: String,
     pub name: String,

@@ -5,7 +5,6 @@ use probe_model::{
     finding::Diagnosis,
     lookup::{QdiscsOf, TcFilters},
     node::Place,
-    target::TargetKind,
     text::{listed, shell_word},
     words::{Cause, drop_reason},
 };
@@ -113,11 +112,7 @@ impl Inquiry<'_> {
         if is_forwarding && packet.tuple.source.is_ipv6() {
             first_of!(self.forwarding_off(at));
         }
-        if (is_forwarding || is_tc)
-            && packet.ttl <= 1
-            && packet.reply
-            && self.story.target.kind == TargetKind::Imds
-        {
+        if (is_forwarding || is_tc) && packet.ttl <= 1 && packet.reply && self.story.target.is_metadata() {
             return self.hop_limit(at, site);
         }
         if is_tc {

@@ -7,7 +7,6 @@ use probe_model::{
     finding::{Diagnosis, Outcome},
     lookup::{ListenersIn, PodsAt},
     step::Step,
-    target::TargetKind,
     text::listed,
     words::Cause,
 };
@@ -121,7 +120,7 @@ impl Inquiry<'_> {
             Some((namespace, to)) if story.place.attachment_of(namespace).is_some() => {
                 self.sidecar_blocked(namespace, Some(to), &proof)
             }
-            Some((namespace, to)) if story.target.kind == TargetKind::Imds && story.departure.is_none() => {
+            Some((namespace, to)) if story.target.is_metadata() && story.departure.is_none() => {
                 let walks = self.nat_walks(namespace)?;
                 let mut rules = walks.iter().flat_map(|walk| {
                     let redirects =
@@ -205,7 +204,7 @@ impl Inquiry<'_> {
             return Ok(None);
         };
         let in_pod = story.place.attachment_of(namespace).is_some();
-        if !in_pod && story.target.kind != TargetKind::Imds {
+        if !in_pod && !story.target.is_metadata() {
             return Ok(None);
         }
         let onward = self.memory.direct_request.get(&(namespace, story.target.address));
@@ -225,7 +224,7 @@ impl Inquiry<'_> {
             "it did not answer"
         };
         // All that IMDS sends shows at the uplink, also while the per-packet hooks are off.
-        let is_watched = story.target.kind == TargetKind::Imds
+        let is_watched = story.target.is_metadata()
             && story.replies().any(|stop| {
                 stop.packet.tuple.source == story.target.address && stop.namespace == self.node()
             });
@@ -256,7 +255,7 @@ impl Inquiry<'_> {
                 too_big(format!("{endpoint} shook hands, but never acknowledged the first {bytes} bytes"))?
             }
             Symptom::Unacknowledged { bytes, idle } => self.stalled(bytes, idle.as_secs())?,
-            Symptom::Mute if story.target.kind == TargetKind::Imds && self.is_foreign_metadata() => {
+            Symptom::Mute if story.target.is_metadata() && self.is_foreign_metadata() => {
                 return Ok(Verdict::Harmless(Outcome::Ok));
             }
             Symptom::Mute => silent("acknowledged the request, and sent no byte"),

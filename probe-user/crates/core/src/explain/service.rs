@@ -9,14 +9,17 @@ use probe_model::{
     lookup::{ClusterIpsOf, EndpointsOf, HostSetting, ProxyProcess, VirtualServer},
     network::Network,
     step::Step,
-    target::{TargetKind, is_link_local},
-    text::listed,
+    target::is_link_local,
+    text::{listed, shell_word},
     words::Cause,
 };
-use probe_netfilter::chains::{Ending, Walk};
+use probe_netfilter::{
+    chains::{Ending, Walk},
+    kube_proxy::Service,
+};
 
 use super::{Inquiry, Ruling, first_of};
-use crate::story::Departure;
+use crate::{facts::Pending, story::Departure};
 
 fn is_kube_proxys(walk: &Walk) -> bool {
     walk.base.table == "kube-proxy" || walk.jumps.iter().any(|chain| chain == "KUBE-SERVICES")
@@ -69,10 +72,10 @@ impl Inquiry<'_> {
     /// Whether the target is taken for the cluster's DNS, while kube-proxy serves that at another address.
     fn dns_elsewhere(&self) -> Ruling {
         let (target, address) = (&self.story.target, self.story.target.address.ip());
-        if target.kind != TargetKind::Dns || is_link_local(address) {
+        if !target.is_resolver() || is_link_local(address) {
             return Ok(None);
         }
-        let served = self.try_ask(ClusterIpsOf { kind: target.kind })?.map_or(&[][..], Vec::as_slice);
+        let served = self.cluster_ips()?;
         let Some(right) =
             served.iter().map(SocketAddr::ip).min_by_key(|own| own.is_ipv4() != address.is_ipv4())
         else {
@@ -159,7 +162,7 @@ impl Inquiry<'_> {
             NoReply | EndpointDead | NeighbourUnresolved | NoRoute | ConnectionRefused
         );
         let Some(endpoint) =
-            endpoint.filter(|own| is_dead && *own != target.address && target.kind != TargetKind::Imds)
+            endpoint.filter(|own| is_dead && *own != target.address && !target.is_metadata())
         else {
             return Ok(None);
         };
@@ -177,10 +180,9 @@ impl Inquiry<'_> {
             let diagnosis = diagnosis.detail("endpoint", endpoint.to_string()).proof(proof);
             Ok(Some(diagnosis.proofs(failure.evidence.clone()).step(self.list_node_pods())))
         };
-        let is_known = self
-            .try_ask(ClusterIpsOf { kind: target.kind })?
-            .is_some_and(|all| all.contains(&target.address));
-        let slices = if is_known { self.try_ask(EndpointsOf { kind: target.kind })? } else { None };
+        let is_known = self.cluster_ips()?.contains(&target.address);
+        let service = target.service.clone().filter(|_| is_known);
+        let slices = service.map(|service| self.try_ask(EndpointsOf { service })).transpose()?.flatten();
         if let Some(addresses) = slices {
             let proof =
                 format!("the Service's EndpointSlices have {}, and not {}", listed(addresses), endpoint.ip());
@@ -214,6 +216,12 @@ impl Inquiry<'_> {
         stale(Diagnosis::inferred(ServiceRulesStale), proof)
     }
 
+    /// Where kube-proxy is known to serve the target's Service.
+    fn cluster_ips(&self) -> Result<&[SocketAddr], Pending> {
+        let Some(service) = self.story.target.service.clone() else { return Ok(&[]) };
+        Ok(self.try_ask(ClusterIpsOf { service })?.map_or(&[], Vec::as_slice))
+    }
+
     pub(super) fn list_node_pods(&self) -> Step {
         Step::on_workstation(format!(
             "kubectl get pods -A -o wide --field-selector spec.nodeName={}",
@@ -231,11 +239,8 @@ impl Inquiry<'_> {
     }
 
     pub(super) fn list_endpoints(&self, diagnosis: Diagnosis) -> Diagnosis {
-        let (namespace, name) = match self.story.target.kind {
-            TargetKind::Api => ("default", "kubernetes"),
-            TargetKind::Dns => ("kube-system", "kube-dns"),
-            _ => return diagnosis,
-        };
+        let Some(Service { namespace, name }) = &self.story.target.service else { return diagnosis };
+        let (namespace, name) = (shell_word(namespace), shell_word(name));
         let command =
             format!("kubectl -n {namespace} get endpointslices -l kubernetes.io/service-name={name}");
         diagnosis.step(Step::on_workstation(command))

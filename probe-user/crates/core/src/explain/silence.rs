@@ -7,7 +7,7 @@ use probe_model::{
     finding::{Diagnosis, Outcome},
     lookup::{CountersOf, PrecedentsFor},
     network::{MAIN_TABLE, Network},
-    target::{TargetKind, is_link_local},
+    target::is_link_local,
     text::shell_word,
     words::Cause,
 };
@@ -125,7 +125,7 @@ impl<'a> Inquiry<'a> {
                     outer.destination.ip()
                 ));
         }
-        let advice = if self.story.target.kind == TargetKind::Imds {
+        let advice = if self.story.target.is_metadata() {
             Some(
                 "Security groups and network ACLs do not apply to the metadata service. See that this machine has one \
          at this address, and that it is turned on; on EC2, its IPv6 endpoint has a switch of its own.",
@@ -168,8 +168,7 @@ impl<'a> Inquiry<'a> {
         let (story, source, endpoint) = (self.story, left.tuple.source.ip(), left.tuple.destination);
         let is_on_link = network.uplinks().any(|link| network.is_on_link(link, endpoint.ip()));
         // The cluster's resolvers are pods.
-        let is_cluster_dns =
-            story.target.kind == TargetKind::Dns && endpoint != story.target.address && !is_on_link;
+        let is_cluster_dns = story.target.is_resolver() && endpoint != story.target.address && !is_on_link;
         if !self.is_unknown_outside(left, network)
             || self.is_routed_to_a_peer(left, network)
             || is_cluster_dns

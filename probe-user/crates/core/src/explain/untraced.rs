@@ -6,7 +6,7 @@ use probe_model::{
     finding::{Confidence, Diagnosis, Outcome},
     host::Reply,
     lookup::DataplaneNow,
-    target::TargetKind,
+    target::Dialect,
     words::Cause,
 };
 
@@ -16,8 +16,8 @@ use crate::facts::Pending;
 impl Inquiry<'_> {
     pub(super) fn untraced(&self, reply: &Reply) -> Result<Verdict, Pending> {
         let story = self.story;
-        match (story.target.kind, reply.refusal) {
-            (TargetKind::Dns, Some(rcode)) => return Ok(self.dns_error(rcode as u8).into()),
+        match (story.target.dialect, reply.refusal) {
+            (Dialect::Dns, Some(rcode)) => return Ok(self.dns_error(rcode as u8).into()),
             (_, Some(status)) => return self.refused_with(status),
             _ => {}
         }
@@ -35,7 +35,7 @@ impl Inquiry<'_> {
             self.empty_virtual_server(),
             self.no_service_rule()
         );
-        Ok(if story.target.default && story.place.is_node() {
+        Ok(if story.target.is_default() && story.place.is_node() {
             Verdict::Harmless(Outcome::NotOffered)
         } else {
             Verdict::Undecided
@@ -76,8 +76,7 @@ impl Inquiry<'_> {
     /// Each namespace on the way routes the reply, and takes one off.
     fn ttl_too_low(&self, reply: &Reply) -> Option<Diagnosis> {
         let hops = self.story.place.attachments.iter().filter(|own| !own.shared).count() as u8;
-        let arrived =
-            reply.host_token_ttl.filter(|ttl| *ttl <= hops && self.story.target.kind == TargetKind::Imds)?;
+        let arrived = reply.host_token_ttl.filter(|ttl| *ttl <= hops && self.story.target.is_metadata())?;
         let diagnosis = self.hop_limit_diagnosis(arrived, hops.saturating_add(1)).proof(
             "that TTL was seen on the host's own token reply; this client connected, and got no answer",
         );
@@ -94,7 +93,7 @@ impl Inquiry<'_> {
             let only_uplink = network
                 .uplinks()
                 .next()
-                .filter(|_| network.uplinks().count() == 1 && self.story.target.kind == TargetKind::Imds);
+                .filter(|_| network.uplinks().count() == 1 && self.story.target.is_metadata());
             for link in network.routing_link(attachment.parent_device).into_iter().chain(only_uplink) {
                 first_of!(self.forwarding_off_on(attachment.parent, &link.name));
             }

@@ -5,7 +5,6 @@ use std::{net::SocketAddr, time::Duration};
 use probe_model::{
     event::{IcmpError, Message, Packet, Point, Protocol, Socket, SocketChange, Wrapper},
     node::Exit,
-    target::TargetKind,
     time::Time,
 };
 
@@ -198,7 +197,7 @@ impl Flow {
 
     /// Only what arrives at an uplink is IMDS's own word.
     fn note_arrival(&mut self, at: Time, packet: &Packet) {
-        if self.story.target.kind != TargetKind::Imds || self.closed.is_some() {
+        if !self.story.target.is_metadata() || self.closed.is_some() {
             return;
         }
         if packet.payload > 0 && self.loss.is_none() {

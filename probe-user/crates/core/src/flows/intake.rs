@@ -11,7 +11,7 @@ use probe_model::{
     finding::pod_matches,
     host::Reply,
     node::Place,
-    target::{Target, TargetKind},
+    target::Target,
     time::Time,
 };
 
@@ -124,7 +124,7 @@ impl Engine {
             ..anonymous(Protocol::Tcp, tuple)
         };
         let Some(mut story) = self.story(self.now, place, &connect)? else { return Ok(()) };
-        if story.target.kind == TargetKind::Dns {
+        if story.target.is_resolver() {
             story.protocol = Protocol::Udp;
         }
         story.answered = reply.error.is_none().then_some(self.now);
@@ -184,7 +184,7 @@ impl Engine {
         if packet.reply
             && packet.has(Packet::SYN)
             && namespace == self.settings.namespace
-            && self.target(packet.tuple.source).is_some_and(|own| own.kind == TargetKind::Imds)
+            && self.target(packet.tuple.source).is_some_and(|own| own.is_metadata())
         {
             self.imds_handshake_ttl = self.imds_handshake_ttl.max(Some(packet.ttl));
         }
@@ -212,12 +212,12 @@ impl Engine {
         }
         let story = &mut flow.story;
         story.traced |= self.tracing && story.lossless && packet.own_socket;
-        let kind = story.target.kind;
+
         if let (Some(site), None) = (packet.drop_site(), &flow.closed) {
             let reason =
                 site.reason.clone().or(site.location.clone()).unwrap_or_else(|| "unknown".to_owned());
-            self.effects.push(Effect::Drop { target: kind, reason });
-            if kind == TargetKind::Imds && packet.reply && packet.payload > 0 {
+            self.effects.push(Effect::Drop { target: story.target.name.clone(), reason });
+            if story.target.is_metadata() && packet.reply && packet.payload > 0 {
                 self.memory.lost_imds_reply.insert(client_key(story), at, ());
             }
         }

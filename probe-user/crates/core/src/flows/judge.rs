@@ -11,7 +11,6 @@ use probe_model::{
     finding::{Connection, Diagnosis, Finding, Outcome},
     lookup::Answer,
     node::Cloud,
-    target::TargetKind,
     words::Cause,
 };
 
@@ -155,7 +154,7 @@ impl Engine {
         let is_promised = self.settings.node.cloud == Some(Cloud::Aws) && story.target.address.is_ipv4();
         if is_absent
             && !is_promised
-            && story.target.default
+            && story.target.is_default()
             && story.process.is_check
             && story.place.is_node()
         {
@@ -198,13 +197,13 @@ impl Engine {
             .settings
             .expectations
             .iter()
-            .any(|own| own.covers(cause, story.target.kind, client.pod.as_deref()));
+            .any(|own| own.covers(cause, &story.target.name, client.pod.as_deref()));
         let path =
             if repeat { Vec::new() } else { path::to_symptom(story, symptom, self.settings.namespace) };
         let failed_at = flow.loss.as_ref().map_or(flow.last_seen, |loss| loss.sighting.at);
         let finding = Finding {
             diagnosis,
-            target: story.target.kind,
+            target: story.target.name.clone(),
             address: Some(story.target.address),
             client: Some(client),
             path,
@@ -280,7 +279,7 @@ impl Engine {
             self.memory.pods_are_routed[usize::from(story.tuple.source.is_ipv4())] |=
                 left_as_pod(story, self.settings.namespace);
         }
-        if let (TargetKind::Imds, Some(hops)) = (story.target.kind, story.hops()) {
+        if let Some(hops) = story.hops().filter(|_| story.target.is_metadata()) {
             self.memory.hops.insert(client_key(story), self.now, hops);
             self.effects.push(Effect::HopLimitNeeded(hops.saturating_add(1)));
         }
@@ -337,7 +336,7 @@ fn connection(flow: &Flow, outcome: Outcome, cause: Option<Cause>, paths: Option
         method.into_iter().chain(story.status.map(|status| status.to_string())).collect();
     let path = |reply| paths.map(|node| path::one_way(story, reply, node)).unwrap_or_default();
     Connection {
-        target: story.target.kind,
+        target: story.target.name.clone(),
         address: story.target.address,
         client: story.client(),
         by_check: story.process.is_check,

@@ -6,7 +6,7 @@ use probe_model::{
     errno::Errno,
     event::{Protocol, Socket},
     finding::Outcome,
-    target::TargetKind,
+    target::Dialect,
     time::Time,
 };
 
@@ -22,7 +22,8 @@ const SETTLE: Duration = Duration::from_millis(20);
 /// A client that gives up sooner has changed its mind, as in Happy Eyeballs.
 const LEAST_PATIENCE: Duration = Duration::from_millis(200);
 const SUSPICIOUS_SILENCE: Duration = Duration::from_millis(150);
-const BUSY_API_SERVER: Duration = Duration::from_secs(10);
+/// A server under load is slow to shake hands.
+const BUSY_TLS_SERVER: Duration = Duration::from_secs(10);
 /// A client that tries IMDSv1 first asks for a token at once.
 const TIME_TO_FETCH_TOKEN: Duration = Duration::from_secs(1);
 
@@ -128,8 +129,8 @@ fn review_open(flow: &Flow, clock: &Clock) -> Review {
         return if fresh || resending { Review::Waiting { suspicious: resending } } else { Review::Working };
     };
     let is_mute = matches!(symptom, Symptom::Mute);
-    let patience = if is_mute && story.target.kind == TargetKind::Api {
-        BUSY_API_SERVER.max(clock.timeout)
+    let patience = if is_mute && story.target.dialect == Dialect::Tls {
+        BUSY_TLS_SERVER.max(clock.timeout)
     } else {
         clock.timeout
     };
@@ -139,7 +140,7 @@ fn review_open(flow: &Flow, clock: &Clock) -> Review {
     if clock.passed(since, patience) && proven {
         return Review::Ill { symptom, due: clock.held(since, patience.max(clock.silence_hold())) };
     }
-    if clock.passed(since, patience.saturating_mul(4).max(BUSY_API_SERVER)) {
+    if clock.passed(since, patience.saturating_mul(4).max(BUSY_TLS_SERVER)) {
         return Review::Working;
     }
     Review::Waiting { suspicious: story.protocol == Protocol::Tcp && clock.passed(since, SUSPICIOUS_SILENCE) }

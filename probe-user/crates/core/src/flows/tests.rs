@@ -8,7 +8,7 @@ use probe_model::{
     lookup::Counters,
     network::{Link, Network},
     node::Place,
-    target::TargetKind,
+    target::{BuiltIn, Source},
 };
 
 use super::*;
@@ -43,13 +43,7 @@ impl Bench {
         };
         let mut bench =
             Self { engine: Engine::new(settings), allowance: 40, causes: vec![], outcomes: vec![], lost: 0 };
-        let imds = Target {
-            kind: TargetKind::Imds,
-            address: tuple(0).destination,
-            source: String::new(),
-            default: true,
-            cluster_ip: false,
-        };
+        let imds = BuiltIn::IMDS.at(tuple(0).destination, Source::Default);
         let uplink = Exit { index: UPLINK, name: "ens5".to_owned(), tunnel: false };
         for input in
             [Input::Tick(at(1)), Input::Targets(vec![imds]), Input::Exits(vec![uplink]), Input::Tracing(true)]

@@ -15,7 +15,7 @@ use probe_ebpf::{Endpoint, PortUse, payload};
 use probe_model::{
     event::Protocol,
     node::{Exit, HookStatus},
-    target::{Target, TargetKind},
+    target::Target,
 };
 
 use super::{
@@ -166,11 +166,8 @@ impl Hooks {
                 IpAddr::V4(address) => address.to_ipv6_mapped(),
                 IpAddr::V6(address) => address,
             };
-            let protocols: &[Protocol] = if target.kind == TargetKind::Dns {
-                &[Protocol::Tcp, Protocol::Udp]
-            } else {
-                &[Protocol::Tcp]
-            };
+            let protocols: &[Protocol] =
+                if target.is_resolver() { &[Protocol::Tcp, Protocol::Udp] } else { &[Protocol::Tcp] };
             // A `connect` that found no IPv6 route may leave no port behind.
             let portless = target.address.is_ipv6().then_some((Protocol::Tcp, 0));
             for (protocol, port) in
@@ -181,7 +178,7 @@ impl Hooks {
                     port,
                     protocol: protocol.number().into(),
                 });
-                let readable = if target.kind == TargetKind::Imds { payload::HTTP } else { payload::OPAQUE };
+                let readable = if target.is_metadata() { payload::HTTP } else { payload::OPAQUE };
                 map.insert(key, readable, 0).with_context(|| format!("cannot watch {target}"))?;
                 self.targets.push(key);
             }

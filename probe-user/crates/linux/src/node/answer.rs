@@ -83,7 +83,7 @@ impl Node {
             }
             Lookup::ClusterIpsOf(question) => {
                 let ruleset = self.rulesets.entry(self.topology.node).or_default();
-                Some(Answer::ClusterIpsOf(services(ruleset.read_whole()?, &question.kind.service())))
+                Some(Answer::ClusterIpsOf(services(ruleset.read_whole()?, &question.service)))
             }
             Lookup::ProxyProcess(_) => kubelet::has_kube_proxy_beside().map(Answer::ProxyProcess),
             Lookup::EndpointsOf(_) => Some(Answer::Unknown("only the API server knows".to_owned())),

@@ -6,7 +6,7 @@ use std::{
     net::{IpAddr, SocketAddr},
 };
 
-use probe_model::{event::Namespace, target::TargetKind};
+use probe_model::{event::Namespace, target::BuiltIn};
 use probe_netfilter::kube_proxy::services;
 
 use super::{
@@ -24,13 +24,13 @@ fn from(source: &'static str, addresses: impl IntoIterator<Item = SocketAddr>) -
 }
 
 /// Asks each source in turn, until one knows.
-pub fn discover(kind: TargetKind, host: &HostRoot, node: Namespace) -> Vec<Found> {
+pub fn discover(target: &BuiltIn, host: &HostRoot, node: Namespace) -> Vec<Found> {
     let mut index = Index::new(host);
     index.rescan();
     let pods: Vec<&[u32]> =
         index.all().into_iter().filter(|own| *own != node).map(|own| index.processes(own)).collect();
-    let rules = || from("kube-proxy's rules", services(&mut Ruleset::default(), &kind.service()));
-    let found = if kind == TargetKind::Api {
+    let rules = || from("kube-proxy's rules", services(&mut Ruleset::default(), &target.service()?));
+    let found = if target == BuiltIn::API {
         let own = std::env::vars_os()
             .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
         let in_pods = || {

@@ -1,4 +1,4 @@
-//! The three requests. None carries a credential, and nothing that they receive is kept.
+//! The request of each dialect. None carries a credential, and nothing that they receive is kept.
 
 pub mod sniffer;
 
@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use probe_model::{event::check_query_id, host::Reply, target::TargetKind};
+use probe_model::{event::check_query_id, host::Reply, target::Dialect};
 use rustls::{
     ClientConfig, ClientConnection, DigitallySignedStruct, SignatureScheme,
     client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
@@ -19,26 +19,26 @@ use rustls::{
 
 /// Gives the first retransmission of a SYN time to be answered.
 const GRACE: Duration = Duration::from_millis(200);
-const BUSY_API_SERVER: Duration = Duration::from_secs(10);
+const BUSY_TLS_SERVER: Duration = Duration::from_secs(10);
 
 /// `name` is what a resolver is asked for.
-pub fn send(kind: TargetKind, address: SocketAddr, name: &str, timeout: Duration) -> Reply {
+pub fn send(dialect: Dialect, address: SocketAddr, name: &str, timeout: Duration) -> Reply {
     let (mut reply, patience) = (Reply::default(), timeout + GRACE);
-    let result = if kind == TargetKind::Dns {
+    let result = if dialect == Dialect::Dns {
         query(address, name, patience, &mut reply)
     } else {
         TcpStream::connect_timeout(&address, patience).and_then(|stream| {
             reply.connected = true;
             stream.set_write_timeout(Some(patience))?;
-            stream.set_read_timeout(Some(if kind == TargetKind::Api {
-                patience.max(BUSY_API_SERVER + GRACE)
+            stream.set_read_timeout(Some(if dialect == Dialect::Tls {
+                patience.max(BUSY_TLS_SERVER + GRACE)
             } else {
                 patience
             }))?;
-            if kind == TargetKind::Api {
-                shake_hands(stream, address)
-            } else {
-                ask_for_token(stream, address, &mut reply)
+            match dialect {
+                Dialect::Tls => shake_hands(stream, address),
+                Dialect::Metadata => ask_for_token(stream, address, &mut reply),
+                Dialect::Tcp | Dialect::Dns => Ok(()),
             }
         })
     };

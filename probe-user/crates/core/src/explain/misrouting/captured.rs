@@ -8,7 +8,6 @@ use probe_model::{
     lookup::PodsAt,
     network::{Link, MAIN_TABLE, Network, table_name},
     step::Step,
-    target::TargetKind,
     text::shell_word,
     words::Cause,
 };
@@ -49,7 +48,7 @@ impl Inquiry<'_> {
         let destination = left.tuple.destination.ip();
         let has_way = |link: &&Link| !link.is_tunnel() && default_route(network, link, destination).is_some();
         let first = network.uplinks().filter(has_way).min_by_key(|link| link.index)?;
-        (self.story.target.kind == TargetKind::Imds && first.index != used.index).then(|| {
+        (self.story.target.is_metadata() && first.index != used.index).then(|| {
             Diagnosis::inferred(Cause::Misrouted)
                 .detail("interface", used.name.as_str())
                 .detail("table", choice.table)
@@ -91,9 +90,7 @@ impl Inquiry<'_> {
             _ if route.destination.prefix_len() == route.destination.max_prefix_len() => return Ok(None),
             _ if ports.iter().any(|port| port.kind != "veth") => return Ok(None),
             Some(uplink) => format!("it is in the subnet of {} too", uplink.name),
-            None if self.story.target.kind == TargetKind::Imds => {
-                "the metadata service is outside the node".to_owned()
-            }
+            None if self.story.target.is_metadata() => "the metadata service is outside the node".to_owned(),
             None if link.kind == "bridge" && ports.is_empty() => {
                 format!("nothing is attached to {}", link.name)
             }
@@ -158,7 +155,7 @@ impl Inquiry<'_> {
                 .chain(dialled)
                 .filter_map(move |to| self.detour(namespace, network, link, to, choice))
         };
-        if on_node && self.story.target.kind != TargetKind::Imds && !(takes_all && plain.is_some()) {
+        if on_node && !self.story.target.is_metadata() && !(takes_all && plain.is_some()) {
             return Ok(None);
         }
         Ok(Some(
