@@ -46,7 +46,7 @@ pub fn records(bytes: &[u8]) {
                     Lookup::PlaceOf(asked) => {
                         Answer::PlaceOf(Place { namespace: asked.namespace, ..Place::default() })
                     }
-                    _ => Answer::Nothing,
+                    _ => Answer::Absent,
                 };
                 inputs.push(Input::Answer(Box::new(lookup), answer));
             }

@@ -12,7 +12,8 @@ use probe_linux::node::{
 };
 use probe_model::{
     event::Namespace,
-    finding::{Client, pod_matches},
+    expectation::pod_matches,
+    finding::Client,
     node::Place,
     target::{Source, Target},
 };

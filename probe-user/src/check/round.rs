@@ -85,7 +85,7 @@ impl Attempt {
             && self
                 .verdict
                 .as_ref()
-                .is_some_and(|verdict| verdict.outcome == Outcome::Ok && verdict.exchange.is_none())
+                .is_some_and(|verdict| verdict.outcome == Outcome::Ok && verdict.exchange().is_none())
             && !self.explained_to_engine
     }
 

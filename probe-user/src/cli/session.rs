@@ -13,7 +13,8 @@ use probe_linux::{
 use probe_model::{
     event::Namespace,
     exchange::{Mode, Settings},
-    finding::{Expectation, Outcome, pod_glob},
+    expectation::{Expectation, pod_glob},
+    finding::Outcome,
     node::{HookStatus, NodeInfo},
     recording::{Header, Ready},
     target::{BuiltIn, Target},

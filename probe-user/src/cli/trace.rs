@@ -6,7 +6,8 @@ use anyhow::Result;
 use probe_linux::node::{pods, topology::Topology};
 use probe_model::{
     exchange::{Effect, Mode},
-    finding::{Outcome, pod_matches},
+    expectation::pod_matches,
+    finding::Outcome,
     text::{counted, printable},
 };
 use tokio::{

@@ -44,7 +44,7 @@ pub async fn take(api: &Api, machine: Option<&Machine>) -> Result<(Census, Vec<S
     };
     let (server, at) = (api.server.clone(), SystemTime::now());
     let mut census = Census { server, at, coverage, nodes, claims, cloud_controllers: None };
-    if diagnose_cluster(&census).iter().any(|diagnosis| diagnosis.cause == Cause::NodeUninitialized) {
+    if diagnose_cluster(&census).iter().any(|diagnosis| diagnosis.cause() == Cause::NodeUninitialized) {
         match cloud_controllers(api).await {
             Ok(pods) => census.cloud_controllers = pods,
             Err(error) => notes.push(format!("The cloud controller was not checked: {error}")),

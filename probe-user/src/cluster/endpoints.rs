@@ -43,7 +43,7 @@ impl Endpoints {
         };
         match self.runtime.block_on(read) {
             Ok(Some(addresses)) => Answer::EndpointsOf(addresses),
-            Ok(None) => Answer::Nothing,
+            Ok(None) => Answer::Absent,
             Err(error) => Answer::Unknown(format!("{error:#}")),
         }
     }

@@ -6,7 +6,12 @@ use std::{
 };
 
 use probe_linux::node::{pods, root::HostRoot};
-use probe_model::{finding::Finding, target::TargetName, text::printable, words::Cause};
+use probe_model::{
+    finding::Finding,
+    target::TargetName,
+    text::printable,
+    words::{Cause, Fault},
+};
 use serde_json::{Value, json};
 use tokio::{
     sync::{mpsc, watch},
@@ -50,7 +55,7 @@ impl Announcer {
 
     /// What finds no room is tried again at the finding's next repeat.
     pub fn announce(&mut self, finding: &Finding) {
-        let cause = finding.diagnosis.cause;
+        let cause = finding.diagnosis.cause();
         if finding.expected || cause == Cause::NodeNotRegistered {
             return;
         }
@@ -73,13 +78,15 @@ impl Announcer {
 
 /// Evidence quotes the node's rules and files, which a pod's owner is not shown.
 fn message(finding: &Finding, for_node: bool) -> String {
-    let (diagnosis, text) = (&finding.diagnosis, finding.diagnosis.cause.text());
+    let (diagnosis, text) = (&finding.diagnosis, finding.diagnosis.cause().text());
     let mut parts = vec![format!("{} ({}): {}", text.id, finding.subject(), text.summary)];
-    parts.extend(diagnosis.details.get("needed_hop_limit").map(|hops| format!("It needs hop limit {hops}.")));
+    if let Fault::ImdsHopLimit(fault) = &diagnosis.fault {
+        parts.push(format!("It needs hop limit {}.", fault.needed_hop_limit));
+    }
     parts.extend(diagnosis.origin.as_ref().map(|origin| origin.summary()));
     parts
         .extend(diagnosis.evidence.iter().filter(|_| for_node).take(2).map(|line| format!("Proof: {line}.")));
-    parts.push(format!("Fix: {}", if for_node { diagnosis.fix() } else { text.fix }));
+    parts.push(format!("Fix: {}", if for_node { diagnosis.fix() } else { text.fix.to_owned() }));
     let mut message = printable(&parts.join(" ")).into_owned();
     message.truncate(message.floor_char_boundary(MAX_MESSAGE_BYTES));
     message

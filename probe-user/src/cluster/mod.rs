@@ -14,9 +14,7 @@ use anyhow::{Context, Result};
 use probe_core::diagnose_cluster;
 use probe_linux::{kernel::CLUSTER_THREAD, node::root::HostRoot};
 use probe_model::{
-    cluster::Coverage,
-    finding::{Diagnosis, Expectation, Finding},
-    target::TargetName,
+    cluster::Coverage, diagnosis::Diagnosis, expectation::Expectation, finding::Finding, target::TargetName,
 };
 use tokio::{
     sync::{mpsc, oneshot},
@@ -55,7 +53,7 @@ impl Request {
         let mut found = diagnose_cluster(&census);
         // Nodes and NodeClaims are read one after the other, so one that came or went looks unpaired once.
         if census.claims.is_some() && !found.is_empty() {
-            let key = |diagnosis: &Diagnosis| (diagnosis.cause, diagnosis.object());
+            let key = |diagnosis: &Diagnosis| (diagnosis.cause(), diagnosis.object());
             let first: HashSet<_> = found.iter().map(key).collect();
             (census, notes) = census::take(api, self.machine.as_ref()).await?;
             found = diagnose_cluster(&census);
@@ -66,9 +64,9 @@ impl Request {
             expected: self
                 .expectations
                 .iter()
-                .any(|own| own.covers(diagnosis.cause, &TargetName::CLUSTER, None)),
+                .any(|own| own.covers(diagnosis.cause(), &TargetName::CLUSTER, None)),
             time: Some(census.at),
-            node: diagnosis.text_detail("node").map(str::to_owned),
+            node: diagnosis.node().map(str::to_owned),
             diagnosis,
             target: TargetName::CLUSTER,
             address: None,

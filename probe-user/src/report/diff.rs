@@ -6,7 +6,7 @@ use probe_model::{
     finding::{Finding, Outcome},
     target::TargetName,
     text::printable,
-    words::Cause,
+    words::{Cause, Sentence},
 };
 use serde_json::json;
 
@@ -55,7 +55,7 @@ impl Side {
         let causes: BTreeSet<&str> = self
             .findings()
             .filter(|finding| finding.target == *target)
-            .map(|finding| finding.diagnosis.cause.id())
+            .map(|finding| finding.diagnosis.cause().id())
             .collect();
         let summary = if total == 0 { "no connections".to_owned() } else { format!("{worked}/{total} ok") };
         [summary.as_str()].into_iter().chain(causes).collect::<Vec<_>>().join(", ")
@@ -68,14 +68,14 @@ impl Side {
 
 impl<'a> Comparison<'a> {
     pub fn new(good: &'a Side, bad: &'a Side) -> Self {
-        let key = |finding: &Finding| (finding.diagnosis.cause, finding.target.clone());
+        let key = |finding: &Finding| (finding.diagnosis.cause(), finding.target.clone());
         let mut news: Vec<Finding> = bad
             .findings()
             .filter(|own| !own.expected && !good.findings().any(|other| key(other) == key(own)))
             .cloned()
             .collect();
-        news.sort_by_key(|finding| (finding.diagnosis.cause, finding.diagnosis.origin.is_none()));
-        news.dedup_by_key(|finding| finding.diagnosis.cause);
+        news.sort_by_key(|finding| (finding.diagnosis.cause(), finding.diagnosis.origin.is_none()));
+        news.dedup_by_key(|finding| finding.diagnosis.cause());
         Self { sides: [good, bad], news }
     }
 
@@ -91,7 +91,7 @@ impl<'a> Comparison<'a> {
             let cause = self
                 .news
                 .iter()
-                .map(|finding| finding.diagnosis.cause)
+                .map(|finding| finding.diagnosis.cause())
                 .find(|cause| suspects(*cause).iter().any(|part| name.contains(part)));
             // What only one run happened to observe is no difference between the nodes.
             let is_unobserved = name.starts_with("IMDS") && values.contains(&"-");
@@ -146,14 +146,21 @@ impl<'a> Comparison<'a> {
         for Finding { diagnosis, .. } in &self.news {
             text += &format!(
                 "\n{}",
-                paragraph(&format!("Why {} on BAD: ", diagnosis.cause.id()), diagnosis.cause.text().summary)
+                paragraph(
+                    &format!("Why {} on BAD: ", diagnosis.cause().id()),
+                    diagnosis.cause().text().summary
+                )
             );
-            let own = lines(Some(diagnosis.cause));
+            let own = lines(Some(diagnosis.cause()));
             text += if own.is_empty() { "  No recorded setting that bears on it differs.\n" } else { &own };
             if let Some(origin) = &diagnosis.origin {
                 text += &paragraph(
                     &format!("  {}: ", origin.origin.id()),
-                    &format!("{} {}", origin.origin.text().summary, origin.evidence.join("; ")),
+                    &format!(
+                        "{} {}",
+                        origin.origin.text().summary,
+                        origin.evidence.iter().map(Sentence::to_string).collect::<Vec<_>>().join("; ")
+                    ),
                 );
             }
         }

@@ -51,8 +51,8 @@ pub fn ready(ready: &Ready) -> String {
 }
 
 pub fn finding_fields(finding: &Finding) -> Value {
-    let (diagnosis, text) = (&finding.diagnosis, finding.diagnosis.cause.text());
-    let fix: Vec<String> = [diagnosis.fix().to_owned()]
+    let (diagnosis, text) = (&finding.diagnosis, finding.diagnosis.cause().text());
+    let fix: Vec<String> = [diagnosis.fix()]
         .into_iter()
         .chain(finding.expect_hint())
         .chain(commands(&diagnosis.steps))
@@ -67,7 +67,7 @@ pub fn finding_fields(finding: &Finding) -> Value {
         "expected": finding.expected,
         "client": finding.client,
         "summary": text.summary,
-        "details": diagnosis.details,
+        "details": diagnosis.details(),
         "path": finding.path,
         "evidence": diagnosis.evidence,
         "fix": fix.join("\n"),
@@ -77,7 +77,7 @@ pub fn finding_fields(finding: &Finding) -> Value {
             "id": origin.origin.id(),
             "summary": origin.summary(),
             "evidence": origin.evidence,
-            "fix": ([vec![origin.fix().to_owned()], commands(&origin.steps)].concat().join("\n")),
+            "fix": ([vec![origin.fix()], commands(&origin.steps)].concat().join("\n")),
             "commands": commands(&origin.steps),
             "steps": origin.steps,
         })),
@@ -96,7 +96,7 @@ pub fn connection(connection: &Connection) -> String {
         "outcome": connection.outcome,
         "cause": connection.cause.map(|cause| cause.id()),
         "seconds": connection.latency.map(|latency| latency.as_secs_f64()),
-        "exchange": connection.exchange,
+        "exchange": connection.exchange(),
         "request_path": connection.request_path,
         "reply_path": connection.reply_path,
     });
@@ -122,7 +122,7 @@ pub fn note(text: &str) -> String {
 pub fn summary(tally: &Tally) -> String {
     let count = |(finding, count): &(Finding, u64)| {
         json!({
-            "cause": finding.diagnosis.cause.id(),
+            "cause": finding.diagnosis.cause().id(),
             "target": finding.target,
             "address": finding.address,
             "client": finding.client,

@@ -3,7 +3,7 @@
 use std::io::IsTerminal;
 
 use anstyle::AnsiColor;
-use probe_model::text::printable;
+use probe_model::{path::Hop, text::printable};
 
 pub const WIDTH: usize = 100;
 
@@ -66,9 +66,9 @@ fn flow<'a>(label: &str, parts: impl Iterator<Item = &'a str>, ending: &str) -> 
     text + "\n"
 }
 
-pub fn path(label: &str, steps: &[String]) -> String {
-    let arrow = |(index, step): (usize, &String)| {
-        if index == 0 || step.starts_with("X ") { step.clone() } else { format!("--> {step}") }
+pub fn path(label: &str, steps: &[Hop]) -> String {
+    let arrow = |(index, hop): (usize, &Hop)| {
+        if index == 0 || matches!(hop, Hop::End(_)) { hop.to_string() } else { format!("--> {hop}") }
     };
     flow(label, steps.iter().enumerate().map(arrow).collect::<Vec<_>>().iter().map(String::as_str), "")
 }

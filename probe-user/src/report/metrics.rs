@@ -220,7 +220,7 @@ impl Metrics {
 
     fn note_finding(&mut self, finding: &Finding) {
         if !finding.expected {
-            self.findings.with_label_values(&[finding.diagnosis.cause.id(), finding.target.id()]).inc();
+            self.findings.with_label_values(&[finding.diagnosis.cause().id(), finding.target.id()]).inc();
         }
         let pod = |finding: &Finding| finding.client.as_ref().and_then(|client| client.pod.clone());
         let known = self.recent.iter().position(|recent| {
@@ -247,7 +247,7 @@ impl Metrics {
             let origin = finding.diagnosis.origin.as_ref().map_or("", |origin| origin.origin.id());
             self.active
                 .with_label_values(&[
-                    finding.diagnosis.cause.id(),
+                    finding.diagnosis.cause().id(),
                     finding.target.id(),
                     origin,
                     namespace,

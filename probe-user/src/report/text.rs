@@ -3,10 +3,12 @@
 use std::{borrow::Cow, time::Duration};
 
 use probe_model::{
-    finding::{Client, Confidence, Connection, Finding, Outcome},
+    diagnosis::Confidence,
+    finding::{Client, Connection, Finding, Outcome},
     recording::Ready,
     step::{Site, Step},
     text::{counted, listed, printable},
+    words::Sentence,
 };
 
 use super::{
@@ -21,6 +23,10 @@ const MAX_FINDINGS_LISTED: usize = 20;
 
 fn label(name: &str) -> String {
     format!("{INDENT}{name:9}")
+}
+
+fn lines(sentences: &[Sentence]) -> Vec<String> {
+    sentences.iter().map(Sentence::to_string).collect()
 }
 
 /// The first line has the label, and the rest line up under it.
@@ -70,7 +76,7 @@ fn verdict(finding: &Finding, style: Style) -> String {
 }
 
 fn cause_label(finding: &Finding) -> String {
-    format!("{}{}", finding.diagnosis.cause.id(), if finding.expected { " (expected)" } else { "" })
+    format!("{}{}", finding.diagnosis.cause().id(), if finding.expected { " (expected)" } else { "" })
 }
 
 /// Each step once, with where it is run and how it is undone.
@@ -118,7 +124,7 @@ fn likewise(others: &[&Finding]) -> String {
 /// `others` are the same fault, met by other clients or on the way to other targets.
 pub fn finding(finding: &Finding, others: &[&Finding], style: Style) -> String {
     let group = || [finding].into_iter().chain(others.iter().copied()).map(|own| &own.diagnosis);
-    let (diagnosis, about) = (&finding.diagnosis, finding.diagnosis.cause.text());
+    let (diagnosis, about) = (&finding.diagnosis, finding.diagnosis.cause().text());
     let mut text = headline(&verdict(finding, style), &subject(finding), &cause_label(finding), style);
     let hedge =
         if diagnosis.confidence == Confidence::Inferred { " (Inferred from the proof below.)" } else { "" };
@@ -139,21 +145,22 @@ pub fn finding(finding: &Finding, others: &[&Finding], style: Style) -> String {
     if !finding.path.is_empty() {
         text += &layout::path(&label("path"), &finding.path);
     }
-    text += &section("proof", &diagnosis.evidence, paragraph);
+    text += &section("proof", &lines(&diagnosis.evidence), paragraph);
     if let Some(origin) = &diagnosis.origin {
         text += &section(
             "origin",
-            &[&[format!("{} ({})", origin.summary(), origin.origin.id())], &origin.evidence[..]].concat(),
+            &[vec![format!("{} ({})", origin.summary(), origin.origin.id())], lines(&origin.evidence)]
+                .concat(),
             paragraph,
         );
     }
     if finding.expected {
         return text + &paragraph(&label("quiet"), "--expect says that this is on purpose.") + "\n";
     }
-    let advice: Vec<String> = [diagnosis.fix().to_owned()].into_iter().chain(finding.expect_hint()).collect();
+    let advice: Vec<String> = [diagnosis.fix()].into_iter().chain(finding.expect_hint()).collect();
     text += &(section("fix", &advice, paragraph) + &steps(group().flat_map(|own| &own.steps)));
     if let Some(origin) = &diagnosis.origin {
-        text += &(paragraph(&label("for good"), origin.fix())
+        text += &(paragraph(&label("for good"), &origin.fix())
             + &steps(group().flat_map(|own| &own.origin).flat_map(|own| &own.steps)));
     }
     text + "\n"
@@ -171,7 +178,7 @@ pub fn connection(connection: &Connection, style: Style) -> String {
         .or((connection.outcome != Outcome::Ok).then(|| connection.outcome.id()));
     let latency = connection.latency.map(|latency| format!("{:.1} ms", latency.as_secs_f64() * 1000.0));
     let facts: Vec<String> =
-        connection.exchange.clone().into_iter().chain(latency).chain(outcome.map(str::to_owned)).collect();
+        connection.exchange().into_iter().chain(latency).chain(outcome.map(str::to_owned)).collect();
     let subject = format!("{} -> {} {}", connection.client, connection.target.title(), connection.address);
     let paths = [("request", &connection.request_path), ("reply", &connection.reply_path)];
     let paths = paths
@@ -231,7 +238,7 @@ pub fn summary(
     text.extend(remarks.iter().flatten().chain(&tally.blind_spots).map(|remark| paragraph("", remark)));
     let unexpected = tally.listed.iter().filter(|(finding, _)| !finding.expected);
     let causes: std::collections::BTreeSet<&str> =
-        unexpected.map(|(finding, _)| finding.diagnosis.cause.id()).collect();
+        unexpected.map(|(finding, _)| finding.diagnosis.cause().id()).collect();
     let causes =
         if causes.is_empty() { String::new() } else { format!(" ({})", listed(&Vec::from_iter(causes))) };
     let last = format!(

@@ -7,7 +7,7 @@ use std::{
 };
 
 use probe_model::{
-    event::{DropSite, Entry, IcmpError, Namespace, Packet, Point, Process, Protocol, Tuple},
+    event::{DropSite, Entry, IcmpError, Method, Namespace, Packet, Point, Process, Protocol, Tuple},
     finding::Client,
     host::Reply,
     node::Place,
@@ -68,6 +68,17 @@ pub enum Symptom {
     Untraced(Reply),
 }
 
+/// How much of a flow was seen, and so what follows from what it did not show.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sight {
+    /// Every device that a request crossed.
+    Traced,
+    /// Only its socket, its drops and the uplinks.
+    Partial,
+    /// Events were lost during its life.
+    Lossy,
+}
+
 #[derive(Clone, Debug)]
 pub struct Story {
     pub target: Arc<Target>,
@@ -89,18 +100,22 @@ pub struct Story {
     pub departure: Option<Departure>,
     /// The TTL that the latest IMDS reply with data had at the uplink.
     pub arrived_ttl: Option<u8>,
-    /// The latest IMDS request was a PUT, as for a token.
-    pub put: Option<bool>,
+    /// Of the latest IMDS request.
+    pub method: Option<Method>,
     pub status: Option<u16>,
     /// The latest IMDS request bore a token.
     pub token: Option<bool>,
-    /// Every device that a request crossed was seen, and no event was lost.
-    pub traced: bool,
-    /// No event was lost during its life.
-    pub lossless: bool,
+    pub sight: Sight,
 }
 
 impl Story {
+    pub fn is_traced(&self) -> bool {
+        self.sight == Sight::Traced
+    }
+
+    pub fn is_lossless(&self) -> bool {
+        self.sight != Sight::Lossy
+    }
     pub fn client(&self) -> Client {
         let own = self.tuple.source.ip();
         // A socket that found no route has no address yet.

@@ -146,6 +146,13 @@ pub enum IcmpError {
     TimeExceeded,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Method {
+    Get,
+    /// As for a token.
+    Put,
+}
+
 /// All that is kept of payload.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]

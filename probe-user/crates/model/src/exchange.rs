@@ -6,7 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     event::{Event, Namespace, Tuple},
-    finding::{Connection, Expectation, Finding},
+    expectation::Expectation,
+    finding::{Connection, Finding},
     host::Reply,
     lookup::{Answer, Counters, Lookup},
     node::{Exit, Instance, NodeInfo},

@@ -4,14 +4,18 @@
 #![expect(missing_docs, reason = "only this workspace uses it, and most names explain themselves")]
 
 pub mod cluster;
+pub mod diagnosis;
 pub mod errno;
 pub mod event;
 pub mod exchange;
+pub mod expectation;
 pub mod finding;
 pub mod host;
 pub mod lookup;
 pub mod network;
 pub mod node;
+pub mod opening;
+pub mod path;
 pub mod recording;
 pub mod step;
 pub mod target;

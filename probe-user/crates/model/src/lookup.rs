@@ -57,7 +57,8 @@ macro_rules! questions {
         pub enum Answer {
             $($name($answer),)*
             /// There is no such thing.
-            Nothing,
+            #[serde(rename = "nothing")]
+            Absent,
             /// It could not be read, for this reason.
             Unknown(String),
             /// A recording lacks the answer, so nothing may be concluded from its absence.
@@ -67,7 +68,7 @@ macro_rules! questions {
 }
 
 questions! {
-    /// Nothing if the namespace is not the node's.
+    /// Absent if the namespace is not the node's.
     PlaceOf { namespace: Namespace } -> Place;
     /// The node's namespace that has this address.
     OwnerOf { address: IpAddr } -> Place;
@@ -105,7 +106,7 @@ questions! {
     QdiscsOf { namespace: Namespace, device: u32 } -> Vec<String>;
     /// Where kube-proxy's rules serve this Service.
     ClusterIpsOf { #[serde(alias = "kind", deserialize_with = "crate::target::service_or_built_in")] service: Service } -> Vec<SocketAddr>;
-    /// Whether kube-proxy runs. Nothing where no kubelet runs as a process of its own either.
+    /// Whether kube-proxy runs. Absent where no kubelet runs as a process of its own either.
     ProxyProcess {} -> bool;
     /// The addresses in the EndpointSlices of this Service, from the API server.
     EndpointsOf { #[serde(alias = "kind", deserialize_with = "crate::target::service_or_built_in")] service: Service } -> Vec<IpAddr>;

@@ -186,6 +186,13 @@ pub struct IpsecPolicy {
     pub demands: Option<(IpAddr, u32)>,
 }
 
+/// As `ip xfrm policy` selects it.
+impl fmt::Display for IpsecPolicy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "src {} dst {} dir {}", self.source, self.destination, self.direction)
+    }
+}
+
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Network {
     pub links: Vec<Link>,
@@ -246,4 +253,12 @@ impl Network {
         link.addresses.iter().any(|own| own.contains(&address))
             || self.routes.iter().filter(connected).any(|route| route.destination.contains(&address))
     }
+}
+
+/// Which of a pod's network policies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Direction {
+    Ingress,
+    Egress,
 }

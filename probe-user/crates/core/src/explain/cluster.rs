@@ -4,9 +4,8 @@ use std::{collections::HashSet, time::Duration};
 
 use probe_model::{
     cluster::{Census, Coverage, Node, NodeClaim},
-    finding::Diagnosis,
-    text::counted,
-    words::Cause,
+    diagnosis::Diagnosis,
+    words::{Sentence, fault, say},
 };
 
 const UNINITIALIZED: &str = "node.cloudprovider.kubernetes.io/uninitialized";
@@ -19,16 +18,16 @@ const CLOUD_LABELS: [&str; 3] =
 const MAX_CONTROLLERS_QUOTED: usize = 3;
 
 pub fn diagnose(census: &Census) -> Vec<Diagnosis> {
-    let unregistered = |nodes: usize| Diagnosis::observed(Cause::NodeNotRegistered).detail("nodes", nodes);
+    let unregistered = fault::NodeNotRegistered::new;
     let server = &census.server;
     let mut found = Vec::new();
     match &census.coverage {
         Coverage::Unregistered { name, nodes } => {
-            let proof = format!("{server} answers; it has {}, and none is {name}", counted(*nodes, "Node"));
-            found.push(unregistered(*nodes).detail("node", name.as_str()).proof(proof));
+            let proof = say::not_among_nodes(server, *nodes, name);
+            found.push(Diagnosis::observed(unregistered(*nodes).node(name)).proof(proof));
         }
         Coverage::Cluster if census.nodes.is_empty() => {
-            found.push(unregistered(0).proof(format!("{server} answers, and has no Nodes at all")));
+            found.push(Diagnosis::observed(unregistered(0)).proof(say::no_nodes(server)));
         }
         _ => {}
     }
@@ -43,7 +42,7 @@ pub fn diagnose(census: &Census) -> Vec<Diagnosis> {
         let first = invalid_provider_id(node)
             .or_else(|| uninitialized(node, census))
             .or_else(|| unclaimed(node, census, &claimed));
-        found.extend(first.map(|diagnosis| diagnosis.detail("node", node.metadata.name.as_str())));
+        found.extend(first);
     }
     if matches!(census.coverage, Coverage::Cluster) {
         let names: HashSet<&str> = census.nodes.iter().map(|node| node.metadata.name.as_str()).collect();
@@ -58,11 +57,11 @@ pub fn diagnose(census: &Census) -> Vec<Diagnosis> {
 }
 
 /// A proof, if the Node has had the taint for too long. Without a time of its own, it came with the Node.
-fn lasting_taint(node: &Node, key: &str, census: &Census) -> Option<String> {
+fn lasting_taint(node: &Node, key: &str, census: &Census) -> Option<Sentence> {
     let taint = node.spec.taints.iter().find(|taint| taint.key == key)?;
     let since = taint.time_added.as_ref().or(node.metadata.creation_timestamp.as_ref())?;
     let age = census.at.duration_since(humantime::parse_rfc3339(since).ok()?).ok()?;
-    (age >= GRACE).then(|| format!("the Node has had the taint {key} since {since}"))
+    (age >= GRACE).then(|| say::tainted_since(key, since))
 }
 
 fn invalid_provider_id(node: &Node) -> Option<Diagnosis> {
@@ -79,11 +78,10 @@ fn invalid_provider_id(node: &Node) -> Option<Diagnosis> {
         // Some clouds use bare ids, so only a provider's name on its own is known to be wrong.
         None => !CLOUDS.contains(&scheme) && scheme != "external",
     };
-    let form = if scheme == "aws" { "aws:///ZONE/i-..." } else { "PROVIDER://ID" };
+
     (!is_valid).then(|| {
-        Diagnosis::observed(Cause::ProviderIdInvalid)
-            .detail("provider_id", id)
-            .proof(format!("spec.providerID is `{id}`, which is not of the form {form}"))
+        Diagnosis::observed(fault::ProviderIdInvalid::new(&node.metadata.name, id))
+            .proof(say::provider_id_malformed(id))
     })
 }
 
@@ -93,21 +91,24 @@ fn uninitialized(node: &Node, census: &Census) -> Option<Diagnosis> {
     let is_bare = is_cloud
         && !CLOUD_LABELS.iter().any(|label| node.has_label(label))
         && !node.spec.taints.iter().any(|taint| taint.key == UNINITIALIZED);
-    let proof = lasting_taint(node, UNINITIALIZED, census).or_else(|| {
-        is_bare.then(|| format!("the Node is {id}, and has no instance-type, zone or region label"))
-    })?;
-    Some(Diagnosis::observed(Cause::NodeUninitialized).proof(proof).proofs(controller_states(census)))
+    let proof =
+        lasting_taint(node, UNINITIALIZED, census).or_else(|| is_bare.then(|| say::no_cloud_labels(id)))?;
+    Some(
+        Diagnosis::observed(fault::NodeUninitialized::new(&node.metadata.name))
+            .proof(proof)
+            .proofs(controller_states(census)),
+    )
 }
 
-fn controller_states(census: &Census) -> Vec<String> {
+fn controller_states(census: &Census) -> Vec<Sentence> {
     let Some(pods) = &census.cloud_controllers else { return Vec::new() };
     if pods.is_empty() {
-        return vec!["kube-system has no cloud controller pod; a managed control plane runs its own".into()];
+        return vec![say::no_cloud_controller()];
     }
     let quoted = pods.iter().take(MAX_CONTROLLERS_QUOTED).map(|pod| {
         let waiting = pod.status.container_statuses.iter().find_map(|own| own.state.waiting.as_ref());
         let state = waiting.map_or(&pod.status.phase, |waiting| &waiting.reason);
-        format!("the cloud controller kube-system/{} is {state}", pod.metadata.name)
+        say::cloud_controller_state(pod, state)
     });
     quoted.collect()
 }
@@ -120,20 +121,21 @@ fn unclaimed(node: &Node, census: &Census, claimed: &HashSet<&str>) -> Option<Di
         && !id.is_empty()
         && !claimed.contains(id)
         && !claimed.contains(node.metadata.name.as_str());
-    let proofs: Vec<String> = is_orphan
-        .then(|| format!("the Node is Karpenter's, and no NodeClaim has its provider id {id}"))
+    let proofs: Vec<Sentence> = is_orphan
+        .then(|| say::no_claim_for_node(id))
         .into_iter()
         .chain(lasting_taint(node, UNREGISTERED, census))
         .collect();
-    (!proofs.is_empty()).then(|| Diagnosis::observed(Cause::NodeclaimMismatch).proofs(proofs))
+    (!proofs.is_empty()).then(|| {
+        Diagnosis::observed(fault::NodeclaimMismatch::new().node(&node.metadata.name)).proofs(proofs)
+    })
 }
 
 fn abandoned(claim: &NodeClaim, nodes: &HashSet<&str>) -> Option<Diagnosis> {
     let node = claim.status.node_name.as_str();
     (!node.is_empty() && !nodes.contains(node) && claim.metadata.deletion_timestamp.is_none()).then(|| {
-        Diagnosis::observed(Cause::NodeclaimMismatch)
-            .detail("nodeclaim", claim.metadata.name.as_str())
-            .proof(format!("the NodeClaim was registered as the Node {node}, which no longer exists"))
+        Diagnosis::observed(fault::NodeclaimMismatch::new().nodeclaim(&claim.metadata.name))
+            .proof(say::claims_node_is_gone(node))
     })
 }
 
@@ -144,14 +146,10 @@ fn never_registered(claim: &NodeClaim, provider_ids: &HashSet<&str>, census: &Ce
     let (id, registered) = (claim.status.provider_id.as_str(), condition("Registered"));
     let has_node = provider_ids.contains(id) || registered.is_some_and(|own| own.status == "True");
     (age >= GRACE && !has_node && claim.metadata.deletion_timestamp.is_none()).then(|| {
-        Diagnosis::observed(Cause::NodeclaimMismatch)
-            .detail("nodeclaim", claim.metadata.name.as_str())
-            .proof(format!("the NodeClaim launched {id} at {since}, and no Node has that provider id"))
-            .proofs(registered.map(|own| format!("its condition Registered is {} ({})", own.status, own.reason)))
-            .advise(
-                "The instance's kubelet has not joined. Read its log, or the instance's console: usually the node's \
-                 role has no access entry, or the instance cannot reach the API server. `probe check` on it tells which.",
-            )
+        Diagnosis::observed(fault::NodeclaimMismatch::new().nodeclaim(&claim.metadata.name))
+            .proof(say::claim_never_registered(id, since))
+            .proofs(registered.map(say::registered_condition))
+            .advise(say::read_kubelet_log())
     })
 }
 

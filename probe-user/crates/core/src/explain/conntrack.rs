@@ -1,12 +1,11 @@
 //! Faults of conntrack and NAT.
 
 use probe_model::{
+    diagnosis::Diagnosis,
     event::{Entry, Namespace, Packet, Protocol, Tracking},
-    finding::Diagnosis,
-    host::sysctl_name,
     lookup::{ConntrackCounters, CountersOf, HolderOf},
     step::Step,
-    words::Cause,
+    words::{fault, say},
 };
 use probe_netfilter::chains::Hook;
 
@@ -36,12 +35,8 @@ impl Inquiry<'_> {
         if !is_full {
             return Ok(None);
         }
-        let diagnosis = Diagnosis::observed(Cause::ConntrackFull)
-            .detail("entries", entries)
-            .detail("limit", limit)
-            .proof(format!(
-                "the table has {entries} of {limit} entries, and conntrack's drop counter rose by {drop}"
-            ));
+        let diagnosis = Diagnosis::observed(fault::ConntrackFull { entries, limit })
+            .proof(say::table_full(entries, limit, drop));
         self.needing_sysctl(diagnosis, self.node(), KEY, (limit as i64).saturating_mul(2).max(262_144))
             .map(Some)
     }
@@ -61,7 +56,7 @@ impl Inquiry<'_> {
         };
         let holder =
             self.ask(HolderOf { namespace: at.namespace, protocol: at.packet.protocol, tuple: entry.reply })?;
-        let clash = holder.map(|holder| format!("its reply tuple {} is taken by {holder}", entry.reply));
+        let clash = holder.map(|holder| say::reply_tuple_taken(entry, holder));
         let (source, server) = (entry.original.source.ip(), entry.reply.source.ip());
         let widen = entry.snat().map(|to| {
             let rule = NewRule {
@@ -75,9 +70,9 @@ impl Inquiry<'_> {
             self.add_first(at.namespace, "nat", Hook::Postrouting, &rule)
         });
         Ok(Some(
-            Diagnosis::observed(Cause::ConntrackInsertFailed)
+            Diagnosis::observed(fault::ConntrackInsertFailed::new())
                 .proofs(clash)
-                .proof(format!("no rule drops it, and conntrack's insert_failed rose by {rise}"))
+                .proof(say::insert_failed_rose(rise))
                 .steps(widen.transpose()?),
         ))
     }
@@ -95,10 +90,8 @@ impl Inquiry<'_> {
         else {
             return Ok(None);
         };
-        let diagnosis = Diagnosis::observed(Cause::ConntrackInvalid).proof(format!(
-            "the {} has no conntrack entry, and the invalid counter rose by {rise}",
-            at.packet.noun()
-        ));
+        let diagnosis =
+            Diagnosis::observed(fault::ConntrackInvalid::new()).proof(say::invalid_rose(&at.packet, rise));
         let untracked = self
             .story
             .requests()
@@ -121,11 +114,7 @@ impl Inquiry<'_> {
             nft: format!("{0} saddr {source} {0} daddr {target} ct zone set 0", self.family()),
         };
         let track = self.add_first(at.namespace, "raw", self.entrance(at.namespace), &rule)?;
-        Ok(Some(
-            diagnosis
-                .proof("the request was exempt from conntrack (NOTRACK), so only its reply was seen")
-                .step(track),
-        ))
+        Ok(Some(diagnosis.proof(say::request_untracked()).step(track)))
     }
 
     pub(super) fn stale_entry(&self) -> Ruling {
@@ -146,15 +135,13 @@ impl Inquiry<'_> {
         if entry.dnat().is_none() && !self.always_translates(self.node())? {
             return Ok(None);
         }
-        let today: Vec<String> = today.iter().take(4).map(ToString::to_string).collect();
+
         let (source, destination) = (entry.original.source, entry.original.destination);
-        let pinned =
-            entry.dnat().map_or("leaves it untranslated".to_owned(), |to| format!("sends it to {to}"));
+
         Ok(Some(
-            Diagnosis::observed(Cause::ConntrackStale)
-                .detail("endpoint", entry.reply.source.to_string())
-                .proof(format!("the unanswered entry for {} {pinned}", entry.original))
-                .proof(format!("today's rules would send it to {}", today.join(", ")))
+            Diagnosis::observed(fault::ConntrackStale::new(entry.reply.source))
+                .proof(say::entry_pins(entry))
+                .proof(say::todays_endpoints(&today))
                 .step(Step::on_node(format!(
                     "conntrack -D -p {} -s {} --sport {} -d {} --reply-src {}",
                     story.protocol.name(),
@@ -173,29 +160,19 @@ impl Inquiry<'_> {
         } else {
             "net/bridge/bridge-nf-call-ip6tables"
         };
-        let proof = format!(
-            "the {} came from {}, but the client asked {}",
-            at.packet.noun(),
-            at.packet.tuple.source,
-            story.tuple.destination
-        );
-        let diagnosis = Diagnosis::observed(Cause::ReplyNotTranslated).proof(proof.clone());
+        let proof = say::came_from_stranger(&at.packet, story.tuple.destination);
+        let diagnosis = Diagnosis::observed(fault::ReplyNotTranslated::new()).proof(proof.clone());
         let port = self
             .network(node)?
             .zip(story.place.attachments.last())
             .and_then(|(network, own)| network.link(own.parent_device));
         let setting = self.sysctl(node, key)?;
         if port.is_some_and(|port| port.master.is_some()) && setting != Some(1) {
-            let state = setting.map_or("br_netfilter is not loaded".to_owned(), |value| {
-                format!("{} is {value}", sysctl_name(key))
-            });
+            let state = setting.map_or_else(say::br_netfilter_not_loaded, |value| say::sysctl_is(key, value));
             let load = setting
                 .is_none()
                 .then(|| Step::on_node("modprobe br_netfilter").undone_by("modprobe -r br_netfilter"));
-            let diagnosis = diagnosis.proof(state).steps(load).advise(
-    "Load br_netfilter and turn its sysctl on, and keep both in /etc/modules-load.d and /etc/sysctl.d. Traffic \
-     within every bridge of the node then meets the FORWARD chain, so see first that it is accepted there.",
-);
+            let diagnosis = diagnosis.proof(state).steps(load).advise(say::load_br_netfilter());
             return self.needing_sysctl(diagnosis, node, key, 1);
         }
         if let Some(on_node) = [at]

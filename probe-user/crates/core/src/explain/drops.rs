@@ -1,12 +1,12 @@
 //! Sorts the kernel's drops. Kernels before 5.17 give no reason, so the location must do as well.
 
 use probe_model::{
+    diagnosis::Diagnosis,
     event::{DropSite, Packet},
-    finding::Diagnosis,
     lookup::{QdiscsOf, TcFilters},
     node::Place,
-    text::{listed, shell_word},
-    words::{Cause, drop_reason},
+    text::shell_word,
+    words::{Sentence, drop_reason, fault, say},
 };
 
 use super::{Inquiry, Ruling, Verdict, firewall::is_netfilters, first_of};
@@ -150,36 +150,28 @@ impl Inquiry<'_> {
         if let Some(diagnosis) = addressee.map(|mac| self.stale_tunnel_mac(at, mac)).transpose()?.flatten() {
             return Ok(diagnosis.proof(self.fate(at, site)).into());
         }
-        Ok(self
-            .by_reason(at, site)
-            .proofs(addressee.map(|mac| format!("its frame was addressed to {mac}")))
-            .into())
+        Ok(self.by_reason(at, site).proofs(addressee.map(say::frame_addressed_to)).into())
     }
 
     /// All that the kernel's own reason says.
     pub(super) fn by_reason(&self, at: &Sighting, site: &DropSite) -> Diagnosis {
         let reason = site.reason.as_deref().or(is_netfilters(site).then_some("NETFILTER_DROP"));
         let known = reason.and_then(drop_reason);
-        let diagnosis =
-            Diagnosis::observed(if known.is_some() { Cause::KernelDrop } else { Cause::UnexplainedDrop })
-                .detail("reason", site.reason.clone())
-                .detail("location", site.location.clone())
-                .proof(self.fate(at, site));
+        let (reason, location) = (site.reason.clone(), site.location.clone());
         match known {
-            Some(known) => diagnosis.proof(format!("that means that {}", known.meaning)).advise(known.advice),
-            None => diagnosis,
+            Some(known) => Diagnosis::observed(fault::KernelDrop { reason, location })
+                .proof(self.fate(at, site))
+                .proof(say::reason_means(&known))
+                .advise(say::advice_for(&known)),
+            None => {
+                Diagnosis::observed(fault::UnexplainedDrop { reason, location }).proof(self.fate(at, site))
+            }
         }
     }
 
     /// One line that says which packet was dropped where.
-    pub(super) fn fate(&self, at: &Sighting, site: &DropSite) -> String {
-        let wrapped = at.packet.tunnel().map(|outer| format!(", inside {outer},")).unwrap_or_default();
-        format!(
-            "the {} {}{wrapped} was {site} {}",
-            at.packet.noun(),
-            at.packet.tuple,
-            self.whereabouts(at.namespace)
-        )
+    pub(super) fn fate(&self, at: &Sighting, site: &DropSite) -> Sentence {
+        say::dropped(&at.packet, site, self.zone(at.namespace))
     }
 
     fn tc(&self, at: &Sighting, site: &DropSite) -> Ruling {
@@ -197,11 +189,9 @@ impl Inquiry<'_> {
         }
         let name = &at.packet.device_name;
         Ok(Some(
-            Diagnosis::observed(Cause::TcDrop)
-                .detail("interface", name.as_str())
-                .detail("programs", filters.clone())
+            Diagnosis::observed(fault::TcDrop::new(name).programs(filters.clone()))
                 .proof(self.fate(at, site))
-                .proofs(filters.iter().map(|filter| format!("on {name}: {filter}")))
+                .proofs(filters.iter().map(|filter| say::tc_filter(name, filter)))
                 .step(
                     self.look(at.namespace, &format!("tc filter show dev {} {direction}", shell_word(name))),
                 )
@@ -222,20 +212,17 @@ impl Inquiry<'_> {
         let (namespace, name) = (at.namespace, &at.packet.device_name);
         let kinds = self.try_ask(QdiscsOf { namespace, device: at.packet.device })?;
         Ok(kinds.filter(|kinds| kinds.iter().any(|kind| !kind.starts_with("no"))).map(|kinds| {
-        let advice = if kinds.iter().any(|kind| kind == "tbf") {
-            "tbf limits the rate, and drops what exceeds its queue or is larger than its burst. The CNI's bandwidth \
-             plugin sets it from the pod's kubernetes.io/ingress-bandwidth and egress-bandwidth annotations."
-        } else {
-            "The device's queue is full, or is set to drop. Its statistics show the limits."
-        };
-        Diagnosis::observed(Cause::TcDrop)
-            .detail("interface", name.as_str())
-            .detail("qdisc", kinds[0].as_str())
-            .proof(self.fate(at, site))
-            .proof(format!("the queueing discipline of {name} is {}", listed(kinds)))
-            .advise(advice)
-            .step(self.look(namespace, &format!("tc -s qdisc show dev {}", shell_word(name))))
-            .deliberate()
-    }))
+            let advice = if kinds.iter().any(|kind| kind == "tbf") {
+                say::tbf_limits_rate()
+            } else {
+                say::device_queue_full()
+            };
+            Diagnosis::observed(fault::TcDrop::new(name).qdisc(&kinds[0]))
+                .proof(self.fate(at, site))
+                .proof(say::qdisc_is(name, kinds))
+                .advise(advice)
+                .step(self.look(namespace, &format!("tc -s qdisc show dev {}", shell_word(name))))
+                .deliberate()
+        }))
     }
 }

@@ -3,12 +3,13 @@
 use std::time::Duration;
 
 use probe_model::{
+    diagnosis::Diagnosis,
     event::DropSite,
-    finding::{Diagnosis, Outcome},
-    node::{Cloud, Provisioner},
+    finding::Outcome,
+    node::Cloud,
     step::{Step, placeholder},
     text::shell_word,
-    words::Cause,
+    words::{fault, say},
 };
 
 use super::{Inquiry, Verdict};
@@ -36,27 +37,13 @@ impl Inquiry<'_> {
             let flags = self.instance_flags("--instance-id");
             format!("aws ec2 modify-instance-metadata-options {flags} --http-put-response-hop-limit {limit}")
         };
-        let setting = self.settings.instance.provisioner.map(|provisioner| match provisioner {
-            Provisioner::Kops => "instanceMetadata.httpPutResponseHopLimit in their kops instance group",
-            Provisioner::Karpenter => "metadataOptions.httpPutResponseHopLimit in Karpenter's EC2NodeClass",
-            Provisioner::Eksctl if needed == 2 => "disablePodIMDS: false in their eksctl node group",
-            _ => "MetadataOptions.HttpPutResponseHopLimit in their node group's launch template",
-        });
-        let advice = setting.map(|setting| {
-        format!(
-            "A low limit is often deliberate: raising it exposes the node's role to every pod. Either give the pod \
-             its own role with IRSA or EKS Pod Identity, or raise the limit. New nodes take it from {setting}."
-        )
-    });
-        let diagnosis = Diagnosis::observed(Cause::ImdsHopLimit)
-            .detail("arrived_ttl", arrived)
-            .detail("needed_hop_limit", needed)
-            .proof(format!(
-                "the reply reached the node with TTL {arrived}; this client needs a hop limit of {needed}"
-            ))
+        let advice =
+            self.settings.instance.provisioner.map(|provisioner| say::raise_hop_limit(provisioner, needed));
+        Diagnosis::observed(fault::ImdsHopLimit::new(arrived, needed))
+            .proof(say::arrived_with_ttl(arrived, needed))
             .step(Step::on_workstation(set(needed)).undone_by(set(arrived)).lasting())
-            .deliberate();
-        Diagnosis { advice, ..diagnosis }
+            .advise(advice)
+            .deliberate()
     }
     pub(super) fn hop_limit(&self, at: &Sighting, site: &DropSite) -> Result<Verdict, Pending> {
         let story = self.story;
@@ -81,14 +68,9 @@ impl Inquiry<'_> {
         if self.is_foreign_metadata() {
             return Verdict::Harmless(Outcome::Ok);
         }
-        let request = match story.put {
-            Some(true) => "the token request",
-            Some(false) => "a GET",
-            None => "the request",
-        };
-        let proof = format!("{} answered {request} with {status}", story.target.address);
+        let proof = say::status_answered(story.target.address, story.method, status);
         if status != 401 {
-            let diagnosis = Diagnosis::observed(Cause::ImdsRefused).detail("status", status).proof(proof);
+            let diagnosis = Diagnosis::observed(fault::ImdsRefused { status }).proof(proof);
             let flags = self.instance_flags("--instance-ids");
             let query = "--query 'Reservations[].Instances[].MetadataOptions'";
             let look = Step::on_workstation(format!("aws ec2 describe-instances {flags} {query}"));
@@ -100,8 +82,8 @@ impl Inquiry<'_> {
             return Verdict::Harmless(Outcome::Ok);
         }
         if story.token == Some(true) {
-            let proof = format!("{proof}, although it had the token's header");
-            return Diagnosis::observed(Cause::ImdsTokenRejected).proof(proof).into();
+            let proof = say::despite_token(&proof);
+            return Diagnosis::observed(fault::ImdsTokenRejected::new()).proof(proof).into();
         }
         if self.memory.lost_imds_reply.within(&client, self.since, FALLBACK_LASTS).is_some() {
             return Verdict::Harmless(Outcome::Failed);
@@ -109,9 +91,9 @@ impl Inquiry<'_> {
         if story.token.is_none() && self.settings.sees_tokens {
             return Verdict::Undecided;
         }
-        Diagnosis::observed(Cause::ImdsTokenRequired)
+        Diagnosis::observed(fault::ImdsTokenRequired::new())
             .proof(proof)
-            .proof("no token reply to this client was lost, and it did not go on to fetch one")
+            .proof(say::no_token_fetched())
             .deliberate()
             .into()
     }

@@ -2,7 +2,12 @@
 
 use std::net::IpAddr;
 
-use probe_model::{event::Namespace, finding::Diagnosis, lookup::IpsecPolicies, words::Cause};
+use probe_model::{
+    diagnosis::Diagnosis,
+    event::Namespace,
+    lookup::IpsecPolicies,
+    words::{fault, say},
+};
 
 use super::{Inquiry, Ruling};
 
@@ -11,20 +16,14 @@ impl Inquiry<'_> {
     pub(super) fn ipsec(&self, namespace: Namespace, source: IpAddr, destination: IpAddr) -> Ruling {
         let policies = self.try_ask(IpsecPolicies { namespace })?.map_or(&[][..], Vec::as_slice);
         let deciding = ["out", "fwd", "in"].into_iter().filter_map(|direction| {
-            let covering = policies
-                .iter()
-                .filter(|own| own.source.contains(&source) && own.destination.contains(&destination));
-            covering.filter(|own| own.direction == direction).min_by_key(|own| own.priority)
+            let covering = policies.iter().filter(|policy| {
+                policy.source.contains(&source) && policy.destination.contains(&destination)
+            });
+            covering.filter(|policy| policy.direction == direction).min_by_key(|policy| policy.priority)
         });
-        Ok(deciding.into_iter().find(|own| own.blocks || own.demands.is_some()).map(|own| {
-            let policy = format!("src {} dst {} dir {}", own.source, own.destination, own.direction);
-            let effect = match own.demands {
-                Some((peer, id)) if !own.blocks => format!("demands an association with {peer} (reqid {id})"),
-                _ => "blocks it".to_owned(),
-            };
-            Diagnosis::observed(Cause::XfrmDrop)
-                .proof(format!("the policy `{policy}` {} {effect}", self.whereabouts(namespace)))
-                .detail("policy", policy)
+        Ok(deciding.into_iter().find(|policy| policy.blocks || policy.demands.is_some()).map(|policy| {
+            Diagnosis::observed(fault::XfrmDrop::new(policy.to_string()))
+                .proof(say::ipsec_policy(policy, self.zone(namespace)))
                 .step(self.look(namespace, "ip xfrm policy"))
                 .deliberate()
         }))

@@ -29,12 +29,15 @@ mod wiring;
 pub use self::drops::is_routine_drop;
 
 use probe_model::{
+    diagnosis::Diagnosis,
     event::Namespace,
     exchange::Settings,
-    finding::{Diagnosis, Outcome},
+    finding::Outcome,
     lookup::{Lookup, NetworkOf, Question, Sysctl},
     network::Network,
+    path::Zone,
     time::Time,
+    words::say,
 };
 
 use crate::{
@@ -99,7 +102,7 @@ impl<'a> Inquiry<'a> {
     /// What can still be said when a rule was stopped by a look-up that failed for this `reason`.
     pub fn despite(&self, symptom: &Symptom, lookup: &Lookup, reason: &str) -> Verdict {
         let Symptom::Dropped(at, site) = symptom else { return Verdict::Undecided };
-        self.by_reason(at, site).proof(format!("probe could not read {}: {reason}", lookup.subject())).into()
+        self.by_reason(at, site).proof(say::unread(lookup, reason)).into()
     }
 
     fn cause(&self, symptom: &Symptom) -> Result<Verdict, Pending> {
@@ -122,9 +125,11 @@ impl<'a> Inquiry<'a> {
             Symptom::Untraced(reply) => self.untraced(reply),
             Symptom::Unfilled => Ok(self.unfilled()?.into()),
             Symptom::Silence => self.silence(),
-            Symptom::Refused => Ok(self.refused("a reset answered the SYN".to_owned())?.into()),
+            Symptom::Refused => Ok(self.refused(say::reset_answered())?.into()),
             // Only the path shows whether the router was asked for the ClusterIP itself.
-            Symptom::Icmp(..) if !self.story.traced && self.story.target.cluster_ip => Ok(Verdict::Undecided),
+            Symptom::Icmp(..) if !self.story.is_traced() && self.story.target.cluster_ip => {
+                Ok(Verdict::Undecided)
+            }
             Symptom::Icmp(from, error) => Ok(self.icmp(*from, *error)?.into()),
             Symptom::HttpStatus(status) => Ok(self.http_status(*status)),
             Symptom::DnsError(rcode) => Ok(self.dns_error(*rcode).into()),
@@ -169,10 +174,8 @@ impl<'a> Inquiry<'a> {
         namespace == self.node() || self.story.place.attachment_of(namespace).is_some()
     }
 
-    /// "on the node" or "in the pod".
-    fn whereabouts(&self, namespace: Namespace) -> String {
-        let preposition = if namespace == self.node() { "on" } else { "in" };
-        format!("{preposition} the {}", path::label(&self.story.place, namespace, self.node()))
+    fn zone(&self, namespace: Namespace) -> Zone {
+        path::zone(&self.story.place, namespace, self.node())
     }
 
     /// The client's address as the node sees it.

@@ -1,10 +1,10 @@
 //! Packets that are too large for some link.
 
 use probe_model::{
+    diagnosis::Diagnosis,
     event::{DropSite, Protocol},
-    finding::Diagnosis,
     step::Step,
-    words::Cause,
+    words::{fault, say},
 };
 use probe_netfilter::chains::Hook;
 
@@ -45,20 +45,21 @@ impl Inquiry<'_> {
         if !site.reason_is(&["PKT_TOO_BIG"]) && !is_likely {
             return Ok(None);
         }
-        let limit = narrowest.map(|link| {
-            format!("it has {} bytes, and {} has an MTU of {}", packet.length, link.name, link.mtu)
-        });
+        let limit = narrowest.map(|link| say::exceeds_mtu(packet, link));
         let steps = self.clamp(narrowest.map(|link| link.mtu))?;
         Ok(Some(
-            Diagnosis::observed(Cause::MtuBlackhole).proof(self.fate(at, site)).proofs(limit).steps(steps),
+            Diagnosis::observed(fault::MtuBlackhole::new())
+                .proof(self.fate(at, site))
+                .proofs(limit)
+                .steps(steps),
         ))
     }
 
     pub(super) fn unfilled(&self) -> Result<Diagnosis, Pending> {
-        let proof = "the end of the reply reached the socket, but a part before it never did, and the node dropped nothing";
+        let proof = say::hole_in_reply();
         // Untraced, the endpoint that the clamp needs may be unknown.
         let steps = if self.story.departure.is_some() { self.clamp(None)? } else { Vec::new() };
-        Ok(Diagnosis::inferred(Cause::MtuBlackhole).proof(proof).steps(steps))
+        Ok(Diagnosis::inferred(fault::MtuBlackhole::new()).proof(proof).steps(steps))
     }
 
     /// Makes both ends of new connections to this endpoint use segments that fit `mtu`.

@@ -3,24 +3,23 @@
 use std::net::IpAddr;
 
 use probe_model::{
+    diagnosis::Diagnosis,
     event::{DropSite, Namespace},
-    finding::Diagnosis,
-    host::sysctl_name,
     lookup::PodsAt,
     network::{Link, MAIN_TABLE, NeighbourState},
     node::Attachment,
     text::shell_word,
-    words::Cause,
+    words::{fault, say},
 };
 
-use super::{Inquiry, Ruling, firewall::describe, first_of};
+use super::{Inquiry, Ruling, first_of};
 use crate::{facts::Pending, story::Sighting};
 
 impl Inquiry<'_> {
     pub(super) fn neighbour_drop(&self, at: &Sighting, site: &DropSite) -> Ruling {
         let is_full = site.reason_is(&["NEIGH_CREATEFAIL"])
             || (site.reason.is_none() && site.location_is(&["ip_finish_output2", "ip6_finish_output2"]));
-        let diagnosis = Diagnosis::observed(Cause::NeighbourUnresolved).proof(self.fate(at, site));
+        let diagnosis = Diagnosis::observed(fault::NeighbourUnresolved::new()).proof(self.fate(at, site));
         if !is_full {
             let destination = at.packet.tunnel().unwrap_or(at.packet.tuple).destination.ip();
             let known = self.unresolved(at.namespace, destination)?;
@@ -31,10 +30,9 @@ impl Inquiry<'_> {
             if at.packet.tuple.source.is_ipv4() { 4 } else { 6 }
         );
         let limit = self.sysctl(self.node(), &key)?;
-        let known = limit.map(|limit| format!(" ({} is {limit})", sysctl_name(&key))).unwrap_or_default();
-        let diagnosis = diagnosis
-            .proof(format!("no neighbour entry could be made: the table is full{known}"))
-            .advise("Raise gc_thresh3, which all pods of the node share, and keep it so in /etc/sysctl.d.");
+
+        let diagnosis =
+            diagnosis.proof(say::neighbour_table_full(&key, limit)).advise(say::raise_neighbour_limit());
         self.needing_sysctl(diagnosis, self.node(), &key, limit.unwrap_or(0).saturating_mul(4).max(16_384))
             .map(Some)
     }
@@ -61,15 +59,9 @@ impl Inquiry<'_> {
         if namespace == self.node() && hop == destination {
             first_of!(self.pod_sought_on(hop, link, 0), self.taken_by_local_range(hop, link.index));
         }
-        let protocol = if destination.is_ipv4() { "ARP" } else { "neighbour discovery" };
-        let diagnosis = Diagnosis::observed(Cause::NeighbourUnresolved)
-            .detail("neighbour", hop.to_string())
-            .detail("interface", link.name.as_str())
-            .proof(format!(
-                "{hop} does not answer {protocol} on {} {}",
-                link.name,
-                self.whereabouts(namespace)
-            ));
+        let fault = fault::NeighbourUnresolved::new().neighbour(hop).interface(&link.name);
+        let diagnosis =
+            Diagnosis::observed(fault.clone()).proof(say::neighbour_silent(hop, link, self.zone(namespace)));
         let own =
             self.story.place.attachment_of(namespace).filter(|own| own.device == link.index && !own.shared);
         if let Some(own) = own.filter(|_| hop != destination) {
@@ -82,23 +74,16 @@ impl Inquiry<'_> {
             network.route_in(MAIN_TABLE, hop).filter(|_| is_pods_bridge && namespace == self.node())
             && self.try_ask(PodsAt { address: hop })?.is_some_and(Vec::is_empty)
         {
-            diagnosis = diagnosis
-        .proof(format!("{} is routed to that bridge, and no pod of this node has the address", route.destination))
-        .advise(
-            "If that pod is gone, correct the endpoint. If it runs on another node, the bridge's prefix is too wide: \
-             each node needs a range of its own, and a route to the others'.",
-        );
+            diagnosis =
+                diagnosis.proof(say::no_pod_on_bridge(route)).advise(say::correct_endpoint_or_prefix());
         }
         for walk in self.unless_unknown(self.nat_walks(namespace))?.into_iter().flatten() {
             for ending in &walk.endings {
                 if let Some(endpoint) = self.translation(ending.action).flatten().filter(|to| to.ip() == hop)
                 {
-                    let proof = format!(
-                        "a NAT rule sends {} there: {}",
-                        self.story.target.address,
-                        describe(&walk.base, ending)
-                    );
-                    return Ok(Some(diagnosis.detail("endpoint", endpoint.to_string()).proof(proof)));
+                    let rule = say::rule(&walk.base, ending);
+                    let proof = say::nat_sends_there(self.story.target.address, &rule);
+                    return Ok(Some(diagnosis.of(fault.endpoint(endpoint)).proof(proof)));
                 }
             }
         }
@@ -129,7 +114,7 @@ impl Inquiry<'_> {
         inner: &Link,
         gateway: IpAddr,
     ) -> Result<Diagnosis, Pending> {
-        let (parent, place) = (own.parent, self.whereabouts(own.parent));
+        let (parent, place) = (own.parent, self.zone(own.parent));
         let Some((outside, link)) = self
             .network(parent)?
             .and_then(|outside| Some((outside, outside.routing_link(own.parent_device)?)))
@@ -144,21 +129,15 @@ impl Inquiry<'_> {
             let (value, key) = &values[0];
             let needed = i64::from(owner.is_some());
             let why = match value {
-                1 | 2 if owner.is_none() => {
-                    Some(format!("answers only for the addresses of {} itself", link.name))
+                1 | 2 if owner.is_none() => Some(say::arp_only_for_own_addresses(key, *value, place, link)),
+                2 if owner.is_some_and(|subnet| !subnet.contains(&client)) => {
+                    Some(say::arp_only_in_subnet(key, *value, place))
                 }
-                2 if owner.is_some_and(|own| !own.contains(&client)) => {
-                    Some("answers only askers in the gateway's own subnet".to_owned())
-                }
-                8 => Some("never answers".to_owned()),
+                8 => Some(say::arp_never(key, *value, place)),
                 _ => None,
             };
             if let Some(why) = why {
-                let diagnosis = diagnosis
-                    .proof(format!("{} is {value} {place}, so it {why}", sysctl_name(key)))
-                    .advise(format!(
-                        "Lower arp_ignore to {needed}. The larger of `all` and the interface's own counts."
-                    ));
+                let diagnosis = diagnosis.proof(why).advise(say::lower_arp_ignore(needed));
                 let diagnosis = self.needing_sysctl(diagnosis, parent, key, needed)?;
                 let (other_value, other) = &values[1];
                 return Ok(diagnosis.steps(
@@ -167,15 +146,10 @@ impl Inquiry<'_> {
             }
         }
         if link.index != own.parent_device || is_owned {
-            let proof = (!is_owned).then(|| format!("no device {place} has that address"));
-            return Ok(diagnosis.proofs(proof).advise(format!(
-                "That is the pod's own gateway. See that {} has the address, that the pod's address is routed to it, \
-                 and that no bridge or ARP rule drops the question.",
-                link.name
-            )));
+            let proof = (!is_owned).then(|| say::nobody_has_address(place));
+            return Ok(diagnosis.proofs(proof).advise(say::check_pods_gateway(link)));
         }
-        let mut diagnosis =
-            diagnosis.proof(format!("that is the pod's gateway, and no device {place} has the address"));
+        let mut diagnosis = diagnosis.proof(say::nobody_has_gateway(place));
         if gateway.is_ipv4() {
             first_of!(self.forwarding_off_on(parent, &link.name));
             let is_proxy = self.arp_setting(parent, link, "proxy_arp")?[0].0 != 0;
@@ -183,20 +157,13 @@ impl Inquiry<'_> {
             let is_routed = route.is_some_and(|device| device != link.index);
             let key = format!("net/ipv4/conf/{}/proxy_arp", link.name);
             if !is_proxy {
-                diagnosis =
-                    diagnosis.proof(format!("{} is 0, so nothing answers in its place", sysctl_name(&key)));
+                diagnosis = diagnosis.proof(say::proxy_arp_off(&key));
             }
             if !is_proxy && is_routed {
-                return self.needing_sysctl(
-                    diagnosis.advise("Turn proxy ARP on for the pod's veth."),
-                    parent,
-                    &key,
-                    1,
-                );
+                return self.needing_sysctl(diagnosis.advise(say::turn_proxy_arp_on()), parent, &key, 1);
             }
             if !is_routed {
-                let proof =
-                    format!("proxy ARP needs a route to {gateway} by another device, and there is none");
+                let proof = say::proxy_arp_lacks_route(gateway);
                 diagnosis = diagnosis.proof(proof);
             }
         }
@@ -208,8 +175,7 @@ impl Inquiry<'_> {
                 &format!("ip neigh del {entry}"),
             )
         });
-        let advice = "The CNI relies on the node to answer for that address, which any default route allows. The step \
-                      gives this one pod the answer.";
+        let advice = say::pin_gateway();
         Ok(diagnosis.advise(advice).steps(pin))
     }
 }

@@ -4,14 +4,14 @@
 use std::ops::RangeInclusive;
 
 use probe_model::{
+    diagnosis::{Attribution, Diagnosis},
     event::Entry,
-    finding::{Attribution, Diagnosis},
     host::{MODULES, ModuleState, Quote, Topic},
     lookup::{ChecksumOffload, DataplaneNow, HostSetting, ModuleNamed},
     network::PolicyRule,
     step::Step,
     text::shell_word,
-    words::{Cause, Origin},
+    words::{Fault, Origin, Sentence, fault, say},
 };
 
 use super::{Inquiry, first_of, remedy::write_file};
@@ -35,32 +35,32 @@ impl<'a> Inquiry<'a> {
         self.ask(HostSetting { topic })
     }
 
-    pub(super) fn claim(&self, origin: Origin, evidence: impl ToString) -> Attribution {
+    pub(super) fn claim(&self, origin: Origin, evidence: Sentence) -> Attribution {
         Attribution {
             origin,
             distro: self.settings.node.title(),
-            evidence: vec![evidence.to_string()],
+            evidence: vec![evidence],
             advice: None,
             steps: Vec::new(),
         }
     }
 
     pub(super) fn origin_of(&self, diagnosis: &Diagnosis) -> Claim {
-        let interface = diagnosis.text_detail("interface").unwrap_or_default();
-        match diagnosis.cause {
-            Cause::VethMacStale | Cause::TunnelMacStale => self.udev_mac_policy(interface),
-            Cause::VethDown => self.cloud_ifupdown(interface),
-            Cause::Misrouted => self.routing_origin(diagnosis),
-            Cause::ReplyNotTranslated if diagnosis.details.contains_key("sysctl") => {
-                first_of!(self.missing_module(&MODULES[7..], "NAT on a bridge"));
+        match &diagnosis.fault {
+            Fault::VethMacStale(fault::VethMacStale { interface })
+            | Fault::TunnelMacStale(fault::TunnelMacStale { interface }) => self.udev_mac_policy(interface),
+            Fault::VethDown(fault) => self.cloud_ifupdown(&fault.interface),
+            Fault::Misrouted(fault) => self.routing_origin(fault),
+            Fault::ReplyNotTranslated(_) if diagnosis.sysctl.is_some() => {
+                first_of!(self.missing_module(&MODULES[7..], say::bridged_nat_lacks));
                 self.sysctl_override(diagnosis)
             }
-            Cause::SnatMissing => {
-                self.missing_module(&[MODULES[0], MODULES[1], MODULES[6]], "masquerading with iptables")
+            Fault::SnatMissing(_) => {
+                self.missing_module(&[MODULES[0], MODULES[1], MODULES[6]], say::masquerading_lacks)
             }
-            Cause::ServiceNotTranslated if !self.skips_the_node() => self.service_origin(),
-            Cause::NoReply => self.checksum_offload(),
-            Cause::ImdsHopLimit => Ok(self.extra_hop(diagnosis)),
+            Fault::ServiceNotTranslated(_) if !self.skips_the_node() => self.service_origin(),
+            Fault::NoReply(_) => self.checksum_offload(),
+            Fault::ImdsHopLimit(fault) if fault.needed_hop_limit > 2 => Ok(self.extra_hop()),
             _ => self.sysctl_override(diagnosis),
         }
     }
@@ -75,16 +75,16 @@ impl<'a> Inquiry<'a> {
         let topic =
             if is_tunnel { Topic::TunnelMacPolicy { name, mac } } else { Topic::MacPolicy { name, mac } };
         Ok(self.setting(topic)?.filter(|policy| policy.value == "persistent").map(|policy| {
-    let in_force = policy.path.split('/').find(|part| part.contains(".link")).unwrap_or_default();
-    let driver = if is_tunnel { "vxlan" } else { "veth" };
-    let name = format!("{}-kubernetes-{driver}.link", if in_force > "51" { "50" } else { "00" });
-    let lines = ["[Match]", &format!("Driver={driver}"), "[Link]", "MACAddressPolicy=none"];
-    let steps = [write_file(&format!("/etc/systemd/network/{name}"), &lines), Step::on_node(RELOAD_UDEV)];
-    let advice = "Add a .link file with Driver=vxlan and MACAddressPolicy=none that sorts before the one in force, so \
-                  that it does not happen again at the next boot.";
-    let claim = self.claim(Origin::UdevMacPolicy, policy).steps(steps);
-    if is_tunnel { claim.advise(advice) } else { claim }
-}))
+            let in_force = policy.path.split('/').find(|part| part.contains(".link")).unwrap_or_default();
+            let driver = if is_tunnel { "vxlan" } else { "veth" };
+            let name = format!("{}-kubernetes-{driver}.link", if in_force > "51" { "50" } else { "00" });
+            let lines = ["[Match]", &format!("Driver={driver}"), "[Link]", "MACAddressPolicy=none"];
+            let steps =
+                [write_file(&format!("/etc/systemd/network/{name}"), &lines), Step::on_node(RELOAD_UDEV)];
+            let advice = say::add_vxlan_link_file();
+            let claim = self.claim(Origin::UdevMacPolicy, say::quoted(policy)).steps(steps);
+            if is_tunnel { claim.advise(advice) } else { claim }
+        }))
     }
 
     fn cloud_ifupdown(&self, interface: &str) -> Claim {
@@ -98,47 +98,45 @@ impl<'a> Inquiry<'a> {
                 Step::on_node(format!("sed {NARROW} {} > {OWN}", shell_word(&rule.path)))
                     .undone_by(format!("rm -f {OWN}"))
             };
-            self.claim(Origin::CloudIfupdown, rule).steps([edit.lasting(), Step::on_node(RELOAD_UDEV)])
+            self.claim(Origin::CloudIfupdown, say::quoted(rule))
+                .steps([edit.lasting(), Step::on_node(RELOAD_UDEV)])
         }))
     }
 
-    fn routing_origin(&self, diagnosis: &Diagnosis) -> Claim {
-        if diagnosis.details.contains_key("local_on") {
-            return Ok(self.setting(Topic::Ec2NetUtils)?.map(|sign| self.claim(Origin::Ec2NetUtils, sign)));
+    fn routing_origin(&self, fault: &fault::Misrouted) -> Claim {
+        if fault.local_on.is_some() {
+            return Ok(self
+                .setting(Topic::Ec2NetUtils)?
+                .map(|sign| self.claim(Origin::Ec2NetUtils, say::quoted(sign))));
         }
-        let (Some(network), Some(table)) =
-            (self.network(self.node())?, diagnosis.details.get("table").and_then(|table| table.as_u64()))
-        else {
+        let (Some(network), Some(table)) = (self.network(self.node())?, fault.table) else {
             return Ok(None);
         };
         let source = self.client_address();
         let is_nm_cloud_setups = |rule: &&PolicyRule| {
-            (u64::from(rule.table) == table || rule.from.is_none_or(|from| from.contains(&source)))
+            (rule.table == table || rule.from.is_none_or(|from| from.contains(&source)))
                 && NM_CLOUD_SETUP.contains(&rule.priority)
                 && NM_CLOUD_SETUP.contains(&rule.table)
         };
         if let Some(rule) = network.rules.iter().find(is_nm_cloud_setups) {
             let units = |verb| format!("systemctl {verb} nm-cloud-setup.service nm-cloud-setup.timer");
             let step = Step::on_node(units("disable")).undone_by(units("enable")).lasting();
-            return Ok(Some(self.claim(Origin::NmCloudSetup, format!("ip rule {rule}")).steps([step])));
+            return Ok(Some(self.claim(Origin::NmCloudSetup, say::ip_rule(rule)).steps([step])));
         }
-        let Some(missing) = diagnosis.text_detail("missing_rule") else { return Ok(None) };
+        let Some(missing) = &fault.missing_rule else { return Ok(None) };
         Ok(self.setting(Topic::ForeignRules)?.map(|sign| {
-            let mut claim = self.claim(Origin::NetworkdForeignRules, sign);
-            claim.evidence.push(format!("the rule `{missing}` is missing"));
+            let mut claim = self.claim(Origin::NetworkdForeignRules, say::quoted(sign));
+            claim.evidence.push(say::policy_rule_missing(missing));
             let lines = ["[Network]", "ManageForeignRoutingPolicyRules=no", "ManageForeignRoutes=no"];
             claim.steps([write_file("/etc/systemd/networkd.conf.d/zz-kubernetes.conf", &lines)])
         }))
     }
 
-    fn missing_module(&self, names: &[&str], purpose: &str) -> Claim {
+    fn missing_module(&self, names: &[&str], lacks: fn(&str, &str) -> Sentence) -> Claim {
         let node = &self.settings.node;
         for name in names {
             if self.ask(ModuleNamed { name: (*name).to_owned() })? == Some(&ModuleState::Missing) {
-                let evidence = format!(
-                    "{purpose} needs {name}, which is neither loaded nor in /lib/modules/{}/modules.dep or modules.builtin",
-                    node.kernel
-                );
+                let evidence = lacks(name, &node.kernel);
                 let install = match node.distro.as_str() {
                     "rhel" | "centos" | "rocky" | "almalinux" | "fedora" | "ol" => {
                         Some("dnf install kernel-modules-extra-")
@@ -158,12 +156,12 @@ impl<'a> Inquiry<'a> {
         let Some(dataplane) = self.ask(DataplaneNow {})? else { return Ok(None) };
         let (mode, kernel) = (dataplane.proxy_mode.as_str(), &self.settings.node.kernel);
         if matches!(mode, "iptables" | "none") {
-            first_of!(self.missing_module(&MODULES[..6], "kube-proxy's iptables mode"));
+            first_of!(self.missing_module(&MODULES[..6], say::iptables_mode_lacks));
             if self.story.target.address.is_ipv6() && has_broken_mark(kernel) {
-                return Ok(Some(self.claim(Origin::XtMarkRegression, format!("the kernel is {kernel}"))));
+                return Ok(Some(self.claim(Origin::XtMarkRegression, say::kernel_is(kernel))));
             }
         }
-        let evidence = "there is no KUBE-SERVICES chain in either backend, no kube-proxy table, no IPVS service and no eBPF replacement";
+        let evidence = say::no_service_proxy();
         Ok((mode == "none").then(|| {
             self.claim(Origin::KubeProxyAbsent, evidence)
                 .steps([Step::on_workstation("kubectl -n kube-system describe daemonset kube-proxy")])
@@ -185,24 +183,21 @@ impl<'a> Inquiry<'a> {
         let Some(link) = link.filter(|link| link.kind == "vxlan") else { return Ok(None) };
         let offload = |state| format!("ethtool -K {} tx {state}", shell_word(&link.name));
         Ok((self.ask(ChecksumOffload { device: link.name.clone() })? == Some(&true)).then(|| {
-            self.claim(
-                Origin::VxlanChecksumOffload,
-                format!("the packet was NATed, and {} has tx-checksumming on", link.name),
-            )
-            .steps([self.change(self.node(), &offload("off"), &offload("on"))])
+            self.claim(Origin::VxlanChecksumOffload, say::checksum_offloaded(link)).steps([self.change(
+                self.node(),
+                &offload("off"),
+                &offload("on"),
+            )])
         }))
     }
 
-    fn extra_hop(&self, diagnosis: &Diagnosis) -> Option<Attribution> {
-        diagnosis.details.get("needed_hop_limit")?.as_u64().filter(|needed| *needed > 2)?;
+    fn extra_hop(&self) -> Option<Attribution> {
         let depth = self.story.place.attachments.len();
         if depth > 1 {
-            return Some(
-                self.claim(Origin::ExtraHop, format!("the client is {depth} network namespaces deep")),
-            );
+            return Some(self.claim(Origin::ExtraHop, say::nested(depth)));
         }
         (self.settings.node.dataplane.cni == "cilium")
-            .then(|| self.claim(Origin::ExtraHop, "the CNI is Cilium, which routes the reply once more"))
+            .then(|| self.claim(Origin::ExtraHop, say::cilium_routes_again()))
     }
 }
 

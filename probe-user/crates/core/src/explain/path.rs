@@ -3,36 +3,38 @@
 use probe_model::{
     event::{Namespace, Packet, Point, Tuple},
     node::Place,
+    path::{End, Hop, Zone},
 };
 
 use crate::story::{Sighting, Story, Symptom};
 
-pub fn label(client: &Place, namespace: Namespace, node: Namespace) -> &'static str {
+pub fn zone(client: &Place, namespace: Namespace, node: Namespace) -> Zone {
     match client.attachment_of(namespace) {
-        _ if namespace == node => "node",
-        Some(attachment) if attachment.parent == node => "pod",
-        Some(_) => "container",
-        None => "other pod",
+        _ if namespace == node => Zone::Node,
+        Some(attachment) if attachment.parent == node => Zone::Pod,
+        Some(_) => Zone::Container,
+        None => Zone::OtherPod,
     }
 }
 
-pub fn one_way(story: &Story, reply: bool, node: Namespace) -> Vec<String> {
-    steps(story, story.stops.iter().filter(|stop| stop.packet.reply == reply), node)
+pub fn one_way(story: &Story, reply: bool, node: Namespace) -> Vec<Hop> {
+    hops(story, story.stops.iter().filter(|stop| stop.packet.reply == reply), node)
 }
 
 /// The way of the packet that shows the symptom, and how it ended.
-pub fn to_symptom(story: &Story, symptom: &Symptom, node: Namespace) -> Vec<String> {
+pub fn to_symptom(story: &Story, symptom: &Symptom, node: Namespace) -> Vec<Hop> {
     let (last, ending) = match symptom {
-        Symptom::Dropped(sighting, site) => (sighting, site.to_string()),
-        Symptom::ReplyLeft(sighting) => (sighting, "leaves the node".to_owned()),
-        Symptom::WrongSource(sighting) => (sighting, format!("still from {}", sighting.packet.tuple.source)),
+        Symptom::Dropped(sighting, site) => (sighting, End::Dropped(site.clone())),
+        Symptom::ReplyLeft(sighting) => (sighting, End::LeftTheNode),
+        Symptom::WrongSource(sighting) => (sighting, End::StillFrom(sighting.packet.tuple.source)),
         Symptom::ConnectFailed(_) => return Vec::new(),
         _ => {
-            let mut steps = one_way(story, false, node);
-            steps.extend(
-                (matches!(symptom, Symptom::Silence) && !steps.is_empty()).then(|| "X no answer".to_owned()),
+            let mut hops = one_way(story, false, node);
+            hops.extend(
+                (matches!(symptom, Symptom::Silence) && !hops.is_empty())
+                    .then_some(Hop::End(End::Unanswered)),
             );
-            return steps;
+            return hops;
         }
     };
     let fatal = &last.packet;
@@ -48,13 +50,13 @@ pub fn to_symptom(story: &Story, symptom: &Symptom, node: Namespace) -> Vec<Stri
         let lower_by = first.packet.ttl.saturating_sub(arrived);
         stops.iter_mut().for_each(|stop| stop.packet.ttl = stop.packet.ttl.saturating_sub(lower_by));
     }
-    let mut steps = steps(story, stops.iter().chain([&**last]), node);
-    steps.push(format!("X {ending}"));
-    steps
+    let mut hops = hops(story, stops.iter().chain([&**last]), node);
+    hops.push(Hop::End(ending));
+    hops
 }
 
-fn steps<'a>(story: &Story, stops: impl Iterator<Item = &'a Sighting>, node: Namespace) -> Vec<String> {
-    let (mut steps, mut previous) = (Vec::new(), None::<&Sighting>);
+fn hops<'a>(story: &Story, stops: impl Iterator<Item = &'a Sighting>, node: Namespace) -> Vec<Hop> {
+    let (mut hops, mut previous) = (Vec::new(), None::<&Sighting>);
     for stop in stops {
         let packet = &stop.packet;
         let before = previous.map(|previous| &previous.packet);
@@ -62,28 +64,23 @@ fn steps<'a>(story: &Story, stops: impl Iterator<Item = &'a Sighting>, node: Nam
         let former = before
             .map(Packet::as_request)
             .or((!packet.reply && stop.namespace == story.place.namespace).then_some(story.tuple));
-        steps.extend(former.into_iter().flat_map(|former| translations(former, packet)));
+        hops.extend(former.into_iter().flat_map(|former| translations(former, packet)));
         let moved = previous.is_none_or(|previous| previous.namespace != stop.namespace);
         let is_same_device = !moved && before.is_some_and(|before| before.device == packet.device);
         if !(is_same_device || matches!(packet.point, Point::Drop(_)) && packet.device == 0 && !moved) {
-            let place = if moved { label(&story.place, stop.namespace, node) } else { "" };
-            let ttl = if before.is_some_and(|before| before.ttl == packet.ttl) {
-                String::new()
-            } else {
-                format!("(ttl {})", packet.ttl)
-            };
-            let words: Vec<&str> =
-                [place, &packet.device_name, &ttl].into_iter().filter(|word| !word.is_empty()).collect();
-            steps.push(words.join(" "));
+            hops.push(Hop::Device {
+                zone: moved.then(|| zone(&story.place, stop.namespace, node)),
+                name: packet.device_name.clone(),
+                ttl: before.is_none_or(|before| before.ttl != packet.ttl).then_some(packet.ttl),
+            });
         }
         previous = Some(stop);
     }
-    steps
+    hops
 }
 
-fn translations(old: Tuple, after: &Packet) -> impl Iterator<Item = String> {
-    let new = after.as_request();
-    let undo = if after.reply { "un-" } else { "" };
-    let dnat = (old.destination != new.destination).then(|| format!("{undo}DNAT {}", new.destination));
-    dnat.into_iter().chain((old.source != new.source).then(|| format!("{undo}SNAT {}", new.source)))
+fn translations(old: Tuple, after: &Packet) -> impl Iterator<Item = Hop> {
+    let (new, undone) = (after.as_request(), after.reply);
+    let dnat = (old.destination != new.destination).then_some(Hop::Dnat { to: new.destination, undone });
+    dnat.into_iter().chain((old.source != new.source).then_some(Hop::Snat { to: new.source, undone }))
 }

@@ -1,7 +1,14 @@
 //! A packet that reaches the wrong pod, or cannot get back into its own.
 
+use std::net::SocketAddr;
+
 use probe_model::{
-    event::Namespace, finding::Diagnosis, lookup::PodsAt, node::Place, text::shell_word, words::Cause,
+    diagnosis::Diagnosis,
+    event::Namespace,
+    lookup::PodsAt,
+    node::{Attachment, Place},
+    text::shell_word,
+    words::{fault, say},
 };
 use probe_netfilter::chains::{Action, Hook};
 
@@ -19,7 +26,7 @@ impl Inquiry<'_> {
             return Ok(None);
         };
         let got_it = |other: &&Place| {
-            let is_its_veth = |link: &probe_model::node::Attachment| {
+            let is_its_veth = |link: &Attachment| {
                 (link.parent, link.parent_device) == (reply.namespace, reply.packet.device)
             };
             other.namespace != own.namespace
@@ -30,25 +37,22 @@ impl Inquiry<'_> {
         else {
             return Ok(None);
         };
-        let name = |pod: Option<&str>, device| {
-            format!("{} behind {}", pod.unwrap_or("the pod"), network.name_of(device))
-        };
+        let (own_veth, other_veth) =
+            (network.name_of(own.parent_device), network.name_of(link.parent_device));
         let (client, rival) = (
-            name(self.story.pod.as_deref(), own.parent_device),
-            name(other.pod.as_deref(), link.parent_device),
+            say::pod_behind(self.story.pod.as_deref(), &own_veth),
+            say::pod_behind(other.pod.as_deref(), &other_veth),
         );
         Ok(Some(
-            Diagnosis::observed(Cause::AddressDuplicate)
-                .detail("other_pod", other.pod.clone())
-                .detail("other_interface", network.name_of(link.parent_device))
-                .proof(format!("{client} and {rival} both have {address}"))
-                .proof(format!("the {} was delivered to {rival}", reply.packet.noun()))
+            Diagnosis::observed(fault::AddressDuplicate::new(other.pod.clone(), other_veth))
+                .proof(say::both_have(&client, &rival, address))
+                .proof(say::delivered_to(&reply.packet, &rival))
                 .step(self.list_node_pods()),
         ))
     }
 
     /// Whether a request that got no further than `namespace` was on its way back into the client's own pod.
-    pub(super) fn hairpin(&self, namespace: Namespace, heading: std::net::SocketAddr) -> Ruling {
+    pub(super) fn hairpin(&self, namespace: Namespace, heading: SocketAddr) -> Ruling {
         let (node, address) = (self.node(), self.client_address());
         let Some(own) = self
             .story
@@ -66,20 +70,15 @@ impl Inquiry<'_> {
         if closed.is_none() && !came_back_unchanged {
             return Ok(None);
         }
-        let mut diagnosis =
-            Diagnosis::observed(Cause::HairpinBroken).detail("endpoint", heading.to_string()).proof(format!(
-                "{} was translated to {heading}, which is the client itself",
-                self.story.target.address
-            ));
+        let mut diagnosis = Diagnosis::observed(fault::HairpinBroken {
+            endpoint: heading,
+            interface: closed.map(|port| port.name.clone()),
+        })
+        .proof(say::translated_to_itself(self.story.target.address, heading));
         if let Some(port) = closed {
             let set = |state| format!("bridge link set dev {} hairpin {state}", shell_word(&port.name));
-            diagnosis = diagnosis
-                .detail("interface", port.name.as_str())
-                .proof(format!(
-                    "hairpin mode is off on {}, so the bridge sends nothing back out of it",
-                    port.name
-                ))
-                .step(self.change(node, &set("on"), &set("off")));
+            diagnosis =
+                diagnosis.proof(say::hairpin_off(port)).step(self.change(node, &set("on"), &set("off")));
         }
         if came_back_unchanged
             || !leaving.iter().flat_map(|walk| &walk.endings).any(|ending| ending.action == Action::Snat)
@@ -88,7 +87,7 @@ impl Inquiry<'_> {
                 iptables: format!("-s {address} -d {address} -j MASQUERADE"),
                 nft: format!("{0} saddr {address} {0} daddr {address} masquerade", self.family()),
             };
-            diagnosis = diagnosis.proof("no rule changes its source").step(self.add_first(
+            diagnosis = diagnosis.proof(say::source_unchanged()).step(self.add_first(
                 node,
                 "nat",
                 Hook::Postrouting,

@@ -3,15 +3,14 @@
 use std::net::IpAddr;
 
 use probe_model::{
+    diagnosis::{Diagnosis, Setting},
     errno::Errno,
     event::{DropSite, Namespace},
-    finding::Diagnosis,
-    host::sysctl_name,
     lookup::RouteFor,
-    network::{Route, RouteKind, table_name},
+    network::{Route, RouteKind},
     step::Step,
     text::shell_word,
-    words::Cause,
+    words::{Sentence, fault, say},
 };
 
 use super::{Inquiry, Ruling, Verdict, first_of, sysctls::IPV6_FORWARDING};
@@ -30,7 +29,7 @@ impl<'a> Inquiry<'a> {
     pub(super) fn connect_failed(&self, errno: i32) -> Result<Verdict, Pending> {
         let (namespace, target, errno) =
             (self.story.place.namespace, self.story.target.address, Errno(errno));
-        let proof = format!("connect to {target} failed at once: {}", errno);
+        let proof = say::connect_failed(target, errno);
         first_of!(self.wiring(self.node()));
         if self.route_to(namespace, target.ip())?.is_some_and(Result::is_err) {
             return Ok(self.no_route(namespace, target.ip(), proof)?.into());
@@ -43,26 +42,23 @@ impl<'a> Inquiry<'a> {
         let by_balancer =
             matches!(errno, Errno::EPERM | Errno::ECONNREFUSED | Errno::EHOSTUNREACH | Errno::ENXIO);
         if by_balancer && self.story.target.cluster_ip {
-            let diagnosis = Diagnosis::inferred(Cause::ServiceNoEndpoints)
+            let diagnosis = Diagnosis::inferred(fault::ServiceNoEndpoints::new())
                 .proof(proof)
-                .proof("there is a route, so a connect hook refused it, as a socket load balancer does");
+                .proof(say::connect_hook_refused());
             return Ok(self.list_endpoints(diagnosis).into());
         }
-        let refused =
-            |advice| Diagnosis::observed(Cause::KernelDrop).detail("reason", errno.name()).advise(advice);
+        let reason = errno.name().map(str::to_owned);
+        let refused = |advice: Sentence| {
+            Diagnosis::observed(fault::KernelDrop::new(reason.clone(), None)).advise(advice)
+        };
         let diagnosis = match errno {
             // Without an address of that family there is no source to choose.
-            Errno::EADDRNOTAVAIL if self.story.client().ip.is_unspecified() => Diagnosis::observed(Cause::NoRoute),
-            Errno::EADDRNOTAVAIL | Errno::EADDRINUSE | Errno::EAGAIN => refused(
-                "No source port is free for this destination. Count the client's sockets with `ss -s`, and compare \
-                 them with net.ipv4.ip_local_port_range in its namespace.",
-            ),
-            Errno::EPERM | Errno::EACCES => refused(
-                "A BPF program on the client's cgroup or a security module refused it. See `bpftool cgroup tree` \
-                 and the audit log.",
-            )
-            .deliberate(),
-            _ => Diagnosis::observed(Cause::UnexplainedDrop),
+            Errno::EADDRNOTAVAIL if self.story.client().ip.is_unspecified() => {
+                Diagnosis::observed(fault::NoRoute::new())
+            }
+            Errno::EADDRNOTAVAIL | Errno::EADDRINUSE | Errno::EAGAIN => refused(say::count_source_ports()),
+            Errno::EPERM | Errno::EACCES => refused(say::see_cgroup_programs()).deliberate(),
+            _ => Diagnosis::observed(fault::UnexplainedDrop::new(reason, None)),
         };
         Ok(diagnosis.proof(proof).into())
     }
@@ -75,8 +71,10 @@ impl<'a> Inquiry<'a> {
             && !at.packet.reply
             && self.network(at.namespace)?.is_some_and(|network| network.owner_of(destination).is_none())
         {
-            let proof = format!("it went into another pod, which does not have the address {destination}");
-            return Ok(Some(Diagnosis::observed(Cause::Misrouted).proof(self.fate(at, site)).proof(proof)));
+            let proof = say::went_into_another_pod(destination);
+            return Ok(Some(
+                Diagnosis::observed(fault::Misrouted::new()).proof(self.fate(at, site)).proof(proof),
+            ));
         }
         first_of!(self.address_is_hosts(at));
         let is_reverse_path = site.reason_is(&["IP_RPFILTER"])
@@ -120,9 +118,8 @@ impl<'a> Inquiry<'a> {
             return Ok(None);
         }
         let key = if self.sysctl(namespace, global)? == Some(0) { global } else { &own };
-        let diagnosis = Diagnosis::observed(Cause::ForwardingDisabled)
-            .detail("interface", interface)
-            .proof(format!("{} is 0 {}", sysctl_name(key), self.whereabouts(namespace)));
+        let diagnosis = Diagnosis::observed(fault::ForwardingDisabled::new(interface))
+            .proof(say::sysctl_is_off(key, self.zone(namespace)));
         self.needing_sysctl(diagnosis, namespace, key, 1).map(Some)
     }
 
@@ -137,27 +134,22 @@ impl<'a> Inquiry<'a> {
         if site.reason.is_none() && (own_value.max(all_value) == 0 || back == Some(ingress.index)) {
             return Ok(None);
         }
-        let back_text = match back {
-            None => "there is no route back".to_owned(),
-            Some(device) if device == ingress.index => {
-                "the policy rules pick another way back for it".to_owned()
-            }
-            Some(device) => format!("the route back uses {}", network.name_of(device)),
+        let way_back = match back {
+            None => say::no_route_back(source, ingress),
+            Some(device) if device == ingress.index => say::rules_pick_another_way_back(source, ingress),
+            Some(device) => say::route_back_uses(source, ingress, &network.name_of(device)),
         };
         let strict = if own_value >= all_value { &own } else { all };
-        let diagnosis = Diagnosis::observed(Cause::RpFilter)
-            .detail("interface", ingress.name.as_str())
-            .detail("sysctl", sysctl_name(strict))
+        let sysctl = Some(Setting { key: strict.to_owned(), needed: None });
+        let diagnosis = Diagnosis { sysctl, ..Diagnosis::observed(fault::RpFilter::new(&ingress.name)) }
             .proof(self.fate(at, site))
-            .proof(format!("it came from {source} by {}, but {back_text}", ingress.name))
-            .proof(format!("rp_filter is {own_value} for {} and {all_value} for all", ingress.name));
+            .proof(way_back)
+            .proof(say::rp_filter_is(own_value, ingress, all_value));
         // On a pod's own veth the filter is what stops forged addresses, and the replies need the route anyway.
         if let Some(restore) =
             self.route_to_client(at.namespace, source)?.filter(|_| back != Some(ingress.index))
         {
-            return Ok(Some(
-                diagnosis.advise("Restore the route to the pod, or recreate the pod.").step(restore),
-            ));
+            return Ok(Some(diagnosis.advise(say::restore_pod_route()).step(restore)));
         }
         // Loose mode needs some route back, and an interface with an address.
         Ok(Some(if back.is_some() && !ingress.addresses.is_empty() && own_value.max(all_value) == 1 {
@@ -165,17 +157,10 @@ impl<'a> Inquiry<'a> {
             let diagnosis = self.needing_sysctl(diagnosis, at.namespace, strict, 2)?;
             Diagnosis { steps: vec![step], ..diagnosis }
         } else if all_value == 0 {
-            let advice = format!(
-                "Restore the route or `ip rule` back to the sender. Loose mode would not help, so the step turns \
-                 the filter off on {}, which then takes any source address.",
-                ingress.name
-            );
+            let advice = say::turn_rp_filter_off(ingress);
             self.needing_sysctl(diagnosis.advise(advice), at.namespace, &own, 0)?
         } else {
-            diagnosis.advise(
-                "Restore the route or `ip rule` back to the sender. Loose mode would not help, and the filter \
-                 cannot be turned off for one interface while `all` has it on.",
-            )
+            diagnosis.advise(say::restore_route_back())
         }))
     }
 
@@ -183,33 +168,31 @@ impl<'a> Inquiry<'a> {
         &self,
         namespace: Namespace,
         destination: IpAddr,
-        proof: String,
+        proof: Sentence,
     ) -> Result<Diagnosis, Pending> {
         let (mut diagnosis, place) =
-            (Diagnosis::observed(Cause::NoRoute).proof(proof), self.whereabouts(namespace));
+            (Diagnosis::observed(fault::NoRoute::new()).proof(proof), self.zone(namespace));
         let endpoints = self.unless_unknown(self.todays_endpoints())?.flatten().unwrap_or_default();
         if let Some(endpoint) = endpoints.iter().find(|endpoint| endpoint.ip() == destination) {
             diagnosis = diagnosis
-                .detail("endpoint", endpoint.to_string())
-                .proof(format!("{} was translated to {endpoint}", self.story.target.address));
+                .of(fault::NoRoute::new().endpoint(*endpoint))
+                .proof(say::translated(self.story.target.address, *endpoint));
         }
         let Some(network) = self.network(namespace)? else { return Ok(diagnosis) };
         let restore = self.route_to_client(namespace, destination)?;
         let covering = || network.routes.iter().filter(|route| route.destination.contains(&destination));
         let discarding = covering().filter_map(|route| Some((route, route.kind.discard_word()?)));
         if let Some((route, kind)) = discarding.max_by_key(|(route, _)| route.destination.prefix_len()) {
-            let words = format!("{kind} {} table {}", route.destination, table_name(route.table));
-            let diagnosis = diagnosis.proof(format!("the route {place} is `{words}`"));
+            let diagnosis = diagnosis.proof(say::route_discards(place, kind, route));
             let listing =
                 self.look(namespace, &format!("{} route show table all match {destination}", self.ip()));
             // A CNI may keep a blackhole for its whole range, below the pods' own routes.
             let is_block = route.destination.prefix_len() < route.destination.max_prefix_len();
             return Ok(match restore {
-                Some(restore) if is_block => diagnosis.advise("Restore the route to the pod, or recreate the pod.").step(restore),
-                _ if is_block && route.destination.contains(&self.client_address()) => diagnosis.step(listing).advise(
-                    "That route covers this node's own block of pod addresses, and belongs there. No pod here has \
-                     the destination's address, so correct the endpoint.",
-                ),
+                Some(restore) if is_block => diagnosis.advise(say::restore_pod_route()).step(restore),
+                _ if is_block && route.destination.contains(&self.client_address()) => {
+                    diagnosis.step(listing).advise(say::correct_endpoint_in_block())
+                }
                 _ => diagnosis.step(listing).deliberate(),
             });
         }
@@ -218,22 +201,14 @@ impl<'a> Inquiry<'a> {
             network.rules.iter().find(|rule| rule.discards.is_some() && rule.may_match(&selector))
         {
             let listing = self.look(namespace, &format!("{} rule", self.ip()));
-            return Ok(diagnosis
-                .proof(format!("the policy rule `{rule}` {place} fits it"))
-                .step(listing)
-                .deliberate());
+            return Ok(diagnosis.proof(say::policy_rule_discards(rule, place)).step(listing).deliberate());
         }
-        let mut tables: Vec<String> = covering()
-            .filter(|route| route.kind == RouteKind::Unicast)
-            .map(|route| table_name(route.table))
-            .collect();
+        let mut tables: Vec<u32> =
+            covering().filter(|route| route.kind == RouteKind::Unicast).map(|route| route.table).collect();
         tables.dedup();
         Ok(diagnosis.steps(restore).proof(match tables.is_empty() {
-            true => format!("no route {place} covers {destination}"),
-            false => format!(
-                "a route to {destination} is in table {}, but was not used for it",
-                tables.join(" and ")
-            ),
+            true => say::no_route_covers(place, destination),
+            false => say::route_unused(destination, &tables),
         }))
     }
 

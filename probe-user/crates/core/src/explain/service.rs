@@ -3,15 +3,15 @@
 use std::net::SocketAddr;
 
 use probe_model::{
+    diagnosis::Diagnosis,
     event::Tracking,
-    finding::Diagnosis,
     host::Topic,
     lookup::{ClusterIpsOf, EndpointsOf, HostSetting, ProxyProcess, VirtualServer},
     network::Network,
     step::Step,
     target::is_link_local,
-    text::{listed, shell_word},
-    words::Cause,
+    text::shell_word,
+    words::{Fault, fault, say},
 };
 use probe_netfilter::{
     chains::{Ending, Walk},
@@ -25,10 +25,6 @@ fn is_kube_proxys(walk: &Walk) -> bool {
     walk.base.table == "kube-proxy" || walk.jumps.iter().any(|chain| chain == "KUBE-SERVICES")
 }
 
-fn tool_of(walk: &Walk) -> String {
-    walk.base.iptables_tool().unwrap_or_else(|| format!("the nft table {}", walk.base.table))
-}
-
 impl Inquiry<'_> {
     pub(super) fn not_translated(&self, departure: &Departure, network: &Network) -> Ruling {
         let (left, target) = (&departure.sighting.packet, &self.story.target);
@@ -37,36 +33,23 @@ impl Inquiry<'_> {
         if left.tuple.destination != target.address || is_real_host {
             return Ok(None);
         }
-        let proof = format!(
-            "the {} left by {} still addressed to {}, and that did not answer",
-            left.noun(),
-            left.device_name,
-            target.address
-        );
+        let proof = say::left_untranslated(left, target.address);
         if let Some(diagnosis) = self.dns_elsewhere()? {
             return Ok(Some(diagnosis.proof(proof)));
         }
         if !target.cluster_ip {
             return Ok(None);
         }
-        let diagnosis = Diagnosis::observed(Cause::ServiceNotTranslated).proof(proof);
+        let diagnosis = Diagnosis::observed(fault::ServiceNotTranslated::new()).proof(proof);
         if self.skips_the_node() {
-            return Ok(Some(
-                diagnosis
-                    .proof(format!("the pod's interface sits directly on {}, so the node's NAT never sees it", left.device_name))
-                    .advise("Give the pod an interface on the cluster's own network too, and route the Service range by it."),
-            ));
+            return Ok(Some(diagnosis.proof(say::skips_nat(left)).advise(say::add_cluster_interface())));
         }
         let why = match self.unless_unknown(self.todays_endpoints())?.flatten() {
-            Some(endpoints) if endpoints.is_empty() => {
-                Some("no NAT rule on the node translates it, in either backend")
-            }
-            Some(_) if left.tracking == Tracking::Untracked => {
-                Some("a rule would translate it, but a NOTRACK rule exempts it from NAT")
-            }
+            Some(endpoints) if endpoints.is_empty() => Some(say::no_rule_translates()),
+            Some(_) if left.tracking == Tracking::Untracked => Some(say::notrack_prevents_nat()),
             _ => None,
         };
-        Ok(Some(diagnosis.proofs(why.map(str::to_owned)).step(self.list_node_pods())))
+        Ok(Some(diagnosis.proofs(why).step(self.list_node_pods())))
     }
 
     /// Whether the target is taken for the cluster's DNS, while kube-proxy serves that at another address.
@@ -91,24 +74,13 @@ impl Inquiry<'_> {
             return Ok(None);
         }
         let advice = match setting {
-            Some(_) if !is_kubelets => {
-                format!(
-                    "The kubelet does not give this address out now. Recreate the pod, or set its dnsConfig to {right}."
-                )
-            }
-            _ => format!(
-                "Set the kubelet's clusterDNS to {right}, restart the kubelet and recreate the pods. Correct whatever \
-                 bootstraps new nodes too."
-            ),
+            Some(_) if !is_kubelets => say::recreate_pod_for_dns(right),
+            _ => say::set_cluster_dns(right),
         };
         Ok(Some(
-            Diagnosis::observed(Cause::DnsAddressWrong)
-                .detail("cluster_dns", right.to_string())
-                .proof(format!(
-                    "kube-proxy serves the cluster's DNS at {right}, and translates nothing at {}",
-                    target.address
-                ))
-                .proofs(setting.map(ToString::to_string))
+            Diagnosis::observed(fault::DnsAddressWrong::new(right))
+                .proof(say::dns_served_elsewhere(right, target.address))
+                .proofs(setting.map(say::quoted))
                 .advise(advice),
         ))
     }
@@ -117,16 +89,15 @@ impl Inquiry<'_> {
     pub(super) fn kube_proxys_drop<'e>(&self, endings: impl Iterator<Item = &'e Ending> + Clone) -> Ruling {
         let all = |test: fn(&Ending) -> bool| endings.clone().all(test);
         if all(|own| own.comment().ends_with("has no local endpoints")) {
-            return Ok(Some(self.list_endpoints(Diagnosis::observed(Cause::ServiceNoEndpoints).advise(
-                "The Service's traffic policy is Local, and none of its ready pods is on this node. Run one here, or \
-                 set the policy to Cluster.",
-            ))));
+            return Ok(Some(self.list_endpoints(
+                Diagnosis::observed(fault::ServiceNoEndpoints::new()).advise(say::run_local_endpoint()),
+            )));
         }
         if all(|own| {
             own.comment().ends_with("has no endpoints")
                 || own.via.iter().any(|step| step == "@no-endpoint-services")
         }) {
-            return Ok(Some(self.list_endpoints(Diagnosis::observed(Cause::ServiceNoEndpoints))));
+            return Ok(Some(self.list_endpoints(Diagnosis::observed(fault::ServiceNoEndpoints::new()))));
         }
         if !all(|own| {
             own.via.iter().any(|chain| matches!(chain.as_str(), "cluster-ips-check" | "KUBE-IPVS-FILTER"))
@@ -134,36 +105,31 @@ impl Inquiry<'_> {
             return Ok(None);
         }
         first_of!(self.dns_elsewhere());
-        let address = self.story.target.address;
+        let (address, protocol) = (self.story.target.address, self.story.protocol);
         let meaning = match all(|own| own.comment().contains("unallocated")) {
-            true => format!("kube-proxy knows no Service at {}", address.ip()),
-            false => format!(
-                "the Service at {} has no {} port {}",
-                address.ip(),
-                self.story.protocol.name(),
-                address.port()
-            ),
+            true => say::no_such_service(address),
+            false => say::no_such_port(address, protocol),
         };
         Ok(Some(
-            Diagnosis::observed(Cause::ServiceNotTranslated)
+            Diagnosis::observed(fault::ServiceNotTranslated::new())
                 .proof(meaning)
-                .advise("Correct the address or port that the client uses. If the Service has it, kube-proxy is behind: read its log.")
+                .advise(say::correct_service_address())
                 .step(Step::on_workstation("kubectl get services -A")),
         ))
     }
 
     /// Whether the endpoint that `failure` is about came from rules that are out of date.
     pub(super) fn stale_rules(&self, failure: &Diagnosis) -> Ruling {
-        use Cause::*;
         let target = &self.story.target;
-        let endpoint = failure.text_detail("endpoint").and_then(|text| text.parse::<SocketAddr>().ok());
-        let is_dead = matches!(
-            failure.cause,
-            NoReply | EndpointDead | NeighbourUnresolved | NoRoute | ConnectionRefused
-        );
-        let Some(endpoint) =
-            endpoint.filter(|own| is_dead && *own != target.address && !target.is_metadata())
-        else {
+        let dead = match failure.fault {
+            Fault::NoReply(fault::NoReply { endpoint, .. })
+            | Fault::EndpointDead(fault::EndpointDead { endpoint }) => Some(endpoint),
+            Fault::ConnectionRefused(fault::ConnectionRefused { endpoint })
+            | Fault::NeighbourUnresolved(fault::NeighbourUnresolved { endpoint, .. })
+            | Fault::NoRoute(fault::NoRoute { endpoint }) => endpoint,
+            _ => None,
+        };
+        let Some(endpoint) = dead.filter(|dead| *dead != target.address && !target.is_metadata()) else {
             return Ok(None);
         };
         let translations = |walk: &Walk| -> Vec<SocketAddr> {
@@ -176,44 +142,33 @@ impl Inquiry<'_> {
         if used.is_none() && !in_ipvs.is_some_and(|all| all.contains(&endpoint)) {
             return Ok(None);
         }
-        let stale = |diagnosis: Diagnosis, proof: String| {
-            let diagnosis = diagnosis.detail("endpoint", endpoint.to_string()).proof(proof);
-            Ok(Some(diagnosis.proofs(failure.evidence.clone()).step(self.list_node_pods())))
+        let fault = fault::ServiceRulesStale::new(endpoint);
+        let stale = |diagnosis: Diagnosis, proof| {
+            Ok(Some(diagnosis.proof(proof).proofs(failure.evidence.clone()).step(self.list_node_pods())))
         };
         let is_known = self.cluster_ips()?.contains(&target.address);
         let service = target.service.clone().filter(|_| is_known);
         let slices = service.map(|service| self.try_ask(EndpointsOf { service })).transpose()?.flatten();
         if let Some(addresses) = slices {
-            let proof =
-                format!("the Service's EndpointSlices have {}, and not {}", listed(addresses), endpoint.ip());
+            let proof = say::slices_lack(addresses, endpoint);
             return if addresses.contains(&endpoint.ip()) {
                 Ok(None)
             } else {
-                stale(Diagnosis::observed(ServiceRulesStale), proof)
+                stale(Diagnosis::observed(fault), proof)
             };
         }
         let disagrees = |other: &&&Walk| {
             other.complete && !translations(other).is_empty() && !translations(other).contains(&endpoint)
         };
         if let Some((used, other)) = used.zip(walks.iter().find(disagrees)) {
-            let proof = format!(
-                "kube-proxy's rules in {} send it to {endpoint}, but those in {} to {}",
-                tool_of(used),
-                tool_of(other),
-                listed(&translations(other))
-            );
-            return stale(
-                Diagnosis::inferred(ServiceRulesStale).detail("backend", used.base.backend.id()),
-                proof,
-            );
+            let proof = say::backends_disagree(&used.base, endpoint, &other.base, &translations(other));
+            return stale(Diagnosis::inferred(fault.backend(used.base.backend)), proof);
         }
         if self.try_ask(ProxyProcess {})? != Some(&false) {
             return Ok(None);
         }
-        let proof = format!(
-            "kube-proxy's rules send it to {endpoint}, but of the two only the kubelet runs on this node"
-        );
-        stale(Diagnosis::inferred(ServiceRulesStale), proof)
+        let proof = say::kube_proxy_not_running(endpoint);
+        stale(Diagnosis::inferred(fault), proof)
     }
 
     /// Where kube-proxy is known to serve the target's Service.
@@ -232,10 +187,10 @@ impl Inquiry<'_> {
     pub(super) fn empty_virtual_server(&self) -> Ruling {
         let address = self.story.target.address;
         let destinations = self.ask(VirtualServer { protocol: self.story.protocol, address })?;
-        let proof = format!("the IPVS service {address} has no destination");
+        let proof = say::ipvs_service_empty(address);
         Ok(destinations
             .filter(|all| all.is_empty())
-            .map(|_| self.list_endpoints(Diagnosis::observed(Cause::ServiceNoEndpoints).proof(proof))))
+            .map(|_| self.list_endpoints(Diagnosis::observed(fault::ServiceNoEndpoints::new()).proof(proof))))
     }
 
     pub(super) fn list_endpoints(&self, diagnosis: Diagnosis) -> Diagnosis {

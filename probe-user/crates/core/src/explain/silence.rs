@@ -3,17 +3,18 @@
 use std::time::Duration;
 
 use probe_model::{
+    diagnosis::Diagnosis,
     event::{Packet, Point},
-    finding::{Diagnosis, Outcome},
+    finding::Outcome,
     lookup::{CountersOf, PrecedentsFor},
     network::{MAIN_TABLE, Network},
     target::is_link_local,
     text::shell_word,
-    words::Cause,
+    words::{fault, say},
 };
 use probe_netfilter::chains::{Action, Hook, Walk};
 
-use super::{Inquiry, Ruling, Verdict, firewall::describe, first_of, remedy::NewRule};
+use super::{Inquiry, Ruling, Verdict, first_of, remedy::NewRule};
 use crate::{facts::Pending, story::Departure};
 
 /// An endpoint that answered longer ago than this may have died since.
@@ -39,7 +40,7 @@ impl<'a> Inquiry<'a> {
         if story.departure.is_none() {
             first_of!(self.wiring(self.node()));
         }
-        if !story.traced {
+        if !story.is_traced() {
             return Ok(Verdict::Undecided);
         }
         first_of!(self.stale_entry());
@@ -74,18 +75,15 @@ impl<'a> Inquiry<'a> {
         first_of!(self.sent_inwards(), self.held_in_queue(namespace));
         let reached =
             self.network(namespace)?.is_some_and(|network| network.owner_of(heading.ip()).is_some());
-        if let Some(verdict) = self.behind_proxy("nothing answered there")? {
+        if let Some(verdict) = self.behind_proxy(say::proxy_silent())? {
             return Ok(verdict);
         }
         if !reached {
             return Ok(Verdict::Undecided);
         }
         first_of!(self.dead_endpoint());
-        Ok(Diagnosis::inferred(Cause::ServerSilent)
-            .proof(format!(
-                "the request reached {heading} {}, and nothing came back",
-                self.whereabouts(namespace)
-            ))
+        Ok(Diagnosis::inferred(fault::ServerSilent::new())
+            .proof(say::reached_in_vain(heading, self.zone(namespace)))
             .into())
     }
 
@@ -107,45 +105,25 @@ impl<'a> Inquiry<'a> {
             first_of!(self.snat_missing(left, network));
         }
         first_of!(self.allowance(departure), self.dead_endpoint());
-        let mut diagnosis = Diagnosis::inferred(Cause::NoReply)
-            .detail("endpoint", left.tuple.destination.to_string())
-            .detail("interface", left.device_name.as_str())
-            .proof(format!("the {} left by {} as {}", left.noun(), left.device_name, left.tuple));
-        if let Some(outer) = departure.outer {
-            let carrier = if outer.destination.port() == 0 {
-                "IP-in-IP".to_owned()
-            } else {
-                format!("UDP port {}", outer.destination.port())
-            };
-            diagnosis = diagnosis
-                .detail("tunnel_peer", outer.destination.ip().to_string())
-                .detail("tunnel_port", outer.destination.port())
-                .proof(format!(
-                    "it went through a tunnel to {} over {carrier}, which must be open both ways",
-                    outer.destination.ip()
-                ));
-        }
+        let peer = departure.outer.map(|outer| outer.destination);
+        let fault = fault::NoReply {
+            endpoint: left.tuple.destination,
+            interface: Some(left.device_name.clone()),
+            tunnel_peer: peer.map(|peer| peer.ip()),
+            tunnel_port: peer.map(|peer| peer.port()),
+        };
+        let diagnosis = Diagnosis::inferred(fault).proof(say::left(left)).proofs(peer.map(say::tunnelled));
         let advice = if self.story.target.is_metadata() {
-            Some(
-                "Security groups and network ACLs do not apply to the metadata service. See that this machine has one \
-         at this address, and that it is turned on; on EC2, its IPv6 endpoint has a switch of its own.",
-            )
+            Some(say::check_metadata_service())
         } else if departure.tunnel {
-            Some(
-                "Check that security groups, network ACLs and the other node's firewall let the tunnel through both \
-         ways, and run probe on that node.",
-            )
+            Some(say::open_tunnel_both_ways())
         } else if self.is_unknown_outside(left, network) || self.is_routed_to_a_peer(left, network) {
-            Some(
-                "It has a pod's address, unwrapped, which a cloud discards unless told otherwise. On EC2, turn the \
-         source/destination check off on both nodes, or use an overlay. Security groups and network ACLs must \
-         admit the pod range too.",
-            )
+            Some(say::let_pod_addresses_through())
         } else {
             None
         };
-        let diagnosis = diagnosis.proof("no reply and no drop followed, and no event was lost");
-        Ok(Diagnosis { advice: advice.map(str::to_owned), ..diagnosis }.into())
+        let diagnosis = diagnosis.proof(say::nothing_followed());
+        Ok(diagnosis.advise(advice).into())
     }
 
     /// Whether its source is neither the node's nor in the subnet of an uplink.
@@ -197,11 +175,8 @@ impl<'a> Inquiry<'a> {
         let exempt =
             elsewhere.and_then(masquerade).filter(|_| here.is_some_and(|walks| masquerade(walks).is_none()));
         let exempt = exempt.map(|(walk, ending)| {
-            format!(
-                "a range that is exempt from masquerading overlaps {}: {}",
-                endpoint.ip(),
-                describe(&walk.base, ending)
-            )
+            let rule = say::rule(&walk.base, ending);
+            say::exempt_from_masquerading(endpoint, &rule)
         });
         let (pods, to) = (pods.unwrap_or(source.into()), endpoint.ip());
         let rule = NewRule {
@@ -209,17 +184,9 @@ impl<'a> Inquiry<'a> {
             nft: format!("{0} saddr {pods} {0} daddr {to} masquerade", self.family()),
         };
         Ok(Some(
-            Diagnosis::inferred(Cause::SnatMissing)
-                .detail("interface", left.device_name.as_str())
-                .proof(format!(
-                    "the {} left by {} as {}, and nothing came back",
-                    left.noun(),
-                    left.device_name,
-                    left.tuple
-                ))
-                .proof(format!(
-                    "{source} is in no uplink's subnet, and no pod's own address was seen to be answered"
-                ))
+            Diagnosis::inferred(fault::SnatMissing::new(&left.device_name))
+                .proof(say::left_in_vain(left))
+                .proof(say::source_unknown_outside(source))
                 .proofs(exempt)
                 .step(self.add_first(self.node(), "nat", Hook::Postrouting, &rule)?),
         ))
@@ -242,10 +209,9 @@ impl<'a> Inquiry<'a> {
             .map_or(0, |(now, before)| now.saturating_sub(*before));
         let left = &departure.sighting.packet;
         Ok((rise > 0).then(|| {
-            Diagnosis::inferred(Cause::AllowanceExceeded)
-                .detail("counter", name)
-                .proof(format!("the {} left by {}, and nothing came back", left.noun(), left.device_name))
-                .proof(format!("{name} rose by {rise} meanwhile"))
+            Diagnosis::inferred(fault::AllowanceExceeded::new(name))
+                .proof(say::left_unanswered(left))
+                .proof(say::counter_rose(name, rise))
                 .step(self.look(
                     self.node(),
                     &format!("ethtool -S {} | grep allowance", shell_word(&left.device_name)),
@@ -280,13 +246,9 @@ impl<'a> Inquiry<'a> {
         });
         Ok(alive.iter().min().map(|other| {
             self.list_endpoints(
-                Diagnosis::inferred(Cause::EndpointDead)
-                    .detail("endpoint", endpoint.to_string())
-                    .proof(format!(
-                        "{} was translated to {endpoint}, which did not answer",
-                        story.target.address
-                    ))
-                    .proof(format!("{other}, behind the same Service, has answered since this began")),
+                Diagnosis::inferred(fault::EndpointDead { endpoint })
+                    .proof(say::endpoint_silent(story.target.address, endpoint))
+                    .proof(say::other_endpoint_answers(other)),
             )
         }))
     }

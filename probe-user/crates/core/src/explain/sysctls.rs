@@ -1,13 +1,13 @@
 //! Findings that rest on a sysctl: the step that sets it, and the file that would set it back.
 
 use probe_model::{
+    diagnosis::{Diagnosis, Setting},
     event::Namespace,
-    finding::Diagnosis,
     host::{Topic, sysctl_name},
     lookup::Sysctl,
     step::Step,
     text::shell_word,
-    words::Origin,
+    words::{Origin, say},
 };
 
 use super::{Inquiry, origins::Claim, remedy::write_file};
@@ -40,10 +40,9 @@ impl Inquiry<'_> {
             diagnosis = diagnosis.step(self.set_sysctl(namespace, &first, 2)?);
         }
         // A pod's own namespace does not get its settings from the host's files.
-        if namespace == self.node() {
-            diagnosis = diagnosis.detail("sysctl_needed", needed);
-        }
-        Ok(diagnosis.detail("sysctl", sysctl_name(key)).step(self.set_sysctl(namespace, key, needed)?))
+        diagnosis.sysctl =
+            Some(Setting { key: key.to_owned(), needed: (namespace == self.node()).then_some(needed) });
+        Ok(diagnosis.step(self.set_sysctl(namespace, key, needed)?))
     }
 
     /// A router ignores router advertisements, and drops the routes that it has from them, unless these are 2.
@@ -61,9 +60,7 @@ impl Inquiry<'_> {
     }
 
     pub(super) fn sysctl_override(&self, diagnosis: &Diagnosis) -> Claim {
-        let needed = diagnosis.details.get("sysctl_needed").and_then(|value| value.as_i64());
-        let (Some(name), Some(needed)) = (diagnosis.text_detail("sysctl"), needed) else { return Ok(None) };
-        let key = sysctl_name(name);
+        let Some(Setting { key, needed: Some(needed) }) = diagnosis.sysctl.clone() else { return Ok(None) };
         let Some(live) = self.sysctl(self.node(), &key)? else { return Ok(None) };
         let mut synonyms = vec![vec![key.clone()]];
         match key.split('/').collect::<Vec<_>>()[..] {
@@ -99,7 +96,9 @@ impl Inquiry<'_> {
                 lasting.chars().map(|c| if c.is_ascii_alphanumeric() { c } else { '-' }).collect();
             let lines: Vec<&str> = lines.iter().map(String::as_str).collect();
             let file = write_file(&format!("/etc/sysctl.d/{LATE_PREFIX}-{stem}.conf"), &lines);
-            return Ok(Some(self.claim(Origin::SysctlOverride, line).steps(silence).steps([file])));
+            return Ok(Some(
+                self.claim(Origin::SysctlOverride, say::quoted(line)).steps(silence).steps([file]),
+            ));
         }
         Ok(None)
     }

@@ -2,12 +2,13 @@
 //! proxy answered, whose status no hook can read.
 
 use probe_model::{
+    diagnosis::{Confidence, Diagnosis},
     errno::Errno,
-    finding::{Confidence, Diagnosis, Outcome},
+    finding::Outcome,
     host::Reply,
     lookup::DataplaneNow,
     target::Dialect,
-    words::Cause,
+    words::{fault, say},
 };
 
 use super::{Inquiry, Ruling, Verdict, first_of};
@@ -56,14 +57,8 @@ impl Inquiry<'_> {
             );
             return Ok(match onward {
                 Some(()) => Verdict::Harmless(Outcome::Proxied),
-                None if !story.traced || namespace == self.node() => Verdict::Undecided,
-                None => self
-                    .sidecar_blocked(
-                        namespace,
-                        None,
-                        &format!("it answered {status}, and did not connect onward"),
-                    )?
-                    .into(),
+                None if !story.is_traced() || namespace == self.node() => Verdict::Undecided,
+                None => self.sidecar_blocked(namespace, None, say::proxy_refused(status))?.into(),
             });
         }
         Ok(if matches!(status, 400 | 403 | 429 | 503) {
@@ -77,9 +72,8 @@ impl Inquiry<'_> {
     fn ttl_too_low(&self, reply: &Reply) -> Option<Diagnosis> {
         let hops = self.story.place.attachments.iter().filter(|own| !own.shared).count() as u8;
         let arrived = reply.host_token_ttl.filter(|ttl| *ttl <= hops && self.story.target.is_metadata())?;
-        let diagnosis = self.hop_limit_diagnosis(arrived, hops.saturating_add(1)).proof(
-            "that TTL was seen on the host's own token reply; this client connected, and got no answer",
-        );
+        let diagnosis =
+            self.hop_limit_diagnosis(arrived, hops.saturating_add(1)).proof(say::ttl_seen_by_host());
         Some(Diagnosis { confidence: Confidence::Inferred, ..diagnosis })
     }
 
@@ -113,12 +107,9 @@ impl Inquiry<'_> {
         {
             return Ok(None);
         }
-        let proof = format!(
-            "no NAT rule on the node translates {}, in either backend, and the request got no answer",
-            target.address
-        );
+        let proof = say::untranslated_and_unanswered(target.address);
         Ok(self.todays_endpoints()?.filter(Vec::is_empty).map(|_| {
-            Diagnosis::inferred(Cause::ServiceNotTranslated).proof(proof).step(self.list_node_pods())
+            Diagnosis::inferred(fault::ServiceNotTranslated::new()).proof(proof).step(self.list_node_pods())
         }))
     }
 }

@@ -1,13 +1,13 @@
 //! Faults in the veth between a pod and its parent, and in the node's tunnel devices.
 
 use probe_model::{
+    diagnosis::Diagnosis,
     event::Namespace,
-    finding::Diagnosis,
     network::{Link, MAIN_TABLE, Mac, NeighbourState, Network},
     node::Attachment,
     target::is_link_local,
     text::shell_word,
-    words::Cause,
+    words::{fault, say},
 };
 
 use super::{Inquiry, Ruling, first_of};
@@ -53,13 +53,16 @@ impl Inquiry<'_> {
             outside.link(route.device?).filter(|link| link.kind == "bridge")
         });
         Ok(host_end.zip(bridge).map(|(host_end, bridge)| {
-        let set = |words: &str| format!("ip link set {} {words}", shell_word(&host_end.name));
-        Diagnosis::observed(Cause::VethDown)
-            .detail("interface", host_end.name.as_str())
-            .proof(format!("{} is no port of {}, to which the pod's subnet is routed", host_end.name, bridge.name))
-            .advise("Put the veth back on the bridge, and tell the node's network manager to leave veths alone.")
-            .step(self.change(own.parent, &set(&format!("master {}", shell_word(&bridge.name))), &set("nomaster")))
-    }))
+            let set = |words: &str| format!("ip link set {} {words}", shell_word(&host_end.name));
+            Diagnosis::observed(fault::VethDown::new(&host_end.name))
+                .proof(say::off_bridge(host_end, bridge))
+                .advise(say::put_back_on_bridge())
+                .step(self.change(
+                    own.parent,
+                    &set(&format!("master {}", shell_word(&bridge.name))),
+                    &set("nomaster"),
+                ))
+        }))
     }
 
     pub(super) fn stale_tunnel_mac(&self, at: &Sighting, addressee: Mac) -> Ruling {
@@ -67,12 +70,8 @@ impl Inquiry<'_> {
         let tunnel = link.filter(|link| link.kind == "vxlan" && link.master.is_none());
         Ok(tunnel.and_then(|link| Some((link, link.mac.filter(|mac| *mac != addressee)?))).map(
             |(link, actual)| {
-                Diagnosis::observed(Cause::TunnelMacStale)
-                    .detail("interface", link.name.as_str())
-                    .proof(format!(
-                        "frames from the peer are addressed to {addressee}, but {} is {actual}",
-                        link.name
-                    ))
+                Diagnosis::observed(fault::TunnelMacStale::new(&link.name))
+                    .proof(say::peer_has_old_mac(addressee, link, actual))
                     .step(self.list_node_pods())
             },
         ))
@@ -83,9 +82,9 @@ impl Inquiry<'_> {
             return None;
         }
         let name = shell_word(&host_end.name);
-        let own = inside.link(attachment.device)?;
+        let pod_end = inside.link(attachment.device)?;
         let addresses =
-            own.addresses.iter().map(|address| address.addr()).filter(|address| !is_link_local(*address));
+            pod_end.addresses.iter().map(|address| address.addr()).filter(|address| !is_link_local(*address));
         let routes = addresses.filter(|_| host_end.master.is_none()).map(|address| {
             self.change(
                 attachment.parent,
@@ -99,14 +98,8 @@ impl Inquiry<'_> {
             &format!("ip link set {name} down"),
         );
         Some(
-            Diagnosis::observed(Cause::VethDown)
-                .detail("interface", host_end.name.as_str())
-                .proof(format!(
-                    "{} is down {}, so {} has no carrier",
-                    host_end.name,
-                    self.whereabouts(attachment.parent),
-                    own.name
-                ))
+            Diagnosis::observed(fault::VethDown::new(&host_end.name))
+                .proof(say::veth_down(host_end, self.zone(attachment.parent), pod_end))
                 .step(raise)
                 .steps(routes),
         )
@@ -145,12 +138,9 @@ impl Inquiry<'_> {
             format!("ip neigh replace {gateway} lladdr {mac} dev {} nud permanent", shell_word(&device))
         };
         Some(
-            Diagnosis::observed(Cause::VethMacStale)
-                .detail("interface", host_end.name.as_str())
-                .proof(format!("frames are addressed to {pinned}, but {} is {actual}", receiver.name))
-                .proof(format!(
-                    "the permanent neighbour entry for {gateway} on {device} holds the old address"
-                ))
+            Diagnosis::observed(fault::VethMacStale::new(&host_end.name))
+                .proof(say::pod_has_old_mac(pinned, receiver, actual))
+                .proof(say::neighbour_pinned(gateway, &device))
                 .step(self.change(attachment.namespace, &pin(actual), &pin(pinned))),
         )
     }

@@ -72,7 +72,7 @@ impl Likeness {
                 }
                 _ => None,
             },
-            traced: story.traced,
+            traced: story.is_traced(),
             hops: story.hops(),
             port: personal.then_some(story.tuple.source.port()),
         }

@@ -3,7 +3,7 @@
 use std::{net::SocketAddr, time::Duration};
 
 use probe_model::{
-    event::{IcmpError, Message, Packet, Point, Protocol, Socket, SocketChange, Wrapper},
+    event::{IcmpError, Message, Method, Packet, Point, Protocol, Socket, SocketChange, Wrapper},
     node::Exit,
     time::Time,
 };
@@ -22,10 +22,41 @@ const QUICKEST_RECOVERY: Duration = Duration::from_millis(150);
 pub struct Loss {
     pub sighting: Sighting,
     pub symptom: Symptom,
-    pub repeated: bool,
-    pub recovered: bool,
-    /// It was recovered, but this client has lost packets in that way before.
-    pub habitual: bool,
+    pub stage: LossStage,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LossStage {
+    Single,
+    Repeated,
+    /// The next packet made up for it. It is forgotten, unless this client often loses packets so.
+    MadeUp,
+    /// The flow got past it, but it is a finding all the same.
+    Overcome,
+}
+
+impl Loss {
+    pub fn is_recovered(&self) -> bool {
+        matches!(self.stage, LossStage::MadeUp | LossStage::Overcome)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Seen {
+    FromItsStart,
+    /// It is older than probe's knowledge of it.
+    UnderWay,
+}
+
+/// What is left to say of a flow. It only ever moves down this list.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    Open,
+    /// Still open, and it has been ill or silent for longer than the time-out.
+    Slow,
+    /// Its outcome has been given, but it may yet stall.
+    Counted,
+    Done,
 }
 
 #[derive(Clone, Debug)]
@@ -33,8 +64,8 @@ pub struct Flow {
     pub story: Story,
     pub first_seq: Option<u32>,
     pub dns_id: Option<u16>,
-    /// It was seen from its beginning.
-    pub whole: bool,
+    pub seen: Seen,
+    pub stage: Stage,
     /// The client's end under each name that NAT gave it.
     pub aliases: Vec<SocketAddr>,
     pub last_seen: Time,
@@ -50,21 +81,17 @@ pub struct Flow {
     pub rejection: Option<(Time, Symptom)>,
     /// The daemon saw its socket retransmit.
     pub retransmitted: Option<Time>,
-    /// It had been silent for longer than the time-out.
-    pub slow: bool,
+
     pub case: Option<CaseId>,
-    /// Its outcome has been given.
-    pub counted: bool,
-    /// Nothing more will be said of it.
-    pub done: bool,
 }
 
 impl Flow {
-    pub fn new(story: Story, whole: bool) -> Self {
+    pub fn new(story: Story, seen: Seen) -> Self {
         Self {
             first_seq: None,
             dns_id: None,
-            whole,
+            seen,
+            stage: if seen == Seen::FromItsStart { Stage::Open } else { Stage::Counted },
             aliases: Vec::new(),
             last_seen: story.started,
             replied: None,
@@ -75,16 +102,33 @@ impl Flow {
             minor_loss: None,
             rejection: None,
             retransmitted: None,
-            slow: false,
+
             case: None,
-            counted: !whole,
-            done: false,
+
             story,
         }
     }
 
+    pub fn is_whole(&self) -> bool {
+        self.seen == Seen::FromItsStart
+    }
+
+    pub fn is_done(&self) -> bool {
+        self.stage == Stage::Done
+    }
+
+    pub fn is_counted(&self) -> bool {
+        matches!(self.stage, Stage::Counted | Stage::Done)
+    }
+
+    pub fn slow_down(&mut self) {
+        if self.stage == Stage::Open {
+            self.stage = Stage::Slow;
+        }
+    }
+
     pub fn finish(&mut self) {
-        self.done = true;
+        self.stage = Stage::Done;
         (self.story.stops, self.story.departure) = (Vec::new(), None);
         (self.loss, self.minor_loss) = (None, None);
     }
@@ -189,7 +233,8 @@ impl Flow {
         let departure = self.story.departure.get_or_insert_with(fresh);
         departure.outer = departure.outer.or(sighting.packet.tunnel());
         if let Some(method @ (Message::Get | Message::Put)) = sighting.packet.message {
-            (self.story.put, self.story.token) = (Some(method == Message::Put), sighting.packet.token);
+            let method = if method == Message::Put { Method::Put } else { Method::Get };
+            (self.story.method, self.story.token) = (Some(method), sighting.packet.token);
         }
         // A request may come in several segments, and any of them may have the header.
         self.story.token = self.story.token.max(sighting.packet.token);
@@ -268,9 +313,11 @@ impl Flow {
         } else if self.has_overcome(packet) {
             // A duplicate, which nobody needed.
         } else if let Some(loss) = &mut self.loss {
-            loss.repeated |= sighting.at.since(loss.sighting.at) > QUICKEST_RECOVERY;
+            if sighting.at.since(loss.sighting.at) > QUICKEST_RECOVERY {
+                loss.stage = if loss.is_recovered() { LossStage::Overcome } else { LossStage::Repeated };
+            }
         } else {
-            self.loss = Some(Loss { sighting, symptom, repeated: false, recovered: false, habitual: false });
+            self.loss = Some(Loss { sighting, symptom, stage: LossStage::Single });
         }
     }
 
@@ -286,15 +333,18 @@ impl Flow {
         if self.story.protocol == Protocol::Tcp && self.replied.is_some() && self.stream.client_has_data() {
             self.story.answered.get_or_insert(at);
         }
-        let Some(loss) =
-            self.loss.as_ref().filter(|loss| !loss.recovered && self.has_overcome(&loss.sighting.packet))
+        let Some(loss) = self
+            .loss
+            .as_ref()
+            .filter(|loss| !loss.is_recovered() && self.has_overcome(&loss.sighting.packet))
         else {
             return;
         };
         if at.since(loss.sighting.at) < QUICKEST_RECOVERY {
             (self.loss, self.case) = (None, None);
         } else if let Some(loss) = &mut self.loss {
-            loss.recovered = true;
+            loss.stage =
+                if loss.stage == LossStage::Single { LossStage::MadeUp } else { LossStage::Overcome };
         }
     }
 }

@@ -4,23 +4,27 @@ use std::{net::SocketAddr, sync::Arc};
 
 use probe_model::{
     event::{
-        Connect, Event, Message, Namespace, Packet, Point, Process, Protocol, Socket, SocketChange, Tuple,
-        What, Wrapper, check_query_id,
+        Connect, Event, Message, Method, Namespace, Packet, Point, Process, Protocol, Socket, SocketChange,
+        Tuple, What, Wrapper, check_query_id,
     },
     exchange::{Effect, Mode},
-    finding::pod_matches,
+    expectation::pod_matches,
     host::Reply,
     node::Place,
     target::Target,
     time::Time,
 };
 
-use super::{Engine, flow::Flow, table::FlowId};
+use super::{
+    Engine,
+    flow::{Flow, Seen},
+    table::FlowId,
+};
 use crate::{
     explain::is_routine_drop,
     facts::Pending,
     memory::client_key,
-    story::{Sighting, Story, Symptom},
+    story::{Sight, Sighting, Story, Symptom},
 };
 
 impl Engine {
@@ -68,11 +72,10 @@ impl Engine {
             entries: Vec::new(),
             departure: None,
             arrived_ttl: None,
-            put: None,
+            method: None,
             status: None,
             token: None,
-            traced: self.tracing,
-            lossless: true,
+            sight: if self.tracing { Sight::Traced } else { Sight::Partial },
         }))
     }
 
@@ -104,7 +107,7 @@ impl Engine {
             if connect.error.is_some() {
                 story.tuple.destination = story.target.address;
             }
-            let mut flow = Flow::new(story, true);
+            let mut flow = Flow::new(story, Seen::FromItsStart);
             flow.first_seq = connect.first_seq;
             flow.rejection = connect.error.map(|errno| (at, Symptom::ConnectFailed(errno)));
             self.start(flow);
@@ -130,7 +133,7 @@ impl Engine {
         story.answered = reply.error.is_none().then_some(self.now);
         self.memory.foreign_metadata |= reply.foreign;
         self.effects.extend(reply.host_token_ttl.map(Effect::TokenTtl));
-        let mut flow = Flow::new(story, true);
+        let mut flow = Flow::new(story, Seen::FromItsStart);
         flow.rejection = reply.error.is_some().then(|| (self.now, Symptom::Untraced(reply.clone())));
         self.start(flow);
         Ok(())
@@ -150,7 +153,8 @@ impl Engine {
             let story = self.story(at, place, &anonymous(Protocol::Tcp, socket.tuple))?;
             id = story.and_then(|story| self.start(under_way(story)));
         }
-        if let Some((id, flow)) = id.and_then(|id| Some((id, self.flows.get(id).filter(|flow| !flow.done)?)))
+        if let Some((id, flow)) =
+            id.and_then(|id| Some((id, self.flows.get(id).filter(|flow| !flow.is_done())?)))
         {
             flow.on_socket(at, socket.clone());
             // The client's next try may follow at once, before the flow has been reviewed.
@@ -191,14 +195,15 @@ impl Engine {
         // A resolver may ask again with the same port and id.
         let asks_again =
             packet.protocol == Protocol::Udp && packet.own_socket && packet.point == Point::Transmit;
-        if id.is_none() || (asks_again && id.and_then(|id| self.flows.get(id)).is_some_and(|flow| flow.done))
+        if id.is_none()
+            || (asks_again && id.and_then(|id| self.flows.get(id)).is_some_and(|flow| flow.is_done()))
         {
             id = self.flow_for(at, place, packet)?.and_then(|flow| self.start(flow));
         }
         let Some(id) = id else { return Ok(()) };
         self.flows.alias(id, packet.as_request().source);
         let Some(flow) = self.flows.get(id) else { return Ok(()) };
-        if flow.done {
+        if flow.is_done() {
             flow.last_seen = at;
             return Ok(());
         }
@@ -211,7 +216,9 @@ impl Engine {
             packet.device_name.clone_from(&exit.name);
         }
         let story = &mut flow.story;
-        story.traced |= self.tracing && story.lossless && packet.own_socket;
+        if self.tracing && story.is_lossless() && packet.own_socket {
+            story.sight = Sight::Traced;
+        }
 
         if let (Some(site), None) = (packet.drop_site(), &flow.closed) {
             let reason =
@@ -224,7 +231,10 @@ impl Engine {
         if packet.own_socket && packet.tuple.destination == story.target.address && !packet.keepalive {
             self.memory.direct_request.insert((namespace, story.target.address), at, ());
         }
-        let is_token = story.put.unwrap_or(self.imds_handshake_ttl.is_some_and(|ttl| ttl != packet.ttl));
+        let is_token =
+            story.method.map_or(self.imds_handshake_ttl.is_some_and(|ttl| ttl != packet.ttl), |method| {
+                method == Method::Put
+            });
         if exit.is_some() && is_token && packet.message == Some(Message::Status(200)) {
             self.effects.push(Effect::TokenTtl(packet.ttl));
         }
@@ -257,7 +267,7 @@ impl Engine {
             return Ok(None);
         };
         let mut flow = if is_syn || packet.protocol == Protocol::Udp {
-            Flow::new(story, true)
+            Flow::new(story, Seen::FromItsStart)
         } else {
             under_way(story)
         };
@@ -279,5 +289,5 @@ fn anonymous(protocol: Protocol, tuple: Tuple) -> Connect {
 
 /// A connection that is older than probe's knowledge of it.
 fn under_way(story: Story) -> Flow {
-    Flow::new(Story { established: Some(story.started), ..story }, false)
+    Flow::new(Story { established: Some(story.started), ..story }, Seen::UnderWay)
 }

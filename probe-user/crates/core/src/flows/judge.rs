@@ -6,18 +6,19 @@ use std::{
 };
 
 use probe_model::{
+    diagnosis::Diagnosis,
     event::{Namespace, Protocol},
     exchange::{Effect, Mode},
-    finding::{Connection, Diagnosis, Finding, Outcome},
+    finding::{Connection, Finding, Outcome},
     lookup::Answer,
     node::Cloud,
-    words::Cause,
+    words::{Cause, Fault, fault, say},
 };
 
 use super::{
     Engine,
     cases::Progress,
-    flow::Flow,
+    flow::{Flow, Loss, LossStage, Stage},
     review::{Clock, Review, review},
     table::FlowId,
 };
@@ -38,23 +39,24 @@ impl Engine {
         // Those that worked come first, since they are evidence for those that did not.
         for id in self.flows.awake.clone() {
             let Some(flow) = self.flows.get(id) else { continue };
-            if let Some(loss) =
-                flow.loss.as_mut().filter(|loss| loss.recovered && !loss.repeated && !loss.habitual)
-            {
-                loss.habitual = self.memory.note_lone_loss(&flow.story, clock.now);
-                if !loss.habitual {
-                    (flow.loss, flow.case, flow.slow) = (None, None, true);
+            if let Some(loss) = flow.loss.as_mut().filter(|loss| loss.stage == LossStage::MadeUp) {
+                if self.memory.note_lone_loss(&flow.story, clock.now) {
+                    loss.stage = LossStage::Overcome;
+                } else {
+                    (flow.loss, flow.case) = (None, None);
+                    flow.slow_down();
                 }
             }
             match review(flow, &clock) {
                 Review::Working => self.rest(id),
+                Review::Over(Outcome::Ok) => self.conclude_working(id),
                 Review::Over(outcome) => self.conclude(id, outcome, None),
                 Review::Waiting { .. } if clock.last_call => self.conclude(id, Outcome::Abandoned, None),
                 Review::Waiting { suspicious: false } => {}
                 Review::Waiting { suspicious: true } => self.lease.suspect(&flow.story, clock.now),
                 Review::Ill { symptom, due: is_due } => {
-                    flow.slow = true;
-                    if matches!(symptom, Symptom::Silence) && flow.story.traced {
+                    flow.slow_down();
+                    if matches!(symptom, Symptom::Silence) && flow.story.is_traced() {
                         self.memory.note_silence(&flow.story, clock.now);
                     }
                     if !is_due {
@@ -81,7 +83,8 @@ impl Engine {
         let case = flow.case.and_then(|case| self.cases.all.get(&case));
         // What was undecided may be decided by what has been seen since.
         let outgrown = case.is_none_or(|case| {
-            let seen_more = (case.story.traced, case.story.hops()) != (flow.story.traced, flow.story.hops());
+            let seen_more =
+                (case.story.is_traced(), case.story.hops()) != (flow.story.is_traced(), flow.story.hops());
             discriminant(&case.symptom) != discriminant(symptom)
                 || (seen_more && matches!(case.progress, Progress::Decided(Verdict::Undecided)))
         });
@@ -129,12 +132,9 @@ impl Engine {
         };
         match verdict {
             Verdict::Found(diagnosis) => self.report(id, symptom, diagnosis),
-            Verdict::Harmless(outcome) => {
-                flow.slow = false;
-                self.conclude(id, outcome, None);
-            }
+            Verdict::Harmless(outcome) => self.conclude(id, outcome, None),
             Verdict::Undecided => {
-                if flow.story.traced {
+                if flow.story.is_traced() {
                     self.lease.explained(&flow.story, self.now);
                 } else {
                     self.lease.missed(&flow.story, self.now);
@@ -148,7 +148,7 @@ impl Engine {
         let Some(flow) = self.flows.get(id) else { return };
         let (story, client) = (&flow.story, flow.story.client());
         let is_absent = matches!(
-            diagnosis.cause,
+            diagnosis.cause(),
             Cause::NoRoute | Cause::NoReply | Cause::NeighbourUnresolved | Cause::ConnectionRefused
         );
         let is_promised = self.settings.node.cloud == Some(Cloud::Aws) && story.target.address.is_ipv4();
@@ -176,19 +176,21 @@ impl Engine {
                 .is_some_and(|(_, known)| known.iter().any(|own| own.agree_with(&particulars)))
         };
         // A cause is never printed and then replaced.
-        if diagnosis.cause == Cause::EndpointDead && is_reported(Cause::NoReply) {
-            diagnosis.cause = Cause::NoReply;
+        if let Fault::EndpointDead(dead) = &diagnosis.fault
+            && is_reported(Cause::NoReply)
+        {
+            diagnosis.fault = fault::NoReply::new(dead.endpoint).into();
         }
-        let repeat = is_reported(diagnosis.cause);
-        let (cause, recovered) = (diagnosis.cause, flow.loss.as_ref().is_some_and(|loss| loss.recovered));
+        let repeat = is_reported(diagnosis.cause());
+        let (cause, recovered) = (diagnosis.cause(), flow.loss.as_ref().is_some_and(Loss::is_recovered));
         if recovered {
-            diagnosis = diagnosis.detail("recovered", true).proof("a retransmission got through later");
+            diagnosis = Diagnosis { recovered, ..diagnosis }.proof(say::got_through_later());
         }
         let mut known = self.reported.remove(&key(cause)).unwrap_or_default();
         let repeat = repeat || known.len() >= MAX_VARIANTS;
         known.extend((!repeat).then_some(particulars));
         self.reported.insert(key(cause), self.now, known);
-        if story.traced {
+        if story.is_traced() {
             self.lease.explained(story, self.now);
         } else {
             self.lease.explained_untraced(story, self.now);
@@ -230,9 +232,9 @@ impl Engine {
         let Some(flow) = self.flows.get(id) else { return };
         (flow.case, flow.minor_loss) = (None, None);
         if flow.story.protocol == Protocol::Udp || self.finishing {
-            self.conclude(id, Outcome::Ok, None);
+            self.conclude_working(id);
         } else if flow.story.answered.is_some() {
-            self.count(id, Outcome::Ok, None);
+            self.count_working(id);
         }
     }
 
@@ -241,14 +243,24 @@ impl Engine {
         const LONG: Duration = Duration::from_secs(30);
         let now = self.now;
         let lasting =
-            |flow: &Flow| !flow.counted && flow.story.established.is_some_and(|at| now.since(at) > LONG);
+            |flow: &Flow| !flow.is_counted() && flow.story.established.is_some_and(|at| now.since(at) > LONG);
         let ids: Vec<FlowId> =
             self.flows.unfinished().filter(|(_, flow)| lasting(flow)).map(|(id, _)| id).collect();
         for id in ids {
             if !self.flows.awake.contains(&id) {
-                self.count(id, Outcome::Ok, None);
+                self.count_working(id);
             }
         }
+    }
+
+    fn count_working(&mut self, id: FlowId) {
+        let is_slow = self.flows.get(id).is_some_and(|flow| flow.stage == Stage::Slow);
+        self.count(id, if is_slow { Outcome::Slow } else { Outcome::Ok }, None);
+    }
+
+    fn conclude_working(&mut self, id: FlowId) {
+        self.count_working(id);
+        self.flows.finish(id);
     }
 
     fn conclude(&mut self, id: FlowId, outcome: Outcome, cause: Option<Cause>) {
@@ -256,25 +268,25 @@ impl Engine {
         self.flows.finish(id);
     }
 
-    fn count(&mut self, id: FlowId, mut outcome: Outcome, cause: Option<Cause>) {
+    fn count(&mut self, id: FlowId, outcome: Outcome, cause: Option<Cause>) {
         let Some(flow) = self.flows.get(id) else { return };
-        let is_news =
-            !std::mem::replace(&mut flow.counted, true) || cause.is_some() || outcome == Outcome::Undiagnosed;
+        let is_news = !flow.is_counted() || cause.is_some() || outcome == Outcome::Undiagnosed;
+        if !flow.is_done() {
+            flow.stage = Stage::Counted;
+        }
         // The daemon sees DNS queries only now and then, which would make for a meaningless count.
         let is_sampled =
             self.settings.mode == Mode::Daemon && flow.story.protocol == Protocol::Udp && cause.is_none();
         if !is_news {
             return;
         }
-        if outcome == Outcome::Ok && flow.slow {
-            outcome = Outcome::Slow;
-        }
+
         let connection =
             connection(flow, outcome, cause, self.settings.paths.then_some(self.settings.namespace));
         let story = &flow.story;
         // Only a flow that was seen on the wire shows which endpoint answered, and to what address.
         let was_followed = story.departure.is_some() || story.endpoint() != story.target.address;
-        if let Some(at) = story.established.or(story.answered).filter(|_| flow.whole && was_followed) {
+        if let Some(at) = story.established.or(story.answered).filter(|_| flow.is_whole() && was_followed) {
             self.memory.note_answer(story, at);
             self.memory.pods_are_routed[usize::from(story.tuple.source.is_ipv4())] |=
                 left_as_pod(story, self.settings.namespace);
@@ -310,8 +322,8 @@ impl Engine {
                         _ => self.conclude(id, Outcome::Abandoned, None),
                     }
                 }
+                Review::Working | Review::Over(Outcome::Ok) => self.conclude_working(id),
                 Review::Over(outcome) => self.conclude(id, outcome, None),
-                Review::Working => self.conclude(id, Outcome::Ok, None),
                 Review::Waiting { .. } => self.conclude(id, Outcome::Abandoned, None),
             }
         }
@@ -331,9 +343,7 @@ fn left_as_pod(story: &Story, node: Namespace) -> bool {
 
 fn connection(flow: &Flow, outcome: Outcome, cause: Option<Cause>, paths: Option<Namespace>) -> Connection {
     let story = &flow.story;
-    let method = story.put.map(|put| if put { "PUT" } else { "GET" }.to_owned());
-    let exchange: Vec<String> =
-        method.into_iter().chain(story.status.map(|status| status.to_string())).collect();
+
     let path = |reply| paths.map(|node| path::one_way(story, reply, node)).unwrap_or_default();
     Connection {
         target: story.target.name.clone(),
@@ -345,9 +355,10 @@ fn connection(flow: &Flow, outcome: Outcome, cause: Option<Cause>, paths: Option
         latency: story
             .established
             .or(story.answered)
-            .filter(|_| flow.whole)
+            .filter(|_| flow.is_whole())
             .map(|at| at.since(story.started)),
-        exchange: (!exchange.is_empty()).then(|| exchange.join(" ")),
+        method: story.method,
+        status: story.status,
         request_path: path(false),
         reply_path: path(true),
     }

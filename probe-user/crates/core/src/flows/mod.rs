@@ -20,9 +20,9 @@ use std::{
 };
 
 use probe_model::{
+    diagnosis::Particulars,
     event::{Connect, Namespace},
     exchange::{Effect, Input, Mode, Settings},
-    finding::Particulars,
     lookup::{Answer, CountersOf, Lookup},
     node::Exit,
     target::Target,
@@ -35,6 +35,7 @@ use crate::{
     facts::{Facts, Pending},
     memory::Memory,
     recent::Recent,
+    story::Sight,
 };
 
 /// Events that wait for a namespace to be placed.
@@ -128,12 +129,12 @@ impl Engine {
             Input::Booted(booted) => self.booted = Some(*booted),
             Input::Lost(count) => {
                 self.effects.push(Effect::Lost(*count));
-                self.go_blind(true);
+                self.go_blind(Sight::Lossy);
             }
             &Input::Tracing(tracing) => {
                 self.tracing = tracing;
                 if !tracing {
-                    self.go_blind(false);
+                    self.go_blind(Sight::Partial);
                 }
             }
             Input::Targets(targets) => self.targets = targets.iter().cloned().map(Arc::new).collect(),
@@ -161,7 +162,7 @@ impl Engine {
                 self.effects.push(Effect::unread(&lookup, reason));
             }
             self.scope.learn(&lookup, answer, self.now);
-            return self.facts.answered(lookup, Answer::Nothing, self.now);
+            return self.facts.answered(lookup, Answer::Absent, self.now);
         }
         if let (Lookup::CountersOf(CountersOf { namespace }), Answer::CountersOf(counters)) =
             (&lookup, &answer)
@@ -179,10 +180,9 @@ impl Engine {
     }
 
     /// From now on, nothing follows from what these flows did not show.
-    fn go_blind(&mut self, by_loss: bool) {
+    fn go_blind(&mut self, sight: Sight) {
         for (_, flow) in self.flows.unfinished() {
-            flow.story.traced = false;
-            flow.story.lossless &= !by_loss;
+            flow.story.sight = if flow.story.is_lossless() { sight } else { Sight::Lossy };
             flow.stream.go_blind(self.now);
         }
     }

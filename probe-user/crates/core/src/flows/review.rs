@@ -10,7 +10,7 @@ use probe_model::{
     time::Time,
 };
 
-use super::flow::Flow;
+use super::flow::{Flow, LossStage};
 use crate::story::Symptom;
 
 /// How long a drop is held, in case the connection recovers. Findings are due within 3 s.
@@ -69,8 +69,8 @@ pub fn review(flow: &Flow, clock: &Clock) -> Review {
     if let Some(loss) = &flow.loss {
         // Without the per-packet hooks a recovery can go unseen, so one lost segment proves nothing.
         let in_handshake = flow.story.established.is_none();
-        let confirmed = in_handshake || loss.repeated || flow.story.traced;
-        let over = loss.recovered || ending.is_some_and(|at| clock.held(at, SETTLE));
+        let confirmed = in_handshake || loss.stage == LossStage::Repeated || flow.story.is_traced();
+        let over = loss.is_recovered() || ending.is_some_and(|at| clock.held(at, SETTLE));
         if over || confirmed || !clock.held(loss.sighting.at, HOLD) {
             return Review::Ill {
                 symptom: loss.symptom.clone(),
@@ -110,7 +110,8 @@ fn awaited(flow: &Flow) -> Option<(Time, Symptom)> {
         })
     };
     let stalled = stalled.map(|(since, symptom)| (since, flow.minor_loss.clone().unwrap_or(symptom)));
-    let unanswered = story.asked.filter(|_| flow.whole && story.answered.is_none() && flow.replied.is_none());
+    let unanswered =
+        story.asked.filter(|_| flow.is_whole() && story.answered.is_none() && flow.replied.is_none());
     stalled.or(unanswered.map(|asked| (asked, Symptom::Mute)))
 }
 
@@ -118,14 +119,14 @@ fn review_open(flow: &Flow, clock: &Clock) -> Review {
     let story = &flow.story;
     if flow.peer_closed.is_some()
         && story.answered.is_none()
-        && flow.whole
+        && flow.is_whole()
         && (story.asked.is_some() || story.redirect().is_some())
     {
         return Review::Ill { symptom: Symptom::HungUp { reset: false }, due: true };
     }
     let Some((since, symptom)) = awaited(flow) else {
         let fresh = story.answered.or(flow.replied).is_some_and(|at| !clock.held(at, SETTLE));
-        let resending = flow.retransmitted.is_some_and(|at| !story.traced && !clock.held(at, HOLD));
+        let resending = flow.retransmitted.is_some_and(|at| !story.is_traced() && !clock.held(at, HOLD));
         return if fresh || resending { Review::Waiting { suspicious: resending } } else { Review::Working };
     };
     let is_mute = matches!(symptom, Symptom::Mute);
@@ -155,7 +156,7 @@ fn review_closed(flow: &Flow, at: Time, socket: &Socket, clock: &Clock) -> Revie
         return ill(Symptom::Refused);
     }
     if (was_reset || flow.peer_closed.is_some())
-        && flow.whole
+        && flow.is_whole()
         && story.answered.is_none()
         && (story.asked.is_some() || story.redirect().is_some())
     {
@@ -163,7 +164,8 @@ fn review_closed(flow: &Flow, at: Time, socket: &Socket, clock: &Clock) -> Revie
     }
     // Ordinary loss is repaired within a round trip or two.
     let idle = Duration::from_millis(socket.idle_ms);
-    if socket.out_of_order && idle >= LEAST_PATIENCE * 2 && flow.stream.hole.is_none() && story.lossless {
+    if socket.out_of_order && idle >= LEAST_PATIENCE * 2 && flow.stream.hole.is_none() && story.is_lossless()
+    {
         return ill(Symptom::Unfilled);
     }
     let untraced_stall = || {
@@ -204,7 +206,7 @@ fn review_closed(flow: &Flow, at: Time, socket: &Socket, clock: &Clock) -> Revie
             ill(symptom)
         }
         Some(_) if story.answered.is_none() => Review::Over(Outcome::Abandoned),
-        _ if !story.traced => untraced_stall().map_or(Review::Over(Outcome::Ok), ill),
+        _ if !story.is_traced() => untraced_stall().map_or(Review::Over(Outcome::Ok), ill),
         _ => Review::Over(Outcome::Ok),
     }
 }

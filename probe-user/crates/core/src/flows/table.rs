@@ -65,7 +65,7 @@ impl Flows {
         self.by_first_seq.extend(flow.first_seq.map(|seq| (seq, id)));
         self.unbound.extend(
             (flow.first_seq.is_none()
-                && flow.whole
+                && flow.is_whole()
                 && flow.story.protocol == Protocol::Tcp
                 && flow.rejection.is_none())
             .then_some(id),
@@ -81,7 +81,7 @@ impl Flows {
     }
 
     pub fn unfinished(&mut self) -> impl Iterator<Item = (FlowId, &mut Flow)> {
-        self.all.iter_mut().filter(|(_, flow)| !flow.done).map(|(id, flow)| (*id, flow.as_mut()))
+        self.all.iter_mut().filter(|(_, flow)| !flow.is_done()).map(|(id, flow)| (*id, flow.as_mut()))
     }
 
     pub fn alias(&mut self, id: FlowId, client: SocketAddr) {
@@ -141,7 +141,9 @@ impl Flows {
     /// The flow that an ICMP error about a SYN must mean, although SNAT has hidden its source.
     pub fn only_unbound(&self, destination: SocketAddr) -> Option<FlowId> {
         let is_open = |id: &&FlowId| {
-            self.all.get(id).is_some_and(|flow| !flow.done && flow.story.tuple.destination == destination)
+            self.all
+                .get(id)
+                .is_some_and(|flow| !flow.is_done() && flow.story.tuple.destination == destination)
         };
         let mut open = self.unbound.iter().rev().take(MOST_UNBOUND_CONSIDERED).filter(is_open);
         open.next().copied().filter(|_| open.next().is_none())
@@ -196,7 +198,7 @@ impl Flows {
     }
 
     pub fn finish(&mut self, id: FlowId) {
-        let Some(flow) = self.all.get_mut(&id).filter(|flow| !flow.done) else { return };
+        let Some(flow) = self.all.get_mut(&id).filter(|flow| !flow.is_done()) else { return };
         flow.finish();
         let namespace = flow.story.place.namespace;
         if self.open.get_mut(&namespace).is_some_and(|open| std::mem::replace(open, *open - 1) == 1) {
@@ -207,7 +209,8 @@ impl Flows {
     }
 
     pub fn expire(&mut self, now: Time) {
-        let is_old = |flow: &Flow| now.since(flow.last_seen) > if flow.done { LINGER } else { IDLE_LIMIT };
+        let is_old =
+            |flow: &Flow| now.since(flow.last_seen) > if flow.is_done() { LINGER } else { IDLE_LIMIT };
         let old: Vec<FlowId> = self.all.iter().filter(|(_, flow)| is_old(flow)).map(|(id, _)| *id).collect();
         old.into_iter().for_each(|id| self.remove(id));
     }
@@ -241,7 +244,7 @@ impl Flow {
 
     /// If its handshake was not seen on the wire, neither was its DNAT.
     fn may_have_unseen_server(&self) -> bool {
-        !self.done
+        !self.is_done()
             && self.story.entries.is_empty()
             && self.story.departure.is_none()
             && self.story.replies().next().is_none()

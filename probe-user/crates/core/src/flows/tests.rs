@@ -61,7 +61,7 @@ impl Bench {
             Lookup::PlaceOf(_) => Answer::PlaceOf(Place { namespace: NODE, ..Place::default() }),
             Lookup::NetworkOf(_) => Answer::NetworkOf(Network { links: vec![uplink], ..Network::default() }),
             Lookup::CountersOf(_) => Answer::CountersOf(Counters { conntrack: None, allowances }),
-            _ => Answer::Nothing,
+            _ => Answer::Absent,
         }
     }
 
@@ -71,7 +71,7 @@ impl Bench {
                 Effect::Lookup(lookup) => {
                     self.feed(Input::Answer(Box::new(lookup.clone()), self.answer(&lookup)))
                 }
-                Effect::Finding { finding, repeat: false } => self.causes.push(finding.diagnosis.cause),
+                Effect::Finding { finding, repeat: false } => self.causes.push(finding.diagnosis.cause()),
                 Effect::Connection(connection) => self.outcomes.push(connection.outcome),
                 Effect::Lost(count) => self.lost += count,
                 _ => {}

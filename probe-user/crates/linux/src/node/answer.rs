@@ -46,8 +46,8 @@ impl Node {
         self.topology.forget();
         for lookup in lookups {
             let answer = match self.answer(&lookup) {
-                Ok(found) => found.unwrap_or(Answer::Nothing),
-                Err(error) if is_absence(&error) => Answer::Nothing,
+                Ok(found) => found.unwrap_or(Answer::Absent),
+                Err(error) if is_absence(&error) => Answer::Absent,
                 Err(error) => Answer::Unknown(error.to_string()),
             };
             deliver(lookup, answer);

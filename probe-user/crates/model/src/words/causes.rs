@@ -1,7 +1,16 @@
 //! A cause is how a request died, on any distro.
+//!
+//! Each has its id, its details (those after `;` may be left out), its verdict, its background and its fix.
 
-super::catalog! { Cause:
-    ImdsHopLimit "imds-hop-limit" {
+use std::net::{IpAddr, SocketAddr};
+
+use probe_netfilter::chains::{Action, Backend, Hook};
+
+use super::{Sentence, catalog::causes};
+use crate::network::Direction;
+
+causes! {
+    ImdsHopLimit "imds-hop-limit" (arrived_ttl: u8, needed_hop_limit: u8) {
         "The IMDSv2 token reply runs out of TTL before it reaches the client.",
         "EC2 sends the token reply, and only that, with the instance's hop limit as its TTL. Each \
          routed namespace between the uplink and the client takes one off. The handshake arrives, so a \
@@ -15,21 +24,21 @@ super::catalog! { Cause:
          (Karpenter), disablePodIMDS: false (eksctl, which gives 2) or \
          MetadataOptions.HttpPutResponseHopLimit (launch template)."
     }
-    ImdsTokenRequired "imds-token-required" {
+    ImdsTokenRequired "imds-token-required" () {
         "The client speaks only IMDSv1, and the instance requires tokens.",
         "IMDS answered 401 to a request without a token, no token reply had been lost before, and \
         the client did not go on to fetch a token.",
         "Upgrade the client's AWS SDK, or make the script fetch a token with PUT /latest/api/token \
         first. Keep tokens required: they protect the node's role against request forgery."
     }
-    ImdsTokenRejected "imds-token-rejected" {
+    ImdsTokenRejected "imds-token-rejected" () {
         "The client sent an IMDSv2 token, and IMDS did not accept it.",
         "IMDS answered 401 to a request that had the token's header, and the client did not go on to \
         fetch a new one. probe sees that the header is there, never its value.",
         "The token has expired, or is another instance's. Make the client fetch a new one when it \
         gets 401; restarting it does that once."
     }
-    ImdsRefused "imds-refused" {
+    ImdsRefused "imds-refused" (status: u16) {
         "IMDS answers, but refuses the request.",
         "403 means that the endpoint is turned off, 400 that the request is malformed, and 429 or 503 \
          that IMDS is throttling. A 404 is an ordinary answer. Only replies that arrive at an uplink \
@@ -38,61 +47,61 @@ super::catalog! { Cause:
         503, make the client cache its token and credentials, and back off. For 400, mend the \
         client's token request."
     }
-    ImdsRedirectDead "imds-redirect-dead" {
+    ImdsRedirectDead "imds-redirect-dead" (endpoint: SocketAddr) {
         "A NAT rule sends IMDS traffic to a local agent that is not running.",
         "Agents such as kube2iam and kiam redirect IMDS to their own port, and the rule stays when \
          the agent goes. probe sees the translated SYN find no socket.",
         "Start the agent again. Deleting its rule gives every pod the node's own role, so do that only \
         if the agent was removed on purpose."
     }
-    VethMacStale "veth-mac-stale" {
+    VethMacStale "veth-mac-stale" (interface: String) {
         "The pod sends to a MAC address that its veth no longer has, so the node discards every packet.",
         "Some CNIs pin the MAC of the veth's host end in the pod, as a permanent neighbour entry. If \
          that MAC changes afterwards, the node takes the pod's frames for another host's. tcpdump \
          shows the SYN; conntrack and iptables never see it.",
         "Correct the pod's neighbour entry, and stop whatever changes the MACs of new veths."
     }
-    TunnelMacStale "tunnel-mac-stale" {
+    TunnelMacStale "tunnel-mac-stale" (interface: String) {
         "Other nodes send to a MAC address that the tunnel device no longer has.",
         "An overlay's agent publishes the MAC of its VXLAN device once. If that changes afterwards, \
         the node unwraps its peers' packets and takes them for another host's.",
         "Restart the CNI's agent on this node, so that it publishes the present MAC. Setting the old \
         one by hand would wipe the device's neighbour entries."
     }
-    AddressDuplicate "address-duplicate" {
+    AddressDuplicate "address-duplicate" (other_pod: Option<String>, other_interface: String) {
         "Two pods on this node have the same address, and the other one gets the replies.",
         "The CNI's address management forgot a pod, usually across a restart of its agent, and gave \
         the address out again.",
         "Recreate both pods, one after the other: removing either also removes the address's route. \
         Then read the log of the CNI's agent for why it reused the address."
     }
-    VethDown "veth-down" {
+    VethDown "veth-down" (interface: String) {
         "The host end of the pod's veth is down, or off its bridge.",
         "The pod's interface has no carrier, so its packets die before they leave it. A device that \
          goes down also loses its routes.",
         "Bring the veth up again or recreate the pod, and stop whatever takes it down."
     }
-    ForwardingDisabled "forwarding-disabled" {
+    ForwardingDisabled "forwarding-disabled" (interface: String) {
         "IP forwarding is off, so the packet is not passed on.",
         "For IPv4, the setting of the interface that the packet came in by decides, so requests may \
          pass while replies die. For IPv6, net.ipv6.conf.all.forwarding decides.",
         "Turn forwarding on, and keep it on with a file in /etc/sysctl.d that sorts last."
     }
-    RpFilter "rp-filter" {
+    RpFilter "rp-filter" (interface: String) {
         "The reverse-path filter drops the packet: the route back to its sender uses another interface.",
         "Strict filtering breaks asymmetric routing, which is usual with several ENIs. The value in \
          force is the larger of `all` and the interface's own. IPv6 has no such setting.",
         "Make the filter loose on that interface, and keep it so in /etc/sysctl.d; or restore the \
          route or `ip rule` that made the paths symmetric."
     }
-    NoRoute "no-route" {
+    NoRoute "no-route" (; endpoint: SocketAddr) {
         "There is no usable route to the packet's destination.",
         "The route is missing, or it is a blackhole, unreachable or prohibit route. In the client's \
          own namespace this shows only as a failed `connect`.",
         "Restore the missing route; if a pod lost its routes, recreate it. A route that discards was \
         put there by somebody, so find out why before you remove it."
     }
-    Misrouted "misrouted" {
+    Misrouted "misrouted" (; interface: String, table: u32, missing_rule: String, local_on: String) {
         "A packet takes the wrong interface.",
         "Policy routing sends each pod's traffic through the ENI that owns its address. When a rule \
         is lost or shadowed, requests leave by another ENI and the VPC discards them, or replies go \
@@ -100,14 +109,14 @@ super::catalog! { Cause:
         same, and so does a local range that overlaps the network outside. probe names the rule and the table that won.",
         "Restore the `ip rule` or route, and stop whatever removes or shadows it."
     }
-    NeighbourUnresolved "neighbour-unresolved" {
+    NeighbourUnresolved "neighbour-unresolved" (; neighbour: IpAddr, interface: String, endpoint: SocketAddr) {
         "The next hop's MAC address cannot be resolved.",
         "ARP or NDP got no answer, or the neighbour table is full. The kernel takes 3 s to give up, so \
          probe also accepts an entry that is still incomplete at the time-out.",
         "Nothing on that link answers for the address: bring the host back, or correct the endpoint or \
         the route."
     }
-    MtuBlackhole "mtu-blackhole" {
+    MtuBlackhole "mtu-blackhole" (; missing_bytes: u32) {
         "The handshake passes, but full-size packets never arrive.",
         "Some link has a smaller MTU than both ends assume, and the ICMP error that would tell them \
          is lost or never sent. TLS then hangs at the certificate. probe sees a hole of whole segments \
@@ -115,48 +124,48 @@ super::catalog! { Cause:
         "Set the CNI's MTU to the path's, or let ICMP \"fragmentation needed\" and \"packet too big\" \
          through. Until then, clamp the segment size."
     }
-    ServiceNotTranslated "service-not-translated" {
+    ServiceNotTranslated "service-not-translated" () {
         "The ClusterIP leaves the node untranslated, and nothing outside knows that address.",
         "kube-proxy or its replacement must turn a ClusterIP into an endpoint's address. probe saw the \
          ClusterIP itself on an uplink, and no answer.",
         "Get kube-proxy or its replacement running on this node; its log says why it writes no rules. \
          It must reach the API server by its real address, not by the ClusterIP."
     }
-    ServiceNoEndpoints "service-no-endpoints" {
+    ServiceNoEndpoints "service-no-endpoints" () {
         "The Service has no ready endpoints, so the node rejects the connection.",
         "kube-proxy writes a reject rule or leaves the IPVS service empty; a socket load balancer \
          fails the `connect` itself.",
         "Find out why the Service's pods, or the API servers, are not ready. If they are, kube-proxy \
          has lost its watch: restart it."
     }
-    ServiceRulesStale "service-rules-stale" {
+    ServiceRulesStale "service-rules-stale" (endpoint: SocketAddr; backend: Backend) {
         "The node sends the Service's traffic to an endpoint from rules that are out of date.",
         "The endpoint does not work, and the node's two netfilter backends disagree about it, or the \
         EndpointSlice lacks it, or kube-proxy has left its rules and does not run.",
         "Get kube-proxy running and in touch with the API server. After a change of its backend or \
         mode, drain and reboot the node: it does not clear the rules that it wrote before."
     }
-    DnsAddressWrong "dns-address-wrong" {
+    DnsAddressWrong "dns-address-wrong" (cluster_dns: IpAddr) {
         "Pods ask for DNS at an address that is no Service.",
         "The kubelet writes its clusterDNS into each pod's resolv.conf. Bootstrap scripts guess that \
         value, and guess wrong for an unusual Service range. kube-proxy serves kube-dns elsewhere.",
         "Set the kubelet's clusterDNS to the ClusterIP of kube-dns, restart the kubelet and recreate \
         the pods. Correct whatever bootstraps new nodes too."
     }
-    HairpinBroken "hairpin-broken" {
+    HairpinBroken "hairpin-broken" (endpoint: SocketAddr; interface: String) {
         "The Service sends the pod's request back to that same pod, and it cannot get there.",
         "That needs SNAT, since a pod drops what comes from its own address. On a bridge, the pod's \
         port also needs hairpin mode.",
         "Turn hairpin on where Services are implemented: hairpinMode in the bridge plugin, or \
         --hairpin-mode for kube-router. The steps mend this one pod until it is recreated."
     }
-    EndpointDead "endpoint-dead" {
+    EndpointDead "endpoint-dead" (endpoint: SocketAddr) {
         "One endpoint of the Service is silent, while another answers.",
         "Connections are spread over the endpoints, so only some of them time out. Only an answer \
         from after the failure began counts.",
         "Mend that endpoint or the path to it, or remove it from the Service's EndpointSlice."
     }
-    SnatMissing "snat-missing" {
+    SnatMissing "snat-missing" (interface: String) {
         "The request leaves with the pod's own address, and nothing shows that the network knows it.",
         "Inferred: it left untranslated, its source is in no uplink's subnet, and no pod's own \
         address has been answered or called. Never claimed for a tunnel, towards another node's pods, \
@@ -164,21 +173,21 @@ super::catalog! { Cause:
         "Turn on the CNI's masquerading (ipMasq, ip-masq-agent), or route the pod range in the VPC. A \
         security group that does not admit the pod range would look the same."
     }
-    ReplyNotTranslated "reply-not-translated" {
+    ReplyNotTranslated "reply-not-translated" () {
         "The reply skips reverse NAT, so the client gets it from an address that it never asked.",
         "When the client and the endpoint share a bridge, the reply is switched and not routed. Only \
          br_netfilter shows it to conntrack.",
         "Load br_netfilter and turn its sysctl on, and keep both in /etc/modules-load.d and \
          /etc/sysctl.d."
     }
-    ConntrackFull "conntrack-full" {
+    ConntrackFull "conntrack-full" (entries: u64, limit: u64) {
         "The conntrack table is full, so new connections are dropped.",
         "The drop looks like a firewall's. probe tells them apart: the packet has no entry, and the \
          table is at its limit or conntrack's own drop counter rose.",
         "Raise the limit (kube-proxy sets it from conntrack.maxPerCore), and find what opens so many \
          connections."
     }
-    ConntrackInsertFailed "conntrack-insert-failed" {
+    ConntrackInsertFailed "conntrack-insert-failed" () {
         "Conntrack cannot insert the connection, since another one has the same tuple.",
         "Two connections were given the same source port by SNAT, in a race or because the range is \
          used up; or two DNS queries raced from one socket. The packet dies after every rule has \
@@ -186,20 +195,24 @@ super::catalog! { Cause:
         "Give SNAT the whole port range and --random-fully. For DNS, use NodeLocal DNSCache or the \
          resolver option single-request-reopen."
     }
-    ConntrackInvalid "conntrack-invalid" {
+    ConntrackInvalid "conntrack-invalid" () {
         "Conntrack calls the packet INVALID, and so it is dropped or reset.",
         "Conntrack saw only one direction (a NOTRACK rule, an asymmetric route), lost the entry, or \
          found the segment outside the window. Untracked packets are not INVALID.",
         "Let conntrack see both directions or neither. For segments outside the window, set \
          net.netfilter.nf_conntrack_tcp_be_liberal=1."
     }
-    ConntrackStale "conntrack-stale" {
+    ConntrackStale "conntrack-stale" (endpoint: SocketAddr) {
         "An old conntrack entry pins this flow to a destination that today's rules no longer give.",
         "NAT rules are consulted only for a flow's first packet. A client that keeps sending from one \
          port keeps the old entry alive, while a fresh socket works.",
         "Delete the entry, or restart the client."
     }
-    FirewallDrop "firewall-drop" {
+    FirewallDrop "firewall-drop" (
+        backend: Backend, table: String, hook: Hook, chain: String;
+        rule: String, rule_chain: String, comment: Option<String>, policy: Action, candidates: Vec<Sentence>,
+        queue: Option<u16>, direction: Direction, network_policy: String
+    ) {
         "A firewall rule or policy drops the packet.",
         "The kernel shows the drop and its hook. probe then reads that hook's chains from both \
          netfilter backends and walks them with the packet. Where a match cannot be decided (a rate \
@@ -208,21 +221,21 @@ super::catalog! { Cause:
         "Allow the traffic in whatever manages that chain. probe opens only what fell through to a \
         default; it never goes around a rule that singles the packet out."
     }
-    TcDrop "tc-drop" {
+    TcDrop "tc-drop" (interface: String; programs: Vec<String>, qdisc: String) {
         "A tc program or queueing discipline on the interface drops the packet.",
         "Cilium, Calico's eBPF mode and the AWS network policy agent enforce NetworkPolicy there. The \
         CNI's bandwidth plugin limits a pod with a tbf qdisc.",
         "If the program enforces NetworkPolicy, allow the traffic there. If its owner is gone, remove \
         the filter."
     }
-    XfrmDrop "xfrm-drop" {
+    XfrmDrop "xfrm-drop" (policy: String) {
         "An IPsec policy covers the packet, and has no keys for it or refuses it.",
         "Policies stay in the kernel when the program that made them goes, as after a change of the \
         CNI's backend. probe quotes the policy, and never reads keys.",
         "If this traffic is meant to be encrypted, get the IPsec daemon to negotiate keys. If the policy \
         is a leftover, drain and reboot the node. Removing it sends the traffic in the clear."
     }
-    NoReply "no-reply" {
+    NoReply "no-reply" (endpoint: SocketAddr; interface: String, tunnel_peer: IpAddr, tunnel_port: u16) {
         "The request leaves the node, and nothing comes back.",
         "Inferred from seeing it leave by the device and from the source that its destination needs, \
         with no events lost. A security group, a network ACL, a VPC route and a dead peer all look the \
@@ -230,27 +243,27 @@ super::catalog! { Cause:
         "The node cannot tell which it is: check the security groups, network ACLs and routes between \
          these addresses, and that the peer is up. VPC flow logs show rejects."
     }
-    AllowanceExceeded "allowance-exceeded" {
+    AllowanceExceeded "allowance-exceeded" (counter: String) {
         "The instance is over an EC2 network allowance, so the hypervisor drops its packets.",
         "Nothing came back, and meanwhile one of ENA's allowance counters rose. IMDS, the VPC resolver \
          and NTP share 1,024 packets a second.",
         "For the link-local allowance, cache DNS on the node and find what polls IMDS. For the \
          conntrack allowance, use fewer connections or a larger instance."
     }
-    ConnectionRefused "connection-refused" {
+    ConnectionRefused "connection-refused" (; endpoint: SocketAddr) {
         "The packet arrives, and the other end refuses it.",
         "The endpoint answered with a reset or an ICMP error, or nothing listens at a node-local \
          address.",
         "Start the server at that address, or correct the Service's endpoints."
     }
-    ConnectionStalled "connection-stalled" {
+    ConnectionStalled "connection-stalled" (idle_seconds: u64) {
         "An established connection has gone dead: what the client sends is not acknowledged.",
         "The server was replaced without a reset, or a load balancer or NAT gateway forgot an idle \
          flow. The client may wait for 15 minutes.",
         "Restart the client for now. Keep its keepalive interval below the path's idle time-out, and \
          turn on HTTP/2 health checks."
     }
-    SidecarBlocked "sidecar-blocked" {
+    SidecarBlocked "sidecar-blocked" (proxy: Option<SocketAddr>) {
         "A rule inside the pod redirects the connection to a mesh proxy that is not up, or refuses it.",
         "Init containers and early starters meet the redirect before the proxy listens. Where the \
          proxy does connect onward, only that leg is judged.",
@@ -258,38 +271,38 @@ super::catalog! { Cause:
          address (traffic.sidecar.istio.io/excludeOutboundIPRanges, \
          config.linkerd.io/skip-outbound-ports)."
     }
-    DnsServerError "dns-server-error" {
+    DnsServerError "dns-server-error" (rcode: u8) {
         "The resolver is reachable, but answers with an error.",
         "It answered SERVFAIL or REFUSED. NXDOMAIN is an ordinary answer.",
         "Read the resolver's log: usually it cannot reach its upstream servers or the API server."
     }
-    AnswerLate "answer-late" {
+    AnswerLate "answer-late" (endpoint: SocketAddr, delay_seconds: f64; rcode: u8) {
         "The answer came after the client had given up.",
         "The path works both ways. A resolver often waits for a dead upstream for longer than its \
         client waits. A client that leaves sooner than --timeout has cancelled, which is no finding.",
         "Find out what the server waits for: for a resolver, usually its upstream servers. A longer \
         time-out in the client only hides that."
     }
-    ServerSilent "server-silent" {
+    ServerSilent "server-silent" () {
         "The server acknowledges the request, and never sends a byte.",
         "The network works in both directions. An API server gets 10 s unless the client gives up \
          first, and an idle watch does not count.",
         "Look at the server, and at any proxy or load balancer in front of it: it hangs or has no \
          healthy backend."
     }
-    KernelDrop "kernel-drop" {
+    KernelDrop "kernel-drop" (reason: Option<String>, location: Option<String>) {
         "The kernel discards the packet, and says why.",
         "For a drop reason that no other cause covers, such as a wrong checksum or a full socket \
         buffer, and for a drop whose details could not be read. The finding gives the reason's meaning.",
         "Each finding says where to look for its reason."
     }
-    UnexplainedDrop "unexplained-drop" {
+    UnexplainedDrop "unexplained-drop" (reason: Option<String>, location: Option<String>) {
         "The kernel drops the packet, and gives no reason that this release knows.",
         "The reason, the location and the path are given as the kernel reported them.",
         "Look at the last device of the path, with `ip -s -d link` and `nstat`. A newer probe may know \
         the reason; if not, please report the case with a recording from --record."
     }
-    NodeUninitialized "node-uninitialized" {
+    NodeUninitialized "node-uninitialized" (node: String) {
         "The cloud controller has not initialised this Node. That is no network fault.",
         "A kubelet with --cloud-provider=external registers with a taint, and the cloud controller then \
          adds the instance-type and topology labels and lifts it. Until then most pods are not \
@@ -298,14 +311,14 @@ super::catalog! { Cause:
         "Get the cloud controller manager running, and read its log. If the Node never had the taint, \
          give its kubelet --cloud-provider=external, delete the Node and restart the kubelet."
     }
-    ProviderIdInvalid "provider-id-invalid" {
+    ProviderIdInvalid "provider-id-invalid" (node: String, provider_id: String) {
         "The Node's provider id names no instance. That is no network fault.",
         "The cloud controller finds a Node's instance by spec.providerID, and cannot initialise a Node \
          whose id it cannot parse. The usual slip is --provider-id=aws for --cloud-provider=external.",
         "Correct or remove the kubelet's --provider-id or providerID. The field cannot be changed, so \
          then drain and delete the Node, and restart the kubelet to register it again."
     }
-    NodeNotRegistered "node-not-registered" {
+    NodeNotRegistered "node-not-registered" (nodes: usize; node: String) {
         "The API server answers, but no kubelet has registered this Node. That is no network fault.",
         "Without a Node nothing is scheduled on the machine. With no Nodes at all, CoreDNS stays \
          Pending. probe looks for this machine by name, address and boot id.",
@@ -313,7 +326,7 @@ super::catalog! { Cause:
          is not mapped: on EKS, add an access entry or an aws-auth entry for it. Check too that the \
          kubelet was given this cluster's address."
     }
-    NodeclaimMismatch "nodeclaim-mismatch" {
+    NodeclaimMismatch "nodeclaim-mismatch" (; node: String, nodeclaim: String) {
         "Karpenter's NodeClaim and its Node are not paired. That is no network fault.",
         "Karpenter pairs each NodeClaim with a Node by provider id, and neither consolidates nor \
          replaces a machine that lacks one of the two. probe reports a Karpenter Node without a \

@@ -1,45 +1,33 @@
-//! The texts of the causes and origins. They stand here once, and feed findings, `probe explain` and the docs.
+//! All the words of findings. They stand here once, and feed the output, `probe explain` and the docs.
+//!
+//! Only this module can make a [`Sentence`], so a rule gives values and never writes prose.
 
+mod catalog;
 mod causes;
 mod drop_reasons;
 mod error_strings;
 mod origins;
+mod paths;
+pub mod say;
 
-pub use causes::Cause;
-pub use drop_reasons::drop_reason;
-pub use error_strings::ERROR_STRINGS;
-pub use origins::Origin;
+use std::fmt;
 
-pub struct Text {
-    pub id: &'static str,
-    /// The verdict, in one sentence.
-    pub summary: &'static str,
-    /// How it comes about, and how probe tells.
-    pub background: &'static str,
-    pub fix: &'static str,
+use serde::Serialize;
+
+pub use self::{
+    catalog::Text,
+    causes::{Cause, Fault, fault},
+    drop_reasons::{DropReason, drop_reason},
+    error_strings::ERROR_STRINGS,
+    origins::Origin,
+};
+
+/// A line of proof or advice.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Sentence(String);
+
+impl fmt::Display for Sentence {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
 }
-
-/// Makes an enum whose variants each have a [`Text`].
-macro_rules! catalog {
-    ($name:ident: $($variant:ident $id:literal { $summary:literal, $background:literal, $fix:literal })*) => {
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-        pub enum $name { $($variant,)* }
-
-        impl $name {
-            pub const ALL: &[Self] = &[$(Self::$variant,)*];
-
-            pub fn text(self) -> &'static super::Text {
-                match self {
-                    $(Self::$variant => &super::Text { id: $id, summary: $summary, background: $background, fix: $fix },)*
-                }
-            }
-
-            pub fn id(self) -> &'static str {
-                self.text().id
-            }
-
-
-        }
-    };
-}
-use catalog;

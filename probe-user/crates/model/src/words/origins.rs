@@ -1,6 +1,6 @@
 //! An origin is who set the node up that way. It is claimed only on evidence from that node.
 
-super::catalog! { Origin:
+super::catalog::catalog! { Origin:
     UdevMacPolicy "udev-mac-policy" {
         "udev replaces the MAC of each new virtual device, after the CNI has noted the first one.",
         "Explains veth-mac-stale and tunnel-mac-stale. With MACAddressPolicy=persistent, systemd-udevd \

@@ -7,12 +7,12 @@ mod policy;
 mod queue;
 
 use probe_model::{
+    diagnosis::Diagnosis,
     event::{DropSite, Namespace, Tracking},
-    finding::Diagnosis,
     lookup::RulesFor,
     network::Network,
     step::Step,
-    words::Cause,
+    words::{Sentence, fault, say},
 };
 use probe_netfilter::chains::{Action, Backend, BaseChain, Ending, Hook, Subject, Walk, plain};
 
@@ -38,8 +38,8 @@ impl Suspect<'_> {
         self.walk.endings.iter().all(|ending| ending.action.discards())
     }
 
-    fn describe(&self) -> String {
-        describe(&self.walk.base, self.ending)
+    fn describe(&self) -> Sentence {
+        say::rule(&self.walk.base, self.ending)
     }
 }
 
@@ -71,18 +71,6 @@ fn suspects<'a>(walks: &'a [Walk], site: &DropSite) -> Vec<Suspect<'a>> {
         found.retain(has_counted);
     }
     found
-}
-
-pub fn describe(base: &BaseChain, ending: &Ending) -> String {
-    let table = base.iptables_tool().map_or(format!("nft {} {}", base.family.id(), base.table), |tool| {
-        format!("{tool} -t {}", base.table)
-    });
-    let Some(rule) = &ending.rule else {
-        return format!("{table}: the policy of {} is drop, and no rule accepts it", base.name);
-    };
-    let comment = rule.comment.as_ref().map(|comment| format!(" \"{comment}\"")).unwrap_or_default();
-    let route = if ending.via.is_empty() { String::new() } else { format!(" (from {})", base.name) };
-    format!("{table}: rule {} of {}{route}: {}{comment}", rule.position, rule.chain, rule.text)
 }
 
 impl<'a> Inquiry<'a> {
@@ -156,14 +144,9 @@ impl<'a> Inquiry<'a> {
             first_of!(self.unroutable_after_nat(at, site));
         }
         let Some(first) = found.first() else {
-            let why = if walks.iter().all(|walk| walk.complete) {
-                "no rule that is there now drops it"
-            } else {
-                "not all of its chains could be read"
-            };
-            return Ok(self
-                .by_reason(at, site)
-                .proof(format!("that was in netfilter's {} hook, but {why}", subject.hook.id())));
+            let proof =
+                if walks.iter().all(|walk| walk.complete) { say::no_rule_drops } else { say::chains_unread };
+            return Ok(self.by_reason(at, site).proof(proof(subject.hook)));
         };
         if let Some(diagnosis) = self.kube_proxys_drop(found.iter().map(|own| own.ending))? {
             return Ok(diagnosis.proof(first.describe()).proof(fate));
@@ -180,35 +163,32 @@ impl<'a> Inquiry<'a> {
                 self.queue_dropped(diagnosis, at, site, *first, number)
             }
             Action::Tproxy if found.len() == 1 => Ok(diagnosis
-                .proof("that rule hands it to a transparent proxy, and drops it where none listens")
-                .advise(
-                    "Start the proxy that this rule belongs to. Under Cilium that is the agent on this node, \
-                     whose proxy enforces DNS and HTTP policy; removing the rule would go around that.",
-                )
+                .proof(say::tproxy_drops())
+                .advise(say::start_transparent_proxy())
                 .steps([self.list_node_pods()])),
             _ => self.with_remedy(diagnosis, at.namespace, &subject, &found, walks),
         }
     }
 }
 
-fn blame(found: &[Suspect]) -> Diagnosis {
+/// The details of a drop by one of `found`.
+fn culprit(found: &[Suspect]) -> fault::FirewallDrop {
     let Suspect { walk: Walk { base, .. }, ending } = found[0];
-    let one_chain = found.iter().all(|own| own.walk.base == *base);
-    let diagnosis = if one_chain { Diagnosis::observed } else { Diagnosis::inferred }(Cause::FirewallDrop)
-        .detail("backend", base.backend.id())
-        .detail("table", base.table.as_str())
-        .detail("hook", base.hook.id())
-        .detail("chain", base.name.as_str());
-    let texts: Vec<String> = found.iter().take(MAX_CANDIDATES_SHOWN).map(Suspect::describe).collect();
+    let fault = fault::FirewallDrop::new(base.backend, &base.table, base.hook, &base.name);
     match (found.len(), &ending.rule) {
-        (1, Some(rule)) => diagnosis
-            .detail("rule", rule.text.as_str())
-            .detail("rule_chain", rule.chain.as_str())
-            .detail("comment", rule.comment.clone())
-            .proofs(texts),
-        (1, None) => diagnosis.detail("policy", "drop").proofs(texts),
-        _ => diagnosis
-            .detail("candidates", texts.clone())
-            .proofs(texts.iter().map(|text| format!("candidate: {text}"))),
+        (1, Some(rule)) => fault.rule(&rule.text).rule_chain(&rule.chain).comment(rule.comment.clone()),
+        (1, None) => fault.policy(Action::Drop),
+        _ => fault
+            .candidates(found.iter().take(MAX_CANDIDATES_SHOWN).map(Suspect::describe).collect::<Vec<_>>()),
     }
+}
+
+fn blame(found: &[Suspect]) -> Diagnosis {
+    let fault = culprit(found);
+    let proofs = match &fault.candidates {
+        Some(candidates) => candidates.iter().map(say::candidate).collect(),
+        None => vec![found[0].describe()],
+    };
+    let one_chain = found.iter().all(|suspect| suspect.walk.base == found[0].walk.base);
+    if one_chain { Diagnosis::observed(fault) } else { Diagnosis::inferred(fault) }.proofs(proofs)
 }

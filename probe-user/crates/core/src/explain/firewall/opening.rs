@@ -3,7 +3,10 @@
 use std::net::IpAddr;
 
 use ipnet::IpNet;
-use probe_model::{event::Tracking, step::placeholder};
+use probe_model::{
+    event::Tracking,
+    opening::{Opening, Range},
+};
 use probe_netfilter::chains::{BaseChain, Family, Hook, Subject};
 
 use crate::{
@@ -11,98 +14,30 @@ use crate::{
     facts::Pending,
 };
 
-/// A range of addresses. Where none is known, there is only the one address that was seen.
-#[derive(Clone, Copy)]
-pub enum Range {
-    Known(IpNet),
-    Only(IpAddr),
-}
-
-impl Range {
-    pub fn for_now(self) -> String {
-        match self {
-            Self::Known(range) => range.to_string(),
-            Self::Only(address) => address.to_string(),
-        }
-    }
-
-    /// An address passes from pod to pod, so nothing that lasts may hold one.
-    pub fn for_good(self) -> String {
-        match self {
-            Self::Known(range) => range.to_string(),
-            Self::Only(_) => placeholder("pod-range"),
-        }
-    }
-}
-
-#[derive(Clone, Copy)]
-pub enum Opening {
-    /// Whatever conntrack knows to belong to a connection that was allowed.
-    Replies,
-    Forwarding(Range),
-    /// One port of the node. Port 0 stands for IP-in-IP.
-    Inbound {
-        from: Range,
-        protocol: &'static str,
-        port: u16,
-    },
-    Outbound {
-        to: IpNet,
-        protocol: &'static str,
-        port: u16,
-    },
-}
-
-impl Opening {
-    pub fn rules(self, family: &str) -> Vec<NewRule> {
-        let accept = |iptables: String, nft: String| NewRule {
-            iptables: format!("{iptables} -j ACCEPT"),
-            nft: format!("{nft} accept"),
+pub fn accepting_rules(opening: Opening, family: &str) -> Vec<NewRule> {
+    let accept = |iptables: String, nft: String| NewRule {
+        iptables: format!("{iptables} -j ACCEPT"),
+        nft: format!("{nft} accept"),
+    };
+    let state = || ("-m conntrack --ctstate RELATED,ESTABLISHED", "ct state established,related");
+    let to_port = |side: char, range: String, protocol: &str, port| {
+        let (iptables, nft) = match port {
+            0 => ("-p 4".to_owned(), "meta l4proto 4".to_owned()),
+            _ => (format!("-p {protocol} --dport {port}"), format!("{protocol} dport {port}")),
         };
-        let state = || ("-m conntrack --ctstate RELATED,ESTABLISHED", "ct state established,related");
-        let to_port = |side: char, range: String, protocol: &str, port| {
-            let (iptables, nft) = match port {
-                0 => ("-p 4".to_owned(), "meta l4proto 4".to_owned()),
-                _ => (format!("-p {protocol} --dport {port}"), format!("{protocol} dport {port}")),
-            };
-            vec![accept(format!("-{side} {range} {iptables}"), format!("{family} {side}addr {range} {nft}"))]
-        };
-        match self {
-            Self::Replies => vec![accept(state().0.to_owned(), state().1.to_owned())],
-            Self::Forwarding(pods) => {
-                let pods = pods.for_now();
-                vec![
-                    accept(format!("-s {pods}"), format!("{family} saddr {pods}")),
-                    accept(
-                        format!("-d {pods} {}", state().0),
-                        format!("{family} daddr {pods} {}", state().1),
-                    ),
-                ]
-            }
-            Self::Inbound { from, protocol, port } => to_port('s', from.for_now(), protocol, port),
-            Self::Outbound { to, protocol, port } => to_port('d', to.to_string(), protocol, port),
+        vec![accept(format!("-{side} {range} {iptables}"), format!("{family} {side}addr {range} {nft}"))]
+    };
+    match opening {
+        Opening::Replies => vec![accept(state().0.to_owned(), state().1.to_owned())],
+        Opening::Forwarding(pods) => {
+            let pods = pods.for_now();
+            vec![
+                accept(format!("-s {pods}"), format!("{family} saddr {pods}")),
+                accept(format!("-d {pods} {}", state().0), format!("{family} daddr {pods} {}", state().1)),
+            ]
         }
-    }
-
-    /// What it lets through, as the object of "the steps allow".
-    pub fn extent(self) -> String {
-        let service = |protocol: &str, port| match port {
-            0 => "IP-in-IP".to_owned(),
-            _ => format!("{} port {port}", protocol.to_uppercase()),
-        };
-        match self {
-            Self::Replies => "the replies of every connection that was let through the other way".to_owned(),
-            Self::Forwarding(pods) => format!(
-                "forwarding from {} to any address that no other rule denies, IMDS included, and the replies",
-                pods.for_now()
-            ),
-            Self::Inbound { from, protocol, port } => {
-                format!("{} of this node from {}", service(protocol, port), from.for_now())
-            }
-            Self::Outbound { to, protocol, port } => {
-                format!("{} from this node to {to}", service(protocol, port))
-            }
-        }
+        Opening::Inbound { from, protocol, port } => to_port('s', from.for_now(), protocol, port),
+        Opening::Outbound { to, protocol, port } => to_port('d', to.to_string(), protocol, port),
     }
 }
 

@@ -1,24 +1,19 @@
 //! Whose rule it is, whether somebody meant it, and the remedy through that owner's own tool.
 
 use probe_model::{
+    diagnosis::{Attribution, Diagnosis},
     event::Namespace,
-    finding::{Attribution, Diagnosis},
     host::Topic,
     lookup::HostSetting,
+    opening::{Opening, Range},
     step::Step,
     text::shell_word,
-    words::Origin,
+    words::{Origin, Sentence, say},
 };
 use probe_netfilter::chains::{Action, Hook, Subject, Walk, plain};
 
-use super::{
-    MAX_CANDIDATES_SHOWN, Suspect,
-    opening::{Opening, Range},
-};
+use super::{MAX_CANDIDATES_SHOWN, Suspect, culprit, opening::accepting_rules};
 use crate::{explain::Inquiry, facts::Pending};
-
-const SINGLED_OUT: &str = "That rule singles the packet out, so no step goes around it. If it is not meant, \
-    change it in whatever wrote it.";
 
 /// Whether firewalld keeps in this chain what its administrator wrote: rich rules, direct rules, policies.
 fn is_written_by_hand(chain: &str) -> bool {
@@ -81,8 +76,7 @@ impl Inquiry<'_> {
             shown.iter().filter_map(|own| self.list_chain(namespace, &own.walk.base, own.ending)).collect();
         listings.dedup();
         if namespace != self.node() {
-            let advice = "That firewall is the pod's own, so no step goes around it. Change it in the container \
-                          that writes it.";
+            let advice = say::change_pods_firewall();
             return Ok(diagnosis.advise(advice).steps(listings).deliberate());
         }
         let mut owners = Vec::new();
@@ -95,11 +89,11 @@ impl Inquiry<'_> {
         let owner = owners.swap_remove(0).filter(|_| is_shared);
         let origin = owner.as_ref().map(|own| own.origin);
         if let (Some(Origin::NetworkPolicy), Some(policy)) = (origin, self.policy_of(first)?) {
-            return Ok(self.blame_policy(diagnosis, &policy, first));
+            return Ok(self.blame_policy(diagnosis, culprit(found), &policy, first));
         }
         let diagnosis = Diagnosis { origin: owner, ..diagnosis };
         if origin == Some(Origin::IptablesVersionSkew) {
-            return Ok(diagnosis.advise("The rule is damaged: it was meant only for packets with a mark."));
+            return Ok(diagnosis.advise(say::rule_damaged()));
         }
         let is_meant = found.iter().any(Suspect::is_meant);
         let opening = if is_meant { None } else { self.opening(&first.walk.base, subject)? };
@@ -117,22 +111,19 @@ impl Inquiry<'_> {
                 through_owner(diagnosis, is_meant, steps, "firewall-cmd --list-all-zones")
             }
             (_, Some(opening)) => {
-                let rules = opening.rules(self.family());
+                let rules = accepting_rules(opening, self.family());
                 let steps = shown.iter().flat_map(|own| {
                     rules.iter().filter_map(|rule| {
                         self.add_last(namespace, &own.walk.base, own.ending.rule.as_ref(), rule)
                     })
                 });
-                let advice = format!(
-                    "No rule accepts it. The steps allow {}, after every other rule. They last until the chain is \
-                     rewritten, so add the same to whatever manages it.",
-                    opening.extent()
-                );
+                let advice = say::steps_allow(opening);
                 diagnosis.advise(advice).steps(steps).deliberate()
             }
-            _ if is_meant => {
-                diagnosis.advise(calico_advice(first).unwrap_or(SINGLED_OUT)).steps(listings).deliberate()
-            }
+            _ if is_meant => diagnosis
+                .advise(calico_advice(first).unwrap_or_else(say::singled_out))
+                .steps(listings)
+                .deliberate(),
             _ => diagnosis.steps(listings).deliberate(),
         })
     }
@@ -171,21 +162,16 @@ impl Inquiry<'_> {
         if let Some((other, tool)) =
             walks.iter().find(accepts).and_then(|other| other.base.iptables_tool()).zip(base.iptables_tool())
         {
-            let evidence = format!("{other} accepts it in {}, but {tool} drops it", base.name);
+            let evidence = say::other_backend_accepts(&other, base, &tool);
             let listing = Step::on_node(format!("{tool} -t {} -S", base.table));
             return Ok(Some(self.claim(Origin::IptablesBackendSplit, evidence).steps([listing])));
         }
         let docker = walk.jumps.iter().find(|chain| chain.starts_with("DOCKER") && ending.rule.is_none());
-        Ok(docker.map(|chain| {
-            self.claim(
-                Origin::DockerForwardPolicy,
-                format!("{} drops by default, and jumps to {chain}", base.name),
-            )
-        }))
+        Ok(docker.map(|chain| self.claim(Origin::DockerForwardPolicy, say::docker_default(base, chain))))
     }
 
     /// Never by a reload, so each change is made twice: for now and for good.
-    fn firewalld_steps(&self, opening: Opening, walk: &Walk) -> Option<(Vec<Step>, String)> {
+    fn firewalld_steps(&self, opening: Opening, walk: &Walk) -> Option<(Vec<Step>, Sentence)> {
         let both = |zone: &str, what: &str, now: String, later: String| {
             let step = |flag: &str, value: &str| {
                 let command = |verb| format!("firewall-cmd{flag}{zone} --{verb}-{what}={value}");
@@ -196,10 +182,7 @@ impl Inquiry<'_> {
         match opening {
             Opening::Forwarding(pods) => Some((
                 both(" --zone=trusted", "source", pods.for_now(), pods.for_good()),
-                format!(
-                    "{}. As members of the trusted zone they also reach every port of this node",
-                    opening.extent()
-                ),
+                say::trusted_zone_allows(opening),
             )),
             Opening::Inbound { from, protocol, port } => {
                 let zone = walk.entered.iter().rev().find_map(|chain| {
@@ -220,7 +203,7 @@ impl Inquiry<'_> {
                 let zone = zone.map(|zone| format!(" --zone={zone}")).unwrap_or_default();
                 Some((
                     both(&zone, "rich-rule", rule(from.for_now()), rule(from.for_good())),
-                    opening.extent(),
+                    say::owners_steps_allow(opening),
                 ))
             }
             Opening::Replies | Opening::Outbound { .. } => None,
@@ -228,7 +211,7 @@ impl Inquiry<'_> {
     }
 }
 
-fn ufw_steps(opening: Opening) -> Option<(Vec<Step>, String)> {
+fn ufw_steps(opening: Opening) -> Option<(Vec<Step>, Sentence)> {
     let (prefix, rule) = match opening {
         Opening::Forwarding(pods) => ("ufw route", format!("allow from {}", pods.for_good())),
         Opening::Inbound { from, protocol, port: port @ 1.. } => {
@@ -241,49 +224,40 @@ fn ufw_steps(opening: Opening) -> Option<(Vec<Step>, String)> {
     };
     let step =
         Step::on_node(format!("{prefix} {rule}")).undone_by(format!("{prefix} delete {rule}")).lasting();
-    Some((vec![step], opening.extent()))
+    Some((vec![step], say::owners_steps_allow(opening)))
 }
 
 /// A rule that went around the firewall's own tool would be refused or lost, so the finding itself has no step.
 fn through_owner(
     mut diagnosis: Diagnosis,
     is_meant: bool,
-    remedy: Option<(Vec<Step>, String)>,
+    remedy: Option<(Vec<Step>, Sentence)>,
     listing: &str,
 ) -> Diagnosis {
     let has_remedy = remedy.is_some();
     let (steps, advice) = match remedy {
-        Some((steps, extent)) => (steps, format!("No rule accepts it. The steps below allow {extent}.")),
-        None if is_meant => (vec![Step::on_node(listing)], SINGLED_OUT.to_owned()),
-        None => (
-            vec![Step::on_node(listing)],
-            "No rule accepts it, and no step is sure to open it without going around another rule."
-                .to_owned(),
-        ),
+        Some(remedy) => remedy,
+        None if is_meant => (vec![Step::on_node(listing)], say::singled_out()),
+        None => (vec![Step::on_node(listing)], say::no_safe_opening()),
     };
     diagnosis.origin = diagnosis.origin.map(|origin| match has_remedy {
         true => origin.steps(steps),
-        false => {
-            origin.steps(steps).advise("Change it with the firewall's own tool, so that the change lasts.")
-        }
+        false => origin.steps(steps).advise(say::use_firewalls_tool()),
     });
     diagnosis.advise(advice).deliberate()
 }
 
 /// Calico's drops that no policy asked for.
-fn calico_advice(Suspect { ending, .. }: Suspect) -> Option<&'static str> {
+fn calico_advice(Suspect { ending, .. }: Suspect) -> Option<Sentence> {
     let rule = ending.rule.as_ref().filter(|rule| rule.chain.contains("cali-"))?;
     Some(if rule.chain.contains("-wl-dispatch") {
-        "Calico has not set this pod's interface up, and drops its traffic until it has. See that calico-node \
-         runs on this node and reaches its datastore."
+        say::calico_unknown_interface()
     } else if rule.chain.contains("wl-to-host") {
-        "Calico keeps pods from the node's own ports. That is defaultEndpointToHostAction in its FelixConfiguration."
+        say::calico_guards_host()
     } else if rule.text.contains("rpfilter") || rule.text.contains("fib") {
-        "Calico drops it as forged, because the route back to its source uses another interface. Restore the \
-         node's route to the pod, or recreate the pod."
+        say::calico_reverse_path()
     } else if ending.comment().contains("hosts") {
-        "Calico takes tunnelled packets only from the addresses that it knows its nodes by. Check the sending \
-         node's address autodetection, and that nothing translates it on the way."
+        say::calico_unknown_node()
     } else {
         return None;
     })

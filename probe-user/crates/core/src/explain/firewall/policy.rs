@@ -1,6 +1,13 @@
 //! Tells a NetworkPolicy's own drop from the others of its engine, and names the policy.
 
-use probe_model::{finding::Diagnosis, lookup::PodsAt, step::Step, text::shell_word, words::Origin};
+use probe_model::{
+    diagnosis::Diagnosis,
+    lookup::PodsAt,
+    network::Direction,
+    step::Step,
+    text::shell_word,
+    words::{Origin, fault, say},
+};
 use probe_netfilter::chains::Action;
 
 use super::Suspect;
@@ -16,7 +23,7 @@ pub struct Policy {
     /// `NAMESPACE/NAME` of those that select the pod, or a bare name for one of the whole cluster.
     names: Vec<String>,
     /// `None` where the engine decides out of sight.
-    is_ingress: Option<bool>,
+    direction: Option<Direction>,
     /// That of the pod whose policy it is.
     namespace: Option<String>,
 }
@@ -35,20 +42,23 @@ impl Inquiry<'_> {
         let is_in = |prefixes: &[&str]| prefixes.iter().any(|prefix| rule.chain.contains(prefix));
         let for_want_of_a_policy = |prefix| is_in(&[prefix]) && ending.comment().contains("polic");
         let is_kube_router = rule.chain.starts_with("KUBE-POD-FW-") && ending.action == Action::Reject;
-        let is_ingress = if is_in(&CALICO_EGRESS) || for_want_of_a_policy("cali-fw-") {
-            Some(false)
+        let direction = if is_in(&CALICO_EGRESS) || for_want_of_a_policy("cali-fw-") {
+            Some(Direction::Egress)
         } else if is_in(&CALICO_INGRESS) || for_want_of_a_policy("cali-tw-") {
-            Some(true)
+            Some(Direction::Ingress)
         } else if is_kube_router {
             // It enters a pod's chain by the source for egress, and by the destination for ingress.
-            ending.entry.as_ref().map(|jump| jump.source.is_none())
+            ending
+                .entry
+                .as_ref()
+                .map(|jump| if jump.source.is_none() { Direction::Ingress } else { Direction::Egress })
         } else if is_in(&OTHER_ENGINES) || walk.base.table.ends_with("network-policies") {
             None
         } else {
             return Ok(None);
         };
-        let pod = match is_ingress {
-            Some(true) => {
+        let pod = match direction {
+            Some(Direction::Ingress) => {
                 let address = self.story.endpoint().ip();
                 self.try_ask(PodsAt { address })?.and_then(|pods| pods.first()?.pod.as_deref())
             }
@@ -66,34 +76,27 @@ impl Inquiry<'_> {
             .filter_map(|comment| calico_name(comment).or_else(|| kube_router_name(comment)))
             .collect();
         names.dedup();
-        Ok(Some(Policy { names, is_ingress, namespace: namespace.map(str::to_owned) }))
+        Ok(Some(Policy { names, direction, namespace: namespace.map(str::to_owned) }))
     }
 
     pub(super) fn blame_policy(
         &self,
-        mut diagnosis: Diagnosis,
+        diagnosis: Diagnosis,
+        fault: fault::FirewallDrop,
         policy: &Policy,
         suspect: Suspect,
     ) -> Diagnosis {
         let mut origin = self.claim(Origin::NetworkPolicy, suspect.describe());
-        if let Some(is_ingress) = policy.is_ingress {
-            diagnosis = diagnosis.detail("direction", if is_ingress { "ingress" } else { "egress" });
-        }
-        let whose = match policy.is_ingress {
-            Some(true) => "the server's ingress policy",
-            Some(false) => "the client's egress policy",
-            None => "the client's egress policy or the server's ingress policy",
-        };
-        if let Some(name) = policy.names.first() {
-            diagnosis = diagnosis.detail("network_policy", name.as_str());
-            origin.evidence.push(format!("the packet was put to {whose}: {}", policy.names.join(", ")));
-        }
-        let scope = policy.namespace.as_deref().filter(|_| policy.is_ingress.is_some());
+        let (direction, network_policy) = (policy.direction, policy.names.first().cloned());
+        origin
+            .evidence
+            .extend(network_policy.as_ref().map(|_| say::put_to_policies(direction, &policy.names)));
+        let diagnosis = diagnosis.of(fault::FirewallDrop { direction, network_policy, ..fault });
+        let scope = policy.namespace.as_deref().filter(|_| direction.is_some());
         let named = policy.names.first().and_then(|name| Some(name.split_once('/')?.0));
         let scope = named.or(scope).map_or("-A".to_owned(), |own| format!("--namespace={}", shell_word(own)));
         let step = Step::on_workstation(format!("kubectl get networkpolicy {scope} -o yaml"));
-        let advice =
-            format!("It is blocked by {whose}, which is changed in the cluster and not on the node.");
+        let advice = say::change_policy(direction);
         Diagnosis { origin: Some(origin.steps([step])), ..diagnosis.advise(advice).deliberate() }
     }
 }

@@ -1,21 +1,19 @@
 //! Packets that a rule hands to a program in userspace.
 
 use probe_model::{
+    diagnosis::{Confidence, Diagnosis},
     event::{DropSite, Namespace},
-    finding::{Confidence, Diagnosis},
     lookup::QueuesIn,
+    words::say,
 };
 use probe_netfilter::chains::{Action, Hook};
 
-use super::{QUEUEING, Suspect, blame};
+use super::{QUEUEING, Suspect, blame, culprit};
 use crate::{
     explain::{Inquiry, Ruling},
     facts::Pending,
     story::Sighting,
 };
-
-const RESTART: &str = "Restart the program that serves this queue; for a table of network policies, that is the \
-    policy agent's pod on this node. Removing the rule would go around what it enforces.";
 
 impl Inquiry<'_> {
     pub(super) fn queue_dropped(
@@ -26,20 +24,26 @@ impl Inquiry<'_> {
         suspect: Suspect,
         number: Option<u16>,
     ) -> Result<Diagnosis, Pending> {
-        let diagnosis = diagnosis.detail("queue", number);
+        let fault = culprit(&[suspect]).queue(number);
+        let diagnosis = diagnosis.of(fault.clone());
         if site.location_is(QUEUEING) {
-            let proof = "nothing listens on that queue, and the rule does not let packets pass then";
-            return Ok(diagnosis.proof(proof).advise(RESTART).step(self.list_node_pods()));
+            let proof = say::queue_has_no_listener();
+            return Ok(diagnosis
+                .proof(proof)
+                .advise(say::restart_queue_listener())
+                .step(self.list_node_pods()));
         }
         if site.location_is(&["nfqnl_enqueue_packet"]) {
-            return Ok(diagnosis.proof("that queue is full").advise(RESTART).step(self.list_node_pods()));
+            return Ok(diagnosis
+                .proof(say::queue_full())
+                .advise(say::restart_queue_listener())
+                .step(self.list_node_pods()));
         }
-        let diagnosis =
-            diagnosis.proof("it was dropped once the queue's listener had given its verdict").deliberate();
+        let diagnosis = diagnosis.proof(say::queue_verdict()).deliberate();
         let policy = self.policy_of(suspect)?.filter(|_| at.namespace == self.node());
         Ok(match policy {
-            Some(policy) => self.blame_policy(diagnosis, &policy, suspect),
-            None => diagnosis.advise("The program that serves this queue decides. Allow the traffic there."),
+            Some(policy) => self.blame_policy(diagnosis, fault, &policy, suspect),
+            None => diagnosis.advise(say::allow_in_queue_listener()),
         })
     }
 
@@ -65,10 +69,11 @@ impl Inquiry<'_> {
                         *waiting > 0 && ending.action == Action::Queue(Some(*number))
                     };
                     let Some((number, waiting)) = queues.iter().find(holds) else { continue };
-                    let diagnosis = blame(&[Suspect { walk, ending }])
-                        .detail("queue", *number)
-                        .proof(format!("the request went no further, and queue {number} holds {waiting} without a verdict"))
-                        .advise(RESTART)
+                    let found = [Suspect { walk, ending }];
+                    let diagnosis = blame(&found)
+                        .of(culprit(&found).queue(Some(*number)))
+                        .proof(say::queue_holds(*number, *waiting))
+                        .advise(say::restart_queue_listener())
                         .step(self.list_node_pods());
                     return Ok(Some(Diagnosis { confidence: Confidence::Inferred, ..diagnosis }));
                 }

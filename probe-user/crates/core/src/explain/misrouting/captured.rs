@@ -3,13 +3,13 @@
 use std::net::IpAddr;
 
 use probe_model::{
+    diagnosis::Diagnosis,
     event::{Namespace, Packet},
-    finding::Diagnosis,
     lookup::PodsAt,
     network::{Link, MAIN_TABLE, Network, table_name},
     step::Step,
     text::shell_word,
-    words::Cause,
+    words::{fault, say},
 };
 
 use super::{Choice, default_route};
@@ -49,24 +49,11 @@ impl Inquiry<'_> {
         let has_way = |link: &&Link| !link.is_tunnel() && default_route(network, link, destination).is_some();
         let first = network.uplinks().filter(has_way).min_by_key(|link| link.index)?;
         (self.story.target.is_metadata() && first.index != used.index).then(|| {
-            Diagnosis::inferred(Cause::Misrouted)
-                .detail("interface", used.name.as_str())
-                .detail("table", choice.table)
-                .proof(format!(
-                    "the {} left by {} as {}, and nothing came back",
-                    left.noun(),
-                    used.name,
-                    left.tuple
-                ))
-                .proof(format!(
-                    "{} is the node's first uplink, and so probably its primary interface",
-                    first.name
-                ))
+            Diagnosis::inferred(fault::Misrouted::new().interface(&used.name).table(choice.table))
+                .proof(say::left_in_vain(left))
+                .proof(say::first_uplink(first))
                 .proofs(choice.proof())
-                .advise(
-                    "Some clouds serve metadata only on the primary interface, to its own address. \
-                     Route it there.",
-                )
+                .advise(say::route_metadata_by_primary())
                 .steps(self.detour(self.node(), network, first, destination, choice))
         })
     }
@@ -89,11 +76,9 @@ impl Inquiry<'_> {
             // A host route is a pod's, and a bridge with a NIC in it leads somewhere.
             _ if route.destination.prefix_len() == route.destination.max_prefix_len() => return Ok(None),
             _ if ports.iter().any(|port| port.kind != "veth") => return Ok(None),
-            Some(uplink) => format!("it is in the subnet of {} too", uplink.name),
-            None if self.story.target.is_metadata() => "the metadata service is outside the node".to_owned(),
-            None if link.kind == "bridge" && ports.is_empty() => {
-                format!("nothing is attached to {}", link.name)
-            }
+            Some(uplink) => say::in_uplinks_subnet(uplink),
+            None if self.story.target.is_metadata() => say::metadata_is_outside(),
+            None if link.kind == "bridge" && ports.is_empty() => say::bridge_is_empty(link),
             None => return Ok(None),
         };
         if self.try_ask(PodsAt { address: destination })?.is_none_or(|pods| !pods.is_empty()) {
@@ -114,17 +99,12 @@ impl Inquiry<'_> {
             }),
         };
         Ok(Some(
-        Diagnosis::inferred(Cause::Misrouted)
-            .detail("interface", link.name.as_str())
-            .detail("table", MAIN_TABLE)
-            .proof(format!("the route to {} takes {destination} to {}, inside the node", route.destination, link.name))
-            .proof(format!("no pod of this node has that address, and {why}"))
-            .advise(
-                "A range of this node overlaps the network outside. Move it, in the settings of Docker or the CNI \
-                 that owns the device. The step routes this one address past it.",
-            )
-            .steps(step),
-    ))
+            Diagnosis::inferred(fault::Misrouted::new().interface(&link.name).table(MAIN_TABLE))
+                .proof(say::routed_inwards(route, destination, link))
+                .proof(why)
+                .advise(say::move_overlapping_range())
+                .steps(step),
+        ))
     }
 
     /// A request that a tunnel in `namespace` took although nobody had routed its destination there in particular.
@@ -159,21 +139,11 @@ impl Inquiry<'_> {
             return Ok(None);
         }
         Ok(Some(
-            Diagnosis::inferred(Cause::Misrouted)
-                .detail("interface", tunnel.name.as_str())
-                .detail("table", choice.table)
-                .proof(format!(
-                    "the {} for {destination} went into the tunnel {} {}, and nothing came back",
-                    packet.noun(),
-                    tunnel.name,
-                    self.whereabouts(namespace)
-                ))
-                .proofs(route.map(|route| format!("table {} routes {} there", table_name(route.table), route.destination)))
+            Diagnosis::inferred(fault::Misrouted::new().interface(&tunnel.name).table(choice.table))
+                .proof(say::went_into_tunnel(packet, destination, tunnel, self.zone(namespace)))
+                .proofs(route.map(say::table_routes_there))
                 .proofs(choice.proof())
-                .advise(
-                    "Keep the cluster's ranges and the metadata address out of the tunnel, in the settings of the \
-                     VPN that owns it. Any steps send only this destination around it.",
-                )
+                .advise(say::keep_out_of_tunnel())
                 .steps(plain.into_iter().flat_map(detours)),
         ))
     }

@@ -6,12 +6,13 @@ mod uplinks;
 use std::net::IpAddr;
 
 use probe_model::{
+    diagnosis::Diagnosis,
     event::{Namespace, Packet},
-    finding::{Diagnosis, Outcome},
+    finding::Outcome,
     lookup::{PodsAt, RouteFor},
     network::{Link, MAIN_TABLE, Network, PolicyRule, Route, Selector},
     text::shell_word,
-    words::Cause,
+    words::{Sentence, fault, say},
 };
 
 use super::{Inquiry, Ruling, Verdict, first_of};
@@ -33,8 +34,8 @@ impl Choice<'_> {
         self.rule.map_or(usual, |rule| rule.priority.saturating_sub(1).min(usual))
     }
 
-    fn proof(self) -> Option<String> {
-        self.rule.map(|rule| format!("the rule `{rule}` picked its route"))
+    fn proof(self) -> Option<Sentence> {
+        self.rule.map(say::rule_picked_route)
     }
 }
 
@@ -113,10 +114,9 @@ impl<'a> Inquiry<'a> {
             self.change(at.namespace, &command("del"), &command("add"))
         });
         Ok(Some(
-            Diagnosis::observed(Cause::Misrouted)
-                .detail("local_on", owner.name.as_str())
-                .proof(format!("the pod's address {address} is also an address of the node's {}", owner.name))
-                .advise("Only one of the two may have the address. If the node needs it, recreate the pod instead.")
+            Diagnosis::observed(fault::Misrouted::new().local_on(&owner.name))
+                .proof(say::address_is_nodes_too(address, owner))
+                .advise(say::give_address_to_one())
                 .steps(step),
         ))
     }
@@ -124,7 +124,7 @@ impl<'a> Inquiry<'a> {
     /// Brings packets for the pod at `address` to `link`, where `choice` has sent them elsewhere.
     fn to_pod(
         &self,
-        diagnosis: Diagnosis,
+        (fault, proof): (fault::Misrouted, Sentence),
         network: &Network,
         address: IpAddr,
         link: &Link,
@@ -133,21 +133,24 @@ impl<'a> Inquiry<'a> {
         let node = self.node();
         let has_route =
             network.route_in(MAIN_TABLE, address).is_some_and(|route| route.device == Some(link.index));
-        let mut diagnosis = diagnosis.detail("table", choice.map_or(MAIN_TABLE, |choice| choice.table));
+        let mut diagnosis =
+            Diagnosis::observed(fault.table(choice.map_or(MAIN_TABLE, |choice| choice.table))).proof(proof);
         if !has_route {
             diagnosis = diagnosis
-                .proof(format!("the main table does not route {address} to {}", link.name))
+                .proof(say::main_table_lacks_pod(address, link))
                 .step(self.add_route(node, &format!("{address} dev {}", shell_word(&link.name))));
         }
         let Some(choice) = choice.filter(|choice| choice.table != MAIN_TABLE) else { return diagnosis };
+        let table = choice.table;
         diagnosis
             .proofs(choice.proof())
-            .proof(format!("table {} is consulted before the main table", choice.table))
-            .advise(
-                "The step sends this one pod's packets through the main table. For all pods, keep the pod and \
-                 Service ranges out of that table, in whatever owns it; a VPN has a setting for local networks.",
-            )
-            .step(self.add_policy_rule(node, &format!("to {address} lookup main"), choice.ahead(TO_POD_PRIORITY)))
+            .proof(say::table_comes_first(table))
+            .advise(say::keep_pods_in_main_table())
+            .step(self.add_policy_rule(
+                node,
+                &format!("to {address} lookup main"),
+                choice.ahead(TO_POD_PRIORITY),
+            ))
     }
 
     pub(super) fn reply_left(&self, at: &Sighting) -> Result<Verdict, Pending> {
@@ -156,20 +159,15 @@ impl<'a> Inquiry<'a> {
             return Ok(Verdict::Harmless(Outcome::Ok));
         }
         let Some(network) = self.network(node)? else { return Ok(Verdict::Undecided) };
-        let diagnosis = Diagnosis::observed(Cause::Misrouted)
-            .detail("interface", packet.device_name.as_str())
-            .proof(format!(
-                "the {} for {address} went out of {} instead of to the client",
-                packet.noun(),
-                packet.device_name
-            ));
+        let fault = fault::Misrouted::new().interface(&packet.device_name);
+        let proof = say::reply_went_out(packet, address);
         let input = network.link(packet.ingress).map_or("lo", |link| &link.name);
         let selector =
             Selector { source: packet.tuple.source.ip(), destination: address, mark: packet.mark, input };
         let choice = self.choice(node, network, &selector, packet.ingress)?;
         Ok(match self.inward_link(node, network).filter(|_| address == self.client_address()) {
-            Some(link) => self.to_pod(diagnosis, network, address, link, choice),
-            None => diagnosis.proofs(choice.and_then(Choice::proof)),
+            Some(link) => self.to_pod((fault, proof), network, address, link, choice),
+            None => Diagnosis::observed(fault).proof(proof).proofs(choice.and_then(Choice::proof)),
         }
         .into())
     }
@@ -192,13 +190,10 @@ impl<'a> Inquiry<'a> {
         first_of!(own.map_or(Ok(None), |own| self.off_its_bridge(own)));
         let ingress = self.inward_link(node, network).map_or(0, |link| link.index);
         let choice = self.choice(node, network, &self.selector(node, network, address, mark), ingress)?;
-        let who = pod.pod.as_deref().unwrap_or("a pod");
-        let diagnosis =
-            Diagnosis::observed(Cause::Misrouted).detail("interface", used.name.as_str()).proof(format!(
-                "{address} is {who} on this node, behind {}, but it was sought on {}",
-                link.name, used.name
-            ));
-        Ok(Some(self.to_pod(diagnosis, network, address, link, choice)))
+
+        let fault = fault::Misrouted::new().interface(&used.name);
+        let proof = say::sought_elsewhere(address, pod.pod.as_deref(), link, used);
+        Ok(Some(self.to_pod((fault, proof), network, address, link, choice)))
     }
 
     /// A request that left the node, but not by the way that its destination needs.

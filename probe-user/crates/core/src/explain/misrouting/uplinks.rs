@@ -3,12 +3,12 @@
 use std::net::IpAddr;
 
 use probe_model::{
+    diagnosis::Diagnosis,
     event::Packet,
-    finding::Diagnosis,
     host::Topic,
     lookup::HostSetting,
     network::{Link, MAIN_TABLE, Network, PolicyRule, Route, table_name},
-    words::Cause,
+    words::{Sentence, fault, say},
 };
 
 use super::{Choice, TO_POD_PRIORITY, default_route};
@@ -29,7 +29,7 @@ impl<'a> Inquiry<'a> {
         source: IpAddr,
         used: &Link,
         network: &'a Network,
-    ) -> Result<Option<(&'a Route, Option<String>)>, Pending> {
+    ) -> Result<Option<(&'a Route, Option<Sentence>)>, Pending> {
         let veth = self.inward_link(self.node(), network).filter(|_| source == self.client_address());
         if let Some(veth) = veth
             && let Some(quote) = self.try_ask(HostSetting { topic: Topic::EniTable(veth.name.clone()) })?
@@ -39,7 +39,7 @@ impl<'a> Inquiry<'a> {
                     && route.destination.contains(&source)
                     && quote.value == route.table.to_string()
             };
-            return Ok(network.routes.iter().find(of_table).map(|route| (route, Some(quote.to_string()))));
+            return Ok(network.routes.iter().find(of_table).map(|route| (route, Some(say::quoted(quote)))));
         }
         let owner = match network.owner_of(source) {
             Some(owner) => network.uplinks().find(|link| link.index == owner.index),
@@ -65,18 +65,14 @@ impl<'a> Inquiry<'a> {
             return Ok(None);
         };
         let (table, destination) = (table_name(route.table), left.tuple.destination.ip());
-        let diagnosis = Diagnosis::observed(Cause::Misrouted)
-            .detail("interface", used.name.as_str())
-            .detail("table", route.table)
-            .proof(format!(
-                "{source} belongs to {}, but the request left by {} and nothing came back",
-                network.name_of(route.device.unwrap_or_default()),
-                used.name
-            ))
+        let fault = fault::Misrouted::new().interface(&used.name).table(route.table);
+        let owner = network.name_of(route.device.unwrap_or_default());
+        let diagnosis = Diagnosis::observed(fault.clone())
+            .proof(say::left_by_another_uplink(source, &owner, used))
             .proofs(known_by)
             .proofs(choice.proof());
         if choice.table == route.table {
-            let advice = "Both devices have their routes in one table. Give each a table, and a rule for its addresses.";
+            let advice = say::give_each_a_table();
             return Ok(Some(diagnosis.advise(advice)));
         }
         let is_marked = |rule: &PolicyRule| rule.mark.is_some_and(|(value, _)| value == LEAVES_THE_VPC);
@@ -85,12 +81,12 @@ impl<'a> Inquiry<'a> {
         let by_mark = format!("fwmark {LEAVES_THE_VPC:#x}/{LEAVES_THE_VPC:#x} lookup main");
         if source != client && left.mark & LEAVES_THE_VPC != 0 && lacks_mark_rule {
             let step = self.add_policy_rule(node, &by_mark, choice.ahead(MARK_PRIORITY));
-            return Ok(Some(diagnosis.detail("missing_rule", by_mark).step(step)));
+            return Ok(Some(diagnosis.of(fault.missing_rule(by_mark)).step(step)));
         }
         let (whole, priority) = (format!("from {client} lookup {table}"), choice.ahead(FROM_POD_PRIORITY));
         let is_missing = source == client
             && network.rule_to(route.table, &self.selector(node, network, destination, 0)).is_none();
-        let diagnosis = if is_missing { diagnosis.detail("missing_rule", whole.as_str()) } else { diagnosis };
+        let diagnosis = if is_missing { diagnosis.of(fault.missing_rule(&whole)) } else { diagnosis };
         // Elsewhere, or ahead of the VPC CNI's other rules, the whole rule would take traffic that works today.
         if !(is_missing && self.settings.node.dataplane.cni == "aws-cni" && priority == FROM_POD_PRIORITY) {
             let narrow = format!("from {client} to {destination} lookup {table}");

@@ -1,0 +1,207 @@
+//! How a request died, and who set the node up that way.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+use serde_json::Value;
+
+use crate::{
+    host::sysctl_name,
+    step::Step,
+    words::{Cause, Fault, Origin, Sentence, fault},
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Confidence {
+    /// The kernel showed it.
+    Observed,
+    /// It follows from what was seen, but the kernel did not show it.
+    Inferred,
+}
+
+/// How a request died.
+#[derive(Clone, Debug)]
+pub struct Diagnosis {
+    pub fault: Fault,
+    pub confidence: Confidence,
+    pub sysctl: Option<Setting>,
+    /// A retransmission got through later.
+    pub recovered: bool,
+    pub evidence: Vec<Sentence>,
+    /// What to do here, where that differs from the cause's general advice.
+    pub advice: Option<Sentence>,
+    pub steps: Vec<Step>,
+    /// Somebody may have meant it, so no step goes around it and `--expect` is offered.
+    pub deliberate: bool,
+    pub origin: Option<Attribution>,
+}
+
+/// The sysctl that a fault rests on.
+#[derive(Clone, Debug)]
+pub struct Setting {
+    /// A path below `/proc/sys`.
+    pub key: String,
+    /// Given where the host's files could keep it so.
+    pub needed: Option<i64>,
+}
+
+/// Who set the node up that way.
+#[derive(Clone, Debug)]
+pub struct Attribution {
+    pub origin: Origin,
+    pub distro: String,
+    pub evidence: Vec<Sentence>,
+    pub advice: Option<Sentence>,
+    pub steps: Vec<Step>,
+}
+
+impl Attribution {
+    pub fn steps(mut self, steps: impl IntoIterator<Item = Step>) -> Self {
+        self.steps.extend(steps);
+        self
+    }
+
+    pub fn advise(self, advice: impl Into<Option<Sentence>>) -> Self {
+        Self { advice: advice.into(), ..self }
+    }
+
+    pub fn fix(&self) -> String {
+        self.advice.as_ref().map_or(self.origin.text().fix.to_owned(), Sentence::to_string)
+    }
+
+    pub fn summary(&self) -> String {
+        format!("{}: {}", self.distro, self.origin.text().summary)
+    }
+}
+
+impl Diagnosis {
+    pub fn observed(fault: impl Into<Fault>) -> Self {
+        Self {
+            fault: fault.into(),
+            confidence: Confidence::Observed,
+            sysctl: None,
+            recovered: false,
+            evidence: vec![],
+            advice: None,
+            steps: vec![],
+            deliberate: false,
+            origin: None,
+        }
+    }
+
+    pub fn inferred(fault: impl Into<Fault>) -> Self {
+        Self { confidence: Confidence::Inferred, ..Self::observed(fault) }
+    }
+
+    pub fn cause(&self) -> Cause {
+        self.fault.cause()
+    }
+
+    /// The same, with more known of its fault.
+    pub fn of(self, fault: impl Into<Fault>) -> Self {
+        Self { fault: fault.into(), ..self }
+    }
+
+    /// The Node that it is about, for the causes that have no client.
+    pub fn node(&self) -> Option<&str> {
+        match &self.fault {
+            Fault::NodeUninitialized(fault::NodeUninitialized { node })
+            | Fault::ProviderIdInvalid(fault::ProviderIdInvalid { node, .. }) => Some(node),
+            Fault::NodeNotRegistered(fault::NodeNotRegistered { node, .. })
+            | Fault::NodeclaimMismatch(fault::NodeclaimMismatch { node, .. }) => node.as_deref(),
+            _ => None,
+        }
+    }
+
+    /// That Node, or else the NodeClaim.
+    pub fn object(&self) -> Option<String> {
+        match (self.node(), &self.fault) {
+            (None, Fault::NodeclaimMismatch(fault)) => {
+                fault.nodeclaim.as_ref().map(|name| format!("NodeClaim {name}"))
+            }
+            (node, _) => node.map(|name| format!("Node {name}")),
+        }
+    }
+
+    pub fn proof(self, line: Sentence) -> Self {
+        self.proofs([line])
+    }
+
+    pub fn proofs(mut self, lines: impl IntoIterator<Item = Sentence>) -> Self {
+        self.evidence.extend(lines);
+        self
+    }
+
+    pub fn step(self, step: Step) -> Self {
+        self.steps([step])
+    }
+
+    pub fn steps(mut self, steps: impl IntoIterator<Item = Step>) -> Self {
+        self.steps.extend(steps);
+        self
+    }
+
+    pub fn advise(self, advice: impl Into<Option<Sentence>>) -> Self {
+        Self { advice: advice.into(), ..self }
+    }
+
+    pub fn deliberate(self) -> Self {
+        Self { deliberate: true, ..self }
+    }
+
+    pub fn fix(&self) -> String {
+        self.advice.as_ref().map_or(self.cause().text().fix.to_owned(), Sentence::to_string)
+    }
+
+    /// `details`, as JSON has them. They are only shown and compared: rules read the fault.
+    pub fn details(&self) -> BTreeMap<&'static str, Value> {
+        let shared = [
+            ("sysctl", self.sysctl.as_ref().map(|setting| sysctl_name(&setting.key).into())),
+            ("sysctl_needed", self.sysctl.as_ref().and_then(|setting| setting.needed).map(Value::from)),
+            ("recovered", self.recovered.then_some(true.into())),
+        ];
+        self.fault
+            .details()
+            .into_iter()
+            .chain(shared)
+            .filter_map(|(name, value)| Some((name, value?)))
+            .collect()
+    }
+
+    pub fn particulars(&self) -> Particulars {
+        const NAMES: [&str; 14] = [
+            "endpoint",
+            "interface",
+            "neighbour",
+            "backend",
+            "table",
+            "chain",
+            "rule_chain",
+            "rule",
+            "comment",
+            "network_policy",
+            "sysctl",
+            "reason",
+            "rcode",
+            "status",
+        ];
+        let mut known = self.details();
+        if let Some(policy) = known.remove("policy") {
+            known.insert("rule", policy);
+        }
+        known.retain(|name, _| NAMES.contains(name));
+        Particulars(known)
+    }
+}
+
+/// What sets two failures with one cause apart.
+#[derive(Clone, Debug)]
+pub struct Particulars(BTreeMap<&'static str, Value>);
+
+impl Particulars {
+    /// What only one of the two knows is no difference: the daemon sees some attempts in less detail.
+    pub fn agree_with(&self, other: &Self) -> bool {
+        self.0.iter().all(|(name, value)| other.0.get(name).is_none_or(|theirs| theirs == value))
+    }
+}

@@ -1,0 +1,106 @@
+//! Netfilter and its owners.
+
+use probe_netfilter::chains::{BaseChain, Ending, Hook};
+
+use crate::{network::Direction, opening::Opening, words::Sentence};
+
+sentences! {
+    tproxy_drops() => "that rule hands it to a transparent proxy, and drops it where none listens";
+    other_backend_accepts(other: &str, base: &BaseChain, tool: &str) =>
+        "{other} accepts it in {}, but {tool} drops it", base.name;
+    docker_default(base: &BaseChain, chain: &str) => "{} drops by default, and jumps to {chain}", base.name;
+    queue_has_no_listener() => "nothing listens on that queue, and the rule does not let packets pass then";
+    queue_full() => "that queue is full";
+    queue_verdict() => "it was dropped once the queue's listener had given its verdict";
+    queue_holds(number: u16, waiting: u32) =>
+        "the request went no further, and queue {number} holds {waiting} without a verdict";
+    candidate(rule: &Sentence) => "candidate: {rule}";
+    no_rule_drops(hook: Hook) =>
+        "that was in netfilter's {} hook, but no rule that is there now drops it", hook.id();
+    chains_unread(hook: Hook) =>
+        "that was in netfilter's {} hook, but not all of its chains could be read", hook.id();
+    put_to_policies(direction: Option<Direction>, names: &[String]) =>
+        "the packet was put to {}: {}", whose(direction), names.join(", ");
+
+    // Advice
+    start_transparent_proxy() =>
+        "Start the proxy that this rule belongs to. Under Cilium that is the agent on this node, whose proxy \
+         enforces DNS and HTTP policy; removing the rule would go around that.";
+    change_pods_firewall() =>
+        "That firewall is the pod's own, so no step goes around it. Change it in the container that writes \
+         it.";
+    rule_damaged() => "The rule is damaged: it was meant only for packets with a mark.";
+    no_safe_opening() =>
+        "No rule accepts it, and no step is sure to open it without going around another rule.";
+    use_firewalls_tool() => "Change it with the firewall's own tool, so that the change lasts.";
+    calico_unknown_interface() =>
+        "Calico has not set this pod's interface up, and drops its traffic until it has. See that \
+         calico-node runs on this node and reaches its datastore.";
+    calico_guards_host() =>
+        "Calico keeps pods from the node's own ports. That is defaultEndpointToHostAction in its \
+         FelixConfiguration.";
+    calico_reverse_path() =>
+        "Calico drops it as forged, because the route back to its source uses another interface. Restore the \
+         node's route to the pod, or recreate the pod.";
+    calico_unknown_node() =>
+        "Calico takes tunnelled packets only from the addresses that it knows its nodes by. Check the \
+         sending node's address autodetection, and that nothing translates it on the way.";
+    allow_in_queue_listener() => "The program that serves this queue decides. Allow the traffic there.";
+    restart_queue_listener() =>
+        "Restart the program that serves this queue; for a table of network policies, that is the policy \
+         agent's pod on this node. Removing the rule would go around what it enforces.";
+    singled_out() =>
+        "That rule singles the packet out, so no step goes around it. If it is not meant, change it in \
+         whatever wrote it.";
+    change_policy(direction: Option<Direction>) =>
+        "It is blocked by {}, which is changed in the cluster and not on the node.", whose(direction);
+    steps_allow(opening: Opening) =>
+        "No rule accepts it. The steps allow {}, after every other rule. They last until the chain is \
+         rewritten, so add the same to whatever manages it.", extent(opening);
+    owners_steps_allow(opening: Opening) => "No rule accepts it. The steps below allow {}.", extent(opening);
+    trusted_zone_allows(opening: Opening) =>
+        "{} As members of the trusted zone they also reach every port of this node.",
+        owners_steps_allow(opening);
+}
+
+/// The rule or policy at which a walk ends.
+pub fn rule(base: &BaseChain, ending: &Ending) -> Sentence {
+    let table = base.iptables_tool().map_or(format!("nft {} {}", base.family.id(), base.table), |tool| {
+        format!("{tool} -t {}", base.table)
+    });
+    let Some(rule) = &ending.rule else {
+        return Sentence(format!("{table}: the policy of {} is drop, and no rule accepts it", base.name));
+    };
+    let comment = rule.comment.as_ref().map(|comment| format!(" \"{comment}\"")).unwrap_or_default();
+    let route = if ending.via.is_empty() { String::new() } else { format!(" (from {})", base.name) };
+    Sentence(format!("{table}: rule {} of {}{route}: {}{comment}", rule.position, rule.chain, rule.text))
+}
+
+fn whose(direction: Option<Direction>) -> &'static str {
+    match direction {
+        Some(Direction::Ingress) => "the server's ingress policy",
+        Some(Direction::Egress) => "the client's egress policy",
+        None => "the client's egress policy or the server's ingress policy",
+    }
+}
+
+/// What it lets through, as the object of "the steps allow".
+fn extent(opening: Opening) -> String {
+    let service = |protocol: &str, port| match port {
+        0 => "IP-in-IP".to_owned(),
+        _ => format!("{} port {port}", protocol.to_uppercase()),
+    };
+    match opening {
+        Opening::Replies => "the replies of every connection that was let through the other way".to_owned(),
+        Opening::Forwarding(pods) => format!(
+            "forwarding from {} to any address that no other rule denies, IMDS included, and the replies",
+            pods.for_now()
+        ),
+        Opening::Inbound { from, protocol, port } => {
+            format!("{} of this node from {}", service(protocol, port), from.for_now())
+        }
+        Opening::Outbound { to, protocol, port } => {
+            format!("{} from this node to {to}", service(protocol, port))
+        }
+    }
+}

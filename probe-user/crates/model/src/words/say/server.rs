@@ -1,0 +1,88 @@
+//! Servers, proxies and the metadata service.
+
+use std::net::{IpAddr, SocketAddr};
+
+use crate::{
+    event::{IcmpError, Method, Packet, Protocol},
+    node::Provisioner,
+    path::Zone,
+    text::listed,
+    words::Sentence,
+};
+
+sentences! {
+    arrived_with_ttl(arrived: u8, needed: u8) =>
+        "the reply reached the node with TTL {arrived}; this client needs a hop limit of {needed}";
+    no_token_fetched() => "no token reply to this client was lost, and it did not go on to fetch one";
+    open_only_at(endpoint: SocketAddr, same_port: &[SocketAddr]) =>
+        "port {} is open there only at {}", endpoint.port(), listed(same_port);
+    what_listens(protocol: Protocol, listeners: &[SocketAddr]) =>
+        "what listens there for {} is {}", protocol.name().to_uppercase(), listed(listeners);
+    nothing_listens(protocol: Protocol) =>
+        "nothing listens there for {} on any port", protocol.name().to_uppercase();
+    nothing_listens_at(packet: &Packet, place: Zone) =>
+        "nothing listens at {} {place}", packet.tuple.destination;
+    reset_untranslated(place: Zone) =>
+        "it was not translated back, so it found no socket {place} and was reset";
+    nat_sends(target: SocketAddr, to: SocketAddr) => "a NAT rule sends {target} to {to}";
+    check_routers_routes(from: IpAddr) =>
+        "{from} has no way to the destination, or the destination is down. Check its routes.";
+    pods_nat_sends(target: SocketAddr, proxy: Option<SocketAddr>) =>
+        "a NAT rule in the pod sends {target} to {}",
+        proxy.map_or("a proxy".to_owned(), |proxy| proxy.to_string());
+    reset_after_accepting(endpoint: SocketAddr) =>
+        "{endpoint} accepted the connection, then reset it without an answer";
+    closed_without_answer(endpoint: SocketAddr) =>
+        "{endpoint} took the request, and closed without sending a byte";
+    bytes_missing(bytes: u32, endpoint: SocketAddr) =>
+        "{bytes} bytes from {endpoint} never reached the node, and later ones did";
+    first_bytes_unacknowledged(endpoint: SocketAddr, bytes: u32) =>
+        "{endpoint} shook hands, but never acknowledged the first {bytes} bytes";
+    acknowledged_only(endpoint: SocketAddr) => "{endpoint} acknowledged the request, and sent no byte";
+    was_idle(idle_seconds: u64) => "the connection had been idle for {idle_seconds} s before that";
+    rcode_answered(endpoint: SocketAddr, rcode: u8) => "{endpoint} answered {}", rcode_name(rcode);
+    reset_answered() => "a reset answered the SYN";
+    status_answered(target: SocketAddr, method: Option<Method>, status: u16) =>
+        "{target} answered {} with {status}",
+        method.map_or("the request", |method| if method == Method::Put { "the token request" } else { "a GET" });
+    despite_token(answer: &Sentence) => "{answer}, although it had the token's header";
+    answered_late(endpoint: SocketAddr, rcode: Option<u8>, seconds: f64) =>
+        "{endpoint} answered{} after {seconds} s, and by then the client had closed its socket",
+        rcode.map(|rcode| format!(" {}", rcode_name(rcode))).unwrap_or_default();
+    icmp_answered(from: IpAddr, error: IcmpError) => "{from} answered with ICMP {}", icmp_meaning(error);
+    unacknowledged(bytes: u32, endpoint: SocketAddr) =>
+        "{} went to {endpoint} more than once, and got no acknowledgement",
+        if bytes == 0 { "keepalives or data".to_owned() } else { format!("{bytes} bytes") };
+
+    // Advice
+    listen_there_too(endpoint: SocketAddr) =>
+        "Make the server listen on {} too, or on all addresses.", endpoint.ip();
+    correct_target_port() =>
+        "If one of those is the server, correct the Service's targetPort. If not, start the server.";
+    raise_hop_limit(provisioner: Provisioner, needed: u8) =>
+        "A low limit is often deliberate: raising it exposes the node's role to every pod. Either give the \
+         pod its own role with IRSA or EKS Pod Identity, or raise the limit. New nodes take it from {}.",
+        hop_limit_setting(provisioner, needed);
+}
+
+fn rcode_name(rcode: u8) -> String {
+    const NAMES: [&str; 6] = ["NOERROR", "FORMERR", "SERVFAIL", "NXDOMAIN", "NOTIMP", "REFUSED"];
+    NAMES.get(usize::from(rcode)).map_or(format!("rcode {rcode}"), |name| (*name).to_owned())
+}
+
+fn icmp_meaning(error: IcmpError) -> &'static str {
+    match error {
+        IcmpError::Refused => "port unreachable or prohibited",
+        IcmpError::TimeExceeded => "time exceeded: the route is a loop",
+        IcmpError::Unreachable | IcmpError::TooBig => "unreachable",
+    }
+}
+
+fn hop_limit_setting(provisioner: Provisioner, needed: u8) -> &'static str {
+    match provisioner {
+        Provisioner::Kops => "instanceMetadata.httpPutResponseHopLimit in their kops instance group",
+        Provisioner::Karpenter => "metadataOptions.httpPutResponseHopLimit in Karpenter's EC2NodeClass",
+        Provisioner::Eksctl if needed == 2 => "disablePodIMDS: false in their eksctl node group",
+        _ => "MetadataOptions.HttpPutResponseHopLimit in their node group's launch template",
+    }
+}

@@ -1,0 +1,59 @@
+//! Where a packet was last seen.
+
+use std::net::{IpAddr, SocketAddr};
+
+use crate::{
+    event::{DropSite, Packet},
+    lookup::Lookup,
+    path::Zone,
+    words::{DropReason, Sentence},
+};
+
+sentences! {
+    reached_in_vain(heading: SocketAddr, place: Zone) =>
+        "the request reached {heading} {place}, and nothing came back";
+    nothing_followed() => "no reply and no drop followed, and no event was lost";
+    exempt_from_masquerading(endpoint: SocketAddr, rule: &Sentence) =>
+        "a range that is exempt from masquerading overlaps {}: {rule}", endpoint.ip();
+    source_unknown_outside(source: IpAddr) =>
+        "{source} is in no uplink's subnet, and no pod's own address was seen to be answered";
+    left_unanswered(left: &Packet) =>
+        "the {} left by {}, and nothing came back", left.noun(), left.device_name;
+    counter_rose(name: &str, rise: u64) => "{name} rose by {rise} meanwhile";
+    endpoint_silent(target: SocketAddr, endpoint: SocketAddr) =>
+        "{target} was translated to {endpoint}, which did not answer";
+    other_endpoint_answers(other: &SocketAddr) =>
+        "{other}, behind the same Service, has answered since this began";
+    proxy_refused(status: u16) => "it answered {status}, and did not connect onward";
+    ttl_seen_by_host() =>
+        "that TTL was seen on the host's own token reply; this client connected, and got no answer";
+    untranslated_and_unanswered(target: SocketAddr) =>
+        "no NAT rule on the node translates {target}, in either backend, and the request got no answer";
+    got_through_later() => "a retransmission got through later";
+    dropped(packet: &Packet, site: &DropSite, place: Zone) =>
+        "the {} {}{} was {site} {place}",
+        packet.noun(), packet.tuple, packet.tunnel().map(|outer| format!(", inside {outer},")).unwrap_or_default();
+    reason_means(reason: &DropReason) => "that means that {}", reason.meaning;
+    advice_for(reason: &DropReason) => "{}", reason.advice;
+    unread(lookup: &Lookup, reason: &str) => "probe could not read {}: {reason}", lookup.subject();
+    left(packet: &Packet) => "the {} left by {} as {}", packet.noun(), packet.device_name, packet.tuple;
+    left_in_vain(packet: &Packet) => "{}, and nothing came back", left(packet);
+    tunnelled(peer: SocketAddr) =>
+        "it went through a tunnel to {} over {}, which must be open both ways",
+        peer.ip(), if peer.port() == 0 { "IP-in-IP".to_owned() } else { format!("UDP port {}", peer.port()) };
+    proxy_silent() => "nothing answered there, and the proxy did not connect onward";
+    proxy_hung_up() => "it hung up without an answer, and the proxy did not connect onward";
+    proxy_mute() => "it did not answer, and the proxy did not connect onward";
+
+    // Advice
+    check_metadata_service() =>
+        "Security groups and network ACLs do not apply to the metadata service. See that this machine has \
+         one at this address, and that it is turned on; on EC2, its IPv6 endpoint has a switch of its own.";
+    open_tunnel_both_ways() =>
+        "Check that security groups, network ACLs and the other node's firewall let the tunnel through both \
+         ways, and run probe on that node.";
+    let_pod_addresses_through() =>
+        "It has a pod's address, unwrapped, which a cloud discards unless told otherwise. On EC2, turn the \
+         source/destination check off on both nodes, or use an overlay. Security groups and network ACLs \
+         must admit the pod range too.";
+}
