@@ -79,6 +79,7 @@ impl Likeness {
     }
 }
 
+#[expect(clippy::large_enum_variant, reason = "nearly every case is decided")]
 pub enum Progress {
     Runnable,
     Awaiting(Box<Lookup>),

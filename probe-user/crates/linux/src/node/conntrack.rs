@@ -21,6 +21,7 @@ use super::{
     netlink::{Netlink, family},
     network,
 };
+use crate::node::netlink::NFGENMSG;
 
 const CT_GET: u16 = 1 << 8 | 1;
 const CT_GET_STATS_CPU: u16 = 1 << 8 | 4;
@@ -31,6 +32,11 @@ const CTA_STATUS: u16 = 3;
 
 const CTA_TUPLE_IP: u16 = 1;
 const CTA_TUPLE_PROTO: u16 = 2;
+/// Of the source and the destination.
+const CTA_IP_V4: [u16; 2] = [1, 2];
+const CTA_IP_V6: [u16; 2] = [3, 4];
+const CTA_PROTO_NUM: u16 = 1;
+const CTA_PROTO_PORTS: [u16; 2] = [2, 3];
 const CTA_STATS_INVALID: u16 = 4;
 const CTA_STATS_INSERT_FAILED: u16 = 9;
 const CTA_STATS_DROP: u16 = 10;
@@ -52,8 +58,8 @@ pub fn counters() -> io::Result<ConntrackCounters> {
     let (netlink, entries) = open()?;
     let limit = sysctl("net/netfilter/nf_conntrack_max")? as u64;
     let mut total = ConntrackCounters { entries, limit, ..ConntrackCounters::default() };
-    let summed = netlink.dump(CT_GET_STATS_CPU, &[0; 4], usize::MAX, |message| {
-        let count = |kind| Attributes::after(message, 4).big(kind).unwrap_or(0);
+    let summed = netlink.dump(CT_GET_STATS_CPU, &[0; NFGENMSG], usize::MAX, |message| {
+        let count = |kind| Attributes::after(message, NFGENMSG).big(kind).unwrap_or(0);
         total.invalid += count(CTA_STATS_INVALID);
         total.insert_failed += count(CTA_STATS_INSERT_FAILED);
         total.drop += count(CTA_STATS_DROP);
@@ -68,13 +74,13 @@ pub fn counters() -> io::Result<ConntrackCounters> {
 /// The original tuple of the entry that has `tuple` in either direction.
 pub fn holder(protocol: Protocol, tuple: Tuple) -> io::Result<Tuple> {
     let (source, destination) = (tuple.source, tuple.destination);
-    let first = if source.is_ipv4() { 1 } else { 3 };
+    let kinds = if source.is_ipv4() { CTA_IP_V4 } else { CTA_IP_V6 };
     let addresses =
-        [attribute(first, &octets(source.ip())), attribute(first + 1, &octets(destination.ip()))].concat();
+        [attribute(kinds[0], &octets(source.ip())), attribute(kinds[1], &octets(destination.ip()))].concat();
     let ports = [
-        attribute(1, &[protocol.number()]),
-        attribute(2, &source.port().to_be_bytes()),
-        attribute(3, &destination.port().to_be_bytes()),
+        attribute(CTA_PROTO_NUM, &[protocol.number()]),
+        attribute(CTA_PROTO_PORTS[0], &source.port().to_be_bytes()),
+        attribute(CTA_PROTO_PORTS[1], &destination.port().to_be_bytes()),
     ];
     let key =
         [attribute(CTA_TUPLE_IP | NESTED, &addresses), attribute(CTA_TUPLE_PROTO | NESTED, &ports.concat())];
@@ -85,7 +91,7 @@ pub fn holder(protocol: Protocol, tuple: Tuple) -> io::Result<Tuple> {
 }
 
 pub fn answered() -> io::Result<Vec<Entry>> {
-    open()?.0.dump(CT_GET, &[0; 4], MAX_ENTRIES, |message| {
+    open()?.0.dump(CT_GET, &[0; NFGENMSG], MAX_ENTRIES, |message| {
         entry(message).filter(|entry| entry.has(Entry::SEEN_REPLY))
     })
 }
@@ -120,14 +126,17 @@ pub fn precedents(answered: &[Entry], source: IpAddr, node: &Network) -> Precede
 }
 
 fn entry(message: &[u8]) -> Option<Entry> {
-    let attributes = Attributes::after(message, 4);
+    let attributes = Attributes::after(message, NFGENMSG);
     let tuple = |kind| {
         let (addresses, ports) =
             (attributes.nested(kind).nested(CTA_TUPLE_IP), attributes.nested(kind).nested(CTA_TUPLE_PROTO));
-        let end = |v4, port| {
-            Some(SocketAddr::new(addresses.ip(v4).or(addresses.ip(v4 + 2))?, ports.big(port)? as u16))
+        let end = |side: usize| {
+            Some(SocketAddr::new(
+                addresses.ip(CTA_IP_V4[side]).or(addresses.ip(CTA_IP_V6[side]))?,
+                ports.big(CTA_PROTO_PORTS[side])? as u16,
+            ))
         };
-        Some(Tuple { source: end(1, 2)?, destination: end(2, 3)? })
+        Some(Tuple { source: end(0)?, destination: end(1)? })
     };
     Some(Entry {
         original: tuple(CTA_TUPLE_ORIG)?,

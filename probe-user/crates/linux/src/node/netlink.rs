@@ -1,7 +1,6 @@
 //! Asks netlink questions.
 //!
-//! The typed netlink crates have no nftables, and fail a whole dump on one attribute that has changed
-//! size. This reads only the attributes that it is asked for.
+//! Only the attributes that are asked for are read, so one that is new or has changed does no harm.
 
 use std::{
     io,
@@ -23,6 +22,14 @@ const ACKNOWLEDGE: u16 = 0x4;
 const DUMP: u16 = 0x300;
 const ERROR: u16 = 2;
 const DONE: u16 = 3;
+
+// The sizes of the structs that messages start with.
+pub const NFGENMSG: usize = probe_netfilter::decode::nftables::HEADER_BYTES;
+pub const IFINFOMSG: usize = 16;
+pub const IFADDRMSG: usize = 8;
+/// Also that of a neighbour and of a policy rule.
+pub const RTMSG: usize = 12;
+pub const TCMSG: usize = 20;
 
 pub struct Netlink(OwnedFd);
 

@@ -14,6 +14,7 @@ use probe_netfilter::{
 };
 
 use super::netlink::{Netlink, family};
+use crate::node::netlink::{IFADDRMSG, IFINFOMSG, RTMSG};
 
 /// Of each kind of object. IPVS puts every ClusterIP on one device, so addresses can be many.
 const MAX_OBJECTS: usize = 65_536;
@@ -43,19 +44,19 @@ pub fn dump<T>(kind: u16, header: &[u8], parse: impl FnMut(&[u8]) -> Option<T>) 
 
 /// Without their addresses.
 pub fn links() -> io::Result<Vec<Link>> {
-    dump(libc::RTM_GETLINK, &[0; 16], link)
+    dump(libc::RTM_GETLINK, &[0; IFINFOMSG], link)
 }
 
 /// Links, addresses and routes: enough to tell how a namespace is wired.
 pub fn wiring() -> io::Result<Network> {
     let mut links = links()?;
     links.sort_unstable_by_key(|link| link.index);
-    for (index, address) in dump(libc::RTM_GETADDR, &[0; 8], address)? {
+    for (index, address) in dump(libc::RTM_GETADDR, &[0; IFADDRMSG], address)? {
         if let Ok(position) = links.binary_search_by_key(&index, |link| link.index) {
             links[position].addresses.push(address);
         }
     }
-    let routes = dump(libc::RTM_GETROUTE, &[0; 12], |message| Some(routes(message)))?;
+    let routes = dump(libc::RTM_GETROUTE, &[0; RTMSG], |message| Some(routes(message)))?;
     let matters = |route: &Route| route.kind == RouteKind::Unicast || route.kind.discard_word().is_some();
     Ok(Network {
         links,
@@ -66,8 +67,8 @@ pub fn wiring() -> io::Result<Network> {
 
 pub fn read() -> io::Result<Network> {
     Ok(Network {
-        neighbours: dump(libc::RTM_GETNEIGH, &[0; 12], neighbour)?,
-        rules: match dump(libc::RTM_GETRULE, &[0; 12], rule) {
+        neighbours: dump(libc::RTM_GETNEIGH, &[0; RTMSG], neighbour)?,
+        rules: match dump(libc::RTM_GETRULE, &[0; RTMSG], rule) {
             // A kernel that was built without policy routing.
             Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => Vec::new(),
             rules => rules?,
@@ -103,7 +104,7 @@ fn mac(bytes: &[u8]) -> Option<Mac> {
 }
 
 fn link(message: &[u8]) -> Option<Link> {
-    let (attributes, flags) = (Attributes::after(message, 16), native(message, 8)? as i32);
+    let (attributes, flags) = (Attributes::after(message, IFINFOMSG), native(message, 8)? as i32);
     let info = attributes.nested(libc::IFLA_LINKINFO);
     let kind = info.text(libc::IFLA_INFO_KIND).unwrap_or_default();
     let port_attribute =
@@ -129,13 +130,13 @@ fn link(message: &[u8]) -> Option<Link> {
 }
 
 fn address(message: &[u8]) -> Option<(u32, IpNet)> {
-    let attributes = Attributes::after(message, 8);
+    let attributes = Attributes::after(message, IFADDRMSG);
     let own = attributes.ip(libc::IFA_LOCAL).or(attributes.ip(libc::IFA_ADDRESS))?;
     Some((native(message, 4)?, IpNet::new(own, message[1]).ok()?))
 }
 
 fn neighbour(message: &[u8]) -> Option<Neighbour> {
-    let attributes = Attributes::after(message, 12);
+    let attributes = Attributes::after(message, RTMSG);
     let state = match u16::from_ne_bytes(*message.get(8..)?.first_chunk()?) {
         libc::NUD_NOARP | libc::NUD_NONE => return None,
         libc::NUD_INCOMPLETE => NeighbourState::Incomplete,
@@ -158,7 +159,7 @@ fn is_ip(family: u8) -> bool {
 
 /// One route for each next hop.
 fn routes(message: &[u8]) -> Vec<Route> {
-    let attributes = Attributes::after(message, 12);
+    let attributes = Attributes::after(message, RTMSG);
     let Some(&[family, length, _, _, table, _, _, kind]) =
         message.first_chunk().filter(|header| is_ip(header[0]))
     else {
@@ -201,7 +202,7 @@ fn route_kind(number: u8) -> RouteKind {
 
 fn rule(message: &[u8]) -> Option<PolicyRule> {
     let (attributes, &[family, to_length, from_length, tos, table, _, _, action]) =
-        (Attributes::after(message, 12), message.first_chunk()?);
+        (Attributes::after(message, RTMSG), message.first_chunk()?);
     let prefix = |kind, length| IpNet::new(attributes.ip(kind)?, length).ok();
     is_ip(family).then(|| PolicyRule {
         ipv6: i32::from(family) == libc::AF_INET6,

@@ -4,9 +4,10 @@ use std::io;
 
 use aya::programs::{SchedClassifier, TcAttachType};
 use nix::libc;
-use probe_netfilter::decode::bytes::Attributes;
+use probe_netfilter::decode::bytes::{Attributes, native};
 
 use super::network;
+use crate::node::netlink::TCMSG;
 
 const CLSACT_INGRESS: u32 = 0xffff_fff2;
 const CLSACT_EGRESS: u32 = 0xffff_fff3;
@@ -21,11 +22,11 @@ pub fn filters(device: u32) -> io::Result<Vec<String>> {
     {
         let header: [u32; 5] = [0, device, 0, parent, 0];
         found.extend(network::dump(libc::RTM_GETTFILTER, bytemuck::cast_slice(&header), |message| {
-            let attributes = Attributes::after(message, 20);
+            let attributes = Attributes::after(message, TCMSG);
             let (kind, options) =
                 (attributes.text(libc::TCA_KIND)?, Attributes(attributes.get(libc::TCA_OPTIONS)?));
             let program = options.text(TCA_BPF_NAME).filter(|_| kind == "bpf").unwrap_or_default();
-            let preference = probe_netfilter::decode::bytes::native(message, 16)? >> 16;
+            let preference = native(message, 16)? >> 16;
             Some(format!("{direction} pref {preference} {kind} {program}").trim_end().to_owned())
         })?);
         // Kernels before 6.6 have no tcx.
@@ -44,11 +45,9 @@ pub fn filters(device: u32) -> io::Result<Vec<String>> {
 
 /// The kinds of the device's queueing disciplines, less those that only hold filters.
 pub fn qdiscs(device: u32) -> io::Result<Vec<String>> {
-    let mut kinds = network::dump(libc::RTM_GETQDISC, &[0; 20], |message| {
-        let kind = Attributes::after(message, 20).text(libc::TCA_KIND)?;
-        (probe_netfilter::decode::bytes::native(message, 4)? == device
-            && !matches!(&*kind, "clsact" | "ingress"))
-        .then_some(kind)
+    let mut kinds = network::dump(libc::RTM_GETQDISC, &[0; TCMSG], |message| {
+        let kind = Attributes::after(message, TCMSG).text(libc::TCA_KIND)?;
+        (native(message, 4)? == device && !matches!(&*kind, "clsact" | "ingress")).then_some(kind)
     })?;
     kinds.dedup();
     Ok(kinds)

@@ -44,6 +44,7 @@ macro_rules! causes {
                 pub struct $cause { $(pub $field: $type,)* $($(pub $optional: Option<$inner>,)*)? }
 
                 impl $cause {
+                    #[allow(clippy::allow_attributes, clippy::new_without_default, reason = "only some have no fields")]
                     pub fn new($($field: impl Into<$type>),*) -> Self {
                         Self { $($field: $field.into(),)* $($($optional: None,)*)? }
                     }

@@ -2,5 +2,6 @@
 
 pub mod bytes;
 pub mod legacy;
+mod nf_tables;
 pub mod nftables;
 mod xtables;

@@ -1,6 +1,6 @@
-//! nftables over netlink. The numbers are those of the kernel's `nf_tables.h`.
+//! nftables' netlink messages.
 
-use super::xtables;
+use super::{nf_tables::*, xtables};
 use crate::{
     chains::{Action, Backend, BaseChain, Family, Hook},
     decode::bytes::{Attributes, from_c, text_attribute},
@@ -9,45 +9,54 @@ use crate::{
 
 /// `struct nfgenmsg`, which starts with the family.
 pub const HEADER_BYTES: usize = 4;
-const FAMILIES: [(u8, Family); 5] =
-    [(1, Family::Inet), (2, Family::Ip), (5, Family::Netdev), (7, Family::Bridge), (10, Family::Ip6)];
+const FAMILIES: [(u8, Family); 5] = [
+    (family::INET, Family::Inet),
+    (family::IPV4, Family::Ip),
+    (family::NETDEV, Family::Netdev),
+    (family::BRIDGE, Family::Bridge),
+    (family::IPV6, Family::Ip6),
+];
 
-/// Asks for the chain or set `name` in the table of `base`.
+/// Asks for the chain or set `name` in the table of `base`. The two requests use the same numbers.
 pub fn request(base: &BaseChain, name: &str) -> Vec<u8> {
     let family = FAMILIES.iter().find(|(_, own)| *own == base.family).map_or(0, |(number, _)| *number);
-    [vec![family, 0, 0, 0], text_attribute(1, &base.table), text_attribute(2, name)].concat()
+    [vec![family, 0, 0, 0], text_attribute(rule::TABLE, &base.table), text_attribute(rule::CHAIN, name)]
+        .concat()
 }
 
 pub fn base_chain(message: &[u8]) -> Option<BaseChain> {
-    let chain = Attributes::after(message, 4);
-    let hook = Attributes(chain.get(4)?);
+    let chain = Attributes::after(message, HEADER_BYTES);
+    let hook = Attributes(chain.get(chain::HOOK)?);
     let (_, family) = *FAMILIES.iter().find(|(number, _)| message.first() == Some(number))?;
     Some(BaseChain {
         backend: Backend::Nftables,
         family,
-        table: chain.text(1)?,
-        name: chain.text(3)?,
-        hook: match (family, hook.big(1)?) {
-            (Family::Netdev, 0) | (Family::Inet, 5) => Hook::Ingress,
+        table: chain.text(chain::TABLE)?,
+        name: chain.text(chain::NAME)?,
+        hook: match (family, hook.big(hook::HOOKNUM)?) {
+            (Family::Netdev, nft::NETDEV_INGRESS) | (Family::Inet, nft::INET_INGRESS) => Hook::Ingress,
             (Family::Netdev, _) => Hook::Egress,
             (_, number) => *Hook::IP.get(number as usize)?,
         },
-        priority: hook.big(2)? as i32,
-        nat: chain.text(7).as_deref() == Some("nat"),
-        drops_by_default: chain.big(5) == Some(0),
-        devices: hook.nested(4).map(|(_, name)| from_c(name)).chain(hook.text(3)).collect(),
+        priority: hook.big(hook::PRIORITY)? as i32,
+        nat: chain.text(chain::TYPE).as_deref() == Some("nat"),
+        drops_by_default: chain.big(chain::POLICY) == Some(code::DROP as u64),
+        devices: hook.nested(hook::DEVS).map(|(_, name)| from_c(name)).chain(hook.text(hook::DEV)).collect(),
     })
 }
 
 pub fn rule(message: &[u8]) -> Rule {
-    let attributes = Attributes::after(message, 4);
-    let mut rule =
-        Rule { handle: attributes.big(3), comment: attributes.get(7).and_then(comment), ..Rule::default() };
-    for expression in attributes.nested(4).items() {
-        let (name, data) = (expression.text(1).unwrap_or_default(), expression.nested(2));
-        let extension = || Some((data.text(1)?, data.big(2)? as u8, data.get(3)?));
+    let attributes = Attributes::after(message, HEADER_BYTES);
+    let mut rule = Rule {
+        handle: attributes.big(rule::HANDLE),
+        comment: attributes.get(rule::USERDATA).and_then(comment),
+        ..Rule::default()
+    };
+    for expression in attributes.nested(rule::EXPRESSIONS).items() {
+        let (name, data) = (expression.text(expr::NAME).unwrap_or_default(), expression.nested(expr::DATA));
+        let extension = || Some((data.text(xt::NAME)?, data.big(xt::REV)? as u8, data.get(xt::INFO)?));
         match (name.as_str(), extension()) {
-            ("counter", _) => rule.packets = data.big(2),
+            ("counter", _) => rule.packets = data.big(counter::PACKETS),
             ("log" | "notrack" | "flow_offload" | "dup", _) => {}
             ("match", Some((name, revision, info))) => xtables::add_match(&mut rule, &name, revision, info),
             ("target", Some((name, revision, info))) => xtables::add_target(&mut rule, &name, revision, info),
@@ -73,123 +82,134 @@ fn register(data: Attributes, kind: u16) -> Option<usize> {
 }
 
 fn step(name: &str, data: Attributes) -> Option<Step> {
-    let value = |kind| data.nested(kind).get(1).map(<[u8]>::to_vec);
+    let value = |kind| data.nested(kind).get(data::VALUE).map(<[u8]>::to_vec);
     let load = |kind, field| Some(Step::Load { field, register: register(data, kind)? });
     let opaque = || Field::Opaque(name.to_owned());
     match name {
-        "payload" if data.get(1).is_some() => {
-            let (offset, length) = (data.big(3)? as usize, data.big(4)? as usize);
-            let field = match data.big(2)? {
-                1 => Field::Network { offset, length },
-                2 => Field::Transport { offset, length },
+        "payload" if data.get(payload::DREG).is_some() => {
+            let (offset, length) = (data.big(payload::OFFSET)? as usize, data.big(payload::LEN)? as usize);
+            let field = match data.big(payload::BASE)? {
+                nft::PAYLOAD_NETWORK_HEADER => Field::Network { offset, length },
+                nft::PAYLOAD_TRANSPORT_HEADER => Field::Transport { offset, length },
                 _ => opaque(),
             };
-            load(1, field)
+            load(payload::DREG, field)
         }
-        "meta" if data.get(1).is_some() => load(1, meta_field(data.big(2)?).unwrap_or_else(opaque)),
-        "meta" if data.big(2) == Some(3) => Some(Step::SetMarkFrom(register(data, 3)?)),
-        "ct" if data.get(1).is_some() => {
-            load(1, conntrack_field(data.big(2)?, data.big(3)).unwrap_or_else(opaque))
+        "meta" if data.get(meta::DREG).is_some() => {
+            load(meta::DREG, meta_field(data.big(meta::KEY)?).unwrap_or_else(opaque))
         }
+        "meta" if data.big(meta::KEY) == Some(meta_key::MARK) => {
+            Some(Step::SetMarkFrom(register(data, meta::SREG)?))
+        }
+        "ct" if data.get(ct::DREG).is_some() => load(
+            ct::DREG,
+            conntrack_field(data.big(ct::KEY)?, data.big(ct::DIRECTION)).unwrap_or_else(opaque),
+        ),
         "payload" | "meta" | "ct" => Some(Step::Nothing),
-        "fib" if data.big(2) == Some(3) && matches!(data.big(3), Some(1 | 2)) => {
-            load(1, Field::AddressType { source: data.big(3) == Some(1) })
+        "fib"
+            if data.big(fib::RESULT) == Some(nft::FIB_RESULT_ADDRTYPE)
+                && matches!(data.big(fib::FLAGS), Some(nft::FIB_F_SADDR | nft::FIB_F_DADDR)) =>
+        {
+            load(fib::DREG, Field::AddressType { source: data.big(fib::FLAGS) == Some(nft::FIB_F_SADDR) })
         }
-        "fib" | "numgen" | "rt" | "exthdr" | "osf" | "xfrm" => load(1, opaque()),
-        "hash" | "socket" | "tunnel" | "byteorder" => load(2, opaque()),
+        "fib" | "numgen" | "rt" | "exthdr" | "osf" | "xfrm" => load(opaque::DREG_FIRST, opaque()),
+        "hash" | "socket" | "tunnel" | "byteorder" => load(opaque::DREG_SECOND, opaque()),
         "cmp" => {
             use Comparison::*;
-            let comparison = *[Equal, NotEqual, Less, AtMost, Greater, AtLeast].get(data.big(2)? as usize)?;
-            Some(Step::Compare { register: register(data, 1)?, comparison, value: value(3)? })
+            let comparison =
+                *[Equal, NotEqual, Less, AtMost, Greater, AtLeast].get(data.big(cmp::OP)? as usize)?;
+            Some(Step::Compare { register: register(data, cmp::SREG)?, comparison, value: value(cmp::DATA)? })
         }
         "range" => Some(Step::Range {
-            register: register(data, 1)?,
-            low: value(3)?,
-            high: value(4)?,
-            inverted: data.big(2)? == 1,
+            register: register(data, range::SREG)?,
+            low: value(range::FROM_DATA)?,
+            high: value(range::TO_DATA)?,
+            inverted: data.big(range::OP)? == nft::RANGE_NEQ,
         }),
-        "bitwise" if data.big(6).unwrap_or(0) == 0 => Some(Step::Mask {
-            from: register(data, 1)?,
-            to: register(data, 2)?,
-            mask: value(4)?,
-            xor: value(5)?,
+        "bitwise" if data.big(bitwise::OP).is_none_or(|op| op == nft::BITWISE_MASK_XOR) => Some(Step::Mask {
+            from: register(data, bitwise::SREG)?,
+            to: register(data, bitwise::DREG)?,
+            mask: value(bitwise::MASK)?,
+            xor: value(bitwise::XOR)?,
         }),
-        "bitwise" => load(2, opaque()),
-        "immediate" => match verdict(data.nested(2)) {
+        "bitwise" => load(bitwise::DREG, opaque()),
+        "immediate" => match verdict(data.nested(immediate::DATA)) {
             Some(verdict) => Some(Step::Verdict(verdict)),
-            None => load(1, Field::Constant(value(2)?)),
+            None => load(immediate::DREG, Field::Constant(value(immediate::DATA)?)),
         },
         "lookup" => Some(Step::Lookup {
-            set: data.text(1)?,
-            register: register(data, 2)?,
-            into: register(data, 3),
-            inverted: data.big(5).unwrap_or(0) & 1 == 1,
+            set: data.text(lookup::SET)?,
+            register: register(data, lookup::SREG)?,
+            into: register(data, lookup::DREG),
+            inverted: data.big(lookup::FLAGS).unwrap_or(0) & nft::LOOKUP_F_INV != 0,
         }),
         "reject" => Some(Step::Verdict(Verdict::End(Action::Reject))),
-        "nat" if data.big(1) == Some(1) => Some(Step::Dnat {
-            address: register(data, 3),
-            port: register(data, 5),
-            ipv6: data.big(2) == Some(10),
+        "nat" if data.big(nat::TYPE) == Some(nft::NAT_DNAT) => Some(Step::Dnat {
+            address: register(data, nat::REG_ADDR_MIN),
+            port: register(data, nat::REG_PROTO_MIN),
+            ipv6: data.big(nat::FAMILY) == Some(family::IPV6.into()),
         }),
         "nat" | "masq" => Some(Step::Verdict(Verdict::End(Action::Snat))),
         "redir" => Some(Step::Verdict(Verdict::End(Action::Dnat(None)))),
-        "queue" => Some(Step::Verdict(Verdict::End(Action::Queue(data.big(1).map(|number| number as u16))))),
+        "queue" => {
+            Some(Step::Verdict(Verdict::End(Action::Queue(data.big(queue::NUM).map(|number| number as u16)))))
+        }
         _ => None,
     }
 }
 
 fn meta_field(key: u64) -> Option<Field> {
     Some(match key {
-        0 => Field::Length,
-        1 => Field::EtherType,
-        3 => Field::Mark,
-        4 | 5 => Field::InterfaceIndex { output: key == 5 },
-        6 | 7 => Field::InterfaceName { output: key == 7 },
-        15 => Field::Family,
-        16 => Field::Protocol,
+        meta_key::LEN => Field::Length,
+        meta_key::PROTOCOL => Field::EtherType,
+        meta_key::MARK => Field::Mark,
+        meta_key::IIF | meta_key::OIF => Field::InterfaceIndex { output: key == meta_key::OIF },
+        meta_key::IIFNAME | meta_key::OIFNAME => Field::InterfaceName { output: key == meta_key::OIFNAME },
+        meta_key::NFPROTO => Field::Family,
+        meta_key::L4PROTO => Field::Protocol,
         _ => return None,
     })
 }
 
 fn conntrack_field(key: u64, direction: Option<u64>) -> Option<Field> {
-    let reply = direction == Some(1);
+    let reply = direction == Some(nft::CT_DIR_REPLY);
     Some(match key {
-        0 => Field::State,
-        1 => Field::Direction,
-        2 => Field::Status,
-        10 => Field::Protocol,
-        8 | 19 | 21 => Field::EntryAddress { reply, source: true },
-        9 | 20 | 22 => Field::EntryAddress { reply, source: false },
-        11 | 12 => Field::EntryPort { reply, source: key == 11 },
+        ct_key::STATE => Field::State,
+        ct_key::DIRECTION => Field::Direction,
+        ct_key::STATUS => Field::Status,
+        ct_key::PROTOCOL => Field::Protocol,
+        ct_key::SRC | ct_key::SRC_IP | ct_key::SRC_IP6 => Field::EntryAddress { reply, source: true },
+        ct_key::DST | ct_key::DST_IP | ct_key::DST_IP6 => Field::EntryAddress { reply, source: false },
+        ct_key::PROTO_SRC | ct_key::PROTO_DST => Field::EntryPort { reply, source: key == ct_key::PROTO_SRC },
         _ => return None,
     })
 }
 
 fn verdict(data: Attributes) -> Option<Verdict> {
-    let verdict = Attributes(data.get(2)?);
-    Some(match verdict.big(1)? as i32 {
-        0 => Verdict::End(Action::Drop),
-        1 => Verdict::End(Action::Accept),
-        -1 | -2 => Verdict::Continue,
-        -3 => Verdict::Jump(verdict.text(2)?),
-        -4 => Verdict::Goto(verdict.text(2)?),
-        -5 => Verdict::Return,
+    let verdict = Attributes(data.get(data::VERDICT)?);
+    Some(match verdict.big(verdict::CODE)? as i32 {
+        code::DROP => Verdict::End(Action::Drop),
+        code::ACCEPT => Verdict::End(Action::Accept),
+        code::CONTINUE | code::BREAK => Verdict::Continue,
+        code::JUMP => Verdict::Jump(verdict.text(verdict::CHAIN)?),
+        code::GOTO => Verdict::Goto(verdict.text(verdict::CHAIN)?),
+        code::RETURN => Verdict::Return,
         code => Verdict::End(Action::Queue(Some((code >> 16) as u16))),
     })
 }
 
 pub fn elements(message: &[u8]) -> Vec<Element> {
-    Attributes::after(message, 4).nested(3).items().map(element).collect()
+    Attributes::after(message, HEADER_BYTES).nested(set_elem_list::ELEMENTS).items().map(element).collect()
 }
 
 pub(crate) fn element(attributes: Attributes) -> Element {
-    let value = |kind| attributes.nested(kind).get(1).map(<[u8]>::to_vec);
+    let value = |kind| attributes.nested(kind).get(data::VALUE).map(<[u8]>::to_vec);
     Element {
-        key: value(1),
-        last_key: value(10),
-        ends_interval: attributes.big(3).unwrap_or(0) & 1 == 1,
-        value: value(2),
-        verdict: verdict(attributes.nested(2)),
-        comment: attributes.get(6).and_then(comment),
+        key: value(set_elem::KEY),
+        last_key: value(set_elem::KEY_END),
+        ends_interval: attributes.big(set_elem::FLAGS).unwrap_or(0) & nft::SET_ELEM_INTERVAL_END != 0,
+        value: value(set_elem::DATA),
+        verdict: verdict(attributes.nested(set_elem::DATA)),
+        comment: attributes.get(set_elem::USERDATA).and_then(comment),
     }
 }

@@ -37,9 +37,11 @@ pub fn add_match(rule: &mut Rule, name: &str, revision: u8, info: &[u8]) {
 
 /// `None` for a match, or a use of one, that the packet alone does not decide.
 fn tests(name: &str, revision: u8, info: &[u8]) -> Option<Vec<(Test, bool)>> {
+    // The offsets and flags are those of the struct that each arm names.
     let byte = |at: usize| info.get(at).copied();
     let mut tests = Vec::new();
     match (name, revision) {
+        // xt_tcp, xt_udp
         ("tcp" | "udp", _) => {
             let inverted = byte(if name == "tcp" { 11 } else { 8 })?;
             for (at, source, flag) in [(0, true, 1), (4, false, 2)] {
@@ -55,6 +57,7 @@ fn tests(name: &str, revision: u8, info: &[u8]) -> Option<Vec<(Test, bool)>> {
                 tests.push((Test::TcpFlags { mask: byte(9)?, value: byte(10)? }, inverted & 4 != 0));
             }
         }
+        // xt_multiport_v1
         ("multiport", 1) => {
             let (mut ranges, mut index) = (Vec::new(), 0);
             while index < usize::from(byte(1)?.min(15)) {
@@ -67,10 +70,13 @@ fn tests(name: &str, revision: u8, info: &[u8]) -> Option<Vec<(Test, bool)>> {
                 byte(47)? != 0,
             ));
         }
+        // xt_mark_mtinfo1
         ("mark", 1) => {
             tests.push((Test::Mark { value: native(info, 0)?, mask: native(info, 4)? }, byte(8)? != 0))
         }
+        // xt_state_info
         ("state", _) => tests.push((Test::State(native(info, 0)? as u16), false)),
+        // xt_conntrack_mtinfo2 and 3
         ("conntrack", 2 | 3) => {
             const STATE: u16 = 1;
             const STATE_ALIAS: u16 = 1 << 13;
@@ -79,6 +85,7 @@ fn tests(name: &str, revision: u8, info: &[u8]) -> Option<Vec<(Test, bool)>> {
             }
             tests.push((Test::State(short(info, 150)?), short(info, 148)? & STATE != 0));
         }
+        // xt_addrtype_info_v1
         ("addrtype", 1) => {
             for (at, source, flag) in [(0, true, 1), (2, false, 2)] {
                 if short(info, at)? != 0 {
@@ -89,6 +96,7 @@ fn tests(name: &str, revision: u8, info: &[u8]) -> Option<Vec<(Test, bool)>> {
                 }
             }
         }
+        // xt_length_info
         ("length", _) => tests.push((Test::Length(short(info, 0)?, short(info, 2)?), byte(4)? != 0)),
         _ => return None,
     }

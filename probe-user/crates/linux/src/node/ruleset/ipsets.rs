@@ -9,7 +9,7 @@ use probe_netfilter::{
     packet::octets,
 };
 
-use crate::node::netlink::Netlink;
+use crate::node::netlink::{NFGENMSG, Netlink};
 
 const TEST: u16 = 6 << 8 | 11;
 const HEADER: u16 = 6 << 8 | 12;
@@ -22,25 +22,28 @@ const ATTRIBUTE_TYPE: u16 = 3;
 const ATTRIBUTE_DATA: u16 = 7;
 const ATTRIBUTE_INDEX: u16 = 11;
 const DATA_ADDRESSES: [u16; 2] = [1, 20];
+const ADDRESS_V4: u16 = 1;
+const ADDRESS_V6: u16 = 2;
 const DATA_PORT: u16 = 4;
 const DATA_PROTOCOL: u16 = 7;
 const NOT_A_MEMBER: i32 = 4103;
 
 fn ask(command: u16, attributes: &[Vec<u8>]) -> io::Result<Vec<u8>> {
     let request =
-        [vec![0; 4], attribute(ATTRIBUTE_VERSION, &[PROTOCOL_VERSION]), attributes.concat()].concat();
+        [vec![0; NFGENMSG], attribute(ATTRIBUTE_VERSION, &[PROTOCOL_VERSION]), attributes.concat()].concat();
     Netlink::open(SockProtocol::NetlinkNetFilter)?.get(command, &request)
 }
 
 pub fn name(index: u16) -> Option<String> {
     let reply = ask(GET_BY_INDEX, &[attribute(ATTRIBUTE_INDEX | BIG_ENDIAN, &index.to_be_bytes())]).ok()?;
-    Attributes::after(&reply, 4).text(ATTRIBUTE_NAME)
+    Attributes::after(&reply, NFGENMSG).text(ATTRIBUTE_NAME)
 }
 
 /// `None` for a set that is keyed by more than addresses and ports.
 pub fn holds(name: &str, sides: &[bool], protocol: Protocol, tuple: Tuple) -> Option<bool> {
     let name = text_attribute(ATTRIBUTE_NAME, name);
-    let kind = Attributes::after(&ask(HEADER, std::slice::from_ref(&name)).ok()?, 4).text(ATTRIBUTE_TYPE)?;
+    let kind =
+        Attributes::after(&ask(HEADER, std::slice::from_ref(&name)).ok()?, NFGENMSG).text(ATTRIBUTE_TYPE)?;
     let (mut data, mut addresses) = (Vec::new(), DATA_ADDRESSES.into_iter());
     for (dimension, part) in kind.split_once(':')?.1.split(',').enumerate() {
         // A rule that names too few dimensions matches nothing.
@@ -48,7 +51,10 @@ pub fn holds(name: &str, sides: &[bool], protocol: Protocol, tuple: Tuple) -> Op
         let end = if *is_source { tuple.source } else { tuple.destination };
         match part {
             "ip" | "net" => {
-                let address = attribute(if end.is_ipv4() { 1 } else { 2 } | BIG_ENDIAN, &octets(end.ip()));
+                let address = attribute(
+                    if end.is_ipv4() { ADDRESS_V4 } else { ADDRESS_V6 } | BIG_ENDIAN,
+                    &octets(end.ip()),
+                );
                 data.extend(attribute(addresses.next()? | NESTED, &address));
             }
             "port" => {

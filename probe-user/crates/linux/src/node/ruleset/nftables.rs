@@ -9,7 +9,10 @@ use probe_netfilter::{
     rule::{Element, Rule},
 };
 
-use crate::node::{modules, netlink::Netlink};
+use crate::node::{
+    modules,
+    netlink::{NFGENMSG, Netlink},
+};
 
 const MAX_OBJECTS: usize = 1 << 20;
 
@@ -26,7 +29,7 @@ pub fn base_chains() -> io::Result<Vec<BaseChain>> {
     if !modules::NFTABLES.is_present() {
         return Ok(Vec::new());
     }
-    dump(libc::NFT_MSG_GETCHAIN, &[0; nftables::HEADER_BYTES], nftables::base_chain)
+    dump(libc::NFT_MSG_GETCHAIN, &[0; NFGENMSG], nftables::base_chain)
 }
 
 pub fn rules(base: &BaseChain, chain: &str) -> io::Result<Vec<Rule>> {
