@@ -15,6 +15,7 @@ mod loads;
 pub mod probe;
 pub mod processes;
 pub mod queues;
+pub mod random_rules;
 mod remedies;
 pub mod rules;
 pub mod servers;

@@ -70,7 +70,7 @@ pub fn family(ip: IpAddr) -> &'static str {
 }
 
 impl Lab {
-    fn iptables(&self) -> Option<String> {
+    pub(super) fn iptables(&self) -> Option<String> {
         let suffix = match self.variant.backend {
             Backend::Nftables => return None,
             Backend::IptablesNft => "nft",

@@ -16,6 +16,7 @@ mod kube_proxy;
 mod kubelet;
 mod likenesses;
 mod monitoring;
+mod oracle;
 mod origins;
 mod pods;
 mod policies;
@@ -191,6 +192,7 @@ fn anywhere() -> impl Iterator<Item = Vec<Case>> {
         blindness::ALL,
         cni_plugins::ALL,
         real_programs::ALL,
+        oracle::ALL,
     ];
     families.concat().into_iter().enumerate().map(|(index, scenario)| variants(index, scenario))
 }

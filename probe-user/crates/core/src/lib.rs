@@ -8,6 +8,8 @@
 
 mod explain;
 mod facts;
+#[cfg(test)]
+mod fixtures;
 mod flows;
 mod memory;
 mod recent;

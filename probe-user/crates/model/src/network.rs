@@ -262,3 +262,87 @@ pub enum Direction {
     Ingress,
     Egress,
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    const PACKET: Selector = Selector {
+        source: IpAddr::V4(std::net::Ipv4Addr::new(198, 51, 100, 7)),
+        destination: IpAddr::V4(std::net::Ipv4Addr::new(192, 0, 2, 20)),
+        mark: 0x180,
+        input: "eni1",
+    };
+
+    fn range(text: &str) -> Option<IpNet> {
+        Some(text.parse().unwrap())
+    }
+
+    fn route(destination: IpNet, device: u32) -> Route {
+        Route {
+            destination,
+            kind: RouteKind::Unicast,
+            table: MAIN_TABLE,
+            device: Some(device),
+            gateway: None,
+        }
+    }
+
+    #[test]
+    fn a_policy_rule_needs_each_of_its_tests_and_not_inverts_them_together() {
+        let any = PolicyRule::default;
+        for (rule, fits) in [
+            (any(), true),
+            (PolicyRule { from: range("198.51.100.0/24"), to: range("192.0.2.20/32"), ..any() }, true),
+            (PolicyRule { from: range("198.51.100.0/24"), to: range("192.0.2.21/32"), ..any() }, false),
+            (PolicyRule { mark: Some((0x80, 0x80)), ..any() }, true),
+            (PolicyRule { mark: Some((0x80, u32::MAX)), ..any() }, false),
+            (PolicyRule { input: Some("lo".into()), ..any() }, false),
+            (PolicyRule { output: Some("ens5".into()), ..any() }, false),
+        ] {
+            assert_eq!(rule.may_match(&PACKET), fits, "{rule}");
+            let inverted = PolicyRule { inverted: true, ..rule };
+            assert_eq!(inverted.may_match(&PACKET), !fits, "{inverted}");
+            assert!(!PolicyRule { ipv6: true, ..inverted }.may_match(&PACKET));
+        }
+    }
+
+    #[test]
+    fn a_rule_with_tests_that_are_not_read_may_go_either_way() {
+        for inverted in [false, true] {
+            assert!(PolicyRule { tests_more: true, inverted, ..PolicyRule::default() }.may_match(&PACKET));
+        }
+    }
+
+    #[test]
+    fn a_rule_that_suppresses_the_route_did_not_pick_it() {
+        let rule = |priority, suppresses| PolicyRule {
+            priority,
+            table: MAIN_TABLE,
+            suppresses,
+            ..PolicyRule::default()
+        };
+        for (destination, picked) in [("0.0.0.0/0", 2), ("192.0.2.0/24", 1)] {
+            let (routes, rules) =
+                (vec![route(destination.parse().unwrap(), 1)], vec![rule(1, Some(0)), rule(2, None)]);
+            let network = Network { routes, rules, ..Network::default() };
+            assert_eq!(network.rule_to(MAIN_TABLE, &PACKET).map(|rule| rule.priority), Some(picked));
+        }
+    }
+
+    proptest! {
+        #[test]
+        fn the_first_of_the_longest_prefixes_wins(prefixes in prop::collection::vec((0..32_u8, 26..=32_u8), 0..12)) {
+            let ranges = prefixes.iter().map(|(last, bits)| IpNet::new([192, 0, 2, *last].into(), *bits).unwrap());
+            let routes = ranges.zip(0..).map(|(range, device)| route(range.trunc(), device)).collect();
+            let network = Network { routes, ..Network::default() };
+            let covers = |bits: u8| {
+                prefixes.iter().position(|(last, length)| *length == bits && (last ^ 20) >> (32 - bits) == 0)
+            };
+            let found = network.route_in(MAIN_TABLE, PACKET.destination).and_then(|route| route.device);
+            prop_assert_eq!(found, (26..=32).rev().find_map(covers).map(|index| index as u32));
+        }
+    }
+}

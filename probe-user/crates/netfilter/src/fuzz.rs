@@ -7,14 +7,14 @@ use std::net::SocketAddr;
 use arbitrary::{Result, Unstructured};
 
 use crate::{
-    chains::{Backend, BaseChain, Family, Hook, Subject},
+    chains::{Family, Hook},
     decode::{
         bytes::{Attributes, attribute, text_attribute},
         legacy, nftables,
     },
     fixed::Fixed,
     kube_proxy::{Service, services},
-    packet::{Protocol, Tracking, Tuple},
+    packet::Tuple,
     walk::walk_hook,
 };
 
@@ -77,8 +77,8 @@ fn legacy_entry(input: &mut Unstructured) -> Result<Vec<u8>> {
     Ok(entry)
 }
 
-fn build(input: &mut Unstructured, info: &[u8], base: &BaseChain) -> Result<Fixed> {
-    let mut ruleset = Fixed { bases: vec![base.clone()], ..Fixed::default() };
+fn build(input: &mut Unstructured, info: &[u8]) -> Result<Fixed> {
+    let mut ruleset = Fixed::forwarding("kube-proxy");
     for name in NAMES {
         let mut rules = Vec::new();
         for _ in 0..input.int_in_range(0..=4)? {
@@ -101,38 +101,11 @@ pub fn ruleset(bytes: &[u8]) {
     info[32] = 1 << Hook::Forward as u8;
     _ = [Family::Ip, Family::Ip6].map(|family| legacy::parse(family, "filter", &info, bytes));
     _ = (nftables::rule(bytes), nftables::base_chain(bytes));
-    let base = BaseChain {
-        backend: Backend::Nftables,
-        family: Family::Inet,
-        table: "kube-proxy".to_owned(),
-        name: NAMES[0].to_owned(),
-        hook: Hook::Forward,
-        priority: 0,
-        nat: false,
-        drops_by_default: true,
-        devices: Vec::new(),
-    };
-    let Ok(mut ruleset) = build(&mut Unstructured::new(bytes), &info, &base) else { return };
+    let Ok(mut ruleset) = build(&mut Unstructured::new(bytes), &info) else { return };
     let ends: [SocketAddr; 2] =
         [([192, 0, 2, 1], 443).into(), ([0x2001, 0xdb8, 0, 0, 0, 0, 0, 1], 53).into()];
     for end in ends {
-        let subject = Subject {
-            hook: Hook::Forward,
-            bridged: false,
-            protocol: Protocol::Tcp,
-            tuple: Tuple { source: end, destination: end },
-            reply: false,
-            tcp_flags: 2,
-            ttl: Some(64),
-            length: Some(60),
-            mark: Some(0),
-            input: None,
-            output: None,
-            tracking: Tracking::Unknown,
-            source_is_local: false,
-            destination_is_local: false,
-        };
-        let walks = walk_hook(&mut ruleset, &subject);
+        let walks = walk_hook(&mut ruleset, &crate::fixed::syn(Tuple { source: end, destination: end }));
         assert!(!walks[0].endings.is_empty() || !walks[0].complete, "a packet ends somehow");
     }
     services(&mut ruleset, &Service::new("default", "kubernetes"));

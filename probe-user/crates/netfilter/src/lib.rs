@@ -19,4 +19,6 @@ mod mark;
 pub mod packet;
 pub mod rule;
 mod sets;
+#[cfg(test)]
+mod tests;
 pub mod walk;

@@ -23,6 +23,8 @@ mod server;
 mod service;
 mod silence;
 mod sysctls;
+#[cfg(test)]
+mod tests;
 mod untraced;
 mod wiring;
 

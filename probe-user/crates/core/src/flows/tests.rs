@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use probe_model::{
-    event::{Event, Packet, Point, Process, Protocol, Tracking, Tuple, What},
+    event::{Event, Process, Protocol, Tuple, What},
     finding::Outcome,
     lookup::Counters,
     network::{Link, Network},
@@ -12,9 +12,7 @@ use probe_model::{
 };
 
 use super::*;
-
-const NODE: Namespace = Namespace(1);
-const UPLINK: u32 = 2;
+use crate::fixtures::{NODE, UPLINK, syn};
 
 /// A node whose own client asks a silent IMDS. `allowance` is ENA's counter.
 struct Bench {
@@ -89,32 +87,7 @@ impl Bench {
             error: None,
             process: Process::default(),
         };
-        let syn = Packet {
-            point: Point::Transmit,
-            protocol: Protocol::Tcp,
-            tuple,
-            reply: false,
-            ttl: 64,
-            seq,
-            ack: 0,
-            tcp_flags: Packet::SYN,
-            length: 60,
-            payload: 0,
-            device: UPLINK,
-            device_name: "ens5".to_owned(),
-            ingress: 0,
-            routed_to: UPLINK,
-            mark: 0,
-            tracking: Tracking::Absent,
-            wrapper: None,
-            message: None,
-            token: None,
-            own_socket: true,
-            keepalive: false,
-            idle_ms: 0,
-            busy: false,
-        };
-        for what in [What::Connect(connect), What::Packet(syn)] {
+        for what in [What::Connect(connect), What::Packet(syn(tuple))] {
             self.feed(Input::Event(Event { at: at(100), namespace: NODE, what }));
         }
     }

@@ -40,6 +40,14 @@ mod tests {
     }
 
     #[test]
+    fn the_models_numbers_are_linuxs() {
+        for (errno, name, _) in probe_model::errno::Errno::KNOWN {
+            assert_eq!(format!("{:?}", nix::errno::Errno::from_raw(errno.0)), *name);
+        }
+        assert_eq!(probe_model::event::Packet::BUSY_FOR.as_nanos(), probe_ebpf::BUSY_WINDOW_NS.into());
+    }
+
+    #[test]
     fn the_tokens_header_is_found_wherever_it_stands_and_in_any_case() {
         for padding in (0..64).chain([1400, 4000]) {
             let request = |header: &str| format!("GET /{} HTTP/1.1\r\n{header}\r\n\r\n", "a".repeat(padding));

@@ -1,0 +1,167 @@
+//! One failed request of the fixtures' pod, and a node that answers the rules' questions.
+
+use std::{collections::HashMap, net::SocketAddr, sync::Arc, time::Duration};
+
+use probe_model::{
+    errno::Errno,
+    event::{DropSite, Point, Process, Protocol, Tuple},
+    exchange::Settings,
+    lookup::{Answer, Lookup},
+    network::{MAIN_TABLE, Network, RouteKind},
+    target::{BuiltIn, Source, Target},
+    time::Time,
+};
+use probe_netfilter::chains::{Action, Backend, BaseChain, Ending, Family, Hook, RuleRef, Walk};
+
+use crate::{
+    explain::{Inquiry, Verdict},
+    facts::{Facts, Pending},
+    fixtures::*,
+    memory::Memory,
+    story::{Departure, Sight, Sighting, Story, Symptom},
+};
+
+pub struct Scene {
+    pub story: Story,
+    pub symptom: Symptom,
+    pub node: Network,
+    pub pod: Network,
+    pub sysctls: HashMap<&'static str, i64>,
+    pub walks: Vec<Walk>,
+    pub memory: Memory,
+}
+
+impl Scene {
+    /// A healthy node, on which a SYN to the API's ClusterIP has not been seen anywhere yet.
+    pub fn new() -> Self {
+        let story = Story {
+            target: Arc::new(Target {
+                cluster_ip: true,
+                ..BuiltIn::API.at(CLUSTER_IP, Source::PodsResolver)
+            }),
+            protocol: Protocol::Tcp,
+            tuple: Tuple { source: (POD_IP, 40000).into(), destination: CLUSTER_IP },
+            place: place_of_pod(),
+            process: Process::default(),
+            pod: None,
+            started: Time(1),
+            established: None,
+            asked: None,
+            answered: None,
+            stops: Vec::new(),
+            entries: Vec::new(),
+            departure: None,
+            arrived_ttl: None,
+            method: None,
+            status: None,
+            token: None,
+            sight: Sight::Traced,
+        };
+        let (sysctls, walks, memory) = Default::default();
+        Self { story, symptom: Symptom::Silence, node: node(), pod: pod(), sysctls, walks, memory }
+    }
+
+    /// The SYN left by the uplink with these ends, and nothing came back.
+    pub fn left_as(source: std::net::IpAddr, destination: SocketAddr) -> Self {
+        let packet = syn(Tuple { source: (source, 40000).into(), destination });
+        let (mut scene, sighting) = (Self::new(), Sighting { at: Time(1), namespace: NODE, packet });
+        scene.story.stops.push(sighting.clone());
+        scene.story.departure = Some(Departure { sighting, tunnel: false, outer: None });
+        scene
+    }
+
+    /// The node dropped the SYN, after its DNAT.
+    pub fn dropped(reason: Option<&str>, location: &str) -> Self {
+        let (reason, location) = (reason.map(str::to_owned), Some(location.to_owned()));
+        let (scene, site) = (Self::new(), Arc::new(DropSite { reason, location, ..DropSite::default() }));
+        let mut packet = syn(Tuple { destination: ENDPOINT, ..scene.story.tuple });
+        (packet.point, packet.device, packet.ingress) = (Point::Drop(site.clone()), VETH, VETH);
+        Self {
+            symptom: Symptom::Dropped(Box::new(Sighting { at: Time(1), namespace: NODE, packet }), site),
+            ..scene
+        }
+    }
+
+    pub fn with(mut self, change: impl FnOnce(&mut Self)) -> Self {
+        change(&mut self);
+        self
+    }
+
+    /// FORWARD drops it: by a rule with this comment, or else by its policy.
+    pub fn filtered(comment: Option<&str>) -> Self {
+        let base = BaseChain {
+            backend: Backend::Nftables,
+            family: Family::Ip,
+            table: "filter".into(),
+            name: "FORWARD".into(),
+            hook: Hook::Forward,
+            priority: 0,
+            nat: false,
+            drops_by_default: true,
+            devices: Vec::new(),
+        };
+        let rule = comment.map(|comment| RuleRef {
+            chain: "FORWARD".into(),
+            position: 1,
+            handle: None,
+            text: "dport 6443 drop".into(),
+            comment: Some(comment.into()),
+            packets: Some(1),
+            source: None,
+        });
+        let ending =
+            Ending { action: Action::Drop, rule, via: vec![], catch_all: false, entry: None, trail: vec![] };
+        let walk = Walk { base, endings: vec![ending], complete: true, jumps: vec![], entered: vec![] };
+        Self::dropped(Some("NETFILTER_DROP"), "nft_do_chain").with(|scene| scene.walks.push(walk))
+    }
+
+    fn answer(&self, lookup: &Lookup) -> Answer {
+        let network = |namespace| if namespace == NODE { &self.node } else { &self.pod };
+        match lookup {
+            Lookup::NetworkOf(asked) => Answer::NetworkOf(network(asked.namespace).clone()),
+            Lookup::RouteFor(asked) => {
+                let route = network(asked.namespace).route_in(MAIN_TABLE, asked.destination);
+                Answer::RouteFor(
+                    route
+                        .filter(|route| route.kind == RouteKind::Unicast)
+                        .cloned()
+                        .ok_or(Errno::ENETUNREACH.0),
+                )
+            }
+            Lookup::Sysctl(asked) => {
+                self.sysctls.get(asked.key.as_str()).copied().map_or(Answer::Absent, Answer::Sysctl)
+            }
+            Lookup::RulesFor(asked) => Answer::RulesFor(
+                self.walks.iter().filter(|walk| walk.base.hook == asked.subject.hook).cloned().collect(),
+            ),
+            Lookup::PodsAt(_) => Answer::PodsAt(Vec::new()),
+            _ => Answer::Absent,
+        }
+    }
+
+    /// As the engine comes to it. `is_unreadable` is told the number of each question.
+    pub fn verdict(&self, is_unreadable: impl Fn(usize) -> bool) -> Verdict {
+        let settings = Settings { namespace: NODE, timeout: Duration::from_secs(1), ..Settings::default() };
+        let (mut facts, since) = (Facts::default(), Time(2));
+        for number in 0.. {
+            let inquiry = Inquiry {
+                story: &self.story,
+                settings: &settings,
+                memory: &self.memory,
+                facts: &facts,
+                since,
+            };
+            let lookup = match inquiry.diagnose(&self.symptom) {
+                Ok(verdict) => return verdict,
+                Err(Pending(lookup)) if facts.failure(&lookup, since).is_some() => {
+                    return inquiry.despite(&self.symptom, &lookup, "denied");
+                }
+                Err(Pending(lookup)) => *lookup,
+            };
+            let answer =
+                if is_unreadable(number) { Answer::Unknown("denied".into()) } else { self.answer(&lookup) };
+            facts.answered(lookup, answer, since);
+        }
+        unreachable!("the numbers never run out")
+    }
+}
