@@ -86,7 +86,7 @@ fn a_cut_file_gives_only_findings_that_the_whole_one_has() {
         assert!(matches!(output.status.code(), Some(0 | 1)), "cut at {length}: {output:?}");
         let found = findings(&output);
         assert!(
-            found.iter().all(|own| FINDINGS.iter().any(|whole| whole.starts_with(own))),
+            found.iter().all(|id| FINDINGS.iter().any(|whole| whole.starts_with(id))),
             "cut at {length}: {found:?}"
         );
     }

@@ -36,7 +36,7 @@ impl Asker {
         self.index.open_known(self.place.namespace).map(|(_, file)| file)
     }
     pub fn address_for(&self, target: SocketAddr) -> Option<IpAddr> {
-        self.place.addresses.iter().copied().find(|own| own.is_ipv4() == target.is_ipv4())
+        self.place.addresses.iter().copied().find(|address| address.is_ipv4() == target.is_ipv4())
     }
 
     pub fn client(&self, ip: IpAddr) -> Client {
@@ -50,8 +50,9 @@ impl Asker {
     }
 
     pub fn asks(&self, target: &Target) -> bool {
-        let own_resolver =
-            self.resolver.map_or(target.source != Source::PodsResolver, |own| own == target.address);
+        let own_resolver = self
+            .resolver
+            .map_or(target.source != Source::PodsResolver, |resolver| resolver == target.address);
         self.address_for(target.address).is_some() && (!target.is_resolver() || own_resolver)
     }
 }
@@ -112,7 +113,7 @@ impl Plan {
     /// The name that `asker` asks this resolver for. One that is not the cluster's gets the root, which all know.
     pub fn name_for(&self, asker: &Asker, resolver: &Target) -> String {
         let searched =
-            self.domains.iter().find(|(own, _)| *own == resolver.address).map(|(_, domain)| domain);
+            self.domains.iter().find(|(searcher, _)| *searcher == resolver.address).map(|(_, domain)| domain);
         let is_discovered = matches!(resolver.source, Source::Found(_));
         let is_clusters = searched.is_some() || resolver.cluster_ip || is_discovered;
         let domain = asker.domain.as_ref().or(searched).unwrap_or(&self.cluster_domain);

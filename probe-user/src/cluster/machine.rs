@@ -35,8 +35,8 @@ impl Machine {
         let addresses: Vec<IpAddr> = getifaddrs()
             .into_iter()
             .flatten()
-            .filter_map(|own| {
-                let address = own.address?;
+            .filter_map(|interface| {
+                let address = interface.address?;
                 let four = address.as_sockaddr_in().map(|address| IpAddr::from(address.ip()));
                 four.or(address.as_sockaddr_in6().map(|address| address.ip().into()))
             })
@@ -44,7 +44,7 @@ impl Machine {
         let is_guessing = self.given_name.is_none();
         move |node| {
             let status = &node.status;
-            let mut known = status.addresses.iter().filter_map(|own| own.address.parse().ok());
+            let mut known = status.addresses.iter().filter_map(|listed| listed.address.parse().ok());
             // Nodes in containers share a boot, and a Node that is not initialised has no address yet.
             let by_address = known.any(|address| addresses.contains(&address));
             let by_boot = !boot.is_empty() && status.node_info.boot_id == boot.trim();

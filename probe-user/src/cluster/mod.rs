@@ -64,7 +64,7 @@ impl Request {
             expected: self
                 .expectations
                 .iter()
-                .any(|own| own.covers(diagnosis.cause(), &TargetName::CLUSTER, None)),
+                .any(|expectation| expectation.covers(diagnosis.cause(), &TargetName::CLUSTER, None)),
             time: Some(census.at),
             node: diagnosis.node().map(str::to_owned),
             diagnosis,

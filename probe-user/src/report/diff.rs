@@ -71,7 +71,7 @@ impl<'a> Comparison<'a> {
         let key = |finding: &Finding| (finding.diagnosis.cause(), finding.target.clone());
         let mut news: Vec<Finding> = bad
             .findings()
-            .filter(|own| !own.expected && !good.findings().any(|other| key(other) == key(own)))
+            .filter(|finding| !finding.expected && !good.findings().any(|other| key(other) == key(finding)))
             .cloned()
             .collect();
         news.sort_by_key(|finding| (finding.diagnosis.cause(), finding.diagnosis.origin.is_none()));
@@ -135,13 +135,14 @@ impl<'a> Comparison<'a> {
         );
         let differences = self.differences();
         let lines = |cause: Option<Cause>| {
-            let own = differences
+            let bearing = differences
                 .iter()
-                .filter(|(name, _, own)| *own == cause && !["distro", "kernel"].contains(name));
-            own.map(|(name, [good, bad], _)| {
-                paragraph("  ", &format!("{name}: {good} on GOOD, {bad} on BAD"))
-            })
-            .collect::<String>()
+                .filter(|(name, _, explained)| *explained == cause && !["distro", "kernel"].contains(name));
+            bearing
+                .map(|(name, [good, bad], _)| {
+                    paragraph("  ", &format!("{name}: {good} on GOOD, {bad} on BAD"))
+                })
+                .collect::<String>()
         };
         for Finding { diagnosis, .. } in &self.news {
             text += &format!(
@@ -151,8 +152,12 @@ impl<'a> Comparison<'a> {
                     diagnosis.cause().text().summary
                 )
             );
-            let own = lines(Some(diagnosis.cause()));
-            text += if own.is_empty() { "  No recorded setting that bears on it differs.\n" } else { &own };
+            let differing = lines(Some(diagnosis.cause()));
+            text += if differing.is_empty() {
+                "  No recorded setting that bears on it differs.\n"
+            } else {
+                &differing
+            };
             if let Some(origin) = &diagnosis.origin {
                 text += &paragraph(
                     &format!("  {}: ", origin.origin.id()),

@@ -61,8 +61,8 @@ pub fn one(id: &str) -> Result<String, Vec<&'static str>> {
         if let Some(text) = of_error(id) {
             return Ok(text);
         }
-        let resembles = |own: &&str| {
-            id.split(['-', '_', ' ']).any(|word| word.len() > 2 && own.contains(&word.to_lowercase()))
+        let resembles = |known: &&str| {
+            id.split(['-', '_', ' ']).any(|word| word.len() > 2 && known.contains(&word.to_lowercase()))
         };
         return Err(causes().chain(origins()).map(|text| text.id).filter(resembles).collect());
     };

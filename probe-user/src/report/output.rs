@@ -39,8 +39,10 @@ pub struct Output {
 impl Output {
     pub fn start() -> io::Result<Self> {
         let ((items, queue), shared) = (channel(), Arc::<Shared>::default());
-        let own = shared.clone();
-        thread::Builder::new().name("probe-output".to_owned()).spawn(move || write_all(queue, &own))?;
+        let for_writer = shared.clone();
+        thread::Builder::new()
+            .name("probe-output".to_owned())
+            .spawn(move || write_all(queue, &for_writer))?;
         let has_terminal =
             io::stderr().is_terminal() && std::env::var_os("TERM").is_none_or(|name| name != "dumb");
         Ok(Self { items, shared, has_terminal, patient: false })

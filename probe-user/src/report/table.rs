@@ -46,8 +46,8 @@ pub fn render(results: &[CheckResult], style: Style) -> String {
             format!("{name}\n{:NAME$}", "")
         };
         for target in &names {
-            let own = row.iter().filter(|result| result.target == **target);
-            let worst = own.max_by_key(|result| {
+            let cells = row.iter().filter(|result| result.target == **target);
+            let worst = cells.max_by_key(|result| {
                 (result.is_failure(), result.outcome != Outcome::NotOffered, result.outcome)
             });
             line += &worst.map_or(format!("{:CELL$}", "-"), |result| cell(result, style));

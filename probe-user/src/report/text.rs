@@ -123,7 +123,7 @@ fn likewise(others: &[&Finding]) -> String {
 
 /// `others` are the same fault, met by other clients or on the way to other targets.
 pub fn finding(finding: &Finding, others: &[&Finding], style: Style) -> String {
-    let group = || [finding].into_iter().chain(others.iter().copied()).map(|own| &own.diagnosis);
+    let group = || [finding].into_iter().chain(others.iter().copied()).map(|member| &member.diagnosis);
     let (diagnosis, about) = (&finding.diagnosis, finding.diagnosis.cause().text());
     let mut text = headline(&verdict(finding, style), &subject(finding), &cause_label(finding), style);
     let hedge =
@@ -158,10 +158,10 @@ pub fn finding(finding: &Finding, others: &[&Finding], style: Style) -> String {
         return text + &paragraph(&label("quiet"), "--expect says that this is on purpose.") + "\n";
     }
     let advice: Vec<String> = [diagnosis.fix()].into_iter().chain(finding.expect_hint()).collect();
-    text += &(section("fix", &advice, paragraph) + &steps(group().flat_map(|own| &own.steps)));
+    text += &(section("fix", &advice, paragraph) + &steps(group().flat_map(|diagnosis| &diagnosis.steps)));
     if let Some(origin) = &diagnosis.origin {
         text += &(paragraph(&label("for good"), &origin.fix())
-            + &steps(group().flat_map(|own| &own.origin).flat_map(|own| &own.steps)));
+            + &steps(group().flat_map(|diagnosis| &diagnosis.origin).flat_map(|origin| &origin.steps)));
     }
     text + "\n"
 }

@@ -101,8 +101,8 @@ impl Memory {
     }
 
     pub fn forget(&mut self, namespace: Namespace) {
-        self.hops.forget(|(own, _)| *own == namespace);
-        self.lost_imds_reply.forget(|(own, _)| *own == namespace);
+        self.hops.forget(|(place, _)| *place == namespace);
+        self.lost_imds_reply.forget(|(place, _)| *place == namespace);
     }
 
     pub fn expire(&mut self, now: Time) {

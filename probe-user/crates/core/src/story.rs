@@ -117,12 +117,12 @@ impl Story {
         self.sight != Sight::Lossy
     }
     pub fn client(&self) -> Client {
-        let own = self.tuple.source.ip();
+        let bound = self.tuple.source.ip();
         // A socket that found no route has no address yet.
         let fallback =
             self.place.addresses.iter().copied().find(|ip| ip.is_ipv4() == self.target.address.is_ipv4());
         Client {
-            ip: if own.is_unspecified() { fallback.unwrap_or(own) } else { own },
+            ip: if bound.is_unspecified() { fallback.unwrap_or(bound) } else { bound },
             pod: self.pod.clone(),
             process: self.process.name.clone(),
             namespace: self.place.namespace,
@@ -139,7 +139,7 @@ impl Story {
     }
 
     pub fn entry_in(&self, namespace: Namespace) -> Option<&Entry> {
-        self.entries.iter().find(|(own, _)| *own == namespace).map(|(_, entry)| entry)
+        self.entries.iter().find(|(place, _)| *place == namespace).map(|(_, entry)| entry)
     }
 
     /// The first DNAT on its way: where, and to what.
@@ -157,7 +157,7 @@ impl Story {
 
     /// Whether its SYN could have `source` in `namespace`. Only a nested container's is translated before.
     pub fn could_appear_as(&self, namespace: Namespace, source: SocketAddr) -> bool {
-        let inner = self.place.attachments.iter().position(|own| own.parent == namespace);
+        let inner = self.place.attachments.iter().position(|veth| veth.parent == namespace);
         let is_own =
             self.tuple.source.ip() == source.ip() && [0, source.port()].contains(&self.tuple.source.port());
         inner.is_some_and(|depth| depth > 0)

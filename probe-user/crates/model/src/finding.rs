@@ -88,7 +88,13 @@ impl Finding {
             let mut details = diagnosis.details();
             details.retain(|name, _| !PERSONAL.contains(name));
             let address = address.filter(|_| !diagnosis.cause().spans_targets());
-            (diagnosis.cause(), diagnosis.origin.as_ref().map(|own| own.origin), address, *expected, details)
+            (
+                diagnosis.cause(),
+                diagnosis.origin.as_ref().map(|claim| claim.origin),
+                address,
+                *expected,
+                details,
+            )
         };
         shared(self) == shared(other)
     }

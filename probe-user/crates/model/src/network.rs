@@ -217,7 +217,7 @@ impl Network {
     }
 
     pub fn owner_of(&self, address: IpAddr) -> Option<&Link> {
-        self.links.iter().find(|link| link.addresses.iter().any(|own| own.addr() == address))
+        self.links.iter().find(|link| link.addresses.iter().any(|subnet| subnet.addr() == address))
     }
 
     /// The devices that a default route in any table points to, less the internal ones.
@@ -250,7 +250,7 @@ impl Network {
         let connected = |route: &&Route| {
             route.device == Some(link.index) && route.gateway.is_none() && !route.is_default()
         };
-        link.addresses.iter().any(|own| own.contains(&address))
+        link.addresses.iter().any(|subnet| subnet.contains(&address))
             || self.routes.iter().filter(connected).any(|route| route.destination.contains(&address))
     }
 }

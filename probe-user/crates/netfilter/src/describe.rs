@@ -31,8 +31,8 @@ pub fn rule(rule: &Rule, ipv4: bool) -> String {
                 loaded.push(field);
                 continue;
             }
-            Step::Mask { mask: own, .. } => {
-                mask = Some(own);
+            Step::Mask { mask: bits, .. } => {
+                mask = Some(bits);
                 continue;
             }
             Step::Compare { comparison, value, .. } => {
@@ -49,8 +49,8 @@ pub fn rule(rule: &Rule, ipv4: bool) -> String {
                 format!("{subject} {}{}-{}", not(*inverted), show(low, None), show(high, None))
             }
             Step::Lookup { set, inverted, .. } => format!("{subject} {}@{set}", not(*inverted)),
-            Step::Test { test: own, inverted } => {
-                let (name, value) = test(own);
+            Step::Test { test: tested, inverted } => {
+                let (name, value) = test(tested);
                 format!("{name} {}{value}", not(*inverted))
             }
             Step::Ipset { index, name, sides, inverted } => {
@@ -81,7 +81,7 @@ pub fn source_range(rule: &Rule, ipv4: bool) -> Option<IpNet> {
     let text = rule.steps.iter().find_map(|step| {
         match step {
             Step::Load { field, .. } => (is_source, mask) = (address_side(field, ipv4) == Some(true), None),
-            Step::Mask { mask: own, .. } => mask = Some(own.clone()),
+            Step::Mask { mask: bits, .. } => mask = Some(bits.clone()),
             Step::Compare { comparison: Comparison::Equal, value, .. } if is_source => {
                 return Some(prefix(value, &mask.take().unwrap_or(vec![0xff; value.len()]), ipv4));
             }

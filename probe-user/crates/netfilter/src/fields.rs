@@ -98,7 +98,7 @@ impl<'a> View<'a> {
             Field::Protocol => known([self.subject.protocol.number()]),
             Field::Mark => mark.bytes(),
             Field::InterfaceIndex { output } => {
-                maybe(self.interface(output).map(|own| own.index.to_ne_bytes()))
+                maybe(self.interface(output).map(|interface| interface.index.to_ne_bytes()))
             }
             Field::InterfaceName { output } => maybe(self.interface(output).map(padded_name)),
             Field::AddressType { source } => known(self.address_type(source).to_ne_bytes()),
@@ -116,8 +116,8 @@ impl<'a> View<'a> {
     pub fn passes(&self, test: &Test, mark: Mark) -> Option<bool> {
         Some(match *test {
             Test::Address { source, ref address, ref mask } => {
-                let own = octets(end(self.tuple, source).ip());
-                own.iter().zip(address).zip(mask).all(|((own, wanted), mask)| (own ^ wanted) & mask == 0)
+                let actual = octets(end(self.tuple, source).ip());
+                actual.iter().zip(address).zip(mask).all(|((byte, wanted), mask)| (byte ^ wanted) & mask == 0)
             }
             Test::Interface { output, ref prefix } => {
                 padded_name(self.interface(output)?).starts_with(prefix)

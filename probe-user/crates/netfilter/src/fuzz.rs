@@ -89,7 +89,7 @@ fn build(input: &mut Unstructured, info: &[u8]) -> Result<Fixed> {
         rules.extend(table.chains.get(NAMES[0]).cloned().unwrap_or_default());
         ruleset.chains.insert(name.to_owned(), rules.into());
         let elements =
-            [attributes(input, 2)?, attributes(input, 2)?].map(|own| nftables::element(Attributes(&own)));
+            [attributes(input, 2)?, attributes(input, 2)?].map(|bytes| nftables::element(Attributes(&bytes)));
         ruleset.sets.insert(name.to_owned(), elements.into());
     }
     Ok(ruleset)

@@ -109,9 +109,10 @@ fn in_rule(rule: &Rule, ipv4: bool) -> Option<SocketAddr> {
                     port = value.first_chunk().copied().map(u16::from_be_bytes);
                 }
             }
-            (Step::Test { test: Test::Address { source: false, address: own, .. }, inverted: false }, _) => {
-                address = ip_from(own)
-            }
+            (
+                Step::Test { test: Test::Address { source: false, address: tested, .. }, inverted: false },
+                _,
+            ) => address = ip_from(tested),
             (Step::Test { test: Test::Ports { source: false, ranges, .. }, inverted: false }, _) => {
                 port = ranges.first().map(|range| range.0)
             }

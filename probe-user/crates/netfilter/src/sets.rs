@@ -9,8 +9,11 @@ pub fn select<'a>(elements: &'a [Element], register: &[Option<u8>]) -> (Vec<&'a 
     let catch_all = elements.iter().find(|element| element.key.is_none());
     let Some(key) = key else {
         let possible = |element: &&Element| {
-            let agrees = |own: &Vec<u8>| {
-                own.iter().zip(register).all(|(own, wanted)| wanted.is_none_or(|wanted| wanted == *own))
+            let agrees = |element_key: &Vec<u8>| {
+                element_key
+                    .iter()
+                    .zip(register)
+                    .all(|(byte, wanted)| wanted.is_none_or(|wanted| wanted == *byte))
             };
             !element.ends_interval
                 && (is_interval(elements, element) || element.key.as_ref().is_none_or(agrees))
@@ -19,7 +22,7 @@ pub fn select<'a>(elements: &'a [Element], register: &[Option<u8>]) -> (Vec<&'a 
     };
     let found = if elements.iter().any(|element| element.ends_interval) {
         // An interval is stored as its start and its end. Where two touch, the start wins.
-        let below = elements.iter().filter(|element| element.key.as_ref().is_some_and(|own| *own <= key));
+        let below = elements.iter().filter(|element| element.key.as_ref().is_some_and(|start| *start <= key));
         below
             .max_by_key(|element| (&element.key, !element.ends_interval))
             .filter(|element| !element.ends_interval)

@@ -122,7 +122,9 @@ impl<S: RuleSource> Walker<'_, S> {
             return true;
         };
         self.visited += rules.len() + 1;
-        if !rules.is_empty() && self.entered.len() < MAX_JUMPS && !self.entered.iter().any(|own| own == name)
+        if !rules.is_empty()
+            && self.entered.len() < MAX_JUMPS
+            && !self.entered.iter().any(|entered| entered == name)
         {
             self.entered.push(name.to_owned());
         }
@@ -200,8 +202,8 @@ impl<S: RuleSource> Walker<'_, S> {
                     let (possible, may_miss) = sets::select(&elements, registers.from(*register));
                     if *into == Some(0) {
                         let map = |comment: &Option<String>| Some((format!("@{set}"), comment.clone()));
-                        let choices = possible.iter().filter_map(|own| {
-                            Some(Choice { verdict: own.verdict.clone()?, map: map(&own.comment) })
+                        let choices = possible.iter().filter_map(|element| {
+                            Some(Choice { verdict: element.verdict.clone()?, map: map(&element.comment) })
                         });
                         // kube-proxy picks an endpoint with a map that covers every value of `numgen`.
                         let (choices, exhaustive): (Vec<_>, _) =
@@ -299,7 +301,7 @@ struct Registers {
 
 impl Registers {
     fn mark_in(&self, register: usize) -> Option<Mark> {
-        self.mark.filter(|(own, _)| *own == register).map(|(_, mark)| mark)
+        self.mark.filter(|(holder, _)| *holder == register).map(|(_, mark)| mark)
     }
     fn from(&self, register: usize) -> &[Option<u8>] {
         self.bytes.get(register..).unwrap_or_default()
@@ -308,7 +310,7 @@ impl Registers {
     /// As in the kernel, a value is padded with zeros to a multiple of four bytes.
     fn store(&mut self, register: usize, mut bytes: Vec<Option<u8>>) {
         bytes.resize(bytes.len().next_multiple_of(4), Some(0));
-        self.mark.take_if(|(own, _)| *own == register);
+        self.mark.take_if(|(holder, _)| *holder == register);
         self.bytes.iter_mut().skip(register).zip(bytes).for_each(|(slot, byte)| *slot = byte);
     }
 
@@ -318,7 +320,7 @@ impl Registers {
 
     fn compare(&self, register: usize, comparison: Comparison, value: &[u8]) -> Option<bool> {
         let mut orders =
-            self.from(register).iter().zip(value).map(|(own, wanted)| own.map(|own| own.cmp(wanted)));
+            self.from(register).iter().zip(value).map(|(byte, wanted)| byte.map(|byte| byte.cmp(wanted)));
         let differs = orders.clone().flatten().any(Ordering::is_ne);
         let order = orders.find(|order| *order != Some(Ordering::Equal)).unwrap_or(Some(Ordering::Equal));
         Some(match comparison {

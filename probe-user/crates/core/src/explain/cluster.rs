@@ -106,7 +106,8 @@ fn controller_states(census: &Census) -> Vec<Sentence> {
         return vec![say::no_cloud_controller()];
     }
     let quoted = pods.iter().take(MAX_CONTROLLERS_QUOTED).map(|pod| {
-        let waiting = pod.status.container_statuses.iter().find_map(|own| own.state.waiting.as_ref());
+        let waiting =
+            pod.status.container_statuses.iter().find_map(|container| container.state.waiting.as_ref());
         let state = waiting.map_or(&pod.status.phase, |waiting| &waiting.reason);
         say::cloud_controller_state(pod, state)
     });
@@ -140,11 +141,13 @@ fn abandoned(claim: &NodeClaim, nodes: &HashSet<&str>) -> Option<Diagnosis> {
 }
 
 fn never_registered(claim: &NodeClaim, provider_ids: &HashSet<&str>, census: &Census) -> Option<Diagnosis> {
-    let condition = |kind: &str| claim.status.conditions.iter().find(|own| own.kind == kind);
-    let since = condition("Launched").filter(|own| own.status == "True")?.last_transition_time.as_ref()?;
+    let condition = |kind: &str| claim.status.conditions.iter().find(|condition| condition.kind == kind);
+    let since =
+        condition("Launched").filter(|launched| launched.status == "True")?.last_transition_time.as_ref()?;
     let age = census.at.duration_since(humantime::parse_rfc3339(since).ok()?).ok()?;
     let (id, registered) = (claim.status.provider_id.as_str(), condition("Registered"));
-    let has_node = provider_ids.contains(id) || registered.is_some_and(|own| own.status == "True");
+    let has_node =
+        provider_ids.contains(id) || registered.is_some_and(|condition| condition.status == "True");
     (age >= GRACE && !has_node && claim.metadata.deletion_timestamp.is_none()).then(|| {
         Diagnosis::observed(fault::NodeclaimMismatch::new().nodeclaim(&claim.metadata.name))
             .proof(say::claim_never_registered(id, since))

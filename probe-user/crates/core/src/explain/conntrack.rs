@@ -165,7 +165,7 @@ impl Inquiry<'_> {
         let port = self
             .network(node)?
             .zip(story.place.attachments.last())
-            .and_then(|(network, own)| network.link(own.parent_device));
+            .and_then(|(network, veth)| network.link(veth.parent_device));
         let setting = self.sysctl(node, key)?;
         if port.is_some_and(|port| port.master.is_some()) && setting != Some(1) {
             let state = setting.map_or_else(say::br_netfilter_not_loaded, |value| say::sysctl_is(key, value));

@@ -64,7 +64,7 @@ pub fn is_routine_drop(site: &DropSite, packet: &Packet, place: &Place) -> bool 
         .is_some_and(|reason| reason.starts_with("TCP_") || matches!(reason, "QUEUE_PURGE" | "SOCKET_CLOSE"));
     // A bridge floods what it has not learnt, and every other pod discards its copy.
     let flooded = is(site, &["OTHERHOST"], IP_RECEIVE)
-        && place.attachments.first().is_some_and(|own| own.device == packet.device)
+        && place.attachments.first().is_some_and(|veth| veth.device == packet.device)
         && !place.addresses.contains(&packet.tuple.destination.ip());
     flooded || ((in_sockets || by_reason) && !is(site, HARMFUL, SOCKET_LOOKUP))
 }
@@ -95,15 +95,15 @@ impl Inquiry<'_> {
             .story
             .place
             .attachment_of(at.namespace)
-            .filter(|own| [packet.device, packet.routed_to].contains(&own.device));
-        let reached = leaving.map_or(at.namespace, |own| own.parent);
+            .filter(|veth| [packet.device, packet.routed_to].contains(&veth.device));
+        let reached = leaving.map_or(at.namespace, |veth| veth.parent);
         if !packet.reply && !is_tc {
             first_of!(self.wiring(reached), self.stale_entry());
         }
         if !packet.reply && !is_tc && packet.tuple.source.ip() == packet.tuple.destination.ip() {
             first_of!(
                 self.hairpin(at.namespace, packet.tuple.destination)
-                    .map(|found| found.map(|own| own.proof(self.fate(at, site))))
+                    .map(|found| found.map(|hairpin| hairpin.proof(self.fate(at, site))))
             );
         }
         if !packet.reply && at.namespace == self.node() {
@@ -200,8 +200,9 @@ impl Inquiry<'_> {
     }
 
     fn qdisc(&self, at: &Sighting, site: &DropSite) -> Ruling {
-        let is_qdiscs =
-            |reason: &str| ["QDISC_", "CAKE_", "FQ_", "DUALPI2_"].iter().any(|own| reason.starts_with(own));
+        let is_qdiscs = |reason: &str| {
+            ["QDISC_", "CAKE_", "FQ_", "DUALPI2_"].iter().any(|prefix| reason.starts_with(prefix))
+        };
         if !site
             .reason
             .as_deref()

@@ -187,6 +187,6 @@ impl<'a> Inquiry<'a> {
 
     /// Whether the client's packets go straight to a device of the node, past its routes and rules.
     fn skips_the_node(&self) -> bool {
-        self.story.place.attachments.last().is_some_and(|own| own.shared)
+        self.story.place.attachments.last().is_some_and(|attachment| attachment.shared)
     }
 }

@@ -33,8 +33,8 @@ impl Inquiry<'_> {
         let mut links: Vec<_> =
             [packet.routed_to, packet.device].into_iter().filter_map(|index| network.link(index)).collect();
         // A veth discards what is too large for its other end.
-        for own in &self.story.place.attachments {
-            let ends = [(own.namespace, own.device), (own.parent, own.parent_device)];
+        for veth in &self.story.place.attachments {
+            let ends = [(veth.namespace, veth.device), (veth.parent, veth.parent_device)];
             if let Some(index) = ends.iter().position(|end| *end == (at.namespace, packet.device)) {
                 let (namespace, device) = ends[1 - index];
                 links.extend(self.network(namespace)?.and_then(|other| other.link(device)));

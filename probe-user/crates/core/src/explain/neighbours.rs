@@ -46,13 +46,12 @@ impl Inquiry<'_> {
             Some(route) if route.gateway.is_none() => vec![destination],
             _ => routes.filter_map(|route| route.gateway).collect(),
         };
-        let mut silent = network
-            .neighbours
-            .iter()
-            .filter(|own| matches!(own.state, NeighbourState::Incomplete | NeighbourState::Failed));
+        let mut silent = network.neighbours.iter().filter(|neighbour| {
+            matches!(neighbour.state, NeighbourState::Incomplete | NeighbourState::Failed)
+        });
         let Some((hop, link)) = silent
-            .find(|own| hops.contains(&own.address))
-            .and_then(|own| Some((own.address, network.link(own.device)?)))
+            .find(|neighbour| hops.contains(&neighbour.address))
+            .and_then(|neighbour| Some((neighbour.address, network.link(neighbour.device)?)))
         else {
             return Ok(None);
         };
@@ -62,14 +61,18 @@ impl Inquiry<'_> {
         let fault = fault::NeighbourUnresolved::new().neighbour(hop).interface(&link.name);
         let diagnosis =
             Diagnosis::observed(fault.clone()).proof(say::neighbour_silent(hop, link, self.zone(namespace)));
-        let own =
-            self.story.place.attachment_of(namespace).filter(|own| own.device == link.index && !own.shared);
-        if let Some(own) = own.filter(|_| hop != destination) {
-            return self.silent_gateway(diagnosis, own, link, hop).map(Some);
+        let veth = self
+            .story
+            .place
+            .attachment_of(namespace)
+            .filter(|veth| veth.device == link.index && !veth.shared);
+        if let Some(veth) = veth.filter(|_| hop != destination) {
+            return self.silent_gateway(diagnosis, veth, link, hop).map(Some);
         }
         let mut diagnosis = diagnosis
             .step(self.look(namespace, &format!("ip neigh show {hop} dev {}", shell_word(&link.name))));
-        let is_pods_bridge = link.kind == "bridge" && !network.uplinks().any(|own| own.index == link.index);
+        let is_pods_bridge =
+            link.kind == "bridge" && !network.uplinks().any(|uplink| uplink.index == link.index);
         if let Some(route) =
             network.route_in(MAIN_TABLE, hop).filter(|_| is_pods_bridge && namespace == self.node())
             && self.try_ask(PodsAt { address: hop })?.is_some_and(Vec::is_empty)
@@ -110,19 +113,19 @@ impl Inquiry<'_> {
     fn silent_gateway(
         &self,
         diagnosis: Diagnosis,
-        own: &Attachment,
+        veth: &Attachment,
         inner: &Link,
         gateway: IpAddr,
     ) -> Result<Diagnosis, Pending> {
-        let (parent, place) = (own.parent, self.zone(own.parent));
+        let (parent, place) = (veth.parent, self.zone(veth.parent));
         let Some((outside, link)) = self
             .network(parent)?
-            .and_then(|outside| Some((outside, outside.routing_link(own.parent_device)?)))
+            .and_then(|outside| Some((outside, outside.routing_link(veth.parent_device)?)))
         else {
             return Ok(diagnosis);
         };
         let client = self.story.source_on_entering(parent);
-        let owner = link.addresses.iter().find(|own| own.addr() == gateway);
+        let owner = link.addresses.iter().find(|subnet| subnet.addr() == gateway);
         let is_owned = outside.owner_of(gateway).is_some();
         if gateway.is_ipv4() && is_owned {
             let values = self.arp_setting(parent, link, "arp_ignore")?;
@@ -145,7 +148,7 @@ impl Inquiry<'_> {
                 ));
             }
         }
-        if link.index != own.parent_device || is_owned {
+        if link.index != veth.parent_device || is_owned {
             let proof = (!is_owned).then(|| say::nobody_has_address(place));
             return Ok(diagnosis.proofs(proof).advise(say::check_pods_gateway(link)));
         }
@@ -170,7 +173,7 @@ impl Inquiry<'_> {
         let entry = format!("{gateway} dev {}", shell_word(&inner.name));
         let pin = link.mac.map(|mac| {
             self.change(
-                own.namespace,
+                veth.namespace,
                 &format!("ip neigh replace {entry} lladdr {mac} nud permanent"),
                 &format!("ip neigh del {entry}"),
             )

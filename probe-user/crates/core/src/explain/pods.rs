@@ -18,7 +18,7 @@ use crate::story::Sighting;
 impl Inquiry<'_> {
     /// Whether `reply` went to another pod that has the client's address.
     pub(super) fn duplicate_address(&self, reply: &Sighting) -> Ruling {
-        let (address, Some(own)) = (self.client_address(), self.story.place.attachments.last()) else {
+        let (address, Some(veth)) = (self.client_address(), self.story.place.attachments.last()) else {
             return Ok(None);
         };
         let (Some(pods), Some(network)) = (self.try_ask(PodsAt { address })?, self.network(self.node())?)
@@ -29,7 +29,7 @@ impl Inquiry<'_> {
             let is_its_veth = |link: &Attachment| {
                 (link.parent, link.parent_device) == (reply.namespace, reply.packet.device)
             };
-            other.namespace != own.namespace
+            other.namespace != veth.namespace
                 && (other.namespace == reply.namespace || other.attachments.iter().any(is_its_veth))
         };
         let Some((other, link)) =
@@ -38,7 +38,7 @@ impl Inquiry<'_> {
             return Ok(None);
         };
         let (own_veth, other_veth) =
-            (network.name_of(own.parent_device), network.name_of(link.parent_device));
+            (network.name_of(veth.parent_device), network.name_of(link.parent_device));
         let (client, rival) = (
             say::pod_behind(self.story.pod.as_deref(), &own_veth),
             say::pod_behind(other.pod.as_deref(), &other_veth),
@@ -54,7 +54,7 @@ impl Inquiry<'_> {
     /// Whether a request that got no further than `namespace` was on its way back into the client's own pod.
     pub(super) fn hairpin(&self, namespace: Namespace, heading: SocketAddr) -> Ruling {
         let (node, address) = (self.node(), self.client_address());
-        let Some(own) = self
+        let Some(veth) = self
             .story
             .place
             .attachments
@@ -63,10 +63,10 @@ impl Inquiry<'_> {
         else {
             return Ok(None);
         };
-        let port = self.network(node)?.and_then(|network| network.link(own.parent_device));
+        let port = self.network(node)?.and_then(|network| network.link(veth.parent_device));
         let closed = port.filter(|port| port.hairpin == Some(false) && namespace == node);
         let leaving = self.rehearse(node, Hook::Postrouting, heading)?;
-        let came_back_unchanged = namespace == own.namespace;
+        let came_back_unchanged = namespace == veth.namespace;
         if closed.is_none() && !came_back_unchanged {
             return Ok(None);
         }

@@ -15,7 +15,7 @@ use crate::facts::Pending;
 impl<'a> Inquiry<'a> {
     /// The hook by which the client's packets enter the stack of `namespace`.
     pub(super) fn entrance(&self, namespace: Namespace) -> Hook {
-        let is_parent = self.story.place.attachments.iter().any(|own| own.parent == namespace);
+        let is_parent = self.story.place.attachments.iter().any(|veth| veth.parent == namespace);
         if is_parent { Hook::Prerouting } else { Hook::Output }
     }
 
@@ -30,8 +30,9 @@ impl<'a> Inquiry<'a> {
         let source = SocketAddr::new(story.source_on_entering(namespace), story.tuple.source.port());
         let tuple = Tuple { source, destination };
         let network = self.network(namespace)?;
-        let inward = story.place.attachments.iter().find(|own| own.parent == namespace);
-        let ingress = network.zip(inward).and_then(|(network, own)| network.routing_link(own.parent_device));
+        let inward = story.place.attachments.iter().find(|veth| veth.parent == namespace);
+        let ingress =
+            network.zip(inward).and_then(|(network, veth)| network.routing_link(veth.parent_device));
         let interface = |link: &Link| Interface { index: link.index, name: link.name.clone() };
         let output = match hook {
             Hook::Output => None,

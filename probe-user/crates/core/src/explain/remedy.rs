@@ -174,16 +174,16 @@ impl Inquiry<'_> {
 
     /// The narrowest range of pod addresses that the node shows to hold the client's.
     pub(super) fn pod_range(&self) -> Result<Option<IpNet>, Pending> {
-        let (address, Some(own)) = (self.client_address(), self.story.place.attachments.last()) else {
+        let (address, Some(veth)) = (self.client_address(), self.story.place.attachments.last()) else {
             return Ok(None);
         };
         let fits = |range: &IpNet| {
             range.contains(&address) && (8..range.max_prefix_len()).contains(&range.prefix_len())
         };
-        let (inside, node) = (self.network(own.namespace)?, self.network(self.node())?);
+        let (inside, node) = (self.network(veth.namespace)?, self.network(self.node())?);
         let links = [
-            node.and_then(|node| node.routing_link(own.parent_device)),
-            inside.and_then(|inside| inside.link(own.device)),
+            node.and_then(|node| node.routing_link(veth.parent_device)),
+            inside.and_then(|inside| inside.link(veth.device)),
         ];
         let mut ranges: Vec<IpNet> =
             links.into_iter().flatten().flat_map(|link| link.addresses.clone()).collect();
@@ -196,10 +196,10 @@ impl Inquiry<'_> {
                 .into_iter()
                 .flatten()
                 .flat_map(|walk| &walk.endings)
-                .filter(|own| own.action == Action::Snat);
+                .filter(|ending| ending.action == Action::Snat);
             ranges.extend(
                 masquerades
-                    .flat_map(|own| own.rule.iter().chain(own.entry.as_deref()))
+                    .flat_map(|ending| ending.rule.iter().chain(ending.entry.as_deref()))
                     .filter_map(|rule| rule.source),
             );
             let blocks =

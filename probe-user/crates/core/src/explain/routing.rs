@@ -109,15 +109,15 @@ impl<'a> Inquiry<'a> {
     }
 
     pub(super) fn forwarding_off_on(&self, namespace: Namespace, interface: &str) -> Ruling {
-        let (own, global) = if self.story.target.address.is_ipv4() {
+        let (local, global) = if self.story.target.address.is_ipv4() {
             (format!("net/ipv4/conf/{interface}/forwarding"), "net/ipv4/ip_forward")
         } else {
             (IPV6_FORWARDING.to_owned(), IPV6_FORWARDING)
         };
-        if self.sysctl(namespace, &own)? != Some(0) {
+        if self.sysctl(namespace, &local)? != Some(0) {
             return Ok(None);
         }
-        let key = if self.sysctl(namespace, global)? == Some(0) { global } else { &own };
+        let key = if self.sysctl(namespace, global)? == Some(0) { global } else { &local };
         let diagnosis = Diagnosis::observed(fault::ForwardingDisabled::new(interface))
             .proof(say::sysctl_is_off(key, self.zone(namespace)));
         self.needing_sysctl(diagnosis, namespace, key, 1).map(Some)
@@ -126,9 +126,10 @@ impl<'a> Inquiry<'a> {
     fn reverse_path(&self, at: &Sighting, site: &DropSite) -> Ruling {
         let Some(network) = self.network(at.namespace)? else { return Ok(None) };
         let Some(ingress) = network.routing_link(at.packet.device) else { return Ok(None) };
-        let (own, all) = (format!("net/ipv4/conf/{}/rp_filter", ingress.name), "net/ipv4/conf/all/rp_filter");
+        let (local, all) =
+            (format!("net/ipv4/conf/{}/rp_filter", ingress.name), "net/ipv4/conf/all/rp_filter");
         let (own_value, all_value) =
-            (self.sysctl(at.namespace, &own)?.unwrap_or(0), self.sysctl(at.namespace, all)?.unwrap_or(0));
+            (self.sysctl(at.namespace, &local)?.unwrap_or(0), self.sysctl(at.namespace, all)?.unwrap_or(0));
         let source = at.packet.tunnel().unwrap_or(at.packet.tuple).source.ip();
         let back = self.route_to(at.namespace, source)?.and_then(|route| route.as_ref().ok()?.device);
         if site.reason.is_none() && (own_value.max(all_value) == 0 || back == Some(ingress.index)) {
@@ -139,7 +140,7 @@ impl<'a> Inquiry<'a> {
             Some(device) if device == ingress.index => say::rules_pick_another_way_back(source, ingress),
             Some(device) => say::route_back_uses(source, ingress, &network.name_of(device)),
         };
-        let strict = if own_value >= all_value { &own } else { all };
+        let strict = if own_value >= all_value { &local } else { all };
         let sysctl = Some(Setting { key: strict.to_owned(), needed: None });
         let diagnosis = Diagnosis { sysctl, ..Diagnosis::observed(fault::RpFilter::new(&ingress.name)) }
             .proof(self.fate(at, site))
@@ -153,12 +154,12 @@ impl<'a> Inquiry<'a> {
         }
         // Loose mode needs some route back, and an interface with an address.
         Ok(Some(if back.is_some() && !ingress.addresses.is_empty() && own_value.max(all_value) == 1 {
-            let step = self.set_sysctl(at.namespace, &own, 2)?;
+            let step = self.set_sysctl(at.namespace, &local, 2)?;
             let diagnosis = self.needing_sysctl(diagnosis, at.namespace, strict, 2)?;
             Diagnosis { steps: vec![step], ..diagnosis }
         } else if all_value == 0 {
             let advice = say::turn_rp_filter_off(ingress);
-            self.needing_sysctl(diagnosis.advise(advice), at.namespace, &own, 0)?
+            self.needing_sysctl(diagnosis.advise(advice), at.namespace, &local, 0)?
         } else {
             diagnosis.advise(say::restore_route_back())
         }))
@@ -219,13 +220,13 @@ impl<'a> Inquiry<'a> {
         address: IpAddr,
     ) -> Result<Option<Step>, Pending> {
         let mut attachments = self.story.place.attachments.iter();
-        let inward = attachments.find(|own| {
-            own.parent == namespace && !own.shared && address == self.story.source_on_entering(namespace)
+        let inward = attachments.find(|veth| {
+            veth.parent == namespace && !veth.shared && address == self.story.source_on_entering(namespace)
         });
         let link = self
             .network(namespace)?
             .zip(inward)
-            .and_then(|(network, own)| network.routing_link(own.parent_device));
+            .and_then(|(network, veth)| network.routing_link(veth.parent_device));
         Ok(link.map(|link| self.add_route(namespace, &format!("{address} dev {}", shell_word(&link.name)))))
     }
 }

@@ -53,8 +53,8 @@ impl Inquiry<'_> {
                 .and_then(|pods| Some(pods.first()?.namespace)),
         };
         let Some(namespace) = namespace else { return Ok(None) };
-        let takes_it = |own: &SocketAddr| {
-            *own == endpoint || (own.ip().is_unspecified() && own.port() == endpoint.port())
+        let takes_it = |listener: &SocketAddr| {
+            *listener == endpoint || (listener.ip().is_unspecified() && listener.port() == endpoint.port())
         };
         let listeners = self.try_ask(ListenersIn { namespace, protocol: self.story.protocol })?;
         Ok(listeners.map(Vec::as_slice).filter(|all| !all.iter().any(takes_it)))
@@ -64,7 +64,7 @@ impl Inquiry<'_> {
         let Some(listeners) = self.listeners_at(endpoint)? else { return Ok(diagnosis) };
         let protocol = self.story.protocol;
         let same_port: Vec<_> =
-            listeners.iter().copied().filter(|own| own.port() == endpoint.port()).collect();
+            listeners.iter().copied().filter(|listener| listener.port() == endpoint.port()).collect();
         Ok(match (same_port.is_empty(), listeners.is_empty()) {
             (false, _) => diagnosis
                 .proof(say::open_only_at(endpoint, &same_port))

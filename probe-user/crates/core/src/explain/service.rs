@@ -60,14 +60,14 @@ impl Inquiry<'_> {
         }
         let served = self.cluster_ips()?;
         let Some(right) =
-            served.iter().map(SocketAddr::ip).min_by_key(|own| own.is_ipv4() != address.is_ipv4())
+            served.iter().map(SocketAddr::ip).min_by_key(|served| served.is_ipv4() != address.is_ipv4())
         else {
             return Ok(None);
         };
         let setting = self.try_ask(HostSetting { topic: Topic::ClusterDns })?;
-        let is_kubelets =
-            setting.is_some_and(|own| own.value.split(',').any(|word| word.trim().parse() == Ok(address)));
-        if served.iter().any(|own| own.ip() == address)
+        let is_kubelets = setting
+            .is_some_and(|quote| quote.value.split(',').any(|word| word.trim().parse() == Ok(address)));
+        if served.iter().any(|served| served.ip() == address)
             || !(is_kubelets || target.cluster_ip)
             || self.todays_endpoints()?.is_none_or(|endpoints| !endpoints.is_empty())
         {
@@ -88,25 +88,25 @@ impl Inquiry<'_> {
     /// What kube-proxy means by its drop, if each of the possible `endings` is one.
     pub(super) fn kube_proxys_drop<'e>(&self, endings: impl Iterator<Item = &'e Ending> + Clone) -> Ruling {
         let all = |test: fn(&Ending) -> bool| endings.clone().all(test);
-        if all(|own| own.comment().ends_with("has no local endpoints")) {
+        if all(|ending| ending.comment().ends_with("has no local endpoints")) {
             return Ok(Some(self.list_endpoints(
                 Diagnosis::observed(fault::ServiceNoEndpoints::new()).advise(say::run_local_endpoint()),
             )));
         }
-        if all(|own| {
-            own.comment().ends_with("has no endpoints")
-                || own.via.iter().any(|step| step == "@no-endpoint-services")
+        if all(|ending| {
+            ending.comment().ends_with("has no endpoints")
+                || ending.via.iter().any(|step| step == "@no-endpoint-services")
         }) {
             return Ok(Some(self.list_endpoints(Diagnosis::observed(fault::ServiceNoEndpoints::new()))));
         }
-        if !all(|own| {
-            own.via.iter().any(|chain| matches!(chain.as_str(), "cluster-ips-check" | "KUBE-IPVS-FILTER"))
+        if !all(|ending| {
+            ending.via.iter().any(|chain| matches!(chain.as_str(), "cluster-ips-check" | "KUBE-IPVS-FILTER"))
         }) {
             return Ok(None);
         }
         first_of!(self.dns_elsewhere());
         let (address, protocol) = (self.story.target.address, self.story.protocol);
-        let meaning = match all(|own| own.comment().contains("unallocated")) {
+        let meaning = match all(|ending| ending.comment().contains("unallocated")) {
             true => say::no_such_service(address),
             false => say::no_such_port(address, protocol),
         };

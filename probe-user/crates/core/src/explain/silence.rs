@@ -168,9 +168,9 @@ impl<'a> Inquiry<'a> {
             self.unless_unknown(self.rehearse(self.node(), Hook::Postrouting, story.target.address))?;
         let here = self.unless_unknown(self.rehearse(self.node(), Hook::Postrouting, endpoint))?;
         let masquerade = |walks: &'a [Walk]| {
-            walks
-                .iter()
-                .find_map(|walk| Some((walk, walk.endings.iter().find(|own| own.action == Action::Snat)?)))
+            walks.iter().find_map(|walk| {
+                Some((walk, walk.endings.iter().find(|ending| ending.action == Action::Snat)?))
+            })
         };
         let exempt =
             elsewhere.and_then(masquerade).filter(|_| here.is_some_and(|walks| masquerade(walks).is_none()));
@@ -227,13 +227,13 @@ impl<'a> Inquiry<'a> {
         let target = story.target.address;
         let failing_since = |endpoint| self.memory.failing.get(&(target, endpoint)).map(|(_, since)| *since);
         let began = failing_since(endpoint).unwrap_or(story.started).min(story.started);
-        let watched = self.memory.answered.iter().filter(|((own, other), at, _)| {
-            *own == target
+        let watched = self.memory.answered.iter().filter(|((service, other), at, _)| {
+            *service == target
                 && *at > began
                 && self.since.since(*at) < STILL_ALIVE
                 && failing_since(*other).is_none()
         });
-        let mut alive: Vec<_> = watched.map(|((_, own), ..)| *own).collect();
+        let mut alive: Vec<_> = watched.map(|((_, answering), ..)| *answering).collect();
         if alive.is_empty() {
             return Ok(None);
         }

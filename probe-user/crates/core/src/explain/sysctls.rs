@@ -105,8 +105,8 @@ impl Inquiry<'_> {
 
     /// A pod's veth goes with its pod, so a file names all that are called like it.
     fn lasting_name(&self, key: &str) -> Result<String, Pending> {
-        let own = self.story.place.attachments.last().zip(self.network(self.node())?);
-        let veth = own.and_then(|(own, network)| network.link(own.parent_device));
+        let wiring = self.story.place.attachments.last().zip(self.network(self.node())?);
+        let veth = wiring.and_then(|(veth, network)| network.link(veth.parent_device));
         Ok(sysctl_name(&veth.map_or(key.to_owned(), |veth| {
             let stem: String = veth.name.chars().take(3).collect();
             key.replace(&format!("/conf/{}/", veth.name), &format!("/conf/{stem}*/"))

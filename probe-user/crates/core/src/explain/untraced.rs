@@ -46,7 +46,7 @@ impl Inquiry<'_> {
     /// The status may be a local proxy's, and must then not be blamed on IMDS.
     fn refused_with(&self, status: u16) -> Result<Verdict, Pending> {
         let story = self.story;
-        for namespace in story.place.attachments.iter().map(|own| own.namespace).chain([self.node()]) {
+        for namespace in story.place.attachments.iter().map(|veth| veth.namespace).chain([self.node()]) {
             if !self.always_translates(namespace)? {
                 continue;
             }
@@ -70,7 +70,7 @@ impl Inquiry<'_> {
 
     /// Each namespace on the way routes the reply, and takes one off.
     fn ttl_too_low(&self, reply: &Reply) -> Option<Diagnosis> {
-        let hops = self.story.place.attachments.iter().filter(|own| !own.shared).count() as u8;
+        let hops = self.story.place.attachments.iter().filter(|attachment| !attachment.shared).count() as u8;
         let arrived = reply.host_token_ttl.filter(|ttl| *ttl <= hops && self.story.target.is_metadata())?;
         let diagnosis =
             self.hop_limit_diagnosis(arrived, hops.saturating_add(1)).proof(say::ttl_seen_by_host());
@@ -78,7 +78,7 @@ impl Inquiry<'_> {
     }
 
     fn forwarding_off_on_the_way(&self) -> Ruling {
-        for attachment in self.story.place.attachments.iter().filter(|own| !own.shared) {
+        for attachment in self.story.place.attachments.iter().filter(|attachment| !attachment.shared) {
             let Some(network) = self.network(attachment.parent)? else { continue };
             // A request to the node itself, as to a local DNS cache, needs no forwarding.
             if network.owner_of(self.story.target.address.ip()).is_some() {

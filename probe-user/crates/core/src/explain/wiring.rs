@@ -41,15 +41,17 @@ impl Inquiry<'_> {
     }
 
     /// A pod that shares its subnet with a bridge which its veth is no port of, as after a network manager took it.
-    pub(super) fn off_its_bridge(&self, own: &Attachment) -> Ruling {
-        let (Some(inside), Some(outside)) = (self.network(own.namespace)?, self.network(own.parent)?) else {
+    pub(super) fn off_its_bridge(&self, veth: &Attachment) -> Ruling {
+        let (Some(inside), Some(outside)) = (self.network(veth.namespace)?, self.network(veth.parent)?)
+        else {
             return Ok(None);
         };
-        let host_end = outside.link(own.parent_device).filter(|link| link.master.is_none());
-        let addresses = inside.link(own.device).map_or(&[][..], |link| &link.addresses);
-        let bridge = addresses.iter().filter(|own| !is_link_local(own.addr())).find_map(|own| {
-            let route =
-                outside.route_in(MAIN_TABLE, own.addr()).filter(|route| route.destination == own.trunc())?;
+        let host_end = outside.link(veth.parent_device).filter(|link| link.master.is_none());
+        let addresses = inside.link(veth.device).map_or(&[][..], |link| &link.addresses);
+        let bridge = addresses.iter().filter(|subnet| !is_link_local(subnet.addr())).find_map(|subnet| {
+            let route = outside
+                .route_in(MAIN_TABLE, subnet.addr())
+                .filter(|route| route.destination == subnet.trunc())?;
             outside.link(route.device?).filter(|link| link.kind == "bridge")
         });
         Ok(host_end.zip(bridge).map(|(host_end, bridge)| {
@@ -58,7 +60,7 @@ impl Inquiry<'_> {
                 .proof(say::off_bridge(host_end, bridge))
                 .advise(say::put_back_on_bridge())
                 .step(self.change(
-                    own.parent,
+                    veth.parent,
                     &set(&format!("master {}", shell_word(&bridge.name))),
                     &set("nomaster"),
                 ))

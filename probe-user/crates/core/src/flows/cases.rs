@@ -44,7 +44,7 @@ pub struct Likeness {
 impl Likeness {
     pub fn of(story: &Story, symptom: &Symptom) -> Self {
         let personal = matches!(symptom, Symptom::HttpStatus(401))
-            || story.redirect().is_some_and(|(own, _)| story.place.attachment_of(own).is_some());
+            || story.redirect().is_some_and(|(place, _)| story.place.attachment_of(place).is_some());
         Self {
             client: (story.place.namespace, story.tuple.source.ip()),
             target: story.target.address,

@@ -288,8 +288,8 @@ impl Flow {
     }
 
     fn comes_from_a_stranger(&self, reply: &Packet) -> bool {
-        let own = self.story.entry_in(self.story.place.namespace).map(|entry| entry.reply.source);
-        reply.tuple.source != self.story.tuple.destination && Some(reply.tuple.source) != own
+        let translated = self.story.entry_in(self.story.place.namespace).map(|entry| entry.reply.source);
+        reply.tuple.source != self.story.tuple.destination && Some(reply.tuple.source) != translated
     }
 
     fn note_loss(&mut self, sighting: Sighting, symptom: Symptom) {

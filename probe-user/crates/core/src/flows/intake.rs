@@ -188,7 +188,7 @@ impl Engine {
         if packet.reply
             && packet.has(Packet::SYN)
             && namespace == self.settings.namespace
-            && self.target(packet.tuple.source).is_some_and(|own| own.is_metadata())
+            && self.target(packet.tuple.source).is_some_and(|target| target.is_metadata())
         {
             self.imds_handshake_ttl = self.imds_handshake_ttl.max(Some(packet.ttl));
         }

@@ -173,7 +173,7 @@ impl Engine {
         let is_reported = |cause| {
             self.reported
                 .get(&key(cause))
-                .is_some_and(|(_, known)| known.iter().any(|own| own.agree_with(&particulars)))
+                .is_some_and(|(_, known)| known.iter().any(|earlier| earlier.agree_with(&particulars)))
         };
         // A cause is never printed and then replaced.
         if let Fault::EndpointDead(dead) = &diagnosis.fault
@@ -199,7 +199,7 @@ impl Engine {
             .settings
             .expectations
             .iter()
-            .any(|own| own.covers(cause, &story.target.name, client.pod.as_deref()));
+            .any(|expectation| expectation.covers(cause, &story.target.name, client.pod.as_deref()));
         let path =
             if repeat { Vec::new() } else { path::to_symptom(story, symptom, self.settings.namespace) };
         let failed_at = flow.loss.as_ref().map_or(flow.last_seen, |loss| loss.sighting.at);
@@ -312,8 +312,8 @@ impl Engine {
 
     pub(super) fn close_flows_of(&mut self, namespace: Namespace) {
         let clock = Clock { now: self.now, timeout: self.settings.timeout, last_call: true };
-        let own = self.flows.unfinished().filter(|(_, flow)| flow.story.place.namespace == namespace);
-        for (id, review) in own.map(|(id, flow)| (id, review(flow, &clock))).collect::<Vec<_>>() {
+        let flows = self.flows.unfinished().filter(|(_, flow)| flow.story.place.namespace == namespace);
+        for (id, review) in flows.map(|(id, flow)| (id, review(flow, &clock))).collect::<Vec<_>>() {
             match review {
                 Review::Ill { symptom, .. } => {
                     let decided = self.flows.get(id).and_then(|flow| self.cases.all.get(&flow.case?));
@@ -334,7 +334,7 @@ impl Engine {
 /// Whether a pod's request left by an uplink with no SNAT on the node.
 fn left_as_pod(story: &Story, node: Namespace) -> bool {
     let departure = story.departure.as_ref().filter(|departure| {
-        !departure.tunnel && story.place.attachments.last().is_some_and(|own| !own.shared)
+        !departure.tunnel && story.place.attachments.last().is_some_and(|veth| !veth.shared)
     });
     departure.is_some_and(|departure| {
         story.source_on_entering(node) == departure.sighting.packet.tuple.source.ip()

@@ -62,9 +62,9 @@ impl Lease {
     }
 
     pub fn cleared(&mut self, story: &Story) {
-        let own = key(story);
-        if self.suspects.get(&own).is_some() {
-            self.suspects.forget(|other| *other == own);
+        let client = key(story);
+        if self.suspects.get(&client).is_some() {
+            self.suspects.forget(|other| *other == client);
         }
     }
 

@@ -192,8 +192,8 @@ impl Engine {
         self.close_flows_of(namespace);
         self.scope.forget(namespace);
         self.memory.forget(namespace);
-        self.datagram_sockets.forget(|(own, _)| *own == namespace);
-        self.reported.forget(|(_, _, own, ..)| *own == namespace);
+        self.datagram_sockets.forget(|(place, _)| *place == namespace);
+        self.reported.forget(|(_, _, place, ..)| *place == namespace);
     }
 
     fn keep_house(&mut self) {

@@ -178,7 +178,11 @@ fn review_closed(flow: &Flow, at: Time, socket: &Socket, clock: &Clock) -> Revie
         Some(_) if was_reset => Review::Over(Outcome::Ok),
         Some(_)
             if error.is_none()
-                && flow.stream.outstanding.as_ref().is_some_and(|own| own.bytes == 0 && !own.repeated) =>
+                && flow
+                    .stream
+                    .outstanding
+                    .as_ref()
+                    .is_some_and(|waiting| waiting.bytes == 0 && !waiting.repeated) =>
         {
             Review::Over(Outcome::Ok)
         }

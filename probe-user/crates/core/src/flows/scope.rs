@@ -65,7 +65,7 @@ impl Scope {
     }
 
     pub fn forget(&mut self, namespace: Namespace) {
-        self.places.forget(|own| *own == namespace);
+        self.places.forget(|place| *place == namespace);
     }
 
     pub fn expire(&mut self, now: Time) {

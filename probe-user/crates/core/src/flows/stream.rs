@@ -79,13 +79,14 @@ impl Stream {
     /// Whether the packet's numbers are near this connection's, or those are not known.
     pub fn may_hold(&self, packet: &Packet) -> bool {
         const NEAR: u32 = 32 << 20;
-        let own = if packet.reply { packet.ack } else { packet.seq };
+        let clients = if packet.reply { packet.ack } else { packet.seq };
         let theirs = if packet.reply { packet.seq } else { packet.ack };
         let is_near = |known: Option<u32>, seq: u32| {
             known.is_none_or(|known| (seq.wrapping_sub(known) as i32).unsigned_abs() < NEAR)
         };
         !packet.has(Packet::ACK)
-            || (is_near(self.acked, own) && (is_near(self.client_ack, theirs) || self.acked == Some(own)))
+            || (is_near(self.acked, clients)
+                && (is_near(self.client_ack, theirs) || self.acked == Some(clients)))
     }
 
     pub fn client_has_data(&self) -> bool {

@@ -190,9 +190,11 @@ impl<'a> Btf<'a> {
                 }
                 Source::Optional(name, path) => offset(name, path),
                 Source::Size(name) => root(name).map(|found| found.size_or_type),
-                Source::Enumerator(name, wanted) => {
-                    self.enumerators(name).into_iter().find(|(own, _)| own == wanted).map(|(_, value)| value)
-                }
+                Source::Enumerator(name, wanted) => self
+                    .enumerators(name)
+                    .into_iter()
+                    .find(|(enumerator, _)| enumerator == wanted)
+                    .map(|(_, value)| value),
                 Source::Loader => None,
             };
             *value = found.unwrap_or(ABSENT);

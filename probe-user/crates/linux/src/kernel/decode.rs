@@ -261,7 +261,7 @@ fn is_probe(process: u32) -> bool {
         fs::metadata(format!("/proc/{process}/exe")).map(|file| (file.dev(), file.ino())).ok()
     };
     process == std::process::id()
-        || program(&process.to_string()).is_some_and(|own| Some(own) == program("self"))
+        || program(&process.to_string()).is_some_and(|theirs| Some(theirs) == program("self"))
 }
 
 fn connect(record: &records::Caller) -> Connect {

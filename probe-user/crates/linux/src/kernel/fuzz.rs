@@ -24,10 +24,10 @@ pub fn records(bytes: &[u8]) -> Vec<Input> {
     for slot in bytes.chunks(size_of::<Dropped>()) {
         let mut record = slot.to_vec();
         if let Some(head) = record.first_chunk_mut::<{ size_of::<probe_ebpf::records::Head>() }>() {
-            let mut own: probe_ebpf::records::Head = bytemuck::pod_read_unaligned(head);
-            (own.kind, own.namespace) = (own.kind % 16, NODE.0 + own.namespace % 2);
-            own.namespace_salt &= 1 << 7;
-            head.copy_from_slice(bytemuck::bytes_of(&own));
+            let mut fields: probe_ebpf::records::Head = bytemuck::pod_read_unaligned(head);
+            (fields.kind, fields.namespace) = (fields.kind % 16, NODE.0 + fields.namespace % 2);
+            fields.namespace_salt &= 1 << 7;
+            head.copy_from_slice(bytemuck::bytes_of(&fields));
         }
         decoder.decode(&record, &mut inputs);
     }

@@ -130,7 +130,7 @@ impl Hooks {
         if depth == Depth::Nothing {
             for (name, link) in self.leased.drain(..) {
                 if let Err(error) =
-                    program::<BtfTracePoint>(&mut self.ebpf, name).and_then(|own| Ok(own.detach(link)?))
+                    program::<BtfTracePoint>(&mut self.ebpf, name).and_then(|hook| Ok(hook.detach(link)?))
                 {
                     tracing::warn!("cannot detach {name}: {error:#}");
                 }
@@ -140,7 +140,7 @@ impl Hooks {
                 self.needs_syscalls && (depth == Depth::Everything || may_have_socket_balancer());
             let per_packet = &PER_PACKET[..if depth == Depth::Everything { 2 } else { 1 }];
             for &(name, _) in per_packet.iter().chain(PER_SYSCALL.iter().filter(|_| sees_syscalls)) {
-                match program::<BtfTracePoint>(&mut self.ebpf, name).and_then(|own| Ok(own.attach()?)) {
+                match program::<BtfTracePoint>(&mut self.ebpf, name).and_then(|hook| Ok(hook.attach()?)) {
                     Ok(link) => self.leased.push((name, link)),
                     Err(error) => tracing::debug!("cannot attach {name}: {error:#}"),
                 }
@@ -215,7 +215,7 @@ fn attach_for_good(ebpf: &mut Ebpf, btf: &Btf, name: &str, tracepoint: &str) -> 
 fn may_use_fentry() -> bool {
     const FIRST_PID_NAMESPACE: u64 = 0xefff_fffc;
     env::var_os("PROBE_FENTRY").is_some_and(|value| value == "always")
-        || fs::metadata("/proc/self/ns/pid").is_ok_and(|own| own.ino() == FIRST_PID_NAMESPACE)
+        || fs::metadata("/proc/self/ns/pid").is_ok_and(|namespace| namespace.ino() == FIRST_PID_NAMESPACE)
 }
 
 fn attach_fentries(ebpf: &mut Ebpf, btf: &Btf) -> Result<()> {

@@ -106,13 +106,13 @@ fn attach_to_tcx(
     side: TcAttachType,
     ebpf: &mut Ebpf,
 ) -> Result<SchedClassifierLink> {
-    let own: &mut SchedClassifier = program(ebpf, name)?;
-    if own.fd().is_err() {
-        own.load()?;
+    let classifier: &mut SchedClassifier = program(ebpf, name)?;
+    if classifier.fd().is_err() {
+        classifier.load()?;
     }
     let first = TcAttachOptions::TcxOrder(LinkOrder::first());
-    let link = own.attach_with_options(device, side, first)?;
-    Ok(own.take_link(link)?)
+    let link = classifier.attach_with_options(device, side, first)?;
+    Ok(classifier.take_link(link)?)
 }
 
 /// With protocol 0 it receives nothing until it is bound, and by then it has its filter.

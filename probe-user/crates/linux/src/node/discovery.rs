@@ -27,8 +27,12 @@ fn from(source: &'static str, addresses: impl IntoIterator<Item = SocketAddr>) -
 pub fn discover(target: &BuiltIn, host: &HostRoot, node: Namespace) -> Vec<Found> {
     let mut index = Index::new(host);
     index.rescan();
-    let pods: Vec<&[u32]> =
-        index.all().into_iter().filter(|own| *own != node).map(|own| index.processes(own)).collect();
+    let pods: Vec<&[u32]> = index
+        .all()
+        .into_iter()
+        .filter(|namespace| *namespace != node)
+        .map(|namespace| index.processes(namespace))
+        .collect();
     let rules = || from("kube-proxy's rules", services(&mut Ruleset::default(), &target.service()?));
     let found = if target == BuiltIn::API {
         let own = std::env::vars_os()
@@ -96,7 +100,7 @@ pub fn cluster_domain(processes: &[u32]) -> Option<String> {
     let text = resolv_conf(processes)?;
     let mut searched = text.lines().rev().find_map(|line| line.strip_prefix("search"))?.split_whitespace();
     searched.find_map(|domain| {
-        Some(domain.strip_prefix("svc.").or(domain.split_once(".svc.").map(|(_, own)| own))?.to_owned())
+        Some(domain.strip_prefix("svc.").or(domain.split_once(".svc.").map(|(_, rest)| rest))?.to_owned())
     })
 }
 

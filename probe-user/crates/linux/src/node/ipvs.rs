@@ -15,8 +15,8 @@ pub fn table() -> io::Result<String> {
 pub fn destinations(table: &str, protocol: Protocol, service: SocketAddr) -> Option<Vec<SocketAddr>> {
     let mut rows = table.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
     rows.find(|row| matches!(row[..], [kind, own, ..] if kind.eq_ignore_ascii_case(protocol.name()) && address(own) == Some(service)))?;
-    let own = rows.take_while(|row| row.first() == Some(&"->"));
-    Some(own.filter(|row| row.get(3) != Some(&"0")).filter_map(|row| address(row.get(1)?)).collect())
+    let destinations = rows.take_while(|row| row.first() == Some(&"->"));
+    Some(destinations.filter(|row| row.get(3) != Some(&"0")).filter_map(|row| address(row.get(1)?)).collect())
 }
 
 fn address(text: &str) -> Option<SocketAddr> {

@@ -18,7 +18,7 @@ const MAX_FOLDER_DEPTH: usize = 3;
 
 fn process_named(name: &str) -> Option<u32> {
     namespaces::all_processes().find(|process| {
-        fs::read_to_string(format!("/proc/{process}/comm")).is_ok_and(|own| own.trim_end() == name)
+        fs::read_to_string(format!("/proc/{process}/comm")).is_ok_and(|comm| comm.trim_end() == name)
     })
 }
 

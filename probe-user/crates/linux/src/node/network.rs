@@ -107,8 +107,9 @@ fn link(message: &[u8]) -> Option<Link> {
     let (attributes, flags) = (Attributes::after(message, IFINFOMSG), native(message, 8)? as i32);
     let info = attributes.nested(libc::IFLA_LINKINFO);
     let kind = info.text(libc::IFLA_INFO_KIND).unwrap_or_default();
-    let port_attribute =
-        [("vxlan", IFLA_VXLAN_PORT), ("geneve", IFLA_GENEVE_PORT)].into_iter().find(|(own, _)| *own == kind);
+    let port_attribute = [("vxlan", IFLA_VXLAN_PORT), ("geneve", IFLA_GENEVE_PORT)]
+        .into_iter()
+        .find(|(tunnel, _)| *tunnel == kind);
     Some(Link {
         index: native(message, 4)?,
         name: attributes.text(libc::IFLA_IFNAME)?,
@@ -131,8 +132,8 @@ fn link(message: &[u8]) -> Option<Link> {
 
 fn address(message: &[u8]) -> Option<(u32, IpNet)> {
     let attributes = Attributes::after(message, IFADDRMSG);
-    let own = attributes.ip(libc::IFA_LOCAL).or(attributes.ip(libc::IFA_ADDRESS))?;
-    Some((native(message, 4)?, IpNet::new(own, message[1]).ok()?))
+    let local = attributes.ip(libc::IFA_LOCAL).or(attributes.ip(libc::IFA_ADDRESS))?;
+    Some((native(message, 4)?, IpNet::new(local, message[1]).ok()?))
 }
 
 fn neighbour(message: &[u8]) -> Option<Neighbour> {

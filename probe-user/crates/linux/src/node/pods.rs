@@ -30,8 +30,8 @@ pub fn name_of_uid(host: &HostRoot, uid: &str) -> Option<String> {
 /// A pod that was made again under its name may still have its former folder too.
 pub fn uid_of_name(host: &HostRoot, pod: &str) -> Option<String> {
     let prefix = format!("{}_", pod.replace('/', "_"));
-    let own = host.list("var/log/pods").into_iter().filter(|folder| folder.starts_with(&prefix));
-    let newest = own.max_by_key(|folder| host.modified(&format!("var/log/pods/{folder}")))?;
+    let folders = host.list("var/log/pods").into_iter().filter(|folder| folder.starts_with(&prefix));
+    let newest = folders.max_by_key(|folder| host.modified(&format!("var/log/pods/{folder}")))?;
     Some(newest[prefix.len()..].to_owned())
 }
 

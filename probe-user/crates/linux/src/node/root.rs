@@ -38,9 +38,9 @@ impl HostRoot {
 
     /// The text of a regular file, without a byte-order mark.
     pub fn read(&self, path: &str) -> Option<String> {
-        let file = self
-            .open(path)
-            .filter(|file| file.metadata().is_ok_and(|own| own.is_file() && own.len() <= MAX_FILE_BYTES))?;
+        let file = self.open(path).filter(|file| {
+            file.metadata().is_ok_and(|about| about.is_file() && about.len() <= MAX_FILE_BYTES)
+        })?;
         let mut bytes = Vec::new();
         file.take(MAX_FILE_BYTES).read_to_end(&mut bytes).ok()?;
         Some(String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').to_owned())

@@ -164,7 +164,7 @@ impl Topology {
             };
             if let (None, Some(outer)) = (&found, outer) {
                 let handle = path.to_string_lossy().into_owned();
-                let own = Attachment {
+                let attachment = Attachment {
                     namespace,
                     handle,
                     device: link.index,
@@ -172,7 +172,7 @@ impl Topology {
                     parent_device,
                     shared: link.shares_a_device(),
                 };
-                found = Some([vec![own], outer].concat());
+                found = Some([vec![attachment], outer].concat());
             }
         }
         inner.pop();
@@ -233,6 +233,6 @@ fn usable_addresses(wiring: &Network) -> Vec<IpAddr> {
             .iter()
             .filter(|link| !link.loopback && link.kind != "dummy" && !uplinks.contains(&link.index)),
     );
-    let addresses = links.into_iter().flat_map(|link| &link.addresses).map(|own| own.addr());
+    let addresses = links.into_iter().flat_map(|link| &link.addresses).map(|subnet| subnet.addr());
     addresses.filter(|address| address.is_ipv4() || !is_link_local(*address)).take(MAX_ADDRESSES).collect()
 }

@@ -184,7 +184,8 @@ const FAMILIES: &[(&str, &str, &str)] = &[
 
 /// `name` is an `skb_drop_reason` without its prefix.
 pub fn drop_reason(name: &str) -> Option<DropReason> {
-    let fits = |own: &str| own.strip_suffix('*').map_or(own == name, |prefix| name.starts_with(prefix));
+    let fits =
+        |pattern: &str| pattern.strip_suffix('*').map_or(pattern == name, |prefix| name.starts_with(prefix));
     let (_, meaning, advice) = FAMILIES.iter().find(|(names, ..)| names.split(' ').any(fits))?;
     Some(DropReason { meaning, advice })
 }

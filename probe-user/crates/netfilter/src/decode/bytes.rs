@@ -48,7 +48,7 @@ impl<'a> Attributes<'a> {
     }
 
     pub fn get(mut self, kind: u16) -> Option<&'a [u8]> {
-        self.find(|(own, _)| *own == kind).map(|(_, value)| value)
+        self.find(|(found, _)| *found == kind).map(|(_, value)| value)
     }
 
     pub fn nested(self, kind: u16) -> Self {

@@ -19,7 +19,7 @@ const FAMILIES: [(u8, Family); 5] = [
 
 /// Asks for the chain or set `name` in the table of `base`. The two requests use the same numbers.
 pub fn request(base: &BaseChain, name: &str) -> Vec<u8> {
-    let family = FAMILIES.iter().find(|(_, own)| *own == base.family).map_or(0, |(number, _)| *number);
+    let family = FAMILIES.iter().find(|(_, known)| *known == base.family).map_or(0, |(number, _)| *number);
     [vec![family, 0, 0, 0], text_attribute(rule::TABLE, &base.table), text_attribute(rule::CHAIN, name)]
         .concat()
 }

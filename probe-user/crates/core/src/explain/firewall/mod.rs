@@ -66,7 +66,8 @@ fn suspects<'a>(walks: &'a [Walk], site: &DropSite) -> Vec<Suspect<'a>> {
             break;
         }
     }
-    let has_counted = |own: &Suspect| own.ending.rule.as_ref().is_none_or(|rule| rule.packets != Some(0));
+    let has_counted =
+        |suspect: &Suspect| suspect.ending.rule.as_ref().is_none_or(|rule| rule.packets != Some(0));
     if found.iter().any(has_counted) {
         found.retain(has_counted);
     }
@@ -116,7 +117,7 @@ impl<'a> Inquiry<'a> {
             return Ok(None);
         }
         if subject.hook.is_entrance()
-            && !found.iter().any(|own| own.is_certain() && own.walk.base.precedes_conntrack())
+            && !found.iter().any(|suspect| suspect.is_certain() && suspect.walk.base.precedes_conntrack())
         {
             first_of!(self.table_full(at));
         }
@@ -148,7 +149,7 @@ impl<'a> Inquiry<'a> {
                 if walks.iter().all(|walk| walk.complete) { say::no_rule_drops } else { say::chains_unread };
             return Ok(self.by_reason(at, site).proof(proof(subject.hook)));
         };
-        if let Some(diagnosis) = self.kube_proxys_drop(found.iter().map(|own| own.ending))? {
+        if let Some(diagnosis) = self.kube_proxys_drop(found.iter().map(|suspect| suspect.ending))? {
             return Ok(diagnosis.proof(first.describe()).proof(fate));
         }
         if at.packet.tracking == Tracking::Absent

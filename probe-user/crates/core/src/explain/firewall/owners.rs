@@ -72,8 +72,10 @@ impl Inquiry<'_> {
         walks: &[Walk],
     ) -> Result<Diagnosis, Pending> {
         let (first, shown) = (found[0], &found[..found.len().min(MAX_CANDIDATES_SHOWN)]);
-        let mut listings: Vec<Step> =
-            shown.iter().filter_map(|own| self.list_chain(namespace, &own.walk.base, own.ending)).collect();
+        let mut listings: Vec<Step> = shown
+            .iter()
+            .filter_map(|suspect| self.list_chain(namespace, &suspect.walk.base, suspect.ending))
+            .collect();
         listings.dedup();
         if namespace != self.node() {
             let advice = say::change_pods_firewall();
@@ -83,11 +85,11 @@ impl Inquiry<'_> {
         for suspect in found {
             owners.push(self.owner_of(*suspect, walks)?);
         }
-        let is_shared = owners
-            .iter()
-            .all(|own| own.as_ref().map(|own| own.origin) == owners[0].as_ref().map(|own| own.origin));
+        let is_shared = owners.iter().all(|owner| {
+            owner.as_ref().map(|claim| claim.origin) == owners[0].as_ref().map(|claim| claim.origin)
+        });
         let owner = owners.swap_remove(0).filter(|_| is_shared);
-        let origin = owner.as_ref().map(|own| own.origin);
+        let origin = owner.as_ref().map(|claim| claim.origin);
         if let (Some(Origin::NetworkPolicy), Some(policy)) = (origin, self.policy_of(first)?) {
             return Ok(self.blame_policy(diagnosis, culprit(found), &policy, first));
         }
@@ -106,15 +108,16 @@ impl Inquiry<'_> {
                 let inbound = self.rehearse(namespace, Hook::Input, self.story.endpoint())?;
                 let mut entered = inbound.iter().chain([first.walk]).flat_map(|walk| &walk.entered);
                 let would_escape = entered.any(|chain| is_written_by_hand(chain));
-                let opening = opening.filter(|own| !(would_escape && matches!(own, Opening::Forwarding(_))));
+                let opening =
+                    opening.filter(|opening| !(would_escape && matches!(opening, Opening::Forwarding(_))));
                 let steps = opening.and_then(|opening| self.firewalld_steps(opening, first.walk));
                 through_owner(diagnosis, is_meant, steps, "firewall-cmd --list-all-zones")
             }
             (_, Some(opening)) => {
                 let rules = accepting_rules(opening, self.family());
-                let steps = shown.iter().flat_map(|own| {
+                let steps = shown.iter().flat_map(|suspect| {
                     rules.iter().filter_map(|rule| {
-                        self.add_last(namespace, &own.walk.base, own.ending.rule.as_ref(), rule)
+                        self.add_last(namespace, &suspect.walk.base, suspect.ending.rule.as_ref(), rule)
                     })
                 });
                 let advice = say::steps_allow(opening);

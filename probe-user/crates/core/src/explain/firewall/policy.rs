@@ -31,8 +31,9 @@ pub struct Policy {
 /// From a comment such as `Policy shop/knp.default.dns-only egress`.
 fn calico_name(comment: &str) -> Option<String> {
     let words: Vec<&str> = comment.split([' ', ';']).collect();
-    let named =
-        words.windows(3).find(|own| own[0].ends_with("Policy") && matches!(own[2], "ingress" | "egress"))?;
+    let named = words
+        .windows(3)
+        .find(|three| three[0].ends_with("Policy") && matches!(three[2], "ingress" | "egress"))?;
     Some(named[1].replacen("knp.default.", "", 1))
 }
 
@@ -94,7 +95,9 @@ impl Inquiry<'_> {
         let diagnosis = diagnosis.of(fault::FirewallDrop { direction, network_policy, ..fault });
         let scope = policy.namespace.as_deref().filter(|_| direction.is_some());
         let named = policy.names.first().and_then(|name| Some(name.split_once('/')?.0));
-        let scope = named.or(scope).map_or("-A".to_owned(), |own| format!("--namespace={}", shell_word(own)));
+        let scope = named
+            .or(scope)
+            .map_or("-A".to_owned(), |namespace| format!("--namespace={}", shell_word(namespace)));
         let step = Step::on_workstation(format!("kubectl get networkpolicy {scope} -o yaml"));
         let advice = say::change_policy(direction);
         Diagnosis { origin: Some(origin.steps([step])), ..diagnosis.advise(advice).deliberate() }

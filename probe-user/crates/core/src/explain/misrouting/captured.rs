@@ -64,13 +64,14 @@ impl Inquiry<'_> {
         let route = network.route_in(MAIN_TABLE, destination).filter(|route| route.device == Some(device));
         let is_internal = |link: &&Link| {
             matches!(link.kind.as_str(), "bridge" | "veth" | "dummy")
-                && !network.uplinks().any(|own| own.index == link.index)
+                && !network.uplinks().any(|uplink| uplink.index == link.index)
         };
         let Some((route, link)) = route.zip(network.link(device).filter(is_internal)) else {
             return Ok(None);
         };
-        let neighbour =
-            network.uplinks().find(|own| own.addresses.iter().any(|subnet| subnet.contains(&destination)));
+        let neighbour = network
+            .uplinks()
+            .find(|uplink| uplink.addresses.iter().any(|subnet| subnet.contains(&destination)));
         let ports: Vec<&Link> = network.links.iter().filter(|port| port.master == Some(device)).collect();
         let why = match neighbour {
             // A host route is a pod's, and a bridge with a NIC in it leads somewhere.

@@ -49,7 +49,7 @@ fn default_route<'a>(network: &'a Network, link: &Link, like: IpAddr) -> Option<
 impl<'a> Inquiry<'a> {
     fn inward_link<'n>(&self, namespace: Namespace, network: &'n Network) -> Option<&'n Link> {
         network.routing_link(
-            self.story.place.attachments.iter().find(|own| own.parent == namespace)?.parent_device,
+            self.story.place.attachments.iter().find(|veth| veth.parent == namespace)?.parent_device,
         )
     }
 
@@ -108,8 +108,9 @@ impl<'a> Inquiry<'a> {
             return Ok(None);
         };
         // The first address is the node's own, and others may hang on it.
-        let further = owner.addresses.iter().filter(|own| own.addr().is_ipv4() == address.is_ipv4()).skip(1);
-        let step = further.into_iter().find(|own| own.addr() == address).map(|prefix| {
+        let further =
+            owner.addresses.iter().filter(|subnet| subnet.addr().is_ipv4() == address.is_ipv4()).skip(1);
+        let step = further.into_iter().find(|subnet| subnet.addr() == address).map(|prefix| {
             let command = |verb| format!("ip address {verb} {prefix} dev {}", shell_word(&owner.name));
             self.change(at.namespace, &command("del"), &command("add"))
         });
@@ -180,14 +181,14 @@ impl<'a> Inquiry<'a> {
         else {
             return Ok(None);
         };
-        let own = pod.attachments.first().filter(|own| !own.shared);
-        let Some(link) = own
-            .and_then(|own| network.routing_link(own.parent_device))
+        let veth = pod.attachments.first().filter(|veth| !veth.shared);
+        let Some(link) = veth
+            .and_then(|veth| network.routing_link(veth.parent_device))
             .filter(|link| link.index != used.index)
         else {
             return Ok(None);
         };
-        first_of!(own.map_or(Ok(None), |own| self.off_its_bridge(own)));
+        first_of!(veth.map_or(Ok(None), |veth| self.off_its_bridge(veth)));
         let ingress = self.inward_link(node, network).map_or(0, |link| link.index);
         let choice = self.choice(node, network, &self.selector(node, network, address, mark), ingress)?;
 

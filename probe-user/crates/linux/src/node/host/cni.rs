@@ -43,15 +43,17 @@ impl HostRoot {
         let tables = names.map(|name| format!("{RESULTS}/{name}")).filter_map(|path| {
             let cached: Value = serde_json::from_str(&self.read(&path)?).ok()?;
             let interfaces = cached["result"]["interfaces"].as_array()?;
-            let own = interfaces.iter().position(|interface| interface["name"] == veth)?;
+            let position = interfaces.iter().position(|interface| interface["name"] == veth)?;
             let number = |value: &Value| value.as_str()?.parse::<u32>().ok();
             let by_device = || {
-                let is_dummy =
-                    |own: &&Value| own["name"].as_str().is_some_and(|name| name.starts_with("dummy"));
+                let is_dummy = |interface: &&Value| {
+                    interface["name"].as_str().is_some_and(|name| name.starts_with("dummy"))
+                };
                 let device = number(&interfaces.iter().find(is_dummy)?["sandbox"])?;
                 Some(if device == 0 { probe_model::network::MAIN_TABLE } else { device.saturating_add(1) })
             };
-            let table = interfaces.get(own + 1).and_then(|pod| number(&pod["mac"])).or_else(by_device)?;
+            let table =
+                interfaces.get(position + 1).and_then(|pod| number(&pod["mac"])).or_else(by_device)?;
             Some(Quote {
                 path,
                 line: 0,

@@ -37,7 +37,7 @@ impl HostRoot {
 }
 
 fn holds(key: &str, values: &[String], driver: &str, name: &str, mac: Option<Mac>) -> Option<bool> {
-    let own = match key {
+    let actual = match key {
         "OriginalName" => Some(name.to_owned()),
         "Driver" | "Kind" => Some(driver.to_owned()),
         "Type" => Some(if driver == "veth" { "ether" } else { driver }.to_owned()),
@@ -52,7 +52,7 @@ fn holds(key: &str, values: &[String], driver: &str, name: &str, mac: Option<Mac
     };
     let matches = |list: &str| {
         list.split_whitespace().any(|pattern| {
-            own.as_ref().is_some_and(|own| glob_matches(pattern.trim_matches(['"', '\'']), own))
+            actual.as_ref().is_some_and(|actual| glob_matches(pattern.trim_matches(['"', '\'']), actual))
         })
     };
     let (excluded, included): (Vec<&String>, Vec<&String>) =

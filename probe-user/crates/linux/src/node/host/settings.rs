@@ -34,7 +34,7 @@ impl HostRoot {
     fn first_present(&self, paths: &[&str], meaning: &str) -> Option<Quote> {
         let is_present = |path: &&&str| {
             path.rsplit_once('/')
-                .is_some_and(|(folder, name)| self.list(folder).iter().any(|own| own == name))
+                .is_some_and(|(folder, name)| self.list(folder).iter().any(|file| file == name))
         };
         paths.iter().find(is_present).map(|path| Quote {
             path: format!("/{path}"),
@@ -98,7 +98,7 @@ impl HostRoot {
             let stem = |line: &str| {
                 Some(line.split(':').next()?.rsplit('/').next()?.split_once(".ko")?.0.replace('-', "_"))
             };
-            Some(text.lines().filter_map(stem).any(|own| own == name))
+            Some(text.lines().filter_map(stem).any(|module| module == name))
         };
         Some(match (lists("modules.builtin")?, lists("modules.dep")?) {
             (true, _) => ModuleState::BuiltIn,

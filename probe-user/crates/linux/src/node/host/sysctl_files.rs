@@ -36,7 +36,7 @@ fn winner(files: &[ConfigFile], keys: &[String]) -> Option<Quote> {
     let last_for = |key: &String| {
         lines
             .iter()
-            .rposition(|(own, _)| own == key)
+            .rposition(|(assigned, _)| assigned == key)
             .or_else(|| lines.iter().rposition(|(pattern, _)| glob_matches(pattern, key)))
     };
     keys.iter()
