@@ -10,8 +10,13 @@ use nix::{
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Set {
-    /// What depends on the kernel's version.
-    Sensitive,
+    /// That each hook loads and shows what it should.
+    Hooks,
+    /// Those, and what changes the whole machine.
+    Machine,
+    /// Those, and the drops that are told by their location.
+    Oldest,
+    /// Those, and the other causes.
     EveryCause,
     All,
     /// The chart, under a real kubelet.

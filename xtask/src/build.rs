@@ -1,6 +1,10 @@
 //! Builds probe and the lab.
 
-use std::{env::consts::ARCH, path::PathBuf};
+use std::{
+    env::consts::ARCH,
+    path::PathBuf,
+    sync::{Mutex, PoisonError},
+};
 
 use anyhow::Result;
 use xshell::{Shell, cmd};
@@ -9,6 +13,14 @@ use crate::{ebpf, machine};
 
 /// Gives the folder that holds `probe` and `lab`. They are static, so they run in any guest.
 pub fn static_programs(shell: &Shell, architecture: &str) -> Result<PathBuf> {
+    // Even with nothing to do, cargo would wait for the other architecture's build.
+    static BUILT: [Mutex<Option<PathBuf>>; 2] = [const { Mutex::new(None) }; 2];
+    let mut built = BUILT[usize::from(architecture == ARCH)].lock().unwrap_or_else(PoisonError::into_inner);
+    let folder = built.take().map_or_else(|| build(shell, architecture), Ok)?;
+    Ok(built.insert(folder).clone())
+}
+
+fn build(shell: &Shell, architecture: &str) -> Result<PathBuf> {
     let target = format!("{architecture}-unknown-linux-gnu");
     let mut cargo = cmd!(
         shell,

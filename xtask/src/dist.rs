@@ -6,7 +6,7 @@ use std::{
 };
 
 use anyhow::Result;
-use xshell::{Shell, cmd};
+use xshell::{Shell, TempDir, cmd};
 
 use crate::{build, image, machine};
 
@@ -55,10 +55,13 @@ pub fn make(shell: &Shell, architectures: &[&str]) -> Result<PathBuf> {
     Ok(dist)
 }
 
-pub fn test(shell: &Shell, architectures: &[&str]) -> Result<()> {
-    let (dist, checkout, scratch) =
+/// probe, installed in each way.
+pub struct Installed(TempDir);
+
+pub fn install(shell: &Shell, architectures: &[&str]) -> Result<Installed> {
+    let (dist, checkout, folder) =
         (make(shell, architectures)?, shell.current_dir(), shell.create_temp_dir()?);
-    let (lab, scratch) = (build::static_programs(shell, ARCH)?.join("lab"), scratch.path());
+    let scratch = folder.path();
     let _outside = shell.push_dir(scratch);
     cmd!(shell, "env -C {dist} sha256sum --check --quiet SHA256SUMS").run()?;
     let name = release_name(ARCH);
@@ -91,8 +94,12 @@ pub fn test(shell: &Shell, architectures: &[&str]) -> Result<()> {
     .args(["--debug", "--target-dir"])
     .arg(checkout.join("target"))
     .run()?;
+    Ok(Installed(folder))
+}
 
-    for folder in [scratch.join(name), scratch.join("installed/bin")] {
+pub fn test(shell: &Shell, Installed(scratch): &Installed) -> Result<()> {
+    let (lab, scratch) = (build::static_programs(shell, ARCH)?.join("lab"), scratch.path());
+    for folder in [scratch.join(release_name(ARCH)), scratch.join("installed/bin")] {
         shell.copy_file(&lab, &folder)?;
         machine::as_root(shell, folder.join("lab")).args(["test", SCENARIO]).run()?;
     }

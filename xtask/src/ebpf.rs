@@ -106,6 +106,7 @@ pub fn standard_library(shell: &Shell) -> Result<PathBuf> {
     const LIBRARY: &str = "lib/rustlib/src/rust/library";
     let pinned = cmd!(shell, "rustup run {RUST} rustc --print sysroot").ignore_stderr().read();
     let sysroot = pinned.or_else(|_| cmd!(shell, "rustc --print sysroot").read())?;
+    let _only_one = machine::lock(shell, "rust-src")?;
     let conda = machine::cache(shell)?.join(format!("rust-src-{RUST}"));
     let find = || {
         [Path::new(&sysroot), &conda].map(|root| root.join(LIBRARY)).into_iter().find(|path| path.is_dir())
@@ -129,13 +130,15 @@ fn linker(shell: &Shell) -> Result<PathBuf> {
     .with_context(|| format!("where the distro has no LLVM {LLVM}, add the apt source of apt.llvm.org"))?;
     let root = machine::cache(shell)?.join(format!("bpf-linker-{LINKER}"));
     let linker = root.join("bin/bpf-linker");
+    let _only_one = machine::lock(shell, "bpf-linker")?;
     if !linker.exists() {
         eprintln!("Installing bpf-linker {LINKER}");
         cmd!(
             shell,
             "cargo install bpf-linker@{LINKER} --locked --no-default-features --features llvm-{LLVM}"
         )
-        .args(["--root".as_ref(), root.as_os_str()])
+        // LLVM does its work, so optimising it would only make the first run longer.
+        .args(["--debug".as_ref(), "--root".as_ref(), root.as_os_str()])
         .env("PATH", format!("/usr/lib/llvm-{LLVM}/bin:{}", shell.var("PATH")?))
         .run()?;
     }

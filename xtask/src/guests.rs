@@ -22,14 +22,14 @@ pub struct Kernel {
     set: &'static str,
 }
 
-/// The longest run comes first.
+/// The longest run comes first, and arm64 last, since its programs are built meanwhile.
 pub const KERNELS: [Kernel; 6] = [
-    Kernel { name: "5.10", suites: &["bullseye"], architecture: "amd64", set: "every-cause" },
+    Kernel { name: "5.10", suites: &["bullseye"], architecture: "amd64", set: "oldest" },
     Kernel { name: "kubelet", suites: &["bullseye"], architecture: "amd64", set: "kubelet" },
-    Kernel { name: "arm64", suites: &["bullseye"], architecture: "arm64", set: "sensitive" },
-    Kernel { name: "6.1", suites: &["bookworm"], architecture: "amd64", set: "sensitive" },
-    Kernel { name: "6.12", suites: &["trixie"], architecture: "amd64", set: "sensitive" },
-    Kernel { name: "7", suites: &["trixie", "trixie-backports"], architecture: "amd64", set: "sensitive" },
+    Kernel { name: "7", suites: &["trixie", "trixie-backports"], architecture: "amd64", set: "machine" },
+    Kernel { name: "6.1", suites: &["bookworm"], architecture: "amd64", set: "hooks" },
+    Kernel { name: "6.12", suites: &["trixie"], architecture: "amd64", set: "hooks" },
+    Kernel { name: "arm64", suites: &["bullseye"], architecture: "arm64", set: "hooks" },
 ];
 
 /// pwru attaches in one of two ways, depending on the kernel.
@@ -98,7 +98,12 @@ pub fn test(shell: &Shell, kernels: &[&Kernel], run: &Run) -> Result<()> {
             scope.spawn(boot_all);
         }
         let preparing = kernels.iter().try_for_each(|kernel| {
-            let set = if run.everything && kernel.set != "kubelet" { "all" } else { kernel.set };
+            let set = match kernel.name {
+                "kubelet" => kernel.set,
+                _ if run.everything => "all",
+                RECORDED if run.record.is_some() || run.filter.is_some() => "every-cause",
+                _ => kernel.set,
+            };
             prepared.send(prepare(shell, kernel, set, run)?).context("no thread boots guests")
         });
         drop(prepared);

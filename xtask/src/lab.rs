@@ -33,7 +33,7 @@ pub struct Selection {
 impl Selection {
     /// Whether the tests outside the lab are wanted too.
     pub fn includes_other_tests(&self) -> bool {
-        self.includes_this_machine() && self.filter.is_none()
+        self.includes_this_machine() && self.filter.is_none() && !self.record
     }
 
     pub fn is_quick(&self) -> bool {
@@ -59,10 +59,15 @@ pub fn bench(shell: &Shell, filter: Option<&str>) -> Result<()> {
     Ok(())
 }
 
+/// Builds the lab, and fetches what it runs.
+pub fn prepare(shell: &Shell) -> Result<()> {
+    machine::install(shell, &[PACKAGES, &["conntrack", "ethtool", "ipset"]].concat())?;
+    tools::link_beside(shell, &build::static_programs(shell, ARCH)?)
+}
+
 pub fn test(shell: &Shell, selection: &Selection) -> Result<()> {
     if selection.includes_this_machine() {
-        machine::install(shell, &[PACKAGES, &["conntrack", "ethtool", "ipset"]].concat())?;
-        tools::link_beside(shell, &build::static_programs(shell, ARCH)?)?;
+        prepare(shell)?;
         let record =
             selection.record.then(|| format!("--record={}", shell.current_dir().join(RECORDINGS).display()));
         lab(shell, "test")?.args(&selection.filter).args(record).run()?;

@@ -2,6 +2,7 @@
 
 use std::{
     env,
+    fs::File,
     path::{Path, PathBuf},
 };
 
@@ -31,6 +32,19 @@ pub fn cache(shell: &Shell) -> Result<PathBuf> {
     let base = env::var_os("XDG_CACHE_HOME").map(PathBuf::from);
     let base = base.or_else(|| Some(env::home_dir()?.join(".cache"))).context("HOME is not set")?;
     Ok(shell.create_dir(base.join("probe-xtask"))?)
+}
+
+/// Until this is dropped, no other task gets the lock `name`. CI lints while it tests.
+pub fn lock(shell: &Shell, name: &str) -> Result<File> {
+    let file = File::create(cache(shell)?.join(format!("{name}.lock")))?;
+    file.lock()?;
+    Ok(file)
+}
+
+/// What this thread starts from now on runs only on a core that nothing else wants.
+pub fn give_way(shell: &Shell) -> Result<()> {
+    let thread = nix::unistd::gettid().to_string();
+    Ok(cmd!(shell, "chrt --idle --pid 0 {thread}").quiet().run()?)
 }
 
 /// Flags that keep the place where crates are unpacked out of what is built.
@@ -70,6 +84,7 @@ pub fn install(shell: &Shell, packages: &[&str]) -> Result<()> {
     if missing.is_empty() {
         return Ok(());
     }
+    let _only_one = lock(shell, "apt")?;
     eprintln!("Installing {}", missing.join(", "));
     // One unreachable third-party source must not stop us: the install itself says what it lacks.
     as_root(shell, "apt-get").args(["update", "-qq"]).ignore_status().run()?;

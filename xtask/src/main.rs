@@ -12,10 +12,11 @@ mod kubelet;
 mod lab;
 mod machine;
 mod tools;
+mod walls;
 
-use std::{env::consts::ARCH, process::ExitCode};
+use std::{env::consts::ARCH, process::ExitCode, thread};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::Parser;
 use xshell::{Shell, cmd};
 
@@ -51,30 +52,50 @@ fn main() -> ExitCode {
         .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }
 
-fn run(task: Task) -> Result<()> {
+fn shell_in_checkout() -> Result<Shell> {
     let shell = Shell::new()?;
     shell.change_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/.."));
+    Ok(shell)
+}
+
+/// The lab mostly waits, so the tests outside it and their builds use the time that it leaves.
+fn test_everything(shell: &Shell, selection: &lab::Selection) -> Result<()> {
+    let architectures: &[&str] = if selection.is_quick() { &[ARCH] } else { &ARCHITECTURES };
+    lab::prepare(shell)?;
+    let meanwhile = || {
+        let shell = &shell_in_checkout()?;
+        machine::give_way(shell)?;
+        architectures
+            .iter()
+            .try_for_each(|architecture| build::static_programs(shell, architecture).map(drop))?;
+        cmd!(shell, "cargo test --locked --quiet").run()?;
+        deploy::check(shell)?;
+        ebpf::check_committed(shell)?;
+        dist::install(shell, architectures)
+    };
+    let (in_lab, installed) = thread::scope(|scope| {
+        let others = scope.spawn(meanwhile);
+        (lab::test(shell, selection), others.join())
+    });
+    let installed = installed.ok().context("a task panicked")?;
+    in_lab?;
+    dist::test(shell, &installed?)
+}
+
+fn run(task: Task) -> Result<()> {
+    let shell = shell_in_checkout()?;
     machine::install(&shell, &["gcc", "libc6-dev"])?;
     match task {
         Task::Demo => lab::demo(&shell),
-        Task::Test(selection) => {
-            if selection.includes_other_tests() {
-                deploy::check(&shell)?;
-                ebpf::check_committed(&shell)?;
-                cmd!(shell, "cargo test --locked").run()?;
-            }
-            lab::test(&shell, &selection)?;
-            if selection.includes_other_tests() {
-                dist::test(&shell, if selection.is_quick() { &[ARCH] } else { &ARCHITECTURES })?;
-            }
-            Ok(())
-        }
+        Task::Test(selection) if selection.includes_other_tests() => test_everything(&shell, &selection),
+        Task::Test(selection) => lab::test(&shell, &selection),
         Task::Bench { filter } => lab::bench(&shell, filter.as_deref()),
         Task::Dist => dist::make(&shell, &ARCHITECTURES).map(drop),
         Task::Fuzz(selection) => fuzz::run(&shell, &selection),
         Task::Lint => {
             cmd!(shell, "cargo fmt --all --check").run()?;
             cmd!(shell, "cargo clippy --locked --workspace --all-targets -- --deny warnings").run()?;
+            walls::check(&shell)?;
             machine::install(&shell, &["shellcheck"])?;
             cmd!(shell, "shellcheck .ci/run").run()?;
             let deny = machine::cargo_tool(&shell, "cargo-deny", "0.19.0")?;

@@ -30,7 +30,7 @@ pub const ALL: &[Scenario] = &[
     scenario!(a_connection_that_shares_the_source_port_is_not_mistaken, ROUTED).once(),
     scenario!(ordinary_refusals_are_no_failures, ROUTED).once(),
     scenario!(a_working_metadata_proxy_is_no_failure, ROUTED).once(),
-    scenario!(a_resolver_on_the_same_bridge_works, BRIDGED).on_oldest_kernel(),
+    scenario!(a_resolver_on_the_same_bridge_works, BRIDGED).recorded_on_oldest_kernel(),
     scenario!(a_connection_that_was_closed_earlier_is_no_failure, ROUTED).once(),
     scenario!(another_nodes_failures_are_ignored, ROUTED).once(),
 ];

@@ -12,10 +12,10 @@ pub const ALL: &[Scenario] = &[
     scenario!(the_token_reply_runs_out_of_hops, PODS).on_every_kernel(),
     scenario!(hops_are_counted_whatever_ttl_the_client_sends, &[Wiring::Nested]).once(),
     scenario!(a_fallback_to_v1_is_blamed_on_the_hop_limit, ROUTED).once(),
-    scenario!(a_v1_client_meets_required_tokens, EVERYWHERE).on_oldest_kernel(),
-    scenario!(a_stale_token_is_not_taken_for_none, EVERYWHERE).on_every_kernel(),
+    scenario!(a_v1_client_meets_required_tokens, EVERYWHERE).recorded_on_oldest_kernel(),
+    scenario!(a_stale_token_is_not_taken_for_none, EVERYWHERE).on_oldest_kernel(),
     scenario!(the_hop_limits_remedy_fits_the_instance, ROUTED).once(),
-    scenario!(imds_is_turned_off, EVERYWHERE).on_oldest_kernel(),
+    scenario!(imds_is_turned_off, EVERYWHERE).recorded_on_oldest_kernel(),
     scenario!(a_redirect_outlives_its_agent, EVERYWHERE).on_oldest_kernel(),
 ];
 

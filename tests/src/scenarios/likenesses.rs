@@ -22,7 +22,7 @@ pub const ALL: &[Scenario] = &[
     .ipv4_only(),
     scenario!(a_socket_load_balancer, ROUTED).on_every_kernel().once(),
     scenario!(node_local_dns, PODS),
-    scenario!(a_sidecar_proxy, PODS).on_oldest_kernel(),
+    scenario!(a_sidecar_proxy, PODS).recorded_on_oldest_kernel(),
 ];
 
 /// Pods come and go, on the same address, and each makes one request.

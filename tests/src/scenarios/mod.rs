@@ -58,7 +58,9 @@ enum Reach {
     Alone,
     /// Not even in the full matrix. It needs programs or devices that guests lack.
     ThisMachine,
-    /// 5.10, where every cause must be found without drop reasons.
+    /// Its cause rests on no drop's location, so 5.10 only runs it to make a recording, which CI replays.
+    RecordedOnOldestKernel,
+    /// 5.10, which has no drop reasons, so that a drop must be told by its location.
     OldestKernel,
     EveryKernel,
 }
@@ -76,6 +78,10 @@ struct Scenario {
 }
 
 impl Scenario {
+    const fn recorded_on_oldest_kernel(self) -> Self {
+        Self { reach: Reach::RecordedOnOldestKernel, ..self }
+    }
+
     const fn on_oldest_kernel(self) -> Self {
         Self { reach: Reach::OldestKernel, ..self }
     }
@@ -208,11 +214,16 @@ pub fn for_guest(set: Set) -> Vec<Case> {
     let chosen = anywhere().flat_map(|variants| match (set, variants[0].scenario.reach) {
         (_, Reach::Alone | Reach::ThisMachine) => Vec::new(),
         (Set::All, _) => variants,
-        (_, Reach::EveryKernel) | (Set::EveryCause, Reach::OldestKernel) => {
+        (_, Reach::EveryKernel)
+        | (Set::Oldest | Set::EveryCause, Reach::OldestKernel)
+        | (Set::EveryCause, Reach::RecordedOnOldestKernel) => {
             variants.into_iter().filter(|case| case.is_sample).collect()
         }
         _ => Vec::new(),
     });
+    if matches!(set, Set::Hooks) {
+        return chosen.collect();
+    }
     let debian_11 = Path::new(guests::DEBIAN_11_ROOT).exists().then_some(guests::DEBIAN_11);
     let own = guests::ALL
         .iter()

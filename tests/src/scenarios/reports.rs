@@ -16,7 +16,7 @@ pub const ALL: &[Scenario] = &[
     scenario!(a_vpns_table_takes_the_pods_replies, ROUTED).not_in_guests(),
     scenario!(a_vpns_default_route_takes_the_requests, HOST).not_in_guests(),
     scenario!(a_vpn_inside_the_pod_takes_the_requests, ROUTED).not_in_guests(),
-    scenario!(two_pods_have_one_address, ROUTED).on_oldest_kernel(),
+    scenario!(two_pods_have_one_address, ROUTED).recorded_on_oldest_kernel(),
     scenario!(an_ipv6_node_has_no_route_to_the_services, HOST),
     scenario!(abandoned_legacy_rules_send_dns_to_a_pod_that_is_gone, BRIDGED).once(),
     scenario!(the_kubelet_has_the_wrong_cluster_dns, ROUTED).once(),

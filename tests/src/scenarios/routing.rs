@@ -12,20 +12,21 @@ use crate::lab::{
 };
 
 pub const ALL: &[Scenario] = &[
-    scenario!(forwarding_is_off, PODS).on_every_kernel(),
+    scenario!(forwarding_is_off, PODS).on_oldest_kernel(),
     scenario!(forwarding_is_off_only_for_replies, PODS).ipv4_only(),
     scenario!(forwarding_is_off_inside_the_pod, &[Wiring::Nested]).once(),
     scenario!(a_strict_reverse_path_filter_drops_replies, EVERYWHERE).on_oldest_kernel().ipv4_only(),
     scenario!(a_blackhole_route_covers_the_endpoint, EVERYWHERE).on_oldest_kernel(),
     scenario!(the_client_has_no_route, EVERYWHERE),
-    scenario!(a_request_leaves_by_the_wrong_uplink, &[Wiring::Routed, Wiring::Nested]).on_oldest_kernel(),
+    scenario!(a_request_leaves_by_the_wrong_uplink, &[Wiring::Routed, Wiring::Nested])
+        .recorded_on_oldest_kernel(),
     scenario!(a_reply_is_routed_back_out, PODS),
     scenario!(the_host_claims_the_pods_address, ROUTED).once(),
     scenario!(the_endpoint_does_not_answer_arp, EVERYWHERE).on_oldest_kernel(),
     scenario!(a_local_pod_is_sought_on_the_uplink, ROUTED),
     scenario!(the_pod_does_not_answer_arp, BRIDGED).once(),
     scenario!(path_mtu_discovery_works_until_its_icmp_is_dropped, PODS),
-    scenario!(full_size_replies_vanish_on_the_way, EVERYWHERE).on_oldest_kernel(),
+    scenario!(full_size_replies_vanish_on_the_way, EVERYWHERE).recorded_on_oldest_kernel(),
     scenario!(the_ends_of_a_veth_differ_in_mtu, ROUTED).once(),
 ];
 

@@ -13,15 +13,15 @@ use crate::lab::{
 };
 
 pub const ALL: &[Scenario] = &[
-    scenario!(kube_proxy_wrote_no_rules, EVERYWHERE).on_oldest_kernel(),
+    scenario!(kube_proxy_wrote_no_rules, EVERYWHERE).recorded_on_oldest_kernel(),
     scenario!(a_silent_resolver_that_is_a_real_host_needs_no_dnat, ROUTED).once(),
-    scenario!(the_service_has_no_endpoints, EVERYWHERE).on_oldest_kernel(),
-    scenario!(one_of_two_endpoints_is_dead, EVERYWHERE).on_oldest_kernel(),
+    scenario!(the_service_has_no_endpoints, EVERYWHERE).recorded_on_oldest_kernel(),
+    scenario!(one_of_two_endpoints_is_dead, EVERYWHERE).recorded_on_oldest_kernel(),
     scenario!(answers_from_before_an_outage_prove_nothing, ROUTED).once(),
-    scenario!(nothing_masquerades_the_pods, PODS).on_oldest_kernel(),
+    scenario!(nothing_masquerades_the_pods, PODS).recorded_on_oldest_kernel(),
     scenario!(a_routed_pod_range_needs_no_masquerading, ROUTED).once(),
-    scenario!(a_bridged_reply_skips_reverse_nat, BRIDGED).on_oldest_kernel(),
-    scenario!(a_security_group_blocks_the_endpoint, EVERYWHERE).on_oldest_kernel(),
+    scenario!(a_bridged_reply_skips_reverse_nat, BRIDGED).recorded_on_oldest_kernel(),
+    scenario!(a_security_group_blocks_the_endpoint, EVERYWHERE).recorded_on_oldest_kernel(),
 ];
 
 fn kube_proxy_wrote_no_rules(lab: &mut Lab) -> Result<()> {

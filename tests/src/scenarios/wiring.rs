@@ -10,8 +10,8 @@ use crate::lab::{
 };
 
 pub const ALL: &[Scenario] = &[
-    scenario!(the_veths_mac_changes, PODS).on_every_kernel(),
-    scenario!(the_veth_is_down, PODS).on_oldest_kernel(),
+    scenario!(the_veths_mac_changes, PODS).on_oldest_kernel(),
+    scenario!(the_veth_is_down, PODS).recorded_on_oldest_kernel(),
     scenario!(a_tc_filter_drops_requests, EVERYWHERE).on_oldest_kernel(),
     scenario!(a_tc_filter_drops_replies, EVERYWHERE),
     scenario!(a_queue_drops_everything, EVERYWHERE).on_oldest_kernel(),

@@ -52,6 +52,7 @@ pub fn listed(items: &[impl ToString]) -> String {
 }
 
 #[cfg(test)]
+#[expect(clippy::disallowed_types, reason = "only a shell can say what a shell reads")]
 mod tests {
     use std::process::Command;
 

@@ -1,0 +1,31 @@
+//! What the pure crates may depend on. Their `clippy.toml` keeps the standard library's I/O out.
+
+use anyhow::{Result, ensure};
+use xshell::{Shell, cmd};
+
+/// None of these does I/O for us or needs Linux. `probe-core` has the other two pure crates below it.
+const ALLOWED: [&str; 12] = [
+    "glob",
+    "humantime",
+    "ipnet",
+    "itoa",
+    "memchr",
+    "probe-core",
+    "probe-model",
+    "probe-netfilter",
+    "serde",
+    "serde_core",
+    "serde_json",
+    "zmij",
+];
+
+pub fn check(shell: &Shell) -> Result<()> {
+    let tree = cmd!(
+        shell,
+        "cargo tree --locked -p probe-core --target all --edges normal,no-proc-macro --prefix none"
+    );
+    for name in tree.read()?.lines().filter_map(|line| line.split(' ').next()) {
+        ensure!(ALLOWED.contains(&name), "the pure crates now depend on {name}; see xtask/src/walls.rs");
+    }
+    Ok(())
+}
