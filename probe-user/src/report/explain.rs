@@ -89,7 +89,7 @@ mod tests {
             format!("\n### {}\n\n{verdict}\n{}", text.id, paragraph("", &format!("**Fix.** {}", text.fix)))
         };
         format!(
-            "<!-- Made from probe-user/src/catalog. To update: UPDATE_DOCS=1 cargo test -->\n# Causes\n\n\
+            "<!-- Made from probe-user/crates/model/src/words. To update: UPDATE_DOCS=1 cargo test -->\n# Causes\n\n\
              `probe explain ID` prints the same texts. A finding adds its evidence, and commands for its node.\n\n\
              ## From an error to its likely causes\n\n| The log says | Likeliest first |\n|---|---|\n{}\n## How requests die\n{}\n## Origins: who set the node up that way\n{}",
             ERROR_STRINGS.iter().map(row).collect::<String>(),

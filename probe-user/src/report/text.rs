@@ -25,8 +25,8 @@ fn label(name: &str) -> String {
     format!("{INDENT}{name:9}")
 }
 
-fn lines(sentences: &[Sentence]) -> Vec<String> {
-    sentences.iter().map(Sentence::to_string).collect()
+fn lines<'a>(sentences: impl IntoIterator<Item = &'a Sentence>) -> Vec<String> {
+    sentences.into_iter().map(Sentence::to_string).collect()
 }
 
 /// The first line has the label, and the rest line up under it.
@@ -114,9 +114,10 @@ fn likewise(others: &[&Finding]) -> String {
             None => clients.push((who, Vec::from_iter(target))),
         }
     }
-    let words = |(who, targets): (String, Vec<Cow<str>>)| match targets.is_empty() {
-        true => who,
-        false => format!("{who} -> {}", targets.join(" and ")),
+    let words = |(who, targets): (String, Vec<Cow<str>>)| match &targets[..] {
+        [] => who,
+        [only] => format!("{who} -> {only}"),
+        several => format!("{who} -> ({})", several.join(", ")),
     };
     listed(&clients.into_iter().map(words).collect::<Vec<_>>())
 }
@@ -149,8 +150,11 @@ pub fn finding(finding: &Finding, others: &[&Finding], style: Style) -> String {
     if let Some(origin) = &diagnosis.origin {
         text += &section(
             "origin",
-            &[vec![format!("{} ({})", origin.summary(), origin.origin.id())], lines(&origin.evidence)]
-                .concat(),
+            &[
+                vec![format!("{} ({})", origin.summary(), origin.origin.id())],
+                lines(origin.evidence.iter().filter(|line| !diagnosis.evidence.contains(line))),
+            ]
+            .concat(),
             paragraph,
         );
     }
@@ -207,15 +211,18 @@ pub fn summary(
     }
     for (target, counts) in &tally.outcomes {
         let total: u64 = counts.values().sum();
-        let others = counts
-            .iter()
-            .filter(|(outcome, _)| **outcome != Outcome::Ok)
-            .map(|(outcome, count)| format!(", {count} {}", outcome.id().replace('_', " ")));
+        let others =
+            counts.iter().filter(|(outcome, _)| **outcome != Outcome::Ok).map(
+                |(outcome, count)| match outcome {
+                    Outcome::Slow => format!(" ({count} slow)"),
+                    _ => format!(", {count} {}", outcome.id().replace('_', " ")),
+                },
+            );
         let line = match total {
             0 => "no connections seen".to_owned(),
             _ => format!(
                 "{} of {} worked{}",
-                counts.get(&Outcome::Ok).unwrap_or(&0),
+                [Outcome::Ok, Outcome::Slow].iter().filter_map(|outcome| counts.get(outcome)).sum::<u64>(),
                 counted(total, "connection"),
                 others.collect::<String>()
             ),

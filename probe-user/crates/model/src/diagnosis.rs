@@ -7,6 +7,7 @@ use serde_json::Value;
 
 use crate::{
     host::sysctl_name,
+    node::NodeInfo,
     step::Step,
     words::{Cause, Fault, Origin, Sentence, fault},
 };
@@ -71,7 +72,12 @@ impl Attribution {
     }
 
     pub fn summary(&self) -> String {
-        format!("{}: {}", self.distro, self.origin.text().summary)
+        let summary = self.origin.text().summary;
+        if self.distro == NodeInfo::UNKNOWN_DISTRO {
+            summary.to_owned()
+        } else {
+            format!("{}: {summary}", self.distro)
+        }
     }
 }
 

@@ -28,6 +28,8 @@ pub struct NodeInfo {
 }
 
 impl NodeInfo {
+    pub const UNKNOWN_DISTRO: &str = "unknown";
+
     pub fn title(&self) -> String {
         format!("{} {}", self.distro, self.distro_version).trim_end().to_owned()
     }

@@ -12,6 +12,7 @@ use crate::{
     rule::{Comparison, Field, Rule, Step, Test, Verdict},
 };
 
+const TCP_FLAGS_AT: usize = 13;
 const MAX_WORDS: usize = 24;
 
 pub fn is_random_choice(rule: &Rule) -> bool {
@@ -118,6 +119,7 @@ fn name(field: &Field, ipv4: bool) -> String {
             format!("@nh,{},{}", offset.saturating_mul(8), length.saturating_mul(8))
         }
         Field::Transport { offset: offset @ (0 | 2), length: 2 } => side(offset == 0, "port"),
+        Field::Transport { offset: TCP_FLAGS_AT, length: 1 } => "flags".to_owned(),
         Field::Transport { offset, length } => {
             format!("@th,{},{}", offset.saturating_mul(8), length.saturating_mul(8))
         }
@@ -141,8 +143,14 @@ fn value(field: &Field, ipv4: bool, bytes: &[u8], mask: Option<&Vec<u8>>) -> Str
             prefix(bytes, mask.map_or(&vec![0xff; bytes.len()], |mask| mask), ipv4)
         }
         (Field::Network { offset: 9, .. } | Field::Protocol, &[number]) => protocol(number),
+        (Field::EntryAddress { .. }, _) => {
+            prefix(bytes, mask.map_or(&[0xff; 16][..bytes.len().min(16)], Vec::as_slice), ipv4)
+        }
         (Field::Family, &[number]) => if number == 2 { "ipv4" } else { "ipv6" }.to_owned(),
         (Field::InterfaceName { .. }, _) => interface(bytes),
+        (Field::Transport { offset: TCP_FLAGS_AT, length: 1 }, &[flags]) => {
+            format!("{flags:#x}/{:#x}", mask.and_then(|mask| mask.first()).unwrap_or(&u8::MAX))
+        }
         (Field::State, _) => states(native(mask.map_or(bytes, Vec::as_slice)) as u16),
         (Field::Mark | Field::Status, _) => {
             format!(

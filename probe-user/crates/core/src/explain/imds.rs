@@ -70,7 +70,12 @@ impl Inquiry<'_> {
         }
         let proof = say::status_answered(story.target.address, story.method, status);
         if status != 401 {
-            let diagnosis = Diagnosis::observed(fault::ImdsRefused { status }).proof(proof);
+            let diagnosis =
+                Diagnosis::observed(fault::ImdsRefused { status }).proof(proof).advise(match status {
+                    403 => say::see_if_metadata_is_off(),
+                    400 => say::mend_token_request(),
+                    _ => say::ask_metadata_less(),
+                });
             let flags = self.instance_flags("--instance-ids");
             let query = "--query 'Reservations[].Instances[].MetadataOptions'";
             let look = Step::on_workstation(format!("aws ec2 describe-instances {flags} {query}"));

@@ -31,7 +31,9 @@ impl<'a> Inquiry<'a> {
             (self.story.place.namespace, self.story.target.address, Errno(errno));
         let proof = say::connect_failed(target, errno);
         first_of!(self.wiring(self.node()));
-        if self.route_to(namespace, target.ip())?.is_some_and(Result::is_err) {
+        // Without function hooks the errno of a failed route is a guess, and the look-up's is not.
+        if let Some(Err(errno)) = self.route_to(namespace, target.ip())? {
+            let proof = say::connect_failed(target, Errno(*errno));
             return Ok(self.no_route(namespace, target.ip(), proof)?.into());
         }
         if errno == Errno::EPERM
@@ -194,7 +196,7 @@ impl<'a> Inquiry<'a> {
                 _ if is_block && route.destination.contains(&self.client_address()) => {
                     diagnosis.step(listing).advise(say::correct_endpoint_in_block())
                 }
-                _ => diagnosis.step(listing).deliberate(),
+                _ => diagnosis.advise(say::ask_why_it_discards()).step(listing).deliberate(),
             });
         }
         let selector = self.selector(namespace, network, destination, 0);
@@ -202,7 +204,11 @@ impl<'a> Inquiry<'a> {
             network.rules.iter().find(|rule| rule.discards.is_some() && rule.may_match(&selector))
         {
             let listing = self.look(namespace, &format!("{} rule", self.ip()));
-            return Ok(diagnosis.proof(say::policy_rule_discards(rule, place)).step(listing).deliberate());
+            return Ok(diagnosis
+                .proof(say::policy_rule_discards(rule, place))
+                .advise(say::ask_why_it_discards())
+                .step(listing)
+                .deliberate());
         }
         let mut tables: Vec<u32> =
             covering().filter(|route| route.kind == RouteKind::Unicast).map(|route| route.table).collect();

@@ -234,7 +234,7 @@ impl Inquiry<'_> {
 
         Ok(Diagnosis::inferred(fault::ConnectionStalled { idle_seconds })
             .proof(say::unacknowledged(bytes, self.story.endpoint()))
-            .proof(say::was_idle(idle_seconds)))
+            .proofs((idle_seconds > 0).then(|| say::was_idle(idle_seconds))))
     }
 
     pub(super) fn dns_error(&self, rcode: u8) -> Diagnosis {

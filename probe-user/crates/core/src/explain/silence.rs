@@ -117,13 +117,20 @@ impl<'a> Inquiry<'a> {
             Some(say::check_metadata_service())
         } else if departure.tunnel {
             Some(say::open_tunnel_both_ways())
-        } else if self.is_unknown_outside(left, network) || self.is_routed_to_a_peer(left, network) {
+        } else if (self.is_unknown_outside(left, network) && !self.pods_are_routed(left))
+            || self.is_routed_to_a_peer(left, network)
+        {
             Some(say::let_pod_addresses_through())
         } else {
             None
         };
         let diagnosis = diagnosis.proof(say::nothing_followed());
         Ok(diagnosis.advise(advice).into())
+    }
+
+    /// Whether something beyond an uplink has answered a pod's own address of this packet's family.
+    fn pods_are_routed(&self, left: &Packet) -> bool {
+        self.memory.pods_are_routed[usize::from(left.tuple.source.is_ipv4())]
     }
 
     /// Whether its source is neither the node's nor in the subnet of an uplink.
@@ -150,7 +157,7 @@ impl<'a> Inquiry<'a> {
         if !self.is_unknown_outside(left, network)
             || self.is_routed_to_a_peer(left, network)
             || is_cluster_dns
-            || self.memory.pods_are_routed[usize::from(source.is_ipv4())]
+            || self.pods_are_routed(left)
             || self.memory.host_unanswered.within(&endpoint, self.since, STILL_ALIVE).is_some()
         {
             return Ok(None);

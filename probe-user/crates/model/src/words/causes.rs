@@ -240,7 +240,7 @@ causes! {
         "Inferred from seeing it leave by the device and from the source that its destination needs, \
         with no events lost. A security group, a network ACL, a VPC route and a dead peer all look the \
         same from here.",
-        "The node cannot tell which it is: check the security groups, network ACLs and routes between \
+        "The node cannot see where it was lost. Check the security groups, network ACLs and routes between \
          these addresses, and that the peer is up. VPC flow logs show rejects."
     }
     AllowanceExceeded "allowance-exceeded" (counter: String) {

@@ -12,7 +12,7 @@ impl HostRoot {
             self.read("etc/os-release").or_else(|| self.read("usr/lib/os-release")).unwrap_or_default();
         NodeInfo {
             name: None,
-            distro: release_field(&release, "ID").unwrap_or_else(|| "unknown".to_owned()),
+            distro: release_field(&release, "ID").unwrap_or_else(|| NodeInfo::UNKNOWN_DISTRO.to_owned()),
             distro_version: release_field(&release, "VERSION_ID").unwrap_or_default(),
             kernel: kernel_release(),
             arch: std::env::consts::ARCH.to_owned(),

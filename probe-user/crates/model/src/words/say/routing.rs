@@ -41,6 +41,7 @@ sentences! {
         "it came from {source} by {}, but the route back uses {device}", ingress.name;
 
     // Advice
+    ask_why_it_discards() => "Somebody put that there to discard such packets. Find out why before you remove it.";
     count_source_ports() =>
         "No source port is free for this destination. Count the client's sockets with `ss -s`, and compare \
          them with net.ipv4.ip_local_port_range in its namespace.";

@@ -55,6 +55,9 @@ sentences! {
         if bytes == 0 { "keepalives or data".to_owned() } else { format!("{bytes} bytes") };
 
     // Advice
+    see_if_metadata_is_off() => "See whether the instance's metadata endpoint was turned off on purpose.";
+    mend_token_request() => "The request is malformed. Mend how the client asks for its token.";
+    ask_metadata_less() => "IMDS is throttling. Make the client cache its token and credentials, and back off.";
     listen_there_too(endpoint: SocketAddr) =>
         "Make the server listen on {} too, or on all addresses.", endpoint.ip();
     correct_target_port() =>
