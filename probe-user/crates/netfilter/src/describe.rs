@@ -21,11 +21,16 @@ pub fn is_random_choice(rule: &Rule) -> bool {
 
 pub fn rule(rule: &Rule, ipv4: bool) -> String {
     let (mut words, mut loaded, mut mask) = (Vec::new(), Vec::<&Field>::new(), None);
+    let mut is_swapped = false;
     let not = |inverted: bool| if inverted { "!= " } else { "" };
     for step in &rule.steps {
         let subject = loaded.iter().map(|field| name(field, ipv4)).collect::<Vec<_>>().join(" . ");
         let show = |bytes: &[u8], mask: Option<&Vec<u8>>| {
-            loaded.last().map(|field| value(field, ipv4, bytes, mask)).unwrap_or_default()
+            let mut bytes = bytes.to_vec();
+            if is_swapped && cfg!(target_endian = "little") {
+                bytes.reverse();
+            }
+            loaded.last().map(|field| value(field, ipv4, &bytes, mask)).unwrap_or_default()
         };
         words.push(match step {
             Step::Load { field, .. } => {
@@ -34,6 +39,10 @@ pub fn rule(rule: &Rule, ipv4: bool) -> String {
             }
             Step::Mask { mask: bits, .. } => {
                 mask = Some(bits);
+                continue;
+            }
+            Step::Swap { .. } => {
+                is_swapped = true;
                 continue;
             }
             Step::Compare { comparison, value, .. } => {
@@ -70,7 +79,7 @@ pub fn rule(rule: &Rule, ipv4: bool) -> String {
             Step::Verdict(Verdict::Goto(chain)) => format!("goto {chain}"),
             _ => continue,
         });
-        (loaded, mask) = (Vec::new(), None);
+        (loaded, mask, is_swapped) = (Vec::new(), None, false);
     }
     words.truncate(MAX_WORDS);
     words.join(" ")

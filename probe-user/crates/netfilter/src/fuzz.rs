@@ -20,7 +20,7 @@ use crate::{
 
 const NAMES: [&str; 3] = ["FORWARD", "KUBE-SERVICES", "service-ips"];
 const EXPRESSIONS: &str =
-    "payload meta ct fib numgen cmp range bitwise immediate lookup reject nat counter match target";
+    "payload meta ct fib numgen cmp range bitwise byteorder immediate lookup reject nat counter match target";
 const EXTENSIONS: &str =
     "tcp udp multiport mark conntrack state addrtype length comment DNAT MARK REJECT ERROR  ";
 

@@ -49,6 +49,13 @@ pub enum Step {
         mask: Vec<u8>,
         xor: Vec<u8>,
     },
+    /// Between the machine's byte order and the network's, in numbers of `width` bytes.
+    Swap {
+        from: usize,
+        to: usize,
+        length: usize,
+        width: usize,
+    },
     Compare {
         register: usize,
         comparison: Comparison,

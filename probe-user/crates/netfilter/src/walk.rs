@@ -281,6 +281,14 @@ impl<S: RuleSource> Walker<'_, S> {
                 registers.store(*to, bytes.collect());
                 Some(true)
             }
+            &Step::Swap { from, to, length, width } => {
+                let mut bytes: Vec<_> = registers.from(from).iter().copied().take(length).collect();
+                if cfg!(target_endian = "little") {
+                    bytes.chunks_mut(width).for_each(<[_]>::reverse);
+                }
+                registers.store(to, bytes);
+                Some(true)
+            }
             Step::Compare { register, comparison, value } => registers.compare(*register, *comparison, value),
             Step::Range { register, low, high, inverted } => {
                 let above = registers.compare(*register, Comparison::AtLeast, low)?;

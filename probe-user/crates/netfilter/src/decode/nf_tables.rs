@@ -107,6 +107,13 @@ pub mod bitwise {
     pub const OP: u16 = 6;
 }
 
+pub mod byteorder {
+    pub const SREG: u16 = 1;
+    pub const DREG: u16 = 2;
+    pub const LEN: u16 = 4;
+    pub const SIZE: u16 = 5;
+}
+
 pub mod immediate {
     pub const DREG: u16 = 1;
     pub const DATA: u16 = 2;

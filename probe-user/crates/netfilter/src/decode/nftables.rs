@@ -113,7 +113,13 @@ fn step(name: &str, data: Attributes) -> Option<Step> {
             load(fib::DREG, Field::AddressType { source: data.big(fib::FLAGS) == Some(nft::FIB_F_SADDR) })
         }
         "fib" | "numgen" | "rt" | "exthdr" | "osf" | "xfrm" => load(opaque::DREG_FIRST, opaque()),
-        "hash" | "socket" | "tunnel" | "byteorder" => load(opaque::DREG_SECOND, opaque()),
+        "hash" | "socket" | "tunnel" => load(opaque::DREG_SECOND, opaque()),
+        "byteorder" => Some(Step::Swap {
+            from: register(data, byteorder::SREG)?,
+            to: register(data, byteorder::DREG)?,
+            length: data.big(byteorder::LEN)? as usize,
+            width: data.big(byteorder::SIZE).filter(|width| *width > 0)? as usize,
+        }),
         "cmp" => {
             use Comparison::*;
             let comparison =
