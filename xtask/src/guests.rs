@@ -187,8 +187,10 @@ fn prepare(shell: &Shell, kernel: &Kernel, set: &str, run: &Run) -> Result<Guest
     } else {
         ("qemu-system-x86_64", &["-cpu", "Nehalem"], "ttyS0")
     };
+    // With random addresses, QEMU would translate each program anew every time that it runs.
+    const FASTER: &str = "mitigations=off cryptomgr.notests norandmaps init_on_alloc=0";
     let arguments = format!(
-        "console={console} quiet loglevel=1 panic=-1 mitigations=off cryptomgr.notests rdinit=/lab/lab -- guest {set} {} {}",
+        "console={console} quiet loglevel=1 panic=-1 {FASTER} rdinit=/lab/lab -- guest {set} {} {}",
         run.filter.as_deref().unwrap_or_default(),
         if record.is_some() { "--record" } else { "" }
     );

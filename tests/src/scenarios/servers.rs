@@ -15,7 +15,7 @@ pub const ALL: &[Scenario] = &[
     scenario!(nothing_listens_at_the_endpoint, EVERYWHERE).recorded_on_oldest_kernel(),
     scenario!(nothing_listens_at_the_resolver, ROUTED),
     scenario!(the_resolver_fails, EVERYWHERE).recorded_on_oldest_kernel(),
-    scenario!(the_resolver_answers_after_its_client_has_gone, ROUTED).once().on_oldest_kernel(),
+    scenario!(the_resolver_answers_after_its_client_has_gone, ROUTED).once().not_in_guests(),
     scenario!(a_drop_without_a_cause_of_its_own_gets_its_reasons_meaning, ROUTED).not_in_guests(),
     scenario!(the_server_accepts_and_hangs, EVERYWHERE).recorded_on_oldest_kernel(),
     scenario!(data_on_an_old_connection_goes_unacknowledged, EVERYWHERE).recorded_on_oldest_kernel(),

@@ -44,7 +44,7 @@ const MAX_NAMESPACES: usize = 16_384;
 /// The inodes of namespaces start about here. Anything lower was read from a field that held no device.
 const LOWEST_NAMESPACE: u32 = 0xefff_0000;
 
-const FREEING: [&str; 3] = ["kfree_skb", "kfree_skb_reason", "sk_skb_reason_drop"];
+const FREEING: [&str; 4] = ["kfree_skb", "kfree_skb_list", "kfree_skb_reason", "sk_skb_reason_drop"];
 
 const TCP_ESTABLISHED: u8 = 1;
 const TCP_SYN_SENT: u8 = 2;
