@@ -35,6 +35,7 @@ impl Asker {
     pub fn open(&self) -> Option<File> {
         self.index.open_known(self.place.namespace).map(|(_, file)| file)
     }
+
     pub fn address_for(&self, target: SocketAddr) -> Option<IpAddr> {
         self.place.addresses.iter().copied().find(|address| address.is_ipv4() == target.is_ipv4())
     }

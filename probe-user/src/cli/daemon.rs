@@ -106,6 +106,7 @@ impl State {
         let missed = self.missed.as_ref().filter(|(at, _)| at.elapsed() < BLIND_FOR);
         self.unseen_pods.as_deref().or(missed.map(|(_, why)| why.as_str()))
     }
+
     fn page(&self, path: &str, client: IpAddr) -> Page {
         let unwell = |why: &str| Page::text(StatusCode::SERVICE_UNAVAILABLE, why);
         self.metrics.note_blind(self.blind_spot().is_some());
@@ -190,7 +191,8 @@ pub async fn run(Arguments { flags, listen, kubernetes, no_events }: Arguments) 
                 continue;
             }
             Some((node, targets)) = surveys.recv() => {
-                for target in targets.iter().filter(|target| !session.ready.targets.iter().any(|known| known.address == target.address)) {
+                let is_known = |address| session.ready.targets.iter().any(|known| known.address == address);
+                for target in targets.iter().filter(|target| !is_known(target.address)) {
                     tracing::info!(source = %target.source, "now watching {target}");
                 }
                 session.driver.watch(&targets);

@@ -155,12 +155,12 @@ impl Metrics {
     pub fn describe(&self, Ready { node, targets, hooks, .. }: &Ready) {
         self.node_info.reset();
         let labels = [
-            &node.distro,
+            node.distro.as_str(),
             &node.distro_version,
             &node.kernel,
             &node.arch,
             &node.dataplane.cni,
-            &node.dataplane.proxy_mode,
+            node.dataplane.proxy_mode.id(),
         ];
         self.node_info.with_label_values(&labels.map(|label| printable(label))).set(1);
         for hook in hooks {

@@ -46,7 +46,7 @@ pub fn ready(ready: &Ready, style: Style) -> String {
         node.title(),
         node.kernel,
         dataplane.cni,
-        dataplane.proxy_mode,
+        dataplane.proxy_mode.id(),
         timestamp(ready.time).map(|time| format!(", {time}")).unwrap_or_default()
     );
     let targets = ready.targets.iter().map(|target| {

@@ -116,6 +116,7 @@ impl Story {
     pub fn is_lossless(&self) -> bool {
         self.sight != Sight::Lossy
     }
+
     pub fn client(&self) -> Client {
         let bound = self.tuple.source.ip();
         // A socket that found no route has no address yet.

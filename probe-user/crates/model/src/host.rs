@@ -75,13 +75,33 @@ pub enum ModuleState {
     Missing,
 }
 
+/// What implements Services, from what is in the kernel.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum ProxyMode {
+    Iptables,
+    Nftables,
+    Ipvs,
+    Ebpf,
+    None,
+    /// No node was looked at, as in `check --cluster`.
+    #[default]
+    #[serde(rename = "")]
+    Unread,
+}
+
+impl ProxyMode {
+    pub fn id(self) -> &'static str {
+        ["iptables", "nftables", "ipvs", "ebpf", "none", ""][self as usize]
+    }
+}
+
 /// Who implements pod networking and Services here.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Dataplane {
     pub cni: String,
-    /// `iptables`, `nftables`, `ipvs`, `ebpf` or `none`, from what is in the kernel.
-    pub proxy_mode: String,
+    pub proxy_mode: ProxyMode,
     /// The backends that hold any of iptables' tables.
     pub iptables_backends: BTreeSet<Backend>,
 }

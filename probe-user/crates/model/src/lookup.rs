@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     event::{Namespace, Protocol, Tuple},
     host::{Dataplane, ModuleState, Quote, Topic},
-    network::{IpsecPolicy, Network, Route},
+    network::{IpsecPolicy, Network, Route, TcFilter},
     node::Place,
 };
 
@@ -86,8 +86,7 @@ questions! {
     HolderOf { namespace: Namespace, protocol: Protocol, tuple: Tuple } -> Tuple;
     /// What the node's conntrack table shows to have worked.
     PrecedentsFor { target: SocketAddr, source: IpAddr } -> Precedents;
-    /// Descriptions of the tc filters and programs on a device.
-    TcFilters { namespace: Namespace, device: u32 } -> Vec<String>;
+    TcFilters { namespace: Namespace, device: u32 } -> Vec<TcFilter>;
     HostSetting { topic: Topic } -> Quote;
     ModuleNamed { name: String } -> ModuleState;
     DataplaneNow {} -> Dataplane;
@@ -105,11 +104,17 @@ questions! {
     /// The kinds of a device's queueing disciplines, the root first.
     QdiscsOf { namespace: Namespace, device: u32 } -> Vec<String>;
     /// Where kube-proxy's rules serve this Service.
-    ClusterIpsOf { #[serde(alias = "kind", deserialize_with = "crate::target::service_or_built_in")] service: Service } -> Vec<SocketAddr>;
+    ClusterIpsOf {
+        #[serde(alias = "kind", deserialize_with = "crate::target::service_or_built_in")]
+        service: Service
+    } -> Vec<SocketAddr>;
     /// Whether kube-proxy runs. Absent where no kubelet runs as a process of its own either.
     ProxyProcess {} -> bool;
     /// The addresses in the EndpointSlices of this Service, from the API server.
-    EndpointsOf { #[serde(alias = "kind", deserialize_with = "crate::target::service_or_built_in")] service: Service } -> Vec<IpAddr>;
+    EndpointsOf {
+        #[serde(alias = "kind", deserialize_with = "crate::target::service_or_built_in")]
+        service: Service
+    } -> Vec<IpAddr>;
 }
 
 impl Lookup {

@@ -173,13 +173,20 @@ pub fn table_name(table: u32) -> String {
     if table == MAIN_TABLE { "main".to_owned() } else { table.to_string() }
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum IpsecDirection {
+    In,
+    Out,
+    Fwd,
+}
+
 /// An IPsec policy.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct IpsecPolicy {
     pub source: IpNet,
     pub destination: IpNet,
-    /// `in`, `out` or `fwd`.
-    pub direction: String,
+    pub direction: IpsecDirection,
     pub priority: u32,
     pub blocks: bool,
     /// The far end and the request id of the first association that it demands.
@@ -189,7 +196,13 @@ pub struct IpsecPolicy {
 /// As `ip xfrm policy` selects it.
 impl fmt::Display for IpsecPolicy {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "src {} dst {} dir {}", self.source, self.destination, self.direction)
+        write!(
+            f,
+            "src {} dst {} dir {}",
+            self.source,
+            self.destination,
+            ["in", "out", "fwd"][self.direction as usize]
+        )
     }
 }
 
@@ -255,12 +268,41 @@ impl Network {
     }
 }
 
-/// Which of a pod's network policies.
+/// Into or out of a device or a pod.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Direction {
     Ingress,
     Egress,
+}
+
+impl Direction {
+    pub fn id(self) -> &'static str {
+        if self == Self::Ingress { "ingress" } else { "egress" }
+    }
+}
+
+/// A filter or a tcx program on a device. Recordings hold it as it is shown.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(from = "String", into = "String")]
+pub struct TcFilter {
+    pub direction: Direction,
+    /// `pref N KIND [NAME]` or `tcx NAME`.
+    pub description: String,
+}
+
+impl From<TcFilter> for String {
+    fn from(filter: TcFilter) -> Self {
+        format!("{} {}", filter.direction.id(), filter.description)
+    }
+}
+
+impl From<String> for TcFilter {
+    fn from(text: String) -> Self {
+        let (word, description) = text.split_once(' ').unwrap_or_default();
+        let direction = if word == Direction::Egress.id() { Direction::Egress } else { Direction::Ingress };
+        Self { direction, description: description.to_owned() }
+    }
 }
 
 #[cfg(test)]

@@ -187,6 +187,17 @@ pub struct RuleRef {
     pub source: Option<IpNet>,
 }
 
+// Recordings keep only a rule's description, so what rules need to know of it is told from that, here.
+impl RuleRef {
+    pub fn drops_everything(&self) -> bool {
+        self.text == "drop"
+    }
+
+    pub fn tests_the_route_back(&self) -> bool {
+        self.text.contains("rpfilter") || self.text.contains("fib")
+    }
+}
+
 /// One way in which a base chain may finish with a packet.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Ending {

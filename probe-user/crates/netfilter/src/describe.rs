@@ -88,21 +88,20 @@ pub fn rule(rule: &Rule, ipv4: bool) -> String {
 /// The range that the rule demands the source to be in.
 pub fn source_range(rule: &Rule, ipv4: bool) -> Option<IpNet> {
     let (mut is_source, mut mask) = (false, None);
-    let text = rule.steps.iter().find_map(|step| {
+    rule.steps.iter().find_map(|step| {
         match step {
             Step::Load { field, .. } => (is_source, mask) = (address_side(field, ipv4) == Some(true), None),
             Step::Mask { mask: bits, .. } => mask = Some(bits.clone()),
             Step::Compare { comparison: Comparison::Equal, value, .. } if is_source => {
-                return Some(prefix(value, &mask.take().unwrap_or(vec![0xff; value.len()]), ipv4));
+                return Some(range(value, &mask.take().unwrap_or(vec![0xff; value.len()]), ipv4));
             }
             Step::Test { test: Test::Address { source: true, address, mask }, inverted: false } => {
-                return Some(prefix(address, mask, ipv4));
+                return Some(range(address, mask, ipv4));
             }
             _ => {}
         }
         None
-    })?;
-    text.parse().ok().or_else(|| Some(text.parse::<IpAddr>().ok()?.into()))
+    })
 }
 
 fn side(source: bool, ending: &str) -> String {
@@ -176,16 +175,19 @@ fn value(field: &Field, ipv4: bool, bytes: &[u8], mask: Option<&Vec<u8>>) -> Str
 }
 
 fn prefix(address: &[u8], mask: &[u8], ipv4: bool) -> String {
+    let range = range(address, mask, ipv4);
+    if range.prefix_len() == range.max_prefix_len() { range.addr().to_string() } else { range.to_string() }
+}
+
+fn range(address: &[u8], mask: &[u8], ipv4: bool) -> IpNet {
     let byte = |index| address.get(index).copied().unwrap_or(0);
     let ip = if ipv4 {
         IpAddr::from(std::array::from_fn::<u8, 4, _>(byte))
     } else {
         IpAddr::from(std::array::from_fn::<u8, 16, _>(byte))
     };
-    match mask.iter().map(|byte| byte.count_ones()).sum::<u32>() {
-        bits if bits == if ipv4 { 32 } else { 128 } => ip.to_string(),
-        bits => format!("{ip}/{bits}"),
-    }
+    let bits: u32 = mask.iter().map(|byte| byte.count_ones()).sum();
+    bits.try_into().ok().and_then(|bits| IpNet::new(ip, bits).ok()).unwrap_or(ip.into())
 }
 
 fn protocol(number: u8) -> String {

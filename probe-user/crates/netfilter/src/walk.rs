@@ -311,6 +311,7 @@ impl Registers {
     fn mark_in(&self, register: usize) -> Option<Mark> {
         self.mark.filter(|(holder, _)| *holder == register).map(|(_, mark)| mark)
     }
+
     fn from(&self, register: usize) -> &[Option<u8>] {
         self.bytes.get(register..).unwrap_or_default()
     }

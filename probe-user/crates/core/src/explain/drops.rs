@@ -4,6 +4,7 @@ use probe_model::{
     diagnosis::Diagnosis,
     event::{DropSite, Packet},
     lookup::{QdiscsOf, TcFilters},
+    network::Direction,
     node::Place,
     text::shell_word,
     words::{Sentence, drop_reason, fault, say},
@@ -181,9 +182,8 @@ impl Inquiry<'_> {
             .unwrap_or_default();
         let egress =
             site.reason_is(&["TC_EGRESS"]) || site.location_is(&["__dev_queue_xmit", "sch_handle_egress"]);
-        let direction = if egress { "egress" } else { "ingress" };
-        let filters: Vec<String> =
-            filters.into_iter().filter(|filter| filter.starts_with(direction)).collect();
+        let direction = if egress { Direction::Egress } else { Direction::Ingress };
+        let filters: Vec<_> = filters.into_iter().filter(|filter| filter.direction == direction).collect();
         if filters.is_empty() && site.reason.is_none() {
             return Ok(None);
         }
@@ -192,9 +192,10 @@ impl Inquiry<'_> {
             Diagnosis::observed(fault::TcDrop::new(name).programs(filters.clone()))
                 .proof(self.fate(at, site))
                 .proofs(filters.iter().map(|filter| say::tc_filter(name, filter)))
-                .step(
-                    self.look(at.namespace, &format!("tc filter show dev {} {direction}", shell_word(name))),
-                )
+                .step(self.look(
+                    at.namespace,
+                    &format!("tc filter show dev {} {}", shell_word(name), direction.id()),
+                ))
                 .deliberate(),
         ))
     }

@@ -45,6 +45,7 @@ impl Inquiry<'_> {
             .advise(advice)
             .deliberate()
     }
+
     pub(super) fn hop_limit(&self, at: &Sighting, site: &DropSite) -> Result<Verdict, Pending> {
         let story = self.story;
         let remembered = self.memory.hops.get(&client_key(story)).map(|(_, hops)| *hops);

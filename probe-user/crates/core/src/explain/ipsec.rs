@@ -6,6 +6,7 @@ use probe_model::{
     diagnosis::Diagnosis,
     event::Namespace,
     lookup::IpsecPolicies,
+    network::IpsecDirection,
     words::{fault, say},
 };
 
@@ -15,12 +16,14 @@ impl Inquiry<'_> {
     /// The first policy in each direction decides, and one that demands nothing lets the packet pass.
     pub(super) fn ipsec(&self, namespace: Namespace, source: IpAddr, destination: IpAddr) -> Ruling {
         let policies = self.try_ask(IpsecPolicies { namespace })?.map_or(&[][..], Vec::as_slice);
-        let deciding = ["out", "fwd", "in"].into_iter().filter_map(|direction| {
-            let covering = policies.iter().filter(|policy| {
-                policy.source.contains(&source) && policy.destination.contains(&destination)
-            });
-            covering.filter(|policy| policy.direction == direction).min_by_key(|policy| policy.priority)
-        });
+        let deciding = [IpsecDirection::Out, IpsecDirection::Fwd, IpsecDirection::In].into_iter().filter_map(
+            |direction| {
+                let covering = policies.iter().filter(|policy| {
+                    policy.source.contains(&source) && policy.destination.contains(&destination)
+                });
+                covering.filter(|policy| policy.direction == direction).min_by_key(|policy| policy.priority)
+            },
+        );
         Ok(deciding.into_iter().find(|policy| policy.blocks || policy.demands.is_some()).map(|policy| {
             Diagnosis::observed(fault::XfrmDrop::new(policy.to_string()))
                 .proof(say::ipsec_policy(policy, self.zone(namespace)))

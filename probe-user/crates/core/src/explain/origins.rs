@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use probe_model::{
     diagnosis::{Attribution, Diagnosis},
     event::Entry,
-    host::{MODULES, ModuleState, Quote, Topic},
+    host::{MODULES, ModuleState, ProxyMode, Quote, Topic},
     lookup::{ChecksumOffload, DataplaneNow, HostSetting, ModuleNamed},
     network::PolicyRule,
     step::Step,
@@ -154,15 +154,15 @@ impl<'a> Inquiry<'a> {
 
     fn service_origin(&self) -> Claim {
         let Some(dataplane) = self.ask(DataplaneNow {})? else { return Ok(None) };
-        let (mode, kernel) = (dataplane.proxy_mode.as_str(), &self.settings.node.kernel);
-        if matches!(mode, "iptables" | "none") {
+        let (mode, kernel) = (dataplane.proxy_mode, &self.settings.node.kernel);
+        if matches!(mode, ProxyMode::Iptables | ProxyMode::None) {
             first_of!(self.missing_module(&MODULES[..6], say::iptables_mode_lacks));
             if self.story.target.address.is_ipv6() && has_broken_mark(kernel) {
                 return Ok(Some(self.claim(Origin::XtMarkRegression, say::kernel_is(kernel))));
             }
         }
         let evidence = say::no_service_proxy();
-        Ok((mode == "none").then(|| {
+        Ok((mode == ProxyMode::None).then(|| {
             self.claim(Origin::KubeProxyAbsent, evidence)
                 .steps([Step::on_workstation("kubectl -n kube-system describe daemonset kube-proxy")])
         }))

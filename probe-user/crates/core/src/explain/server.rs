@@ -82,6 +82,7 @@ impl Inquiry<'_> {
             .cluster_ip
             .then(|| Step::on_workstation("kubectl -n kube-system logs -l k8s-app=kube-dns"))
     }
+
     pub(super) fn no_socket(&self, at: &Sighting) -> Ruling {
         let packet = &at.packet;
         if !packet.reply {

@@ -5,7 +5,7 @@ use probe_model::{
     diagnosis::{Confidence, Diagnosis},
     errno::Errno,
     finding::Outcome,
-    host::Reply,
+    host::{ProxyMode, Reply},
     lookup::DataplaneNow,
     target::Dialect,
     words::{fault, say},
@@ -103,7 +103,7 @@ impl Inquiry<'_> {
         // Where kube-proxy has written other rules, this Service may merely lack endpoints.
         if !target.cluster_ip
             || is_direct
-            || self.ask(DataplaneNow {})?.is_none_or(|dataplane| dataplane.proxy_mode != "none")
+            || self.ask(DataplaneNow {})?.is_none_or(|dataplane| dataplane.proxy_mode != ProxyMode::None)
         {
             return Ok(None);
         }

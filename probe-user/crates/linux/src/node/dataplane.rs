@@ -1,6 +1,6 @@
 //! Detects the CNI, the proxy mode and the iptables backend.
 
-use probe_model::host::Dataplane;
+use probe_model::host::{Dataplane, ProxyMode};
 use probe_netfilter::rule::RuleSource;
 
 use super::{ipvs, network, root::HostRoot, ruleset::Ruleset};
@@ -24,25 +24,25 @@ pub fn detect(host: &HostRoot, ruleset: &mut Ruleset) -> Dataplane {
     let proxy_mode = if ipvs::table()
         .is_ok_and(|table| table.lines().any(|line| line.starts_with("TCP") || line.starts_with("UDP")))
     {
-        "ipvs"
+        ProxyMode::Ipvs
     } else if bases.iter().any(|base| base.table == "kube-proxy") {
-        "nftables"
+        ProxyMode::Nftables
     } else if nat_chains.any(|base| {
         ruleset
             .chain(base, &base.name)
             .is_some_and(|rules| rules.iter().any(|rule| rule.jumps().any(|chain| chain == "KUBE-SERVICES")))
     }) {
-        "iptables"
+        ProxyMode::Iptables
     } else if has_device("cilium_") || has_device("bpfin.cali") {
-        "ebpf"
+        ProxyMode::Ebpf
     } else {
-        "none"
+        ProxyMode::None
     };
     let by_device =
         || DEVICES.iter().find(|(prefix, _)| has_device(prefix)).map(|(_, name)| (*name).to_owned());
     Dataplane {
         cni: configured_cni(host).or_else(by_device).unwrap_or_else(|| "unknown".to_owned()),
-        proxy_mode: proxy_mode.to_owned(),
+        proxy_mode,
         iptables_backends: bases
             .iter()
             .filter(|base| base.iptables_tool().is_some())

@@ -4,7 +4,7 @@ use std::io;
 
 use ipnet::IpNet;
 use nix::{libc, sys::socket::SockProtocol};
-use probe_model::network::IpsecPolicy;
+use probe_model::network::{IpsecDirection, IpsecPolicy};
 use probe_netfilter::{
     decode::bytes::{Attributes, native},
     packet::ip_from,
@@ -38,7 +38,8 @@ fn policy(message: &[u8]) -> Option<IpsecPolicy> {
         destination: IpNet::new(address(info, 0, 40)?, info[42]).ok()?,
         source: IpNet::new(address(info, 16, 40)?, info[43]).ok()?,
         priority: native(info, 152)?,
-        direction: (*["in", "out", "fwd"].get(usize::from(info[160]))?).to_owned(),
+        direction: *[IpsecDirection::In, IpsecDirection::Out, IpsecDirection::Fwd]
+            .get(usize::from(info[160]))?,
         blocks: info[161] != 0,
         demands: template.and_then(|template| address(template, 0, 24).zip(native(template, 44))),
     })

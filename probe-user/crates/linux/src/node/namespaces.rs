@@ -74,6 +74,7 @@ impl Index {
         let mounts = [MOUNTS.into(), host.locate(MOUNTS), format!("/proc/1/root{MOUNTS}").into()];
         Self { members: HashMap::new(), mounts }
     }
+
     pub fn rescan(&mut self) {
         self.members.clear();
         let entries = |folder: &PathBuf| fs::read_dir(folder).into_iter().flatten().flatten();

@@ -34,7 +34,7 @@ pub fn take(host: &HostRoot, node: &NodeInfo) -> BTreeMap<String, String> {
         node.kernel.clone(),
         node.arch.clone(),
         node.dataplane.cni.clone(),
-        node.dataplane.proxy_mode.clone(),
+        node.dataplane.proxy_mode.id().to_owned(),
         backends.join(" and "),
     ];
     for (name, value) in ["distro", "kernel", "architecture", "CNI", "proxy mode", "iptables backend"]

@@ -4,6 +4,7 @@ use std::io;
 
 use aya::programs::{SchedClassifier, TcAttachType};
 use nix::libc;
+use probe_model::network::{Direction, TcFilter};
 use probe_netfilter::decode::bytes::{Attributes, native};
 
 use super::network;
@@ -13,13 +14,13 @@ const CLSACT_INGRESS: u32 = 0xffff_fff2;
 const CLSACT_EGRESS: u32 = 0xffff_fff3;
 const TCA_BPF_NAME: u16 = 7;
 
-/// Each is described as `DIRECTION pref N KIND [NAME]` or `DIRECTION tcx NAME`.
-pub fn filters(device: u32) -> io::Result<Vec<String>> {
+pub fn filters(device: u32) -> io::Result<Vec<TcFilter>> {
     let name = nix::net::if_::if_indextoname(device)?.to_string_lossy().into_owned();
     let mut found = Vec::new();
-    for (direction, parent, tcx) in
-        [("ingress", CLSACT_INGRESS, TcAttachType::Ingress), ("egress", CLSACT_EGRESS, TcAttachType::Egress)]
-    {
+    for (direction, parent, tcx) in [
+        (Direction::Ingress, CLSACT_INGRESS, TcAttachType::Ingress),
+        (Direction::Egress, CLSACT_EGRESS, TcAttachType::Egress),
+    ] {
         let header: [u32; 5] = [0, device, 0, parent, 0];
         found.extend(network::dump(libc::RTM_GETTFILTER, bytemuck::cast_slice(&header), |message| {
             let attributes = Attributes::after(message, TCMSG);
@@ -27,7 +28,8 @@ pub fn filters(device: u32) -> io::Result<Vec<String>> {
                 (attributes.text(libc::TCA_KIND)?, Attributes(attributes.get(libc::TCA_OPTIONS)?));
             let program = options.text(TCA_BPF_NAME).filter(|_| kind == "bpf").unwrap_or_default();
             let preference = native(message, 16)? >> 16;
-            Some(format!("{direction} pref {preference} {kind} {program}").trim_end().to_owned())
+            let description = format!("pref {preference} {kind} {program}").trim_end().to_owned();
+            Some(TcFilter { direction, description })
         })?);
         // Kernels before 6.6 have no tcx.
         let programs =
@@ -36,7 +38,8 @@ pub fn filters(device: u32) -> io::Result<Vec<String>> {
             programs
                 .iter()
                 .filter(|program| !probe_ebpf::TCX_PROGRAMS.map(str::as_bytes).contains(&program.name()))
-                .map(|program| format!("{direction} tcx {}", String::from_utf8_lossy(program.name()))),
+                .map(|program| format!("tcx {}", String::from_utf8_lossy(program.name())))
+                .map(|description| TcFilter { direction, description }),
         );
     }
     found.dedup();

@@ -7,7 +7,7 @@ use std::net::{IpAddr, SocketAddr};
 use probe_netfilter::chains::{Action, Backend, Hook};
 
 use super::{Sentence, catalog::causes};
-use crate::network::Direction;
+use crate::network::{Direction, TcFilter};
 
 causes! {
     ImdsHopLimit "imds-hop-limit" (arrived_ttl: u8, needed_hop_limit: u8) {
@@ -103,10 +103,10 @@ causes! {
     }
     Misrouted "misrouted" (; interface: String, table: u32, missing_rule: String, local_on: String) {
         "A packet takes the wrong interface.",
-        "Policy routing sends each pod's traffic through the ENI that owns its address. When a rule \
-        is lost or shadowed, requests leave by another ENI and the VPC discards them, or replies go \
-        back out instead of to the pod. A VPN's default route, on the node or in the pod, does the \
-        same, and so does a local range that overlaps the network outside. probe names the rule and the table that won.",
+        "Policy routing sends each pod's traffic through the ENI that owns its address. When a rule is lost \
+         or shadowed, requests leave by another ENI and the VPC discards them, or replies go back out \
+         instead of to the pod. A VPN's default route, on the node or in the pod, does the same, and so \
+         does a local range that overlaps the network outside. probe names the rule and the table that won.",
         "Restore the `ip rule` or route, and stop whatever removes or shadows it."
     }
     NeighbourUnresolved "neighbour-unresolved" (; neighbour: IpAddr, interface: String, endpoint: SocketAddr) {
@@ -221,7 +221,7 @@ causes! {
         "Allow the traffic in whatever manages that chain. probe opens only what fell through to a \
         default; it never goes around a rule that singles the packet out."
     }
-    TcDrop "tc-drop" (interface: String; programs: Vec<String>, qdisc: String) {
+    TcDrop "tc-drop" (interface: String; programs: Vec<TcFilter>, qdisc: String) {
         "A tc program or queueing discipline on the interface drops the packet.",
         "Cilium, Calico's eBPF mode and the AWS network policy agent enforce NetworkPolicy there. The \
         CNI's bandwidth plugin limits a pod with a tbf qdisc.",

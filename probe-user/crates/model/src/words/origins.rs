@@ -4,9 +4,9 @@ super::catalog::catalog! { Origin:
     UdevMacPolicy "udev-mac-policy" {
         "udev replaces the MAC of each new virtual device, after the CNI has noted the first one.",
         "Explains veth-mac-stale and tunnel-mac-stale. With MACAddressPolicy=persistent, systemd-udevd \
-        gives every new veth and VXLAN device a MAC derived from its name. That hits Debian 11 and later, Ubuntu 22.04 and later, Amazon Linux \
-         2023 and Flatcar. Ubuntu 20.04 has the same setting and is usually unaffected, so probe names it \
-         only once a MAC is stale.",
+         gives every new veth and VXLAN device a MAC derived from its name. That hits Debian 11 and later, \
+         Ubuntu 22.04 and later, Amazon Linux 2023 and Flatcar. Ubuntu 20.04 has the same setting and is \
+         usually unaffected, so probe names it only once a MAC is stale.",
         "Add a .link file with Driver=veth and MACAddressPolicy=none that sorts before the one in force, \
          then recreate the pods. Do not edit the vendor's file: an update restores it. The AWS VPC CNI \
          sets the MAC itself from 1.20.1."

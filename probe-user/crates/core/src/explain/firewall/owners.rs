@@ -48,7 +48,7 @@ impl Suspect<'_> {
             .ending
             .rule
             .as_ref()
-            .is_some_and(|rule| rule.chain == "KUBE-FIREWALL" && rule.text == "drop");
+            .is_some_and(|rule| rule.chain == "KUBE-FIREWALL" && rule.drops_everything());
         is_bare && self.ending.comment().contains("marked packets")
     }
 
@@ -257,7 +257,7 @@ fn calico_advice(Suspect { ending, .. }: Suspect) -> Option<Sentence> {
         say::calico_unknown_interface()
     } else if rule.chain.contains("wl-to-host") {
         say::calico_guards_host()
-    } else if rule.text.contains("rpfilter") || rule.text.contains("fib") {
+    } else if rule.tests_the_route_back() {
         say::calico_reverse_path()
     } else if ending.comment().contains("hosts") {
         say::calico_unknown_node()

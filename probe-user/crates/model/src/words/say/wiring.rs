@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use crate::{
     event::Packet,
-    network::{Link, Mac},
+    network::{Link, Mac, TcFilter},
     path::Zone,
     text::listed,
     words::Sentence,
@@ -12,7 +12,7 @@ use crate::{
 
 sentences! {
     frame_addressed_to(mac: Mac) => "its frame was addressed to {mac}";
-    tc_filter(name: &str, filter: &str) => "on {name}: {filter}";
+    tc_filter(name: &str, filter: &TcFilter) => "on {name}: {}", String::from(filter.clone());
     tbf_limits_rate() =>
         "tbf limits the rate, and drops what exceeds its queue or is larger than its burst. The CNI's \
          bandwidth plugin sets it from the pod's kubernetes.io/ingress-bandwidth and egress-bandwidth \
