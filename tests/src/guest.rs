@@ -14,7 +14,7 @@ pub enum Set {
     Hooks,
     /// Those, and what changes the whole machine.
     Machine,
-    /// Those, and the drops that are told by their location.
+    /// Those, and what 5.10 shows in another way.
     Oldest,
     /// Those, and the other causes.
     EveryCause,

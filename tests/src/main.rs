@@ -100,7 +100,7 @@ fn show(name: &str) -> Result<()> {
 
 fn test(cases: Vec<Case>, filter: Option<String>, record: Option<&Path>) -> ExitCode {
     // The scenarios mostly wait, but a machine with no time to spare makes healthy clients time out.
-    let threads = std::thread::available_parallelism().map_or(2, |cores| (cores.get() * 3 / 2).min(8));
+    let threads = std::thread::available_parallelism().map_or(2, |cores| (cores.get() * 2).min(8));
     // In a guest they change the whole machine, and their order matters.
     let (alone, together) = cases.into_iter().partition(|case| guest::is_guest() || case.runs_alone());
     let passed = [(together, threads), (alone, 1)]

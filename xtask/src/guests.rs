@@ -138,8 +138,9 @@ fn boot(Guest { name, mut qemu, record }: Guest) -> Result<()> {
     Ok(())
 }
 
-fn prepare(shell: &Shell, kernel: &Kernel, set: &str, run: &Run) -> Result<Guest> {
-    let record = run.record.clone().filter(|_| kernel.name == RECORDED);
+/// Gives the folder of its kernel, and those of the archives that its root is made of.
+pub fn fetch(shell: &Shell, kernel: &Kernel) -> Result<(PathBuf, Vec<PathBuf>)> {
+    let _only_one = machine::lock(shell, "guests")?;
     let is_arm = kernel.architecture == "arm64";
     machine::install(
         shell,
@@ -158,6 +159,22 @@ fn prepare(shell: &Shell, kernel: &Kernel, set: &str, run: &Run) -> Result<Guest
     let userland = cached(shell, &format!("userland-{}", kernel.architecture), |folder| {
         fetch_userland(shell, kernel.architecture, folder)
     })?;
+    let mut parts = vec![userland, system.clone()];
+    if kernel.set == "kubelet" {
+        parts.push(cached(shell, "kubelet", |folder| kubelet::fetch(shell, &folder.join("root")))?);
+    }
+    if kernel.set == "pwru" {
+        let fetch = |folder: &Path| {
+            Archive::open(shell, &["trixie"], "amd64")?.unpack(&["pwru"], |_| true, &folder.join("root"))
+        };
+        parts.push(cached(shell, "pwru", fetch)?);
+    }
+    Ok((system, parts))
+}
+
+fn prepare(shell: &Shell, kernel: &Kernel, set: &str, run: &Run) -> Result<Guest> {
+    let record = run.record.clone().filter(|_| kernel.name == RECORDED);
+    let (is_arm, (system, parts)) = (kernel.architecture == "arm64", fetch(shell, kernel)?);
     let programs = build::static_programs(shell, if is_arm { "aarch64" } else { "x86_64" })?;
 
     // The kernel unpacks archives that follow each other into one tree.
@@ -166,18 +183,12 @@ fn prepare(shell: &Shell, kernel: &Kernel, set: &str, run: &Run) -> Result<Guest
     for program in ["probe", "lab"] {
         shell.copy_file(programs.join(program), staging.join("root/lab").join(program))?;
     }
-    let mut initramfs = shell.read_binary_file(userland.join("root.cpio"))?;
-    initramfs.extend(shell.read_binary_file(system.join("root.cpio"))?);
     if set == "kubelet" {
-        let own = cached(shell, "kubelet", |folder| kubelet::fetch(shell, &folder.join("root")))?;
-        initramfs.extend(shell.read_binary_file(own.join("root.cpio"))?);
         kubelet::stage(shell, &programs, &staging.join("root/lab/tools"))?;
     }
-    if set == "pwru" {
-        let fetch = |folder: &Path| {
-            Archive::open(shell, &["trixie"], "amd64")?.unpack(&["pwru"], |_| true, &folder.join("root"))
-        };
-        initramfs.extend(shell.read_binary_file(cached(shell, "pwru", fetch)?.join("root.cpio"))?);
+    let mut initramfs = Vec::new();
+    for part in parts {
+        initramfs.extend(shell.read_binary_file(part.join("root.cpio"))?);
     }
     initramfs.extend(archive(shell, &staging.join("root"))?);
     shell.write_file(staging.join("initramfs"), initramfs)?;

@@ -8,7 +8,7 @@ use xshell::{Cmd, Shell};
 
 use crate::{
     build,
-    guests::{self, KERNELS, Run},
+    guests::{self, KERNELS, Kernel, Run},
     machine, tools,
 };
 
@@ -38,6 +38,13 @@ impl Selection {
 
     pub fn is_quick(&self) -> bool {
         self.kernel.is_some()
+    }
+
+    pub fn kernels(&self) -> Vec<&'static Kernel> {
+        KERNELS
+            .iter()
+            .filter(|kernel| self.kernel.as_deref().is_none_or(|name| name == kernel.name))
+            .collect()
     }
 
     fn includes_this_machine(&self) -> bool {
@@ -72,10 +79,7 @@ pub fn test(shell: &Shell, selection: &Selection) -> Result<()> {
             selection.record.then(|| format!("--record={}", shell.current_dir().join(RECORDINGS).display()));
         lab(shell, "test")?.args(&selection.filter).args(record).run()?;
     }
-    let kernels: Vec<_> = KERNELS
-        .iter()
-        .filter(|kernel| selection.kernel.as_deref().is_none_or(|name| name == kernel.name))
-        .collect();
+    let kernels = selection.kernels();
     let record = selection.record.then(|| shell.current_dir().join(RECORDINGS));
     guests::test(
         shell,

@@ -65,6 +65,7 @@ fn test_everything(shell: &Shell, selection: &lab::Selection) -> Result<()> {
     let meanwhile = || {
         let shell = &shell_in_checkout()?;
         machine::give_way(shell)?;
+        selection.kernels().into_iter().try_for_each(|kernel| guests::fetch(shell, kernel).map(drop))?;
         architectures
             .iter()
             .try_for_each(|architecture| build::static_programs(shell, architecture).map(drop))?;

@@ -16,7 +16,7 @@ pub const ALL: &[Scenario] = &[
     scenario!(a_stale_token_is_not_taken_for_none, EVERYWHERE).on_oldest_kernel(),
     scenario!(the_hop_limits_remedy_fits_the_instance, ROUTED).once(),
     scenario!(imds_is_turned_off, EVERYWHERE).recorded_on_oldest_kernel(),
-    scenario!(a_redirect_outlives_its_agent, EVERYWHERE).on_oldest_kernel(),
+    scenario!(a_redirect_outlives_its_agent, EVERYWHERE).recorded_on_oldest_kernel(),
 ];
 
 fn the_token_reply_runs_out_of_hops(lab: &mut Lab) -> Result<()> {

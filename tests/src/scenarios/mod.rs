@@ -58,9 +58,9 @@ enum Reach {
     Alone,
     /// Not even in the full matrix. It needs programs or devices that guests lack.
     ThisMachine,
-    /// Its cause rests on no drop's location, so 5.10 only runs it to make a recording, which CI replays.
+    /// 5.10 runs it only to make a recording, which CI replays: the others there use the same hooks and look-ups.
     RecordedOnOldestKernel,
-    /// 5.10, which has no drop reasons, so that a drop must be told by its location.
+    /// 5.10, which has no drop reasons and the oldest verifier.
     OldestKernel,
     EveryKernel,
 }

@@ -150,7 +150,7 @@ fn a_bridged_reply_skips_reverse_nat(lab: &mut Lab) -> Result<()> {
 fn a_security_group_blocks_the_endpoint(lab: &mut Lab) -> Result<()> {
     let endpoint = lab.at.api_server();
     lab.security_group(endpoint.ip(), true)?;
-    lab.explains(Api, "no-reply")?.detail("endpoint", endpoint.to_string())?.mentions("cannot tell")?;
+    lab.explains(Api, "no-reply")?.detail("endpoint", endpoint.to_string())?.mentions("cannot see where")?;
     lab.security_group(endpoint.ip(), false)?;
     lab.cured(Api)
 }

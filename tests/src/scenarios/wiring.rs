@@ -10,9 +10,9 @@ use crate::lab::{
 };
 
 pub const ALL: &[Scenario] = &[
-    scenario!(the_veths_mac_changes, PODS).on_oldest_kernel(),
+    scenario!(the_veths_mac_changes, PODS).recorded_on_oldest_kernel(),
     scenario!(the_veth_is_down, PODS).recorded_on_oldest_kernel(),
-    scenario!(a_tc_filter_drops_requests, EVERYWHERE).on_oldest_kernel(),
+    scenario!(a_tc_filter_drops_requests, EVERYWHERE).recorded_on_oldest_kernel(),
     scenario!(a_tc_filter_drops_replies, EVERYWHERE),
     scenario!(a_queue_drops_everything, EVERYWHERE).on_oldest_kernel(),
     scenario!(stacked_faults_are_named_one_by_one, ROUTED),
