@@ -12,7 +12,9 @@ use nix::{
 pub enum Set {
     /// That each hook loads and shows what it should.
     Hooks,
-    /// Those, and what changes the whole machine.
+    /// Those, and a PID namespace that ends around probe.
+    Deadlock,
+    /// The hooks, and what changes the whole machine.
     Machine,
     /// Those, and what 5.10 shows in another way.
     Oldest,

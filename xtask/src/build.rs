@@ -13,19 +13,32 @@ use crate::{ebpf, machine};
 
 /// Gives the folder that holds `probe` and `lab`. They are static, so they run in any guest.
 pub fn static_programs(shell: &Shell, architecture: &str) -> Result<PathBuf> {
-    // Even with nothing to do, cargo would wait for the other architecture's build.
-    static BUILT: [Mutex<Option<PathBuf>>; 2] = [const { Mutex::new(None) }; 2];
-    let mut built = BUILT[usize::from(architecture == ARCH)].lock().unwrap_or_else(PoisonError::into_inner);
-    let folder = built.take().map_or_else(|| build(shell, architecture), Ok)?;
+    once(shell, architecture, "release")
+}
+
+/// Another architecture's are only emulated, which takes less time than optimising them would.
+pub fn for_guests(shell: &Shell, architecture: &str) -> Result<PathBuf> {
+    once(shell, architecture, if architecture == ARCH { "release" } else { "emulated" })
+}
+
+/// Even with nothing to do, cargo would wait for another build.
+fn once(shell: &Shell, architecture: &str, profile: &str) -> Result<PathBuf> {
+    static BUILT: [Mutex<Option<PathBuf>>; 4] = [const { Mutex::new(None) }; 4];
+    let index = usize::from(architecture == ARCH) + 2 * usize::from(profile == "release");
+    let mut built = BUILT[index].lock().unwrap_or_else(PoisonError::into_inner);
+    let folder = built.take().map_or_else(|| build(shell, architecture, profile), Ok)?;
     Ok(built.insert(folder).clone())
 }
 
-fn build(shell: &Shell, architecture: &str) -> Result<PathBuf> {
+fn build(shell: &Shell, architecture: &str, profile: &str) -> Result<PathBuf> {
     let target = format!("{architecture}-unknown-linux-gnu");
-    let mut cargo = cmd!(
-        shell,
-        "cargo build --locked --release --target-dir target --target {target} -p probe-user -p probe-lab"
-    );
+    let mut cargo =
+        cmd!(shell, "cargo build --locked --profile {profile} --target-dir target --target {target}").args([
+            "-p",
+            "probe-user",
+            "-p",
+            "probe-lab",
+        ]);
     // Panic messages would otherwise hold the builder's paths.
     let mut flags = [vec!["-Ctarget-feature=+crt-static".to_owned()], machine::remap_crates(shell)?].concat();
     if architecture != ARCH {
@@ -56,5 +69,5 @@ fn build(shell: &Shell, architecture: &str) -> Result<PathBuf> {
         }
     }
     cargo.env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f")).run()?;
-    Ok(shell.current_dir().join("target").join(target).join("release"))
+    Ok(shell.current_dir().join("target").join(target).join(profile))
 }

@@ -27,7 +27,7 @@ pub const KERNELS: [Kernel; 6] = [
     Kernel { name: "5.10", suites: &["bullseye"], architecture: "amd64", set: "oldest" },
     Kernel { name: "kubelet", suites: &["bullseye"], architecture: "amd64", set: "kubelet" },
     Kernel { name: "7", suites: &["trixie", "trixie-backports"], architecture: "amd64", set: "machine" },
-    Kernel { name: "6.1", suites: &["bookworm"], architecture: "amd64", set: "hooks" },
+    Kernel { name: "6.1", suites: &["bookworm"], architecture: "amd64", set: "deadlock" },
     Kernel { name: "6.12", suites: &["trixie"], architecture: "amd64", set: "hooks" },
     Kernel { name: "arm64", suites: &["bullseye"], architecture: "arm64", set: "hooks" },
 ];
@@ -175,7 +175,7 @@ pub fn fetch(shell: &Shell, kernel: &Kernel) -> Result<(PathBuf, Vec<PathBuf>)> 
 fn prepare(shell: &Shell, kernel: &Kernel, set: &str, run: &Run) -> Result<Guest> {
     let record = run.record.clone().filter(|_| kernel.name == RECORDED);
     let (is_arm, (system, parts)) = (kernel.architecture == "arm64", fetch(shell, kernel)?);
-    let programs = build::static_programs(shell, if is_arm { "aarch64" } else { "x86_64" })?;
+    let programs = build::for_guests(shell, if is_arm { "aarch64" } else { "x86_64" })?;
 
     // The kernel unpacks archives that follow each other into one tree.
     let staging = shell.create_dir(format!("target/guests/{}", kernel.name))?;

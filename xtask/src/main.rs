@@ -66,13 +66,11 @@ fn test_everything(shell: &Shell, selection: &lab::Selection) -> Result<()> {
         let shell = &shell_in_checkout()?;
         machine::give_way(shell)?;
         selection.kernels().into_iter().try_for_each(|kernel| guests::fetch(shell, kernel).map(drop))?;
-        architectures
-            .iter()
-            .try_for_each(|architecture| build::static_programs(shell, architecture).map(drop))?;
+        architectures.iter().try_for_each(|architecture| build::for_guests(shell, architecture).map(drop))?;
         cmd!(shell, "cargo test --locked --quiet").run()?;
         deploy::check(shell)?;
         ebpf::check_committed(shell)?;
-        dist::install(shell, architectures)
+        dist::install(shell, &[ARCH])
     };
     let (in_lab, installed) = thread::scope(|scope| {
         let others = scope.spawn(meanwhile);

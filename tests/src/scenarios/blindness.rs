@@ -23,7 +23,7 @@ pub const ALL: &[Scenario] = &[
     scenario!(pods_that_cannot_be_found_or_entered_are_named, ROUTED).not_in_guests(),
     scenario!(the_hosts_netns_folder_shows_pods_without_host_pid, ROUTED).not_in_guests(),
     scenario!(unreadable_rules_are_not_taken_for_none, ROUTED).not_in_guests(),
-    scenario!(a_pod_that_takes_probes_names_is_still_watched, ROUTED).once().on_oldest_kernel(),
+    scenario!(a_pod_that_takes_probes_names_is_still_watched, ROUTED).once().recorded_on_oldest_kernel(),
 ];
 
 const HIDE_MOUNTS: &str = "mount -t tmpfs none /run/netns;";

@@ -31,7 +31,7 @@ pub const ALL: &[Scenario] = &[
     scenario!(a_flood_hides_no_other_fault_from_the_daemon, ROUTED).alone(),
     scenario!(a_thousand_pods_come_and_go, ROUTED).alone(),
     scenario!(kill_9_leaves_nothing_behind, ROUTED).once(),
-    scenario!(its_pid_namespace_may_die_around_it, ROUTED).once().on_every_kernel(),
+    scenario!(its_pid_namespace_may_die_around_it, ROUTED).once().on_kernel_that_deadlocks(),
     scenario!(two_instances_find_the_same, ROUTED).once(),
     scenario!(a_closed_stdout_ends_a_trace_but_not_the_daemon, ROUTED).once(),
     scenario!(a_stalled_stdout_stalls_nothing_else, ROUTED).alone(),

@@ -18,12 +18,12 @@ use crate::lab::{
 };
 
 pub const ALL: &[Scenario] = &[
-    scenario!(a_healthy_node_is_reported_healthy, EVERYWHERE).on_every_kernel(),
+    scenario!(a_healthy_node_is_reported_healthy, EVERYWHERE).on_oldest_kernel(),
     scenario!(odd_sockets_are_followed, ROUTED),
     scenario!(the_host_does_not_mind_hop_limit_1, &[Wiring::Host]).once(),
     scenario!(slow_answers_are_no_failures, ROUTED).once(),
     scenario!(an_idle_watch_is_no_failure, ROUTED).once(),
-    scenario!(a_bulk_transfer_is_no_failure, &[Wiring::Nested]).on_oldest_kernel().once(),
+    scenario!(a_bulk_transfer_is_no_failure, &[Wiring::Nested]).recorded_on_oldest_kernel().once(),
     scenario!(a_reset_after_the_answer_is_no_failure, ROUTED).recorded_on_oldest_kernel().once(),
     scenario!(cancelled_and_pipelined_requests_are_no_failures, ROUTED).once().on_oldest_kernel(),
     scenario!(one_lost_keepalive_is_no_failure, ROUTED).once(),

@@ -62,6 +62,8 @@ enum Reach {
     RecordedOnOldestKernel,
     /// 5.10, which has no drop reasons and the oldest verifier.
     OldestKernel,
+    /// 6.1, which can hang when a PID namespace ends with an fentry hook in it.
+    KernelThatDeadlocks,
     EveryKernel,
 }
 
@@ -84,6 +86,10 @@ impl Scenario {
 
     const fn on_oldest_kernel(self) -> Self {
         Self { reach: Reach::OldestKernel, ..self }
+    }
+
+    const fn on_kernel_that_deadlocks(self) -> Self {
+        Self { reach: Reach::KernelThatDeadlocks, ..self }
     }
 
     const fn on_every_kernel(self) -> Self {
@@ -215,13 +221,14 @@ pub fn for_guest(set: Set) -> Vec<Case> {
         (_, Reach::Alone | Reach::ThisMachine) => Vec::new(),
         (Set::All, _) => variants,
         (_, Reach::EveryKernel)
+        | (Set::Deadlock, Reach::KernelThatDeadlocks)
         | (Set::Oldest | Set::EveryCause, Reach::OldestKernel)
         | (Set::EveryCause, Reach::RecordedOnOldestKernel) => {
             variants.into_iter().filter(|case| case.is_sample).collect()
         }
         _ => Vec::new(),
     });
-    if matches!(set, Set::Hooks) {
+    if matches!(set, Set::Hooks | Set::Deadlock) {
         return chosen.collect();
     }
     let debian_11 = Path::new(guests::DEBIAN_11_ROOT).exists().then_some(guests::DEBIAN_11);
