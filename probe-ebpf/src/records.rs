@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::Endpoint;
+use crate::{Endpoint, requests::Request};
 
 /// Values of [`Head::kind`].
 pub mod kind {
@@ -24,6 +24,8 @@ pub mod kind {
     pub const STATE: u32 = 8;
     /// A [`Socket`](super::Socket) that retransmitted.
     pub const RETRANSMIT: u32 = 9;
+    /// A [`Kept`](super::Kept).
+    pub const KEPT: u32 = 10;
 }
 
 /// In [`Packet::flags`]: it travels from the target to the client.
@@ -48,6 +50,8 @@ pub const OWN_SOCKET: u32 = 1 << 8;
 pub const TOKEN: u32 = 1 << 9;
 /// In [`Packet::flags`]: part of an IMDS request that was searched to its end for that header, and lacks it.
 pub const NO_TOKEN: u32 = 1 << 10;
+/// In [`Packet::flags`]: the earlier packets of its request were not reported.
+pub const UNFOLLOWED: u32 = 1 << 11;
 
 /// Values of [`Packet::code`] in an HTTP request.
 pub mod method {
@@ -137,8 +141,8 @@ pub struct Packet {
     pub dns_id: u16,
     /// A DNS rcode, an HTTP status or a [`method`]; 0 if none.
     pub code: u16,
-    /// Unused.
-    pub padding: u32,
+    /// The low half of [`Caller::sock`], if [`OWN_SOCKET`].
+    pub sock: u32,
 }
 
 /// A packet that the kernel freed as a drop.
@@ -163,6 +167,8 @@ pub struct Dropped {
 pub struct Caller {
     /// Kind, namespace and time.
     pub head: Head,
+    /// The socket's kernel address: never shown or stored.
+    pub sock: u64,
     /// What the process asked for.
     pub dialled: Endpoint,
     /// The socket's own end. Its port is 0 if the hook ran before one was chosen.
@@ -189,6 +195,8 @@ pub struct Caller {
 pub struct Socket {
     /// Kind, namespace and time.
     pub head: Head,
+    /// As in [`Caller::sock`].
+    pub sock: u64,
     /// The socket's own end.
     pub local: Endpoint,
     /// The other end.
@@ -215,4 +223,14 @@ pub struct Socket {
     pub shutdown: u8,
     /// 1 if data waits behind a hole.
     pub out_of_order: u8,
+}
+
+/// What was kept of a request, now that it looks wrong.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Kept {
+    /// Only its kind is set.
+    pub head: Head,
+    /// It has the namespace and the time.
+    pub request: Request,
 }

@@ -1,14 +1,20 @@
-//! `probe` explains why pods time out reaching IMDS, the Kubernetes API or cluster DNS.
+//! `probe` explains why pods time out reaching IMDS, the Kubernetes API, DNS or any other destination.
 //!
 //! docs/architecture.md says how the parts fit. This is a library only so that it can be fuzzed.
+#![cfg_attr(
+    not(all(feature = "node", target_os = "linux")),
+    expect(dead_code, unused_imports, reason = "only a node uses some of what is shared")
+)]
 
-mod check;
 mod cli;
 mod cluster;
-mod driver;
+mod fleet;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;
+#[cfg_attr(not(all(feature = "node", target_os = "linux")), path = "no_node.rs")]
+mod node;
 mod recording;
+mod remote;
 mod report;
 
 /// Runs the command line.

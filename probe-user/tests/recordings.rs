@@ -108,7 +108,7 @@ fn a_cut_line_may_gain_a_newline_or_a_fence() {
 
 #[test]
 fn other_files_are_refused_by_name() {
-    let newer = FORMAT_1.replacen(r#""probe_recording":1"#, r#""probe_recording":3"#, 1);
+    let newer = FORMAT_1.replacen(r#""probe_recording":1"#, r#""probe_recording":99"#, 1);
     let damaged = FORMAT_1.replacen("\n{", "\n{{", 1);
     for (bytes, words) in [
         (&b""[..], "it is empty"),

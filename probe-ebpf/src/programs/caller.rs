@@ -6,22 +6,26 @@ use aya_ebpf::{
     bindings::bpf_pidns_info,
     helpers::{
         bpf_get_current_pid_tgid,
-        generated::{bpf_get_current_task, bpf_get_ns_current_pid_tgid, bpf_probe_read_user},
+        generated::{bpf_get_current_task, bpf_get_ns_current_pid_tgid},
     },
     macros::map,
     maps::LruHashMap,
 };
 use bytemuck::Zeroable;
 use probe_ebpf::{
-    Endpoint, PortUse, UDP,
+    Endpoint, TCP, UDP,
+    board::switch,
     layout::{ABSENT, Field},
     records::{Caller, Headers, kind},
+    watched,
 };
 
 use crate::{
+    board::is_on,
+    conntrack::Conntrack,
     filter,
-    kernel::{AF_INET, AF_INET6, Pointer, Typed, layout, mapped},
-    ring, socket,
+    kernel::{AF_INET, AF_INET6, Pointer, Typed, layout, mapped, read_user},
+    queries, ranges, ring, socket,
 };
 
 /// How far below its pod's cgroup a process may be, as under systemd or Docker in a container.
@@ -33,7 +37,7 @@ const EALREADY: i32 = 114;
 const EINPROGRESS: i32 = 115;
 
 /// The start of a `sockaddr_in` or `sockaddr_in6`.
-type SocketAddress = [u32; 6];
+pub type SocketAddress = [u32; 6];
 
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -50,30 +54,37 @@ static DIALLING: LruHashMap<u64, Dial> = LruHashMap::with_max_entries(1024, 0);
 
 #[inline(always)]
 pub fn entering_syscall(registers: Pointer) {
-    let mut address = SocketAddress::zeroed();
-    let (size, source) = (size_of_val(&address) as u32, registers.follow(Field::RegisterArg1).0);
-    // SAFETY: the helper survives any source address and writes `size` bytes, zeros on a fault.
-    unsafe { bpf_probe_read_user(address.as_mut_ptr().cast(), size, source as _) };
+    let address = read_user(registers.get(Field::RegisterArg1));
     let files = current_task().follow(Field::TaskFiles).follow(Field::FilesTable).follow(Field::TableFiles);
     let file = Pointer(files.plus(registers.get::<u32>(Field::RegisterArg0).wrapping_mul(8)).read());
     dialling(file.follow(Field::FileSocket), &address);
 }
 
 #[inline(always)]
-pub fn dialling(socket: Pointer, address: &SocketAddress) {
+pub fn endpoint(address: &SocketAddress, protocol: u16) -> Option<Endpoint> {
     let [family, port]: [u16; 2] = bytemuck::must_cast(address[0]);
-    let port = u16::from_be(port);
-    if !filter::port_has(port, PortUse::TARGET) {
-        return;
-    }
     let address = match family {
         AF_INET => mapped(address[1]),
         AF_INET6 => [address[2], address[3], address[4], address[5]],
-        _ => return,
+        _ => return None,
     };
+    Some(Endpoint { address, port: u16::from_be(port), protocol })
+}
+
+/// Clients try IPv6 where there is none, and go on with IPv4, so only the latter must have a route.
+#[inline(always)]
+fn must_reach_range(end: &Endpoint) -> bool {
+    is_on(switch::RANGES) && end.protocol == u16::from(TCP) && end.address[0] == 0 && ranges::covers(end)
+}
+
+#[inline(always)]
+pub fn dialling(socket: Pointer, address: &SocketAddress) {
+    let may_be_wanted =
+        |end: &Endpoint| filter::may_be_target(end.folded(), end.port) || is_on(switch::RANGES);
+    let Some(mut target) = endpoint(address, 0).filter(may_be_wanted) else { return };
     let sock = socket.follow(Field::SocketSock);
-    let target = Endpoint { address, port, protocol: sock.get(Field::SockProtocol) };
-    if filter::target(&target).is_some() {
+    target.protocol = sock.get(Field::SockProtocol);
+    if filter::target(&target) & watched::DIALLED != 0 || must_reach_range(&target) {
         // The map evicts rather than fills, so there is no failure to handle.
         _ = DIALLING.insert(bpf_get_current_pid_tgid(), Dial { sock: sock.0, target, padding: 0 }, 0);
     }
@@ -88,9 +99,15 @@ fn take_dial() -> Option<Dial> {
     Some(dial)
 }
 
+/// A range's caller is reported only if its `connect` fails.
+#[inline(always)]
+fn take_targets_dial() -> Option<Dial> {
+    take_dial().filter(|dial| filter::target(&dial.target) & watched::DIALLED != 0)
+}
+
 #[inline(always)]
 pub fn sending_syn(sock: Pointer) {
-    if let Some(dial) = take_dial() {
+    if let Some(dial) = take_targets_dial() {
         connected(sock, &dial.target, sock.get(Field::TcpWriteSeq), 0);
     }
 }
@@ -98,16 +115,15 @@ pub fn sending_syn(sock: Pointer) {
 /// The socket has neither a port nor a sequence number yet. Userspace takes them from what follows.
 #[inline(always)]
 pub fn about_to_send_syn(sock: Typed) {
-    let dial = take_dial();
-    if dial.is_none() && !filter::port_has(u16::from_be(sock.load(Field::SockRemotePort)), PortUse::TARGET) {
+    let dial = if is_on(switch::TRACING | switch::BALANCER) { take_targets_dial() } else { None };
+    if dial.is_none() && !socket::may_be_targets(sock) {
         return;
     }
     let (sock, mut local, mut remote) = (sock.opaque(), Endpoint::zeroed(), Endpoint::zeroed());
     socket::read_ends(sock, &mut local, &mut remote);
     if let Some(dial) = dial.filter(|dial| dial.sock == sock.0) {
-        filter::follow_server(&remote);
         connected(sock, &dial.target, 0, 0);
-    } else if filter::target(&remote).is_some() {
+    } else if filter::target(&remote) & watched::DIALLED != 0 {
         connected(sock, &remote, 0, 0);
     }
 }
@@ -129,7 +145,7 @@ pub fn closing_unconnected(sock: Pointer) {
         target.port = u16::from_be(sock.get(Field::SockFlow6Port));
     }
     let has_source = local.address[0] | local.address[3] != 0;
-    if !has_source && filter::listed(&target).is_some() {
+    if !has_source && (filter::listed(&target) & watched::DIALLED != 0 || must_reach_range(&target)) {
         connected(sock, &target, 0, ENETUNREACH);
     }
 }
@@ -151,12 +167,19 @@ pub fn returned(status: i32) {
 fn connected(sock: Pointer, target: &Endpoint, first_seq: u32, error: u32) {
     let (mut local, mut remote) = (Endpoint::zeroed(), Endpoint::zeroed());
     socket::read_ends(sock, &mut local, &mut remote);
-    if error == 0 && local.port != 0 {
-        filter::remember(&local, first_seq);
+    if error == 0 {
+        filter::note_balanced(&remote, target);
+        if local.protocol == u16::from(UDP) && !queries::will_follow(&local) {
+            return;
+        }
+        if local.port != 0 {
+            filter::remember(&local, first_seq, Conntrack::NONE);
+        }
     }
     ring::report(&local, |caller: &mut Caller| {
         let kind = if error == 0 { kind::CONNECT } else { kind::CONNECT_FAILED };
         ring::stamp(&mut caller.head, kind, sock.follow(Field::SockNet));
+        caller.sock = sock.0;
         caller.dialled = *target;
         caller.local = local;
         caller.remote = remote;
@@ -177,13 +200,13 @@ pub fn sending_datagram(sock: Pointer, headers: &Headers) {
     let cgroup = task.follow(Field::TaskCgroups).follow(Field::CgroupsUnified);
     if task.follow(Field::TaskNamespaces).follow(Field::NamespacesNet).0 != net.0
         || sock.follow(Field::SockCgroup).0 != cgroup.0
-        || filter::target(&headers.destination).is_none()
+        || filter::target(&headers.destination) & (watched::DIALLED | watched::BALANCED) == 0
     {
         return;
     }
     ring::report(&headers.source, |caller: &mut Caller| {
         ring::stamp(&mut caller.head, kind::CONNECT, net);
-        caller.dialled = headers.destination;
+        caller.dialled = *filter::balanced(&headers.destination).unwrap_or(&headers.destination);
         caller.local = headers.source;
         caller.remote = headers.destination;
         describe_process(caller);
@@ -191,13 +214,13 @@ pub fn sending_datagram(sock: Pointer, headers: &Headers) {
 }
 
 #[inline(always)]
-fn current_task() -> Pointer {
+pub fn current_task() -> Pointer {
     // SAFETY: the helper takes no arguments.
     Pointer(unsafe { bpf_get_current_task() })
 }
 
 #[inline(never)]
-fn describe_process(caller: &mut Caller) {
+pub fn describe_process(caller: &mut Caller) {
     let task = current_task();
     let (device, inode) = (layout(Field::PidNamespaceDevice).into(), layout(Field::PidNamespaceInode).into());
     let mut ids = bpf_pidns_info { pid: 0, tgid: 0 };

@@ -2,11 +2,13 @@
 
 use bytemuck::Pod;
 use probe_ebpf::{
-    PortUse, TCP, UDP,
+    Endpoint, PortUse, TCP, UDP,
+    board::switch,
     records::{self, Headers, Packet, method},
 };
 
 use crate::{
+    board::is_on,
     filter,
     kernel::{blurred, mapped},
 };
@@ -35,22 +37,49 @@ pub trait Bytes {
     fn read<T: Pod>(&self, offset: u32) -> Option<T>;
 }
 
-/// Nearly every packet ends here, after one read: plain TCP or UDP between ports that nobody watches.
+/// Nearly every packet ends here, after one read: plain TCP or UDP between ends that nobody watches.
 #[inline(always)]
-pub fn has_idle_ports(bytes: &impl Bytes, ether_type: u16) -> bool {
+pub fn has_idle_ends(bytes: &impl Bytes, ether_type: u16) -> bool {
     let found = if ether_type == ETH_P_IP {
         let plain = bytes.read::<[u32; 6]>(0).filter(|words| words[0].to_ne_bytes()[0] == PLAIN_IPV4);
-        plain.map(|words| (words[2].to_ne_bytes()[1], words[5]))
+        plain.map(|words| (words[2].to_ne_bytes()[1], words[3], words[4], words[5]))
     } else {
-        bytes.read::<[u32; 10]>(4).map(|words| (words[0].to_ne_bytes()[2], words[9]))
+        let words = bytes.read::<[u32; 10]>(4);
+        words.map(|words| (words[0].to_ne_bytes()[2], words[1] ^ words[4], words[5] ^ words[8], words[9]))
     };
-    let Some((TCP | UDP, ports)) = found else { return false };
+    let Some((TCP | UDP, source, destination, ports)) = found else { return false };
     let ports = u32::from_be(ports);
-    filter::port_is_idle(ports as u16) && filter::port_is_idle((ports >> 16) as u16)
+    filter::is_idle(destination, ports as u16) && filter::is_idle(source, (ports >> 16) as u16)
+}
+
+/// Whether a packet with idle ends is part of a handshake that may be with a range.
+#[inline(always)]
+pub fn may_greet_a_range(bytes: &impl Bytes, ether_type: u16) -> bool {
+    let has_syn = |control: u8| u16::from(control) & filter::SYN != 0;
+    is_on(switch::RANGES)
+        && bytes.read(if ether_type == ETH_P_IP { 20 + 13 } else { 40 + 13 }).is_some_and(has_syn)
+}
+
+/// The common shape of a DNS message, in one read: UDP that is no tunnel, in IPv4 without options. Gives the
+/// first word of its payload.
+#[inline(always)]
+pub fn parse_plain_datagram(bytes: &impl Bytes, headers: &mut Headers) -> Option<u32> {
+    let words: [u32; 8] = bytes.read(0)?;
+    let [first, second, third, ports] = [0, 1, 2, 5].map(|index| u32::from_be(words[index]));
+    let is_plain = (first >> 24) as u8 == PLAIN_IPV4 && second & 0x1fff == 0 && (third >> 16) as u8 == UDP;
+    if !is_plain || filter::port_has(ports as u16, PortUse::TUNNEL) {
+        return None;
+    }
+    let end = |address, port| Endpoint { address: mapped(address), port, protocol: UDP.into() };
+    (headers.source, headers.destination) =
+        (end(words[3], (ports >> 16) as u16), end(words[4], ports as u16));
+    (headers.length, headers.header_length, headers.offset) = (first & 0xffff, 28, 0);
+    (headers.ttl, headers.control) = ((third >> 24) as u16, 0);
+    Some(u32::from_be(words[7]))
 }
 
 /// Fills `headers` from the IP header at `offset`. Later fragments have no ports, and give `None`.
-#[inline(always)]
+#[inline(never)]
 pub fn parse(bytes: &impl Bytes, offset: u32, headers: &mut Headers) -> Option<()> {
     // One read covers all that is needed of most packets: plain IPv4 and both ports.
     let words: [u32; 7] = bytes.read(offset)?;
@@ -146,17 +175,6 @@ pub fn parse_transport(bytes: &impl Bytes, headers: &mut Headers) {
         headers.ack = u32::from_be(ack);
         headers.control = (u32::from_be(control) >> 16 & 0xff) as u16;
         headers.header_length += (u32::from_be(control) >> 28) * 4;
-    }
-}
-
-#[inline(always)]
-pub fn summarise_dns(bytes: &impl Bytes, packet: &mut Packet) {
-    if packet.headers.source.protocol == u16::from(UDP)
-        && let Some(word) = bytes.read::<u32>(packet.headers.offset + packet.headers.header_length)
-    {
-        packet.dns_id = (u32::from_be(word) >> 16) as u16;
-        packet.code = (u32::from_be(word) & 0xf) as u16;
-        packet.flags |= records::DNS;
     }
 }
 

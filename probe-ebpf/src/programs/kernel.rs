@@ -1,10 +1,14 @@
 //! Reads of kernel memory at the offsets that the loader found.
 
-use core::{mem::MaybeUninit, ptr};
-
-use aya_ebpf::helpers::generated::{bpf_ktime_get_ns, bpf_probe_read_kernel, bpf_probe_read_kernel_str};
+use aya_ebpf::helpers::generated::{
+    bpf_ktime_get_ns, bpf_probe_read_kernel, bpf_probe_read_kernel_str, bpf_probe_read_user,
+};
 use bytemuck::{Pod, Zeroable};
-use probe_ebpf::layout::{ABSENT, Field, Layout, SOURCES};
+use core::{arch::asm, mem::MaybeUninit, ptr};
+use probe_ebpf::{
+    Endpoint,
+    layout::{ABSENT, Field, Layout, SOURCES},
+};
 
 pub const AF_INET: u16 = 2;
 pub const AF_INET6: u16 = 10;
@@ -20,14 +24,34 @@ pub fn layout(field: Field) -> u32 {
 
 /// Always zero. It could be written, so the verifier cannot know that.
 #[unsafe(no_mangle)]
-static mut UNKNOWN_ZERO: u32 = 0;
+static mut UNKNOWN_ZERO: usize = 0;
 
 /// Makes the verifier forget what it knows of `value`. Otherwise it checks all that follows once for each
 /// range that the value can have, which takes seconds.
 #[inline(always)]
 pub fn blurred(value: u32) -> u32 {
+    value ^ unknown_zero() as u32
+}
+
+/// The same in a whole register. Old verifiers forget the bounds of half a one that was put on the stack.
+#[inline(always)]
+pub fn blurred_index(value: u32) -> usize {
+    let mut index = value as usize ^ unknown_zero();
+    // SAFETY: it changes nothing. It keeps the compiler from moving a mask to where the verifier loses it.
+    unsafe { asm!("{0} = {0}", inout(reg) index, options(nomem, nostack, pure)) };
+    index
+}
+
+#[inline(always)]
+fn unknown_zero() -> usize {
     // SAFETY: the pointer is to a static, which nothing writes.
-    value ^ unsafe { ptr::read_volatile(&raw const UNKNOWN_ZERO) }
+    unsafe { ptr::read_volatile(&raw const UNKNOWN_ZERO) }
+}
+
+/// All ones for zero, and zero for any other 16-bit `value`.
+#[inline(always)]
+pub fn mask_if_zero(value: u32) -> u32 {
+    blurred((blurred(value.wrapping_sub(1)) as i32 >> 31) as u32)
 }
 
 #[inline(always)]
@@ -41,6 +65,17 @@ pub fn mapped(ipv4: u32) -> [u32; 4] {
     [0, 0, 0xffff_u32.to_be(), ipv4]
 }
 
+/// Copies whole words. Between two maps, a plain assignment would become a byte-wise `memmove`.
+#[inline(always)]
+pub fn set(end: &mut Endpoint, value: &Endpoint) {
+    let (to, from): (&mut [u32; 5], &[u32; 5]) =
+        (bytemuck::must_cast_mut(end), bytemuck::must_cast_ref(value));
+    for (to, from) in to.iter_mut().zip(from) {
+        // SAFETY: a reference is valid to write.
+        unsafe { ptr::write_volatile(to, *from) };
+    }
+}
+
 /// Fills `place` with zeros. A plain assignment would become a byte-wise `memset`.
 #[inline(always)]
 pub fn zero<T: Zeroable>(place: &mut MaybeUninit<T>) -> &mut T {
@@ -51,6 +86,15 @@ pub fn zero<T: Zeroable>(place: &mut MaybeUninit<T>) -> &mut T {
     }
     // SAFETY: all of it was just zeroed, which `Zeroable` allows.
     unsafe { place.assume_init_mut() }
+}
+
+/// What cannot be read comes back as zeros.
+#[inline(always)]
+pub fn read_user<T: Pod>(address: u64) -> T {
+    let mut value = T::zeroed();
+    // SAFETY: the helper survives any source address and writes only `value`, whose size it is given.
+    unsafe { bpf_probe_read_user(ptr::from_mut(&mut value).cast(), size_of::<T>() as u32, address as _) };
+    value
 }
 
 /// A kernel address, possibly null or stale. What cannot be read comes back as zeros.
@@ -125,6 +169,12 @@ impl Typed {
         unsafe { ptr::read_volatile(self.0.add(layout(field) as usize).cast()) }
     }
 
+    /// The verifier knows the type of what it points to as well.
+    #[inline(always)]
+    pub fn follow(self, field: Field) -> Option<Self> {
+        Some(Self(self.load::<u64>(field) as *const u8)).filter(|next| !next.0.is_null())
+    }
+
     /// For a field beyond the type that the verifier knows, such as a `tcp_sock`'s in a `sock`.
     #[inline(always)]
     pub fn get<T: Pod>(self, field: Field) -> T {
@@ -134,5 +184,77 @@ impl Typed {
     #[inline(always)]
     pub fn opaque(self) -> Pointer {
         Pointer::opaque(self.0 as u64)
+    }
+}
+
+/// A way to read kernel memory that survives a bad address.
+pub trait Reader: Copy {
+    /// `head` is a packet's own pointer to its buffer.
+    fn at_head(head: u64) -> Self;
+    fn skip(self, bytes: u32) -> Self;
+    fn moved_to(self, address: Pointer) -> Self;
+    fn fetch<T: Pod>(self) -> T;
+}
+
+impl Reader for Pointer {
+    #[inline(always)]
+    fn at_head(head: u64) -> Self {
+        Self(head)
+    }
+
+    #[inline(always)]
+    fn skip(self, bytes: u32) -> Self {
+        self.plus(bytes)
+    }
+
+    #[inline(always)]
+    fn moved_to(self, address: Pointer) -> Self {
+        address
+    }
+
+    #[inline(always)]
+    fn fetch<T: Pod>(self) -> T {
+        self.read()
+    }
+}
+
+/// Plain loads, which save the helper's three calls. From Linux 6.17 the verifier allows them at any distance from
+/// an untyped pointer, and guards them. The sums are spelt out, since the pointer must be their left side.
+#[derive(Clone, Copy)]
+pub struct Loads(u64);
+
+impl Loads {
+    #[inline(always)]
+    fn add(mut self, distance: u64) -> Self {
+        // SAFETY: it is an addition.
+        unsafe { asm!("{} += {}", inout(reg) self.0, in(reg) distance, options(nomem, nostack, pure)) };
+        self
+    }
+}
+
+impl Reader for Loads {
+    #[inline(always)]
+    fn at_head(head: u64) -> Self {
+        Self(head)
+    }
+
+    #[inline(always)]
+    fn skip(self, bytes: u32) -> Self {
+        self.add(bytes.into())
+    }
+
+    #[inline(always)]
+    fn moved_to(self, address: Pointer) -> Self {
+        let mut negated = self.0;
+        // SAFETY: it is a negation, after which the verifier sees a number.
+        unsafe { asm!("{0} = -{0}", inout(reg) negated, options(nomem, nostack, pure)) };
+        self.add(address.0.wrapping_add(negated))
+    }
+
+    #[inline(always)]
+    fn fetch<T: Pod>(self) -> T {
+        // SAFETY: the kernel turns a fault into zeros, or else does not load the program. Both architectures take
+        // loads at any alignment, and any bytes make a valid `Pod`.
+        unsafe { (self.0 as *const T).read() }
     }
 }

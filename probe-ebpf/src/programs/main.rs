@@ -1,19 +1,28 @@
 //! The entry points. Every program only observes: none changes or drops a packet.
 #![no_std]
 #![no_main]
+#![feature(asm_experimental_arch)]
 
+mod board;
 mod caller;
+mod conntrack;
+mod datagrams;
 mod filter;
 mod headers;
 mod kernel;
 mod packet;
+mod queries;
+mod ranges;
 mod ring;
+mod seen;
+mod slots;
 mod socket;
 mod uplink;
 
 use aya_ebpf::{
     EbpfContext,
-    macros::{btf_tracepoint, classifier, fentry, fexit, kprobe, kretprobe, socket_filter},
+    macros::{btf_tracepoint, classifier, fentry, fexit, kprobe, kretprobe, map, socket_filter},
+    maps::ProgramArray,
     programs::{
         BtfTracePointContext, FEntryContext, FExitContext, ProbeContext, RetProbeContext, SkBuffContext,
         TcContext,
@@ -25,21 +34,33 @@ use crate::kernel::{Pointer, Typed, layout};
 
 #[btf_tracepoint(function = "net_dev_queue")]
 fn probe_transmit(context: BtfTracePointContext) -> i32 {
-    packet::crossed(&context, kind::TRANSMIT);
+    packet::crossed::<{ kind::TRANSMIT }, false>(&context);
     0
 }
 
 #[btf_tracepoint(function = "netif_receive_skb")]
 fn probe_receive(context: BtfTracePointContext) -> i32 {
-    packet::crossed(&context, kind::RECEIVE);
+    packet::crossed::<{ kind::RECEIVE }, false>(&context);
     0
 }
 
 #[btf_tracepoint(function = "kfree_skb")]
 fn probe_drop(context: BtfTracePointContext) -> i32 {
-    // Before 5.17 there is no third argument. The constant makes the read dead code there.
-    let reason = if layout(Field::HasDropReason) == 1 { context.arg::<u32>(2) } else { 0 };
-    packet::dropped(&context, context.arg(1), reason);
+    packet::dropped::<false>(&context);
+    0
+}
+
+// The same, but quicker, for kernels that allow `kernel::Loads`.
+
+#[btf_tracepoint(function = "net_dev_queue")]
+fn probe_q_xmit(context: BtfTracePointContext) -> i32 {
+    packet::crossed::<{ kind::TRANSMIT }, true>(&context);
+    0
+}
+
+#[btf_tracepoint(function = "kfree_skb")]
+fn probe_q_drop(context: BtfTracePointContext) -> i32 {
+    packet::dropped::<true>(&context);
     0
 }
 
@@ -55,11 +76,26 @@ fn probe_resend(context: BtfTracePointContext) -> i32 {
     0
 }
 
+/// Holds `probe_examine`. A socket's own filter counts against `optmem_max`, which before 6.8 is 20 KiB.
+#[map]
+static EXAMINER: ProgramArray = ProgramArray::with_max_entries(1, 0);
+
+/// Zero bytes go to the socket, so that no token is ever copied.
+const NO_BYTES: i64 = 0;
+
 #[socket_filter]
 fn probe_uplink(context: SkBuffContext) -> i64 {
-    uplink::crossed::<{ uplink::EITHER_WAY }>(context.as_ptr().cast(), 0);
-    // Zero bytes go to the socket, so that no token is ever copied.
-    0
+    if uplink::may_matter::<{ uplink::EITHER_WAY }>(context.as_ptr().cast()) {
+        // SAFETY: nothing is held that the other program would have to give back.
+        unsafe { EXAMINER.tail_call(&context, 0) };
+    }
+    NO_BYTES
+}
+
+#[socket_filter]
+fn probe_examine(context: SkBuffContext) -> i64 {
+    uplink::look_closer::<{ uplink::EITHER_WAY }>(context.as_ptr().cast());
+    NO_BYTES
 }
 
 /// No verdict: whatever else is attached runs as it would without us.
@@ -67,13 +103,13 @@ const TCX_NEXT: i32 = -1;
 
 #[classifier]
 fn probe_egress(context: TcContext) -> i32 {
-    uplink::crossed::<{ uplink::IMDS_REQUESTS }>(context.as_ptr().cast(), headers::ETHERNET_HEADER);
+    uplink::crossed::<{ uplink::OUTWARD }>(context.as_ptr().cast());
     TCX_NEXT
 }
 
 #[classifier]
 fn probe_ingress(context: TcContext) -> i32 {
-    uplink::crossed::<{ uplink::INWARD }>(context.as_ptr().cast(), headers::ETHERNET_HEADER);
+    uplink::crossed::<{ uplink::INWARD }>(context.as_ptr().cast());
     TCX_NEXT
 }
 
@@ -103,7 +139,19 @@ fn probe_syn(context: FEntryContext) -> i32 {
     0
 }
 
-// The same three steps as kprobes, for kernels without fentry (arm64 before 6.0). The offsets of the
+#[fentry]
+fn probe_send4(context: FEntryContext) -> i32 {
+    datagrams::entering_function(Pointer::opaque(context.arg(1)));
+    0
+}
+
+#[fentry]
+fn probe_send6(context: FEntryContext) -> i32 {
+    datagrams::entering_function(Pointer::opaque(context.arg(1)));
+    0
+}
+
+// The same steps as kprobes, for kernels without fentry (arm64 before 6.0). The offsets of the
 // registers come from the loader, so that one object serves every architecture.
 
 fn registers(context: &impl EbpfContext) -> Pointer {
@@ -129,13 +177,22 @@ fn probe_k_done(context: RetProbeContext) -> u32 {
     0
 }
 
+#[kprobe]
+fn probe_k_send(context: ProbeContext) -> u32 {
+    datagrams::entering_function(registers(&context).follow(Field::RegisterArg1));
+    0
+}
+
 // And as tracepoints, for kernels that allow neither. Two of them run for every system call, so they are
 // attached only where they are worth that.
 
 #[btf_tracepoint(function = "sys_enter")]
 fn probe_t_dial(context: BtfTracePointContext) -> i32 {
-    if context.arg::<u64>(1) == u64::from(layout(Field::ConnectSyscall)) {
+    let syscall: u64 = context.arg(1);
+    if syscall == u64::from(layout(Field::ConnectSyscall)) {
         caller::entering_syscall(Pointer::opaque(context.arg(0)));
+    } else if datagrams::is_sending(syscall) {
+        datagrams::entering_syscall(syscall, Pointer::opaque(context.arg(0)));
     }
     0
 }
@@ -145,9 +202,8 @@ fn probe_t_dial(context: BtfTracePointContext) -> i32 {
 fn probe_t_state(context: BtfTracePointContext) -> i32 {
     if context.arg::<u32>(2) == u32::from(socket::SYN_SENT) {
         caller::about_to_send_syn(Typed(context.arg(0)));
-    } else {
-        socket::state_changed(Typed(context.arg(0)), context.arg(1), context.arg(2));
     }
+    socket::state_changed(Typed(context.arg(0)), context.arg(1), context.arg(2));
     0
 }
 

@@ -1,98 +1,101 @@
 //! Reports the packets that tracepoints show.
 
-use core::{ffi::c_void, mem::MaybeUninit};
-
-use aya_ebpf::{EbpfContext, helpers::generated::bpf_get_stack, programs::BtfTracePointContext};
+use aya_ebpf::{
+    EbpfContext, helpers::generated::bpf_get_stack, macros::map, maps::HashMap,
+    programs::BtfTracePointContext,
+};
 use aya_log_ebpf::debug;
-use bytemuck::{Pod, Zeroable};
+use bytemuck::Pod;
+use core::ffi::c_void;
 use probe_ebpf::{
-    Endpoint, PortUse, TCP, UDP,
+    board::switch,
     layout::{ABSENT, Field},
-    records::{self, Dropped, Entry, Headers, Packet, kind},
+    records::{self, Dropped, Packet, kind},
 };
 
 use crate::{
+    board::{board, is_on},
     caller,
+    conntrack::Conntrack,
     filter::{self, Match},
     headers::{self, Bytes, ETH_P_IP, ETH_P_IPV6},
-    kernel::{AF_INET, Pointer, Typed, layout, mapped, zero},
-    ring, socket,
+    kernel::{Loads, Pointer, Reader, Typed, blurred, layout},
+    ranges, ring,
+    seen::{Seen, site},
+    socket,
 };
 
-/// `skb->_nfct` is a pointer with an `enum ip_conntrack_info` in its low bits.
-const INFO_MASK: u64 = 7;
-const IP_CT_IS_REPLY: u64 = 3;
-const IP_CT_UNTRACKED: u64 = 7;
+/// The indexes of the devices by which packets leave the node.
+#[map]
+static EXITS: HashMap<u32, u8> = HashMap::with_max_entries(1024, 0);
 
 /// The linear part of a packet. Tracing programs cannot reach page fragments; the uplink filter can.
-#[derive(Zeroable)]
-struct Linear {
-    start: Pointer,
+struct Linear<R> {
+    start: R,
     length: u32,
 }
 
-impl Bytes for Linear {
+impl<R: Reader> Bytes for Linear<R> {
     #[inline(always)]
     fn read<T: Pod>(&self, offset: u32) -> Option<T> {
-        (offset + size_of::<T>() as u32 <= self.length).then(|| self.start.plus(offset).read())
-    }
-}
-
-/// A packet that concerns a target.
-#[derive(Zeroable)]
-struct Sighting {
-    bytes: Linear,
-    headers: Headers,
-    outer: Headers,
-    conntrack: u64,
-    flags: u32,
-}
-
-#[inline(always)]
-pub fn crossed(context: &BtfTracePointContext, kind: u32) {
-    if !is_plainly_unrelated(Typed(context.arg(0))) {
-        report_crossing(context.as_ptr(), kind);
+        (offset + size_of::<T>() as u32 <= self.length).then(|| self.start.skip(offset).fetch())
     }
 }
 
 #[inline(always)]
-pub fn dropped(context: &BtfTracePointContext, location: u64, reason: u32) {
-    if !is_plainly_unrelated(Typed(context.arg(0))) {
-        report_drop(context.as_ptr(), location, reason);
+pub fn crossed<const KIND: u32, const BY_LOADS: bool>(context: &BtfTracePointContext) {
+    if !is_plainly_unrelated::<BY_LOADS>(context.as_ptr()) {
+        report_crossing::<KIND>(context.as_ptr());
+    }
+}
+
+#[inline(always)]
+pub fn dropped<const BY_LOADS: bool>(context: &BtfTracePointContext) {
+    if !is_plainly_unrelated::<BY_LOADS>(context.as_ptr()) {
+        // Before 5.17 there is no third argument. The constant makes the read dead code there.
+        let reason = if layout(Field::HasDropReason) == 1 { context.arg::<u32>(2) } else { 0 };
+        report_drop(context.as_ptr(), context.arg(1), reason);
     }
 }
 
 /// The rare paths are functions of their own, which keeps the common one in a few cache lines.
 #[inline(never)]
-fn report_crossing(context: *mut c_void, kind: u32) {
+fn report_crossing<const KIND: u32>(context: *mut c_void) {
     let context = &BtfTracePointContext::new(context);
     let skb = Typed(context.arg(0));
-    let mut room = MaybeUninit::uninit();
-    let sighting = zero(&mut room);
-    if recognise(context, skb, sighting, true).is_some() {
-        let skb = skb.opaque();
-        if kind == kind::TRANSMIT {
-            name_sender(skb, sighting);
+    Seen::with(KIND, |seen| {
+        if recognise::<KIND>(context, skb, seen).is_some() {
+            report_packet::<KIND>(skb.opaque(), seen);
         }
-        ring::report(filter::client_end(&sighting.headers, sighting.flags), |packet: &mut Packet| {
-            describe(skb, sighting, kind, packet)
-        });
+    });
+}
+
+#[inline(never)]
+fn report_packet<const KIND: u32>(skb: Pointer, seen: &Seen) {
+    if KIND == kind::TRANSMIT {
+        name_sender(skb, seen);
     }
+    ring::report(filter::client_end(&seen.headers, seen.flags), |packet: &mut Packet| {
+        describe(skb, seen, KIND, packet)
+    });
 }
 
 #[inline(never)]
 fn report_drop(context: *mut c_void, location: u64, reason: u32) {
     let context = &BtfTracePointContext::new(context);
     let skb = Typed(context.arg(0));
-    let mut room = MaybeUninit::uninit();
-    let sighting = zero(&mut room);
-    if recognise(context, skb, sighting, false).is_none() {
-        return;
-    }
-    let skb = skb.opaque();
-    name_sender(skb, sighting);
-    ring::report(filter::client_end(&sighting.headers, sighting.flags), |record: &mut Dropped| {
-        describe(skb, sighting, kind::DROP, &mut record.packet);
+    Seen::with(kind::DROP, |seen| {
+        if recognise::<{ kind::DROP }>(context, skb, seen).is_some() {
+            report_dropped(context.as_ptr(), skb.opaque(), seen, location, reason);
+        }
+    });
+}
+
+#[inline(never)]
+fn report_dropped(context: *mut c_void, skb: Pointer, seen: &Seen, location: u64, reason: u32) {
+    name_sender(skb, seen);
+    ring::report(filter::client_end(&seen.headers, seen.flags), |record: &mut Dropped| {
+        describe(skb, seen, kind::DROP, &mut record.packet);
         record.location = location;
         record.reason = u64::from(reason);
         let mac_header: u16 = skb.get(Field::SkbMacHeader);
@@ -101,166 +104,161 @@ fn report_drop(context: *mut c_void, location: u64, reason: u32) {
         }
         let size = size_of_val(&record.stack) as u32;
         // SAFETY: the helper writes at most `size` bytes, and zeros where it has no frames.
-        unsafe { bpf_get_stack(context.as_ptr(), record.stack.as_mut_ptr().cast(), size, 0) };
+        unsafe { bpf_get_stack(context, record.stack.as_mut_ptr().cast(), size, 0) };
     });
 }
 
 #[inline(always)]
-fn linear_part(skb: Typed) -> Linear {
+fn linear_part<R: Reader>(skb: Typed) -> Linear<R> {
     let network_header = u32::from(skb.load::<u16>(Field::SkbNetworkHeader));
     Linear {
-        start: Pointer(skb.load(Field::SkbHead)).plus(network_header),
+        start: R::at_head(skb.load(Field::SkbHead)).skip(network_header),
         length: skb.load::<u32>(Field::SkbTail).saturating_sub(network_header),
     }
 }
 
 #[inline(always)]
-fn conntrack_of(skb: Typed) -> u64 {
-    if layout(Field::SkbConntrack) == ABSENT { 0 } else { skb.load(Field::SkbConntrack) }
+fn conntrack_of(skb: Typed) -> Conntrack {
+    Conntrack(if layout(Field::SkbConntrack) == ABSENT { 0 } else { skb.load(Field::SkbConntrack) })
+}
+
+#[inline(always)]
+fn is_plainly_unrelated<const BY_LOADS: bool>(context: *mut c_void) -> bool {
+    if BY_LOADS { has_idle_ends::<Loads>(context) } else { has_idle_ends_by_helper(context) }
+}
+
+/// As a function of its own, its buffers do not add to the stack of the rest.
+#[inline(never)]
+fn has_idle_ends_by_helper(context: *mut c_void) -> bool {
+    has_idle_ends::<Pointer>(context)
 }
 
 /// Runs for every packet on the machine, so it takes one read: of the conntrack entry, or else of the headers.
 #[inline(always)]
-fn is_plainly_unrelated(skb: Typed) -> bool {
+fn has_idle_ends<R: Reader>(context: *mut c_void) -> bool {
+    let skb = Typed(BtfTracePointContext::new(context).arg(0));
     let protocol = u16::from_be(skb.load(Field::SkbProtocol));
     if !matches!(protocol, ETH_P_IP | ETH_P_IPV6) {
         return true;
     }
-    let entry = Pointer(conntrack_of(skb) & !INFO_MASK);
-    if entry.is_null() {
-        headers::has_idle_ports(&linear_part(skb), protocol)
+    let (conntrack, bytes) = (conntrack_of(skb), linear_part::<R>(skb));
+    let is_idle = if conntrack.has_entry() {
+        conntrack.has_idle_ends(bytes.start)
     } else {
-        has_idle_tuples(entry)
-    }
-}
-
-/// The entry's two tuples hold every port that its packets bear, before and after NAT.
-#[inline(always)]
-fn has_idle_tuples(entry: Pointer) -> bool {
-    const TO_DESTINATION: usize = 20;
-    const TO_PROTOCOL: usize = 22;
-    const TO_REPLY: usize = 56;
-    let distance = |field| layout(field).wrapping_sub(layout(Field::TupleSourcePort)) as usize;
-    if distance(Field::TupleDestinationPort) != TO_DESTINATION
-        || distance(Field::TupleProtocol) != TO_PROTOCOL
-        || layout(Field::TupleSize) as usize != TO_REPLY
-    {
-        return false;
-    }
-    let halves: [u16; 40] = entry.at(Field::EntryTuples).get(Field::TupleSourcePort);
-    let is_idle = |offset: usize| filter::port_is_idle(u16::from_be(halves[offset / 2]));
-    matches!(halves[TO_PROTOCOL / 2].to_ne_bytes()[0], TCP | UDP)
-        && is_idle(0)
-        && is_idle(TO_DESTINATION)
-        && is_idle(TO_REPLY)
-        && is_idle(TO_REPLY + TO_DESTINATION)
-}
-
-#[inline(always)]
-fn recognise(context: &BtfTracePointContext, skb: Typed, seen: &mut Sighting, rationed: bool) -> Option<()> {
-    (seen.bytes, seen.conntrack) = (linear_part(skb), conntrack_of(skb));
-    headers::parse(&seen.bytes, 0, &mut seen.headers)?;
-    if let Some((offset, wrapping)) = headers::inner_packet(&seen.bytes, &mut seen.headers) {
-        seen.outer = seen.headers;
-        seen.flags = wrapping;
-        headers::parse(&seen.bytes, offset, &mut seen.headers)?;
-    }
-    if !matches!(seen.headers.source.protocol as u8, TCP | UDP) {
-        return None;
-    }
-    let translated = if seen.flags == 0 { by_conntrack(seen.conntrack, &seen.headers) } else { None };
-    let found = match translated {
-        Some(found) => found,
-        None => filter::by_address(&seen.headers)?,
+        headers::has_idle_ends(&bytes, protocol)
     };
-    headers::parse_transport(&seen.bytes, &mut seen.headers);
-    if seen.flags == 0 && seen.headers.header_length > seen.bytes.length {
+    is_idle && !headers::may_greet_a_range(&bytes, protocol)
+}
+
+/// In the output hook a packet has a socket and no device yet.
+#[inline(always)]
+fn net_of(device: Pointer, own_net: Pointer) -> Pointer {
+    if device.is_null() { own_net } else { device.follow(Field::DeviceNet) }
+}
+
+/// The inode of the namespace that `field` of `owner` points to; 0 without one.
+#[inline(always)]
+fn namespace_of(owner: Option<Typed>, field: Field) -> u32 {
+    blurred(owner.and_then(|owner| owner.follow(field)).map_or(0, |net| net.load(Field::NetInode)))
+}
+
+#[inline(never)]
+fn locate(skb: Typed, seen: &mut Seen) {
+    let own = namespace_of(skb.follow(Field::SkbSocket), Field::SockNet);
+    (seen.namespace, seen.device, seen.mark) = (own, 0, skb.load(Field::SkbMark));
+    if let Some(device) = skb.follow(Field::SkbDevice) {
+        (seen.namespace, seen.device) =
+            (namespace_of(Some(device), Field::DeviceNet), device.load(Field::DeviceIndex));
+    }
+    seen.blur();
+    if seen.namespace == own {
+        seen.site |= site::AT_SOCKET;
+    }
+    if board().is_some_and(|board| board.node == seen.namespace) {
+        let is_exit = |index: u32| EXITS.get_ptr(index).is_some();
+        seen.site |= site::IN_NODE;
+        if is_exit(skb.load(Field::SkbIngress)) {
+            seen.site |= site::FROM_OUTSIDE;
+        }
+        if !seen.is_at(site::DROP) && is_exit(seen.device) {
+            seen.site |= site::LEAVING;
+        }
+    }
+    seen.blur();
+}
+
+#[inline(always)]
+fn recognise<const KIND: u32>(context: &BtfTracePointContext, skb: Typed, seen: &mut Seen) -> Option<()> {
+    let (bytes, is_drop) = (linear_part::<Pointer>(skb), KIND == kind::DROP);
+    seen.parse(&bytes, &bytes)?;
+    if !seen.is_wrapped() && seen.headers.header_length > bytes.length {
         debug!(context, "a transport header lies outside the linear data");
         return None;
     }
-    seen.flags |= filter::admit(&seen.headers, found, rationed)?;
+    seen.conntrack = Conntrack(conntrack_of(skb).0 & u64::from(seen.is_wrapped()).wrapping_sub(1));
+    seen.site = if is_drop { site::DROP } else { 0 };
+    locate(skb, seen);
+    let is_settled = match KIND {
+        // What arrives was sent before, or has passed an exit's program.
+        kind::RECEIVE => seen.is_udp() && !is_on(switch::EVERY_QUERY),
+        _ => seen.is_settled_in_kernel(),
+    };
+    if is_settled || !(is_drop || seen.is_udp() || is_on(switch::TRACING)) {
+        return None;
+    }
+    admit::<KIND>(seen)
+}
+
+#[inline(never)]
+fn admit<const KIND: u32>(seen: &mut Seen) -> Option<()> {
+    let found = by_conntrack(seen).or_else(|| filter::by_address(&seen.headers));
+    let found =
+        if KIND == kind::DROP { found.or_else(|| ranges::by_dropped_handshake(seen)) } else { found }?;
+    seen.blur();
+    seen.flags |= filter::admit(&seen.headers, seen.conntrack, found, KIND != kind::DROP)?;
     Some(())
 }
 
 /// Recognises a packet by how its connection began.
 #[inline(always)]
-fn by_conntrack(conntrack: u64, headers: &Headers) -> Option<Match> {
-    if conntrack & !INFO_MASK == 0 {
+fn by_conntrack(seen: &mut Seen) -> Option<Match> {
+    let conntrack = seen.conntrack;
+    if !conntrack.has_entry() {
         return None;
     }
-    let original = Pointer(conntrack & !INFO_MASK).at(Field::EntryTuples);
-    let mut end = headers.source;
-    let mut is_ours = false;
-    if filter::port_has(u16::from_be(original.get(Field::TupleDestinationPort)), PortUse::TARGET) {
-        tuple_end(original, Field::TupleDestination, Field::TupleDestinationPort, &mut end);
-        is_ours = filter::target(&end).is_some();
-    }
+    seen.read_original();
+    let [client, dialled] = &seen.original;
     // After a socket load balancer and SNAT, only the entry still has the client's own end.
-    if !is_ours && filter::port_had_client(u16::from_be(original.get(Field::TupleSourcePort))) {
-        tuple_end(original, Field::TupleSource, Field::TupleSourcePort, &mut end);
-        is_ours = filter::is_client(&end);
-    }
-    is_ours.then_some(Match { reply: conntrack & INFO_MASK >= IP_CT_IS_REPLY, by_target: true })
-}
-
-#[inline(always)]
-fn tuple_end(tuple: Pointer, address: Field, port: Field, end: &mut Endpoint) {
-    tuple.at(address).read_into(&mut end.address);
-    if tuple.get::<u16>(Field::TupleFamily) == AF_INET {
-        end.address = mapped(end.address[0]);
-    }
-    end.port = u16::from_be(tuple.get(port));
+    let is_ours = filter::target(dialled) != 0 || filter::is_client(client);
+    is_ours.then_some(Match { reply: conntrack.is_reply(), by_target: true })
 }
 
 #[inline(never)]
-fn describe_entry(conntrack: u64, entry: &mut Entry) {
-    let pointer = Pointer(conntrack & !INFO_MASK);
-    let original = pointer.at(Field::EntryTuples);
-    let reply = original.plus(layout(Field::TupleSize));
-    let [client, dialled, server, translated] = &mut entry.ends;
-    tuple_end(original, Field::TupleSource, Field::TupleSourcePort, client);
-    tuple_end(original, Field::TupleDestination, Field::TupleDestinationPort, dialled);
-    tuple_end(reply, Field::TupleSource, Field::TupleSourcePort, server);
-    tuple_end(reply, Field::TupleDestination, Field::TupleDestinationPort, translated);
-    entry.status = pointer.get::<u64>(Field::EntryStatus) as u32;
-    entry.info = (conntrack & INFO_MASK) as u32;
-}
-
-#[inline(always)]
-fn name_sender(skb: Pointer, seen: &Sighting) {
-    if seen.flags == 0 && seen.headers.source.protocol == u16::from(UDP) {
+fn name_sender(skb: Pointer, seen: &Seen) {
+    if seen.is_udp() && !seen.is_wrapped() && seen.flags & records::REPLY == 0 {
         caller::sending_datagram(skb.follow(Field::SkbSocket), &seen.headers);
     }
 }
 
 #[inline(always)]
-fn describe(skb: Pointer, seen: &Sighting, kind: u32, packet: &mut Packet) {
-    packet.headers = seen.headers;
-    packet.outer = seen.outer;
-    packet.flags = seen.flags;
+fn describe(skb: Pointer, seen: &Seen, kind: u32, packet: &mut Packet) {
+    seen.describe(packet);
     packet.ingress = skb.get(Field::SkbIngress);
-    packet.mark = skb.get(Field::SkbMark);
     // The lowest bit says whether the packet holds a reference on its route.
     let route = Pointer(skb.get::<u64>(Field::SkbRoute) & !1);
     packet.routed_to = route.follow(Field::RouteDevice).get(Field::DeviceIndex);
-    let device = skb.follow(Field::SkbDevice);
-    packet.device = device.get(Field::DeviceIndex);
+    let (device, sock) = (skb.follow(Field::SkbDevice), skb.follow(Field::SkbSocket));
     device.at(Field::DeviceName).read_text(&mut packet.device_name);
-
-    // In the output hook a packet has a socket and no device yet.
-    let sock = skb.follow(Field::SkbSocket);
-    let own_net = sock.follow(Field::SockNet);
-    let net = if device.is_null() { own_net } else { device.follow(Field::DeviceNet) };
-    ring::stamp(&mut packet.head, kind, net);
-    if net.0 == own_net.0 && seen.flags & (records::REPLY | records::QUOTED) == 0 {
+    ring::stamp(&mut packet.head, kind, net_of(device, sock.follow(Field::SockNet)));
+    if seen.is_at(site::AT_SOCKET) && seen.flags & (records::REPLY | records::QUOTED) == 0 {
         socket::describe_sender(sock, packet);
     }
-
-    if seen.conntrack == IP_CT_UNTRACKED {
+    // Rules test a wrapper by its own entry.
+    let conntrack = Conntrack(skb.get(Field::SkbConntrack));
+    if conntrack.is_untracked() {
         packet.flags |= records::UNTRACKED;
-    } else if seen.conntrack != 0 {
+    } else if conntrack.has_entry() {
         packet.flags |= records::TRACKED;
-        describe_entry(seen.conntrack, &mut packet.entry);
+        conntrack.describe(&mut packet.entry);
     }
-    headers::summarise_dns(&seen.bytes, packet);
 }

@@ -4,14 +4,16 @@ use aya_ebpf::helpers::generated::bpf_jiffies64;
 use bytemuck::Zeroable;
 use probe_ebpf::{
     Endpoint, PortUse, TCP,
+    board::switch,
     layout::Field,
     records::{self, Packet, Socket, kind},
 };
 
 use crate::{
+    board::is_on,
     filter,
     kernel::{AF_INET6, Pointer, Typed, mapped},
-    ring,
+    ranges, ring,
 };
 
 const ESTABLISHED: u8 = 1;
@@ -52,6 +54,7 @@ pub fn describe_sender(sock: Pointer, packet: &mut Packet) {
     let state = sock.get::<u8>(Field::SockState);
     if !is_tcp || matches!(state, ESTABLISHED | SYN_SENT) {
         packet.flags |= records::OWN_SOCKET;
+        packet.sock = sock.0 as u32;
     }
     if is_tcp && state == ESTABLISHED {
         packet.idle_jiffies = idle_jiffies(sock);
@@ -63,6 +66,14 @@ pub fn describe_sender(sock: Pointer, packet: &mut Packet) {
 
 #[inline(always)]
 pub fn state_changed(sock: Typed, old: u32, new: u32) {
+    if is_on(switch::RANGES) {
+        match (old as u8, new as u8) {
+            (_, SYN_SENT) => ranges::connecting(sock.opaque()),
+            (SYN_SENT, ESTABLISHED) => ranges::established(sock.opaque()),
+            (SYN_SENT, _) => ranges::handshake_looks_wrong(sock.opaque()),
+            _ => {}
+        }
+    }
     if !matches!(old as u8, CLOSE | LISTEN | SYN_RECV | LAST_ACK) {
         report(sock, kind::STATE, old as u8, new as u8);
     }
@@ -71,25 +82,43 @@ pub fn state_changed(sock: Typed, old: u32, new: u32) {
 #[inline(always)]
 pub fn retransmitted(sock: Typed) {
     let state = sock.load(Field::SockState);
+    if is_on(switch::RANGES) {
+        if state == SYN_SENT {
+            ranges::handshake_looks_wrong(sock.opaque());
+        } else if state == ESTABLISHED && sock.get::<u8>(Field::TcpTimeouts) > 0 {
+            // The same segment has timed out before.
+            ranges::stream_looks_wrong(sock.opaque());
+        }
+    }
     if state != SYN_SENT {
         report(sock, kind::RETRANSMIT, state, state);
     }
 }
 
+/// False is certain, and takes no helper call.
+#[inline(always)]
+pub fn may_be_targets(sock: Typed) -> bool {
+    let port = u16::from_be(sock.load(Field::SockRemotePort));
+    filter::port_has(port, PortUse::TARGET)
+        && (sock.load::<u16>(Field::SockFamily) == AF_INET6
+            || filter::may_be_target(sock.load(Field::SockRemote4), port))
+}
+
 #[inline(always)]
 fn report(sock: Typed, kind: u32, old_state: u8, new_state: u8) {
-    if !filter::port_has(u16::from_be(sock.load(Field::SockRemotePort)), PortUse::TARGET)
-        && !filter::port_had_client(u16::from_be(sock.get(Field::SockLocalPort)))
-    {
+    let may_be_followed =
+        || is_on(switch::RANGES) && filter::port_had_client(u16::from_be(sock.get(Field::SockLocalPort)));
+    if !may_be_targets(sock) && !may_be_followed() {
         return;
     }
     let (sock, mut local, mut remote) = (sock.opaque(), Endpoint::zeroed(), Endpoint::zeroed());
     read_ends(sock, &mut local, &mut remote);
-    if local.protocol != u16::from(TCP) || (filter::target(&remote).is_none() && !filter::is_client(&local)) {
+    if local.protocol != u16::from(TCP) || (filter::target(&remote) == 0 && !filter::is_client(&local)) {
         return;
     }
     ring::report(&local, |socket: &mut Socket| {
         ring::stamp(&mut socket.head, kind, sock.follow(Field::SockNet));
+        socket.sock = sock.0;
         socket.local = local;
         socket.remote = remote;
         socket.bytes_sent = sock.get(Field::TcpBytesSent);

@@ -3,21 +3,24 @@
 //! It is far cheaper than a tracepoint, and only these programs here can read page
 //! fragments, where TCP payload usually lies.
 
-use core::mem::MaybeUninit;
-
 use aya_ebpf::{bindings::__sk_buff, helpers::generated::bpf_skb_load_bytes};
-use bytemuck::{Pod, Zeroable};
+use bytemuck::Pod;
+use core::mem::MaybeUninit;
 use probe_ebpf::{
-    TCP, UDP, payload,
-    records::{self, Headers, Packet, kind},
-    token,
+    board::switch,
+    layout::{ABSENT, Field},
+    records::{self, Packet, kind},
+    token, watched,
 };
 
 use crate::{
+    board::is_on,
+    conntrack::Conntrack,
     filter,
     headers::{self, Bytes, ETH_P_IP, ETH_P_IPV6},
-    kernel::{blurred, now, zero},
+    kernel::{Typed, blurred, layout, now},
     ring,
+    seen::{Seen, site},
 };
 
 const PACKET_OUTGOING: u32 = 4;
@@ -25,13 +28,31 @@ const PACKET_OUTGOING: u32 = 4;
 // What a program reports. It is a constant, so that each is verified only for its own part.
 pub const EITHER_WAY: u8 = 0;
 pub const INWARD: u8 = 1;
-pub const IMDS_REQUESTS: u8 = 2;
+pub const OUTWARD: u8 = 2;
 
-#[derive(Zeroable)]
-#[repr(align(8))]
-struct Layers {
-    inner: Headers,
-    outer: Headers,
+/// The linear part of an Ethernet frame, which a tcx program reads without a helper.
+struct Direct {
+    start: usize,
+    end: usize,
+}
+
+impl Direct {
+    #[inline(always)]
+    fn of(skb: *mut __sk_buff) -> Self {
+        // SAFETY: it is the context of a tcx program, to which these are open.
+        let (data, end) = unsafe { ((*skb).data as usize, (*skb).data_end as usize) };
+        Self { start: data + headers::ETHERNET_HEADER as usize, end }
+    }
+}
+
+impl Bytes for Direct {
+    #[inline(always)]
+    fn read<T: Pod>(&self, offset: u32) -> Option<T> {
+        let at = self.start + offset as usize;
+        // SAFETY: it lies within the packet, and any bytes make a valid `Pod`. Both architectures take loads at
+        // any alignment, and the IP header starts at an even address at least.
+        (at + size_of::<T>() <= self.end).then(|| unsafe { (at as *const T).read() })
+    }
 }
 
 /// A packet whose IP header lies `start` bytes in.
@@ -59,55 +80,82 @@ impl Bytes for Frame {
 }
 
 #[inline(always)]
-pub fn crossed<const PART: u8>(skb: *mut __sk_buff, start: u32) {
-    // SAFETY: it is the program's context, and this field is open to both kinds of program.
-    let protocol = u16::from_be(unsafe { (*skb).protocol } as u16);
-    if matches!(protocol, ETH_P_IP | ETH_P_IPV6) && !headers::has_idle_ports(&Frame { skb, start }, protocol)
-    {
-        report::<PART>(skb, start);
+fn is_plainly_unrelated(bytes: &impl Bytes, protocol: u16) -> bool {
+    !matches!(protocol, ETH_P_IP | ETH_P_IPV6)
+        || (headers::has_idle_ends(bytes, protocol) && !headers::may_greet_a_range(bytes, protocol))
+}
+
+#[inline(always)]
+pub fn crossed<const PART: u8>(skb: *mut __sk_buff) {
+    if may_matter::<PART>(skb) {
+        look_closer::<PART>(skb);
     }
 }
 
+#[inline(always)]
+pub fn may_matter<const PART: u8>(skb: *mut __sk_buff) -> bool {
+    // SAFETY: it is the program's context, and this field is open to both kinds of program.
+    let protocol = u16::from_be(unsafe { (*skb).protocol } as u16);
+    match PART {
+        EITHER_WAY => !is_plainly_unrelated(&Frame { skb, start: 0 }, protocol),
+        _ => !is_plainly_unrelated(&Direct::of(skb), protocol),
+    }
+}
+
+#[inline(always)]
+pub fn look_closer<const PART: u8>(skb: *mut __sk_buff) {
+    let start = if PART == EITHER_WAY { 0 } else { headers::ETHERNET_HEADER };
+    Seen::with(kind::UPLINK_IN, |seen| _ = examine::<PART>(skb, start, seen));
+}
+
 #[inline(never)]
-fn report<const PART: u8>(skb: *mut __sk_buff, start: u32) -> Option<()> {
-    let context = &Frame { skb, start };
+fn examine<const PART: u8>(skb: *mut __sk_buff, start: u32, seen: &mut Seen) -> Option<()> {
+    let frame = &Frame { skb, start };
+    if PART == EITHER_WAY { seen.parse(frame, frame) } else { seen.parse(&Direct::of(skb), frame) }?;
     // SAFETY: as in `crossed`.
-    let (packet_type, device) = unsafe { ((*skb).pkt_type, (*skb).ifindex) };
-    let mut room = MaybeUninit::uninit();
-    let (Layers { inner, outer }, mut flags) = (zero(&mut room), 0);
-    headers::parse(context, 0, inner)?;
-    if let Some((offset, wrapping)) = headers::inner_packet(context, inner) {
-        (*outer, flags) = (*inner, wrapping);
-        headers::parse(context, offset, inner)?;
+    let packet_type = unsafe {
+        (seen.device, seen.mark) = ((*skb).ifindex, (*skb).mark);
+        (*skb).pkt_type
+    };
+    let is_outgoing = PART == OUTWARD || (PART == EITHER_WAY && packet_type == PACKET_OUTGOING);
+    seen.site = site::IN_NODE | site::AT_EXIT | if is_outgoing { site::LEAVING } else { site::FROM_OUTSIDE };
+    if is_outgoing && !seen.is_wrapped() && layout(Field::SkbConntrack) != ABSENT {
+        // The context is the kernel's own packet, which has fields that the context does not show.
+        seen.conntrack = Conntrack(Typed(skb.cast()).get(Field::SkbConntrack));
     }
-    if !matches!(inner.source.protocol as u8, TCP | UDP) {
+    seen.blur();
+    if seen.is_settled_in_kernel() {
         return None;
     }
-    let found = filter::by_address(inner)?;
-    headers::parse_transport(context, inner);
-    let server = if found.reply { &inner.source } else { &inner.destination };
-    let is_http = filter::target(server) == Some(payload::HTTP) && flags & records::QUOTED == 0;
-    let is_request = PART != INWARD && is_http && !found.reply && inner.length > inner.header_length;
-    if PART == IMDS_REQUESTS && !is_request {
+    report::<PART>(skb, start, seen)
+}
+
+#[inline(never)]
+fn report<const PART: u8>(skb: *mut __sk_buff, start: u32, seen: &mut Seen) -> Option<()> {
+    let frame = &Frame { skb, start };
+    let found = filter::by_address(&seen.headers)?;
+    let server = filter::target(if found.reply { &seen.headers.source } else { &seen.headers.destination });
+    let is_http = server & watched::HTTP != 0 && seen.flags & records::QUOTED == 0;
+    let has_data = seen.headers.length > seen.headers.header_length;
+    let is_request = PART != INWARD && is_http && !found.reply && has_data;
+    let is_inbound = server & watched::SERVED != 0 && found.reply == seen.is_at(site::LEAVING);
+    if (PART == OUTWARD && !is_request) || (is_inbound && !is_on(switch::TRACING)) {
         return None;
     }
-    flags |= filter::admit(inner, found, true)?;
-    let is_outgoing = PART == IMDS_REQUESTS || packet_type == PACKET_OUTGOING;
-    ring::report(filter::client_end(inner, flags), |packet: &mut Packet| {
-        packet.head.kind = if is_outgoing { kind::UPLINK_OUT } else { kind::UPLINK_IN };
+    seen.flags |= filter::admit(&seen.headers, seen.conntrack, found, true)?;
+    seen.blur();
+    let (is_http, is_request) = (blurred(is_http.into()), blurred(is_request.into()));
+    ring::report(filter::client_end(&seen.headers, seen.flags), |packet: &mut Packet| {
+        packet.head.kind = if seen.is_at(site::LEAVING) { kind::UPLINK_OUT } else { kind::UPLINK_IN };
         packet.head.nanoseconds = now();
-        packet.headers = *inner;
-        packet.outer = *outer;
-        packet.flags = flags;
-        packet.device = device;
-        if is_http {
-            headers::summarise_http(context, packet);
-        } else {
-            headers::summarise_dns(context, packet);
+        seen.describe(packet);
+        if is_http != 0 {
+            headers::summarise_http(frame, packet);
         }
         // Last, where the verifier's paths have met again, so that it checks the search only once.
-        if is_request {
-            packet.flags |= token_flag(skb, blurred(start + inner.offset + inner.header_length));
+        if PART != INWARD && is_request != 0 {
+            packet.flags |=
+                token_flag(skb, blurred(start + seen.headers.offset + seen.headers.header_length));
         }
     });
     Some(())

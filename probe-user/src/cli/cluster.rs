@@ -12,10 +12,11 @@ use probe_model::{
 
 use super::{
     Found,
-    session::{Flags, Signals, summarise},
+    ending::{Signals, summarise},
+    flags::Flags,
 };
 use crate::{
-    cluster::{Access, Examination, Machine, Request},
+    cluster::{Access, Examination, Request},
     report::{Format, Report},
 };
 
@@ -28,6 +29,12 @@ pub struct ClusterFlags {
     /// The API server's own address, for when its ClusterIP is what is broken
     #[arg(long, env = "PROBE_API_SERVER", value_name = "URL", value_parser = server)]
     api_server: Option<Uri>,
+    /// From a workstation: the kubeconfig's context
+    #[arg(long)]
+    pub context: Option<String>,
+    /// From a workstation: where short-lived pods are made, and that of a --pod without one
+    #[arg(short, long)]
+    pub namespace: Option<String>,
 }
 
 /// Credentials never go out in the clear.
@@ -38,17 +45,18 @@ fn server(text: &str) -> Result<Uri, String> {
 }
 
 impl ClusterFlags {
-    /// On a node, `~/.kube/config` is not used: it may be another cluster's, which has no such Node.
-    pub fn for_this_node(self, flags: &Flags) -> Request {
-        let kubeconfig = self.kubeconfig.or_else(|| std::env::var_os("KUBECONFIG"));
-        Request {
-            access: Access {
-                kubeconfig: kubeconfig.filter(|paths| !paths.is_empty()),
-                server: self.api_server,
-            },
-            machine: Some(Machine { given_name: flags.node_name.clone() }),
-            expectations: flags.expect.clone(),
-        }
+    pub fn access(&self) -> Access {
+        let kubeconfig = self
+            .kubeconfig
+            .clone()
+            .or_else(|| std::env::var_os("KUBECONFIG"))
+            .filter(|paths| !paths.is_empty());
+        Access { kubeconfig, context: self.context.clone(), server: self.api_server.clone() }
+    }
+
+    pub fn access_as_kubectl(&self) -> Access {
+        let usual = std::env::home_dir().map(|home| home.join(".kube/config")).filter(|path| path.exists());
+        Access { kubeconfig: self.access().kubeconfig.or(usual.map(OsString::from)), ..self.access() }
     }
 }
 
@@ -58,11 +66,10 @@ pub fn take_findings(report: &mut Report, examination: &Examination) {
     }
 }
 
-pub async fn check(flags: &Flags, cluster: ClusterFlags) -> Result<Found> {
-    let (started, mut request) = (Instant::now(), cluster.for_this_node(flags));
-    let usual = std::env::home_dir().map(|home| home.join(".kube/config")).filter(|path| path.exists());
-    request.access.kubeconfig = request.access.kubeconfig.or(usual.map(OsString::from));
-    request.machine = None;
+pub async fn check(flags: &Flags, cluster: &ClusterFlags) -> Result<Found> {
+    let started = Instant::now();
+    let request =
+        Request { access: cluster.access_as_kubectl(), machine: None, expectations: flags.expect.clone() };
     let examination = request.once().await.context("the cluster was not checked")?;
     let mut report = Report::new(flags.output, Mode::Check, false)?;
     report.never_skip();

@@ -1,64 +1,29 @@
-//! `probe daemon`.
+//! The flags of `probe daemon`.
 
-use std::{
-    io,
-    net::{IpAddr, Ipv4Addr, SocketAddr},
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
-    time::{Duration, Instant},
-};
+use std::{net::SocketAddr, path::PathBuf};
 
-use anyhow::{Context, Result};
-use hyper::StatusCode;
-use nix::sys::socket::{setsockopt, sockopt::Ipv6V6Only};
-use probe_linux::node::topology::Topology;
-use probe_model::{
-    exchange::{Effect, Mode},
-    finding::Finding,
-    node::NodeInfo,
-    target::Target,
-    text::printable,
-};
-use tokio::{
-    net::{TcpListener, TcpSocket},
-    sync::mpsc,
-    task::spawn_blocking,
-    time::sleep,
-};
-
-use super::{
-    Found,
-    cluster::ClusterFlags,
-    session::{Flags, Scene, Session},
-    targets::TargetFlags,
-};
-use crate::report::{
-    Format,
-    http::{self, Page},
-    metrics::Metrics,
-};
-
-/// The node's counters are read every few seconds, through the same loop and threads as everything else.
-const STUCK_AFTER: Duration = Duration::from_secs(60);
-/// On a new node the daemon may start before kube-proxy and the pods that tell the targets.
-const SURVEY_WHILE_BLIND: Duration = Duration::from_secs(10);
-const SURVEY: Duration = Duration::from_secs(300);
-const LOOK_FOR_UNSEEN_PODS: Duration = Duration::from_secs(60);
-/// After a failed look-up or lost events.
-const BLIND_FOR: Duration = Duration::from_secs(60);
+use super::{cluster::ClusterFlags, flags::Flags};
+use crate::report::Format;
 
 #[derive(clap::Args)]
 pub struct Arguments {
     #[command(flatten)]
-    flags: Flags,
+    pub flags: Flags,
     /// Where to serve /metrics, /healthz, /readyz and, to loopback clients only, /findings; repeatable
     #[arg(long, env = "PROBE_LISTEN", value_name = "ADDR:PORT", default_value = "127.0.0.1:9654")]
     #[arg(value_delimiter = ',', value_parser = listen_address)]
-    listen: Vec<SocketAddr>,
+    pub listen: Vec<SocketAddr>,
+    /// Keep a recording of each new finding in this folder: 64 MiB at most, the oldest out first
+    #[arg(long, env = "PROBE_RECORD_DIR", value_name = "DIR")]
+    pub record: Option<PathBuf>,
     #[command(flatten)]
-    kubernetes: ClusterFlags,
+    pub kubernetes: ClusterFlags,
     /// Do not post findings as Events on Pods and Nodes
     #[arg(long, env = "PROBE_NO_EVENTS", value_parser = clap::builder::FalseyValueParser::new())]
-    no_events: bool,
+    pub no_events: bool,
+    /// Set the Node's condition ProbeNetworkFault while a fault of this node cuts its pods off
+    #[arg(long, env = "PROBE_NODE_CONDITION", value_parser = clap::builder::FalseyValueParser::new())]
+    pub node_condition: bool,
 }
 
 /// IPv4 may be in brackets too, since a manifest does not know the family of its node's address.
@@ -67,187 +32,8 @@ fn listen_address(text: &str) -> Result<SocketAddr, &'static str> {
     address.map_err(|_| "write it like 127.0.0.1:9654 or [::]:9654")
 }
 
-/// `[::]` means every address, also where IPv6 is turned off or kept apart from IPv4.
-async fn bind(address: SocketAddr) -> io::Result<TcpListener> {
-    if !(address.is_ipv6() && address.ip().is_unspecified()) {
-        return TcpListener::bind(address).await;
-    }
-    let Ok(socket) = TcpSocket::new_v6() else {
-        return TcpListener::bind((Ipv4Addr::UNSPECIFIED, address.port())).await;
-    };
-    setsockopt(&socket, Ipv6V6Only, &false)?;
-    socket.set_reuseaddr(true)?;
-    socket.bind(address)?;
-    socket.listen(1024)
-}
-
 impl Arguments {
     pub fn logs_json(&self) -> bool {
         self.flags.output == Format::Json
-    }
-}
-
-struct State {
-    metrics: Metrics,
-    last_reading: Instant,
-    traced: bool,
-    has_targets: bool,
-    unseen_pods: Option<String>,
-    /// What was last missed, and when.
-    missed: Option<(Instant, String)>,
-}
-
-fn lock(state: &Mutex<State>) -> MutexGuard<'_, State> {
-    state.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-impl State {
-    fn blind_spot(&self) -> Option<&str> {
-        let missed = self.missed.as_ref().filter(|(at, _)| at.elapsed() < BLIND_FOR);
-        self.unseen_pods.as_deref().or(missed.map(|(_, why)| why.as_str()))
-    }
-
-    fn page(&self, path: &str, client: IpAddr) -> Page {
-        let unwell = |why: &str| Page::text(StatusCode::SERVICE_UNAVAILABLE, why);
-        self.metrics.note_blind(self.blind_spot().is_some());
-        match path {
-            "/metrics" => match self.metrics.exposition() {
-                Ok(body) => Page { status: StatusCode::OK, content_type: prometheus::TEXT_FORMAT, body },
-                Err(error) => Page::text(StatusCode::INTERNAL_SERVER_ERROR, &error.to_string()),
-            },
-            "/findings" if client.is_loopback() => Page {
-                status: StatusCode::OK,
-                content_type: "application/x-ndjson",
-                body: self.metrics.recent_findings(),
-            },
-            "/findings" => Page::text(
-                StatusCode::FORBIDDEN,
-                "findings quote the node's rules and files, so only loopback clients get them",
-            ),
-            "/healthz" | "/readyz" if self.last_reading.elapsed() > STUCK_AFTER => {
-                unwell("the node's state has not been read for a minute")
-            }
-            "/readyz" if !self.traced => unwell("the eBPF programs could not be loaded; the log says why"),
-            "/readyz" if !self.has_targets => unwell("no target is known yet"),
-            "/readyz" if let Some(why) = self.blind_spot() => unwell(&printable(why)),
-            "/healthz" | "/readyz" => Page::text(StatusCode::OK, "ok"),
-            _ => Page::text(StatusCode::NOT_FOUND, "there are /metrics, /findings, /healthz and /readyz"),
-        }
-    }
-}
-
-pub async fn run(Arguments { flags, listen, kubernetes, no_events }: Arguments) -> Result<Found> {
-    let mut listeners = Vec::new();
-    for address in listen {
-        let advice = || format!("cannot listen on {address}; choose another address with --listen");
-        listeners.push(bind(address).await.with_context(advice)?);
-    }
-    let scene = Scene::survey(&flags)?;
-    let request = kubernetes.for_this_node(&flags);
-    let mut session =
-        Session::start(&flags, &scene, Mode::Daemon, None, Some(request.access.clone())).await?;
-    let metrics = Metrics::new()?;
-    metrics.describe(&session.ready);
-    let state = State {
-        metrics,
-        last_reading: Instant::now(),
-        traced: session.traced,
-        has_targets: !scene.targets.is_empty(),
-        unseen_pods: None,
-        missed: None,
-    };
-    let state = Arc::new(Mutex::new(state));
-    let (node, host) = (scene.node, scene.host.clone());
-    let look_for_unseen_pods = move || Topology::new(node, host.clone()).blind_spot();
-    let (looked, mut unseen_pods) = mpsc::channel(1);
-    let first = spawn_blocking(look_for_unseen_pods.clone()).await?;
-    lock(&state).unseen_pods.clone_from(&first);
-    looked.send(first).await?;
-    tokio::spawn(async move {
-        loop {
-            sleep(LOOK_FOR_UNSEEN_PODS).await;
-            let Ok(unseen) = spawn_blocking(look_for_unseen_pods.clone()).await else { break };
-            _ = looked.send(unseen).await;
-        }
-    });
-    for listener in listeners {
-        let state = state.clone();
-        tokio::spawn(http::serve(listener, move |path, client| lock(&state).page(path, client)));
-    }
-    let (mut examinations, mut announcer) = request.for_good(scene.host.clone())?;
-    let mut standing: Vec<Finding> = Vec::new();
-    let (surveyed, mut surveys) = mpsc::channel(1);
-    tokio::spawn(keep_surveying(flags.targets.clone(), scene, surveyed));
-    loop {
-        let effects = tokio::select! {
-            effects = session.driver.next() => effects,
-            Some(examined) = examinations.recv() => {
-                lock(&state).metrics.note_cluster_checked(examined.is_some());
-                examined.map(|found| as_effects(found, &mut standing)).unwrap_or_default()
-            }
-            Some(unseen) = unseen_pods.recv() => {
-                unseen.iter().for_each(|why| session.report.take(&Effect::Blind(why.clone())));
-                lock(&state).unseen_pods = unseen;
-                continue;
-            }
-            Some((node, targets)) = surveys.recv() => {
-                let is_known = |address| session.ready.targets.iter().any(|known| known.address == address);
-                for target in targets.iter().filter(|target| !is_known(target.address)) {
-                    tracing::info!(source = %target.source, "now watching {target}");
-                }
-                session.driver.watch(&targets);
-                (session.ready.node, session.ready.targets) = (node, targets);
-                let mut state = lock(&state);
-                state.metrics.describe(&session.ready);
-                state.has_targets = !session.ready.targets.is_empty();
-                continue;
-            }
-            () = session.signals.next() => break,
-        };
-        let mut state = lock(&state);
-        for effect in &effects {
-            match effect {
-                Effect::Counters(_) => state.last_reading = Instant::now(),
-                Effect::Blind(why) => state.missed = Some((Instant::now(), why.clone())),
-                Effect::Lost(1..) => {
-                    state.missed = Some((Instant::now(), "events were lost in the last minute".to_owned()))
-                }
-                Effect::Finding { finding, .. } if !no_events => announcer.announce(finding),
-                _ => {}
-            }
-            state.metrics.take(effect);
-            session.report.take(effect);
-        }
-    }
-    session.end().await.map(|_| false)
-}
-
-/// What the last examination of the cluster found too is a repeat.
-fn as_effects(found: Vec<Finding>, standing: &mut Vec<Finding>) -> Vec<Effect> {
-    let before = std::mem::replace(standing, found);
-    let effect = |finding: &Finding| Effect::Finding {
-        repeat: before.iter().any(|known| known.is_repeated_by(finding)),
-        finding: Box::new(finding.clone()),
-    };
-    standing.iter().map(effect).collect()
-}
-
-async fn keep_surveying(
-    flags: TargetFlags,
-    mut scene: Scene,
-    surveyed: mpsc::Sender<(NodeInfo, Vec<Target>)>,
-) -> Option<()> {
-    loop {
-        sleep(if flags.missing(&scene.targets).is_empty() { SURVEY } else { SURVEY_WHILE_BLIND }).await;
-        let (own_flags, host, namespace) = (flags.clone(), scene.host.clone(), scene.node);
-        let (node, found) = spawn_blocking(move || {
-            (host.identify(), own_flags.resolve(&host, namespace).unwrap_or_default())
-        })
-        .await
-        .ok()?;
-        // A target is not forgotten when its source goes: vanished rules are just what is to be explained.
-        scene.targets.retain(|known| !found.iter().any(|target| target.name == known.name));
-        scene.targets.extend(found);
-        surveyed.send((node, scene.targets.clone())).await.ok()?;
     }
 }

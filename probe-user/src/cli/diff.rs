@@ -3,13 +3,12 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use probe_model::exchange::Effect;
 
 use super::{Found, print};
 use crate::{
-    recording::Recording,
+    recording::{Detail, Recording},
     report::{
-        Format, Tally,
+        Format,
         diff::{Comparison, Side},
     },
 };
@@ -21,7 +20,7 @@ pub struct Arguments {
     /// A recording from the node that fails
     bad: PathBuf,
     /// Results go to stdout, and logs to stderr
-    #[arg(long, env = "PROBE_OUTPUT", value_enum, default_value_t)]
+    #[arg(short, long, env = "PROBE_OUTPUT", value_enum, default_value_t)]
     output: Format,
 }
 
@@ -34,13 +33,7 @@ pub fn run(arguments: &Arguments) -> Result<Found> {
 
 fn side(path: &Path) -> Result<Side> {
     let recording = Recording::open(path)?;
-    let mut side = Side { facts: recording.header.snapshot.clone(), tally: Tally::default() };
-    side.tally.expect_targets(&recording.header.ready.targets);
-    recording.replay(false, |effect| {
-        side.tally.count(effect);
-        if let Effect::TokenTtl(ttl) = effect {
-            side.facts.insert("IMDS hop limit".to_owned(), ttl.to_string());
-        }
-    })?;
+    let mut side = Side::new(&recording.header);
+    recording.replay(Detail::default(), |heard| side.take(heard))?;
     Ok(side)
 }

@@ -2,38 +2,42 @@
 
 use std::path::PathBuf;
 
-use anyhow::Result;
-use probe_model::exchange::Mode;
+use anyhow::{Result, ensure};
 
-use super::{
-    Found,
-    session::{Signals, summarise},
-};
+use super::Found;
 use crate::{
-    recording::Recording,
-    report::{Format, Report},
+    fleet::{self, Member},
+    report::Format,
 };
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// Made with --record; it may be gzipped
-    file: PathBuf,
+    /// Made with --record; it may be gzipped. `-` is stdin
+    #[arg(required = true, value_name = "FILE")]
+    files: Vec<PathBuf>,
     /// Results go to stdout, and logs to stderr
-    #[arg(long, env = "PROBE_OUTPUT", value_enum, default_value_t)]
+    #[arg(short, long, env = "PROBE_OUTPUT", value_enum, default_value_t)]
     output: Format,
-    /// Print every connection, with its path, TTLs and NAT
+    /// Print every connection of one recording, with its path, TTLs and NAT
     #[arg(short, long, env = "PROBE_VERBOSE", value_parser = clap::builder::FalseyValueParser::new())]
     verbose: bool,
+    /// Also write the failing flows as pcapng, with headers that are rebuilt from the recording
+    #[arg(long, env = "PROBE_PCAP", value_name = "FILE")]
+    pcap: Option<PathBuf>,
 }
 
-pub async fn run(arguments: Arguments) -> Result<Found> {
-    let recording = Recording::open(&arguments.file)?;
-    let mut report = Report::new(arguments.output, Mode::Check, arguments.verbose)?;
-    report.never_skip();
-    report.ready(&recording.header.ready);
-    let replayed = recording.replay(arguments.verbose, |effect| report.take(effect));
-    // What was found before any damage is still shown.
-    report.results(&[]);
-    let found = summarise(report, replayed.as_ref().copied().unwrap_or_default(), Signals::new()?).await?;
-    replayed.map(|_| found)
+pub async fn run(Arguments { files, output, verbose, pcap }: Arguments) -> Result<Found> {
+    let is_input = |pcap: &PathBuf| {
+        files.iter().any(|file| file.canonicalize().is_ok_and(|file| pcap.canonicalize().ok() == Some(file)))
+    };
+    ensure!(
+        !pcap.as_ref().is_some_and(is_input),
+        "--pcap would overwrite a recording; it takes the file to write"
+    );
+    let members = files.into_iter().map(|file| Member { label: None, recording: Ok(file) }).collect();
+    fleet::show(
+        members,
+        &fleet::Options { format: output, verbose, pcap, are_live: false, ran_together: false },
+    )
+    .await
 }

@@ -1,21 +1,17 @@
 //! The flags that name targets, and what stands in for those that are not given.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::SocketAddr;
 
-use anyhow::{Result, ensure};
-use ipnet::IpNet;
-use probe_linux::node::{discovery, root::HostRoot};
+use anyhow::{Result, bail, ensure};
 use probe_model::{
-    event::Namespace,
-    target::{BuiltIn, Source, Target, is_link_local},
+    expectation::Expectation,
+    target::{BuiltIn, TargetName},
 };
 
-/// The kernel's table has room for this many, over two protocols.
-pub const MAX_TARGETS: usize = 64;
-const DEFAULT_IMDS: [IpAddr; 2] = [
-    IpAddr::V4(Ipv4Addr::new(169, 254, 169, 254)),
-    IpAddr::V6(Ipv6Addr::new(0xfd00, 0xec2, 0, 0, 0, 0, 0, 0x254)),
-];
+use super::spec::Spec;
+
+/// Each is a label of the metrics.
+const MAX_TARGETS: usize = 64;
 
 /// `None` stands for `none`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,76 +43,61 @@ pub struct TargetFlags {
     /// The cluster's resolver, or `none` [default: discovered]
     #[arg(long, env = "PROBE_DNS", value_name = "ADDR[:PORT]", value_delimiter = ',', value_parser = choice::<53>)]
     dns: Vec<Choice>,
+    /// The EKS Pod Identity agent, or `none` [default: where the node or a pod shows it]
+    #[arg(long, env = "PROBE_POD_IDENTITY", value_name = "ADDR[:PORT]", value_delimiter = ',', value_parser = choice::<80>)]
+    pod_identity: Vec<Choice>,
+    /// Another destination: ADDR:PORT, HOST:PORT, svc/NAMESPACE/NAME[:PORT], RANGE[:PORT] or `any`. The scheme is
+    /// tcp, tls or dns. Repeatable
+    #[arg(
+        long = "target",
+        env = "PROBE_TARGET",
+        value_name = "[NAME=][SCHEME://]WHERE",
+        value_delimiter = ','
+    )]
+    pub others: Vec<Spec>,
 }
 
 impl TargetFlags {
-    fn of(&self, target: &BuiltIn) -> &[Choice] {
-        let flags = [&self.imds, &self.api, &self.dns];
-        BuiltIn::ALL
-            .into_iter()
-            .zip(flags)
-            .find(|(known, _)| *known == target)
-            .map_or(&[], |(_, choices)| choices)
+    /// `None` if its flag is not given; empty for `none`.
+    pub fn given(&self, target: &BuiltIn) -> Option<Vec<SocketAddr>> {
+        let choices = self.choices().find(|(known, _)| *known == target)?.1;
+        (!choices.is_empty()).then(|| choices.iter().filter_map(|choice| choice.0).collect())
     }
 
-    pub fn is_given(&self, target: &BuiltIn) -> bool {
-        !self.of(target).is_empty()
+    fn choices(&self) -> impl Iterator<Item = (&'static BuiltIn, &Vec<Choice>)> {
+        BuiltIn::ALL.into_iter().zip([&self.imds, &self.api, &self.dns, &self.pod_identity])
     }
 
-    /// Those that are wanted, but whose address is not known.
-    pub fn missing(&self, targets: &[Target]) -> Vec<&'static BuiltIn> {
-        let is_found = |wanted: &BuiltIn| targets.iter().any(|target| target.name == wanted.name);
-        BuiltIn::ALL.into_iter().filter(|wanted| !self.is_given(wanted) && !is_found(wanted)).collect()
-    }
-
-    pub fn resolve(&self, host: &HostRoot, node: Namespace) -> Result<Vec<Target>> {
-        let mut targets: Vec<Target> = Vec::new();
-        for built_in in BuiltIn::ALL {
-            let (choices, flag) = (self.of(built_in), built_in.name.id());
-            let given: Vec<SocketAddr> = choices.iter().filter_map(|choice| choice.0).collect();
-            ensure!(
-                given.is_empty() || given.len() == choices.len(),
-                "--{flag} has both `none` and an address; give one or the other"
-            );
-            let found: Vec<(SocketAddr, Source)> = if !choices.is_empty() {
-                given.into_iter().map(|address| (address, Source::Flag(flag.to_owned()))).collect()
-            } else if built_in == BuiltIn::IMDS {
-                DEFAULT_IMDS.map(|ip| (SocketAddr::new(ip, 80), Source::Default)).into()
-            } else {
-                let discovered = discovery::discover(built_in, host, node).into_iter();
-                discovered.map(|found| (found.address, Source::Found(found.source.to_owned()))).collect()
-            };
-            for (address, source) in found {
-                let same = targets.iter().find(|target| target.address == address);
-                ensure!(
-                    same.is_none_or(|target| target.name == built_in.name),
-                    "{address} is given for two different targets"
-                );
-                if same.is_none() {
-                    let target = built_in.at(address, source);
-                    targets.push(Target { cluster_ip: is_cluster_ip(&target, &targets), ..target });
-                }
-            }
+    /// Refuses what no node could make sense of.
+    pub fn validate(&self, expectations: &[Expectation]) -> Result<()> {
+        for (BuiltIn { name, .. }, choices) in self.choices() {
+            let is_mixed = choices.contains(&Choice(None)) && choices.iter().any(|choice| choice.0.is_some());
+            ensure!(!is_mixed, "--{} has both `none` and an address; give one or the other", name.id());
         }
         ensure!(
-            targets.len() <= MAX_TARGETS,
-            "there are {} targets, and the limit is {MAX_TARGETS}",
-            targets.len()
+            self.others.len() <= MAX_TARGETS,
+            "there are {} targets, and the limit is {MAX_TARGETS}; a range such as 192.0.2.0/24 counts as one",
+            self.others.len()
         );
-        Ok(targets)
+        let own = self.others.iter().map(|spec| spec.name.clone());
+        let names: Vec<TargetName> = BuiltIn::ALL
+            .iter()
+            .map(|known| known.name.clone())
+            .chain([TargetName::CLUSTER])
+            .chain(own)
+            .collect();
+        if let Some(unknown) =
+            expectations.iter().filter_map(Expectation::target).find(|name| !names.contains(name))
+        {
+            let known: Vec<&str> = names.iter().map(TargetName::id).collect();
+            bail!(
+                "--expect: `{}` is no target; use {} or *, and give a pod as NAMESPACE/NAME",
+                unknown.id(),
+                known.join(", ")
+            );
+        }
+        Ok(())
     }
-}
-
-/// A resolver that was given by hand may be a real host. It is taken for a Service if it is near the API's.
-pub fn is_cluster_ip(target: &Target, known: &[Target]) -> bool {
-    let (address, is_api) = (target.address.ip(), |target: &Target| target.name == BuiltIn::API.name);
-    let range = IpNet::new(address, if address.is_ipv4() { 16 } else { 108 }).ok();
-    let near_api =
-        known.iter().any(|api| is_api(api) && range.is_some_and(|range| range.contains(&api.address.ip())));
-    target.service.is_some()
-        && !is_link_local(address)
-        && !address.is_loopback()
-        && (is_api(target) || matches!(target.source, Source::Found(_)) || near_api)
 }
 
 #[cfg(test)]

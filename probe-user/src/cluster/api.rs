@@ -11,7 +11,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use hyper::Uri;
 use kube::{
     Client, Config,
-    api::{GetParams, ListParams, PostParams},
+    api::{GetParams, ListParams, Patch, PatchParams, PostParams},
     config::{KubeConfigOptions, Kubeconfig},
     core::Request,
 };
@@ -30,6 +30,7 @@ const PAGE: u32 = 100;
 pub struct Access {
     /// One or more paths, as in `KUBECONFIG`. Without it, the pod's service account is used.
     pub kubeconfig: Option<OsString>,
+    pub context: Option<String>,
     pub server: Option<Uri>,
 }
 
@@ -40,7 +41,7 @@ impl Access {
 
     async fn config(&self) -> Result<Config> {
         if let Some(paths) = &self.kubeconfig {
-            let options = KubeConfigOptions::default();
+            let options = KubeConfigOptions { context: self.context.clone(), ..KubeConfigOptions::default() };
             return Config::from_custom_kubeconfig(read_kubeconfigs(paths)?, &options)
                 .await
                 .map_err(|error| anyhow!("cannot use the kubeconfig {}: {error}", paths.display()));
@@ -104,7 +105,7 @@ struct Position {
 }
 
 pub struct Api {
-    client: Client,
+    pub(super) client: Client,
     pub server: String,
 }
 
@@ -123,7 +124,7 @@ impl Api {
         Ok(Self { client: client.context("cannot use the credentials")?, server })
     }
 
-    async fn send<T: DeserializeOwned>(
+    pub(super) async fn send<T: DeserializeOwned>(
         &self,
         request: Result<hyper::Request<Vec<u8>>, kube::core::request::Error>,
     ) -> Result<T, Failure> {
@@ -156,9 +157,20 @@ impl Api {
         &self,
         path: &str,
         most: u32,
+        each: impl FnMut(T),
+    ) -> Result<bool, Failure> {
+        self.list_where(path, None, most, each).await
+    }
+
+    pub async fn list_where<T: DeserializeOwned>(
+        &self,
+        path: &str,
+        labels: Option<&str>,
+        most: u32,
         mut each: impl FnMut(T),
     ) -> Result<bool, Failure> {
-        let mut params = ListParams::default().limit(PAGE);
+        let mut params =
+            ListParams { label_selector: labels.map(str::to_owned), ..ListParams::default().limit(PAGE) };
         for _ in 0..most.div_ceil(PAGE) {
             let page: Page<T> = self.send(Request::new(path).list(&params)).await?;
             page.items.into_iter().for_each(&mut each);
@@ -180,6 +192,16 @@ impl Api {
             .ok_or_else(|| Failure::Other(format!("{path} has over {PAGE} objects")))
     }
 
+    pub async fn patch_status(&self, path: &str, name: &str, change: &Value) -> Result<(), Failure> {
+        let request = Request::new(path).patch_subresource(
+            "status",
+            name,
+            &PatchParams::default(),
+            &Patch::Strategic(change),
+        );
+        self.send::<serde::de::IgnoredAny>(request).await.map(drop)
+    }
+
     pub async fn create(&self, path: &str, object: &Value) -> Result<(), Failure> {
         let request = Request::new(path).create(&PostParams::default(), object.to_string().into_bytes());
         self.send::<serde::de::IgnoredAny>(request).await.map(drop)
@@ -194,14 +216,15 @@ fn innermost(mut error: &dyn std::error::Error) -> String {
 }
 
 /// A static glibc would load the node's own NSS plugins, which were built for another glibc.
-fn resolve_without_plugins() {
+pub fn resolve_without_plugins() {
     #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
     {
         use std::ffi::{c_char, c_int};
         unsafe extern "C" {
             fn __nss_configure_lookup(database: *const c_char, services: *const c_char) -> c_int;
         }
-        // SAFETY: both strings end in NUL and live for good, and no other thread resolves names.
-        unsafe { __nss_configure_lookup(c"hosts".as_ptr(), c"files dns".as_ptr()) };
+        static ONCE: std::sync::Once = std::sync::Once::new();
+        // SAFETY: both strings end in NUL and live for good, and every thread comes here before it resolves a name.
+        ONCE.call_once(|| _ = unsafe { __nss_configure_lookup(c"hosts".as_ptr(), c"files dns".as_ptr()) });
     }
 }

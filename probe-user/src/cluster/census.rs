@@ -64,14 +64,14 @@ async fn all<T: DeserializeOwned>(api: &Api, path: &str) -> Result<Vec<T>, Failu
 }
 
 async fn own_node(api: &Api, machine: &Machine) -> Result<(Coverage, Vec<Node>)> {
-    let name = machine.name();
+    let name = machine.name.to_lowercase();
     if let Some(node) = api.get(NODES, &name).await? {
         return Ok((Coverage::ThisNode, vec![node]));
     }
-    let (likeness, mut nodes, mut best) = (machine.likeness(), 0, None::<Node>);
+    let (likeness, mut nodes, mut best) = (|node: &Node| machine.likeness(node), 0, None::<Node>);
     let consider = |node: Node| {
         nodes += 1;
-        if node.metadata.name == name || likeness(&node) > best.as_ref().map_or(0, &likeness) {
+        if node.metadata.name == name || likeness(&node) > best.as_ref().map_or(0, likeness) {
             best = Some(node);
         }
     };

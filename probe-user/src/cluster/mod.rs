@@ -5,29 +5,25 @@
 mod api;
 mod census;
 mod endpoints;
-mod events;
 mod machine;
+mod pods;
 
-use std::{collections::HashSet, thread, time::Duration};
+use std::{collections::HashSet, thread};
 
 use anyhow::{Context, Result};
 use probe_core::diagnose_cluster;
-use probe_linux::{kernel::CLUSTER_THREAD, node::root::HostRoot};
 use probe_model::{
-    cluster::Coverage, diagnosis::Diagnosis, expectation::Expectation, finding::Finding, target::TargetName,
+    cluster::Coverage, diagnosis::Diagnosis, event::CLUSTER_THREAD, expectation::Expectation,
+    finding::Finding, target::TargetName,
 };
-use tokio::{
-    sync::{mpsc, oneshot},
-    time::sleep,
+use tokio::sync::oneshot;
+
+pub use self::{
+    api::{Access, Api, Failure, resolve_without_plugins},
+    endpoints::{Endpoints, Slice},
+    machine::Machine,
+    pods::Pod,
 };
-
-use self::{api::Api, events::Notice};
-
-pub use self::{api::Access, endpoints::Endpoints, events::Announcer, machine::Machine};
-
-/// Shorter than the time for which a finding stays active.
-const EXAMINE_EVERY: Duration = Duration::from_secs(300);
-const RETRY_AFTER: Duration = Duration::from_secs(60);
 
 pub struct Examination {
     pub findings: Vec<Finding>,
@@ -36,26 +32,27 @@ pub struct Examination {
     /// What could not be read, and why.
     pub notes: Vec<String>,
     /// This machine's Node.
-    own_node: Option<String>,
+    pub own_node: Option<String>,
 }
 
 /// What is to be examined.
 pub struct Request {
     pub access: Access,
     /// `None` for every Node.
-    pub machine: Option<Machine>,
+    pub machine: Option<Box<dyn Fn() -> Machine + Send>>,
     pub expectations: Vec<Expectation>,
 }
 
 impl Request {
-    async fn examine(&self, api: &Api) -> Result<Examination> {
-        let (mut census, mut notes) = census::take(api, self.machine.as_ref()).await?;
+    pub async fn examine(&self, api: &Api) -> Result<Examination> {
+        let machine = self.machine.as_ref().map(|identify| identify());
+        let (mut census, mut notes) = census::take(api, machine.as_ref()).await?;
         let mut found = diagnose_cluster(&census);
         // Nodes and NodeClaims are read one after the other, so one that came or went looks unpaired once.
         if census.claims.is_some() && !found.is_empty() {
             let key = |diagnosis: &Diagnosis| (diagnosis.cause(), diagnosis.object());
             let first: HashSet<_> = found.iter().map(key).collect();
-            (census, notes) = census::take(api, self.machine.as_ref()).await?;
+            (census, notes) = census::take(api, machine.as_ref()).await?;
             found = diagnose_cluster(&census);
             found.retain(|diagnosis| first.contains(&key(diagnosis)));
         }
@@ -94,67 +91,19 @@ impl Request {
             result.await.context("the Kubernetes client ended")?
         }
     }
-
-    /// Examines now and then, and posts the Events that the announcer lets through. `None` means "not checked".
-    pub fn for_good(self, host: HostRoot) -> Result<(mpsc::Receiver<Option<Vec<Finding>>>, Announcer)> {
-        let ((examined, examinations), (announcer, notices)) = (mpsc::channel(1), Announcer::new());
-        spawn(async move || self.attend(&host, &examined, notices).await)?;
-        Ok((examinations, announcer))
-    }
-
-    async fn attend(
-        &self,
-        host: &HostRoot,
-        examined: &mpsc::Sender<Option<Vec<Finding>>>,
-        notices: mpsc::Receiver<Notice>,
-    ) {
-        let mut said = HashSet::new();
-        // Errors differ in their details from one try to the next, so each topic is raised only once.
-        let mut say = |note: String| {
-            if said.insert(note.split(':').next().map(str::to_owned)) {
-                tracing::warn!("{}", probe_model::text::printable(&note));
-            }
-        };
-        let api = loop {
-            match Api::connect(&self.access).await {
-                Ok(api) => break api,
-                Err(error) => say(not_checked(&error)),
-            }
-            // The kubelet writes its kubeconfig only once it has registered.
-            if self.access.kubeconfig.is_none() {
-                return;
-            }
-            sleep(RETRY_AFTER).await;
-        };
-        let given = self.machine.as_ref().and_then(|machine| machine.given_name.clone());
-        let (node, own_node) = tokio::sync::watch::channel(given);
-        let examining = async {
-            loop {
-                let examination = self.examine(&api).await.map_err(|error| say(not_checked(&error))).ok();
-                let pause = if examination.is_some() { EXAMINE_EVERY } else { RETRY_AFTER };
-                let findings = examination.map(|examination| {
-                    examination.notes.into_iter().for_each(&mut say);
-                    node.send_replace(examination.own_node);
-                    examination.findings
-                });
-                if examined.send(findings).await.is_err() {
-                    break;
-                }
-                sleep(pause).await;
-            }
-        };
-        tokio::join!(examining, events::post_all(&api, host, &own_node, notices));
-    }
 }
 
 pub fn not_checked(error: &anyhow::Error) -> String {
     format!("The cluster was not checked: {error:#}")
 }
 
+fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
+    tokio::runtime::Builder::new_current_thread().enable_all().thread_name(CLUSTER_THREAD).build()
+}
+
 /// A runtime of its own keeps the client's sockets on threads that the tracer knows by name.
-fn spawn(work: impl AsyncFnOnce() + Send + 'static) -> Result<()> {
-    let runtime =
-        tokio::runtime::Builder::new_current_thread().enable_all().thread_name(CLUSTER_THREAD).build()?;
+pub fn spawn(work: impl AsyncFnOnce() + Send + 'static) -> Result<()> {
+    let runtime = runtime()?;
     thread::Builder::new().name(CLUSTER_THREAD.to_owned()).spawn(move || runtime.block_on(work()))?;
     Ok(())
 }

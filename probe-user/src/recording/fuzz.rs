@@ -4,20 +4,27 @@ use std::{io::Cursor, path::Path};
 
 use probe_model::exchange::Effect;
 
-use super::Recording;
+use super::{Detail, Heard, Recording};
 use crate::report;
 
 /// Gives how many findings there were, unless the recording was refused.
 fn replay(bytes: &[u8]) -> Option<usize> {
     let mut findings = 0;
-    let take = |effect: &Effect| {
+    let mut take = |effect: &Effect| {
         if let Effect::Finding { finding, .. } = effect {
             let words = report::in_both_formats(finding);
             assert!(!words.contains(|c: char| c.is_control() && c != '\n'), "{words:?}");
             findings += 1;
         }
     };
-    Recording::read(Cursor::new(bytes.to_vec()), Path::new("fuzz")).ok()?.replay(true, take).ok()?;
+    Recording::read(Cursor::new(bytes.to_vec()), Path::new("fuzz"))
+        .ok()?
+        .replay(Detail { paths: true, passages: true }, |heard| {
+            if let Heard::Effect(effect) = heard {
+                take(effect)
+            }
+        })
+        .ok()?;
     Some(findings)
 }
 

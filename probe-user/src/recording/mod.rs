@@ -5,9 +5,14 @@
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;
 mod read;
+mod replay;
 mod write;
 
-pub use self::{read::Recording, write::Recorder};
+pub use self::{
+    read::Recording,
+    replay::{Detail, Heard},
+    write::Recorder,
+};
 
 const MAX_BYTES: u64 = 256 << 20;
 const MAX_LINE_BYTES: u64 = 32 << 20;

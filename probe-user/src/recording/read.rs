@@ -2,20 +2,16 @@
 
 use std::{
     fs::File,
-    io::{self, BufRead, BufReader, Read},
+    io::{self, BufRead, BufReader, IsTerminal, Read},
     path::{Path, PathBuf},
-    time::Duration,
 };
 
 use anyhow::{Context, Result, bail, ensure};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::bufread::MultiGzDecoder;
-use probe_core::Engine;
 use probe_model::{
-    exchange::{Effect, Input, Settings},
-    lookup::{Answer, Lookup},
+    exchange::Input,
     recording::{FORMAT, Header},
-    time::Time,
 };
 
 use super::{MAX_BYTES, MAX_LINE_BYTES};
@@ -23,12 +19,12 @@ use super::{MAX_BYTES, MAX_LINE_BYTES};
 const GZIP: &[u8] = b"\x1f\x8b";
 const ZIP: &[u8] = b"PK\x03\x04";
 const MAX_HEADER_BYTES: u64 = 1 << 20;
-/// The probe that made a recording of format 1 asked less. What it left open for this long, it never asked.
-const NEVER_ASKED_AFTER: Duration = Duration::from_secs(5);
+const USUAL_LINE_BYTES: usize = 1000;
+const BUFFER_BYTES: usize = 64 << 10;
 
 pub struct Recording {
     pub header: Header,
-    path: PathBuf,
+    pub(super) path: PathBuf,
     lines: Lines,
 }
 
@@ -43,7 +39,7 @@ impl Lines {
     fn next(&mut self, limit: u64) -> Result<Option<(Vec<u8>, bool)>> {
         const MOST_BLANK_LINES: usize = 64;
         for _ in 0..MOST_BLANK_LINES {
-            let mut line = Vec::new();
+            let mut line = Vec::with_capacity(USUAL_LINE_BYTES);
             match self.reader.by_ref().take(limit).read_until(b'\n', &mut line) {
                 Err(error) if error.kind() != io::ErrorKind::UnexpectedEof => {
                     return Err(error).context("it is damaged");
@@ -78,6 +74,10 @@ impl Recording {
     }
 
     fn read_file(path: &Path) -> Result<Self> {
+        if path == "-" {
+            ensure!(!io::stdin().is_terminal(), "stdin is a terminal; pipe a recording into it");
+            return Self::read(io::stdin(), "stdin".as_ref());
+        }
         let file = File::open(path)?;
         ensure!(
             file.metadata()?.len() <= MAX_BYTES,
@@ -96,7 +96,8 @@ impl Recording {
             Box::new(raw)
         };
         let text = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(plain);
-        let mut lines = Lines { reader: Box::new(BufReader::new(text)), number: 0, bytes: 0 };
+        let mut lines =
+            Lines { reader: Box::new(BufReader::with_capacity(BUFFER_BYTES, text)), number: 0, bytes: 0 };
         let (first, _) = lines.next(MAX_HEADER_BYTES)?.context("it is empty")?;
         let value: serde_json::Value = serde_json::from_slice(&first).unwrap_or_default();
         match value["probe_recording"].as_u64() {
@@ -118,65 +119,17 @@ impl Recording {
         }
     }
 
-    fn next_input(&mut self) -> Result<Option<Input>> {
+    pub(super) fn next_input(&mut self) -> Result<Option<Input>> {
         let Some((line, is_whole)) = self.lines.next(MAX_LINE_BYTES)? else { return Ok(None) };
         let number = self.lines.number;
-        match serde_json::from_slice(&line) {
+        // Checking the whole line is quicker than checking each of its strings.
+        match str::from_utf8(&line).map_err(serde::de::Error::custom).and_then(serde_json::from_str) {
             Ok(input) => Ok(Some(input)),
             Err(_) if !is_whole => Ok(None),
             // An editor ends a cut line, and a bug report closes its fence after it.
             Err(_) if is_cut(&line) && self.lines.next(MAX_LINE_BYTES)?.is_none() => Ok(None),
             Err(error) => bail!("line {number} is damaged: {error}"),
         }
-    }
-
-    /// Gives each effect to `take`, and says how long the recorded run was.
-    pub fn replay(mut self, paths: bool, mut take: impl FnMut(&Effect)) -> Result<Duration> {
-        let mut engine = Engine::new(Settings { paths, ..self.header.settings.clone() });
-        let (mut unanswered, mut span, mut finished) = (Vec::new(), None::<(Time, Time)>, false);
-        let is_format_1 = self.header.probe_recording == 1;
-        let mut step = |input, now: Time, unanswered: &mut Vec<(Time, Lookup)>| {
-            let mut next = Some(input);
-            while let Some(input) = next {
-                if let Input::Answer(lookup, _) = &input {
-                    unanswered.retain(|(_, other)| other != &**lookup);
-                }
-                for effect in engine.step(input) {
-                    take(&effect);
-                    unanswered.extend(if let Effect::Lookup(lookup) = effect {
-                        Some((now, lookup))
-                    } else {
-                        None
-                    });
-                }
-                let was_never_asked = |(asked, lookup): &&(Time, Lookup)| {
-                    is_format_1 && (lookup.is_newer_than_format_1() || now.since(*asked) > NEVER_ASKED_AFTER)
-                };
-                next = unanswered
-                    .iter()
-                    .find(was_never_asked)
-                    .map(|(_, lookup)| Input::Answer(Box::new(lookup.clone()), Answer::Unrecorded));
-            }
-        };
-        while let Some(input) =
-            self.next_input().with_context(|| format!("cannot read {}", self.path.display()))?
-        {
-            if let Input::Tick(at) | Input::Finish(at) = input {
-                span = Some(span.map_or((at, at), |(first, last)| (first, last.max(at))));
-            }
-            finished |= matches!(input, Input::Finish(_));
-            step(input, span.unwrap_or_default().1, &mut unanswered);
-        }
-        let (first, last) = span.unwrap_or_default();
-        if !finished {
-            tracing::warn!("{} ends early; it is replayed up to its last whole record", self.path.display());
-            step(Input::Finish(last), last, &mut unanswered);
-        }
-        // The run was killed before these were answered, or an older probe did not ask them.
-        while let Some((_, lookup)) = unanswered.pop() {
-            step(Input::Answer(Box::new(lookup), Answer::Unrecorded), last, &mut unanswered);
-        }
-        Ok(last.since(first))
     }
 }
 

@@ -3,6 +3,7 @@
 use std::{
     fs::File,
     io::{self, Write},
+    os::fd::AsFd,
     path::Path,
 };
 
@@ -22,7 +23,15 @@ pub struct Recorder {
 impl Recorder {
     pub fn create(path: &Path, header: &Header) -> Result<Self> {
         let start = || {
-            let mut recorder = Self { file: Some(File::create(path)?), pending: Vec::new(), written: 0 };
+            let mut recorder = Self {
+                file: Some(if path == "-" {
+                    io::stdout().as_fd().try_clone_to_owned()?.into()
+                } else {
+                    File::create(path)?
+                }),
+                pending: Vec::new(),
+                written: 0,
+            };
             recorder.push(header);
             recorder.write().map(|()| recorder)
         };

@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use probe_model::{
+    exchange::Effect,
     finding::{Finding, Outcome},
+    recording::Header,
     target::TargetName,
     text::printable,
     words::{Cause, Sentence},
@@ -11,6 +13,7 @@ use probe_model::{
 use serde_json::json;
 
 use super::{Tally, json::line, layout::paragraph};
+use crate::recording::Heard;
 
 const NAME: usize = 18;
 const COLUMN: usize = 40;
@@ -27,7 +30,7 @@ pub struct Comparison<'a> {
 }
 
 /// Parts of the names of the facts that can bring a cause about.
-fn suspects(cause: Cause) -> &'static [&'static str] {
+pub fn suspects(cause: Cause) -> &'static [&'static str] {
     match cause {
         Cause::ImdsHopLimit => &["IMDS", "CNI"],
         Cause::VethMacStale => &["udev", "CNI"],
@@ -49,6 +52,20 @@ fn suspects(cause: Cause) -> &'static [&'static str] {
 }
 
 impl Side {
+    pub fn new(header: &Header) -> Self {
+        let mut side = Self { facts: header.snapshot.clone(), tally: Tally::default() };
+        side.tally.expect_targets(&header.ready.targets);
+        side
+    }
+
+    pub fn take(&mut self, heard: Heard) {
+        let Heard::Effect(effect) = heard else { return };
+        self.tally.count(effect);
+        if let Effect::TokenTtl(ttl) = effect {
+            self.facts.insert("IMDS hop limit".to_owned(), ttl.to_string());
+        }
+    }
+
     fn outcome(&self, target: &TargetName) -> String {
         let counts = self.tally.outcomes.get(target).cloned().unwrap_or_default();
         let (worked, total) = (counts.get(&Outcome::Ok).unwrap_or(&0), counts.values().sum::<u64>());

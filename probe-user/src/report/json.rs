@@ -26,6 +26,15 @@ pub fn line(kind: &str, fields: &Value) -> String {
     format!("{{\"type\":\"{kind}\",{}\n", fields.to_string().chars().skip(1).map(escape).collect::<String>())
 }
 
+/// A finding that a daemon has served.
+pub fn relayed(mut finding: Value) -> String {
+    finding
+        .as_object_mut()
+        .and_then(|fields| fields.remove("type"))
+        .map(|_| line("finding", &finding))
+        .unwrap_or_default()
+}
+
 pub fn timestamp(time: Option<SystemTime>) -> Option<String> {
     use std::fmt::Write;
     let mut text = String::new();
@@ -135,6 +144,7 @@ pub fn summary(tally: &Tally) -> String {
         "expected": tally.expected,
         "lost_events": tally.lost,
         "targets": tally.outcomes,
+        "imds_v1": tally.imds_v1.iter().map(|(client, count)| json!({ "client": client, "count": count })).collect::<Vec<_>>(),
         "counts": tally.listed.iter().map(count).collect::<Vec<_>>(),
     });
     line("summary", &fields)

@@ -2,25 +2,30 @@
 
 pub mod diff;
 pub mod explain;
-pub mod http;
-mod json;
+pub mod fleet;
+pub mod json;
 pub mod layout;
-pub mod metrics;
+
 pub mod output;
+pub mod pcap;
+pub mod recent;
 pub mod table;
 mod tally;
-mod text;
+pub mod text;
 
 use std::time::Duration;
 
 use probe_model::{
     exchange::{Effect, Mode},
     finding::CheckResult,
-    recording::Ready,
+    recording::{Conclusion, Ready},
     text::printable,
 };
 
-use self::{layout::Style, output::Output};
+use self::{
+    layout::Style,
+    output::{Output, Stream},
+};
 
 pub use self::tally::Tally;
 
@@ -50,6 +55,10 @@ pub struct Report {
 
 impl Report {
     pub fn new(format: Format, mode: Mode, verbose: bool) -> std::io::Result<Self> {
+        Self::to(Stream::Stdout, format, mode, verbose)
+    }
+
+    pub fn to(stream: Stream, format: Format, mode: Mode, verbose: bool) -> std::io::Result<Self> {
         Ok(Self {
             format,
             groups_findings: mode == Mode::Check && format == Format::Text,
@@ -57,12 +66,12 @@ impl Report {
             verdict: None,
             verbose,
             tally: Tally::default(),
-            style: Style::for_stdout(),
-            output: Output::start()?,
+            style: if stream == Stream::Stdout { Style::for_stdout() } else { Style::default() },
+            output: Output::start(stream)?,
         })
     }
 
-    fn print(&mut self, json: impl FnOnce() -> String, text: impl FnOnce(Style) -> String) {
+    pub fn print(&mut self, json: impl FnOnce() -> String, text: impl FnOnce(Style) -> String) {
         let lines = if self.format == Format::Json { json() } else { text(self.style) };
         if !lines.is_empty() && !self.output.print(lines) {
             self.tally.lost += 1;
@@ -111,6 +120,19 @@ impl Report {
             || results.iter().map(json::result).collect(),
             |style| table::render(results, style) + &groups,
         );
+    }
+
+    /// The end of a `check`, or of its replay.
+    pub fn show(&mut self, conclusion: &Conclusion) {
+        conclusion.blind_spots.iter().for_each(|why| self.take(&Effect::Blind(why.clone())));
+        self.results(&conclusion.results);
+        conclusion.notes.iter().for_each(|note| self.note(note));
+        conclusion.verdict.iter().for_each(|verdict| self.conclude(verdict.clone()));
+    }
+
+    /// Something else has listed the failures, so the summary does not.
+    pub fn skip_list(&mut self) {
+        self.has_table = true;
     }
 
     /// What the run as a whole has shown. Text ends on it.

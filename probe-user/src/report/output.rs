@@ -15,6 +15,13 @@ use tokio::sync::oneshot;
 const MAX_QUEUED_BYTES: usize = 8 << 20;
 const CLEAR_LINE: &str = "\r\x1b[2K";
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Stream {
+    Stdout,
+    /// While stdout has a recording.
+    Stderr,
+}
+
 enum Item {
     Lines(String),
     Status(String),
@@ -37,12 +44,12 @@ pub struct Output {
 
 // The thread runs until it is told to end, so sends do not fail before that.
 impl Output {
-    pub fn start() -> io::Result<Self> {
+    pub fn start(stream: Stream) -> io::Result<Self> {
         let ((items, queue), shared) = (channel(), Arc::<Shared>::default());
         let for_writer = shared.clone();
         thread::Builder::new()
             .name("probe-output".to_owned())
-            .spawn(move || write_all(queue, &for_writer))?;
+            .spawn(move || write_all(queue, stream, &for_writer))?;
         let has_terminal =
             io::stderr().is_terminal() && std::env::var_os("TERM").is_none_or(|name| name != "dumb");
         Ok(Self { items, shared, has_terminal, patient: false })
@@ -78,6 +85,13 @@ impl Output {
         }
     }
 
+    /// Writes what is queued and clears the status line. Nothing is written afterwards.
+    pub async fn settle(&self) {
+        let (done, written) = oneshot::channel();
+        _ = self.items.send(Item::End(done));
+        _ = written.await;
+    }
+
     pub fn is_open(&self) -> bool {
         !self.shared.closed.load(Ordering::Relaxed)
     }
@@ -90,7 +104,9 @@ impl Output {
     }
 }
 
-fn write_all(queue: Receiver<Item>, shared: &Shared) {
+fn write_all(queue: Receiver<Item>, stream: Stream, shared: &Shared) {
+    let mut out: Box<dyn Write> =
+        if stream == Stream::Stdout { Box::new(io::stdout()) } else { Box::new(io::stderr()) };
     let (mut showing_status, mut result) = (false, Ok(()));
     for item in queue {
         // A terminal that cannot show the status line is no reason to stop.
@@ -99,8 +115,7 @@ fn write_all(queue: Receiver<Item>, shared: &Shared) {
         }
         match &item {
             Item::Lines(lines) => {
-                if let Err(error) =
-                    io::stdout().write_all(lines.as_bytes()).and_then(|()| io::stdout().flush())
+                if let Err(error) = out.write_all(lines.as_bytes()).and_then(|()| out.flush())
                     && !shared.closed.swap(true, Ordering::Relaxed)
                     && error.kind() != io::ErrorKind::BrokenPipe
                 {

@@ -11,7 +11,8 @@ use probe_model::{
 use super::layout::Style;
 
 const CELL: usize = 23;
-const NAME: usize = 100 - 3 * CELL;
+const COLUMNS: usize = 3;
+const NAME: usize = 100 - COLUMNS * CELL;
 
 fn cell(result: &CheckResult, style: Style) -> String {
     let word = match (result.outcome, result.cause) {
@@ -30,11 +31,21 @@ fn cell(result: &CheckResult, style: Style) -> String {
 
 /// `results` are in the order of their clients. Of several addresses of one target, the worst shows.
 pub fn render(results: &[CheckResult], style: Style) -> String {
-    if results.is_empty() {
-        return String::new();
+    let names = Vec::from_iter(BTreeSet::from_iter(results.iter().map(|result| &result.target)));
+    names.chunks(COLUMNS).map(|names| columns(results, names, style)).collect()
+}
+
+/// The end of a long name tells most.
+fn head(name: &TargetName) -> String {
+    let title: Vec<char> = name.title().chars().collect();
+    match title.len() < CELL {
+        true => format!("{:CELL$}", name.title()),
+        false => format!("...{} ", String::from_iter(&title[title.len() + 4 - CELL..])),
     }
-    let names: BTreeSet<&TargetName> = results.iter().map(|result| &result.target).collect();
-    let heads: String = names.iter().map(|name| format!("{:CELL$}", name.title())).collect();
+}
+
+fn columns(results: &[CheckResult], names: &[&TargetName], style: Style) -> String {
+    let heads: String = names.iter().map(|name| head(name)).collect();
     let mut text = style.strong(format!("{:NAME$}{heads}", "Client").trim_end()) + "\n";
     for row in results.chunk_by(|a, b| a.client.namespace == b.client.namespace) {
         let client = &row[0].client;
@@ -45,7 +56,7 @@ pub fn render(results: &[CheckResult], style: Style) -> String {
         } else {
             format!("{name}\n{:NAME$}", "")
         };
-        for target in &names {
+        for target in names {
             let cells = row.iter().filter(|result| result.target == **target);
             let worst = cells.max_by_key(|result| {
                 (result.is_failure(), result.outcome != Outcome::NotOffered, result.outcome)

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use probe_model::{
     exchange::Effect,
-    finding::{Finding, Outcome},
+    finding::{Client, Finding, Outcome},
     target::{Target, TargetName},
 };
 
@@ -22,6 +22,9 @@ pub struct Tally {
     pub lost: u64,
     /// What could not be seen, and why.
     pub blind_spots: Vec<String>,
+    /// Who asked IMDS without a token, and how often. Past the limit, the rest are only counted.
+    pub imds_v1: Vec<(Client, u64)>,
+    pub imds_v1_unlisted: u64,
 }
 
 impl Tally {
@@ -34,13 +37,16 @@ impl Tally {
     pub fn count(&mut self, effect: &Effect) {
         match effect {
             Effect::Connection(connection) => {
-                *self
-                    .outcomes
-                    .entry(connection.target.clone())
-                    .or_default()
-                    .entry(connection.outcome)
-                    .or_default() += 1
+                self.add(&connection.target, connection.outcome, connection.count)
             }
+            Effect::Counted { target, counts, .. } if counts.unfollowed > 0 => {
+                self.add(target, Outcome::Ok, counts.unfollowed)
+            }
+            Effect::Tokenless(client) => match self.imds_v1.iter().position(|(known, _)| known == client) {
+                Some(index) => self.imds_v1[index].1 += 1,
+                None if self.imds_v1.len() < MAX_LISTED => self.imds_v1.push((client.clone(), 1)),
+                None => self.imds_v1_unlisted += 1,
+            },
             Effect::Finding { finding, repeat: false } => {
                 *(if finding.expected { &mut self.expected } else { &mut self.findings }) += 1;
                 if self.listed.len() < MAX_LISTED {
@@ -58,6 +64,27 @@ impl Tally {
             Effect::Blind(why) if self.is_new_blind_spot(why) => self.blind_spots.push(why.clone()),
             _ => {}
         }
+    }
+
+    /// Adds another node's.
+    pub fn absorb(&mut self, other: &Self) {
+        for (target, counts) in &other.outcomes {
+            self.outcomes.entry(target.clone()).or_default();
+            counts.iter().for_each(|(outcome, count)| self.add(target, *outcome, *count));
+        }
+        self.listed.extend(other.listed.iter().take(MAX_LISTED - self.listed.len()).cloned());
+        let room = MAX_LISTED - self.imds_v1.len();
+        self.imds_v1.extend(other.imds_v1.iter().take(room).cloned());
+        self.imds_v1_unlisted +=
+            other.imds_v1_unlisted + other.imds_v1.iter().skip(room).map(|(_, count)| count).sum::<u64>();
+        (self.findings, self.expected) = (self.findings + other.findings, self.expected + other.expected);
+        self.lost = self.lost.saturating_add(other.lost);
+    }
+
+    fn add(&mut self, target: &TargetName, outcome: Outcome, count: u64) {
+        let total = self.outcomes.entry(target.clone()).or_default().entry(outcome).or_default();
+        // A recording may hold any number.
+        *total = total.saturating_add(count).min(u64::MAX >> 16);
     }
 
     pub fn is_new_blind_spot(&self, why: &String) -> bool {

@@ -17,7 +17,7 @@ use super::{
     layout::{self, Style, WIDTH, paragraph},
 };
 
-const INDENT: &str = "      ";
+pub const INDENT: &str = "      ";
 const MAX_STEPS_SHOWN: usize = 12;
 const MAX_FINDINGS_LISTED: usize = 20;
 
@@ -30,7 +30,7 @@ fn lines<'a>(sentences: impl IntoIterator<Item = &'a Sentence>) -> Vec<String> {
 }
 
 /// The first line has the label, and the rest line up under it.
-fn section(name: &str, lines: &[String], write: fn(&str, &str) -> String) -> String {
+pub fn section(name: &str, lines: &[String], write: fn(&str, &str) -> String) -> String {
     lines
         .iter()
         .enumerate()
@@ -49,9 +49,10 @@ pub fn ready(ready: &Ready, style: Style) -> String {
         dataplane.proxy_mode.id(),
         timestamp(ready.time).map(|time| format!(", {time}")).unwrap_or_default()
     );
-    let targets = ready.targets.iter().map(|target| {
-        format!("  {:15} {:28} {}\n", target.name.title(), target.address.to_string(), target.source)
-    });
+    let targets = ready
+        .targets
+        .iter()
+        .map(|target| format!("  {:15} {:28} {}\n", target.name.title(), target.place(), target.source));
     format!("{}\n{}\n", style.strong(paragraph("", &title).trim_end()), targets.collect::<String>())
 }
 
@@ -64,7 +65,7 @@ fn subject(finding: &Finding) -> String {
 }
 
 /// `verdict`, then `subject`, and `cause` at the right margin.
-fn headline(verdict: &str, subject: &str, cause: &str, style: Style) -> String {
+pub fn headline(verdict: &str, subject: &str, cause: &str, style: Style) -> String {
     match (WIDTH - INDENT.len()).checked_sub(subject.chars().count() + cause.len() + 2) {
         Some(gap) => format!("{verdict}  {subject}  {:gap$}{}\n", "", style.strong(cause)),
         None => format!("{verdict}  {}\n{}", style.strong(cause), paragraph(INDENT, subject)),
@@ -192,6 +193,21 @@ pub fn connection(connection: &Connection, style: Style) -> String {
     headline(&verdict, &printable(&subject), &facts.join(", "), style) + &paths.collect::<String>()
 }
 
+fn imds_v1(tally: &Tally) -> String {
+    let user = |(client, count): &(Client, u64)| {
+        let process =
+            client.process.as_ref().filter(|_| client.pod.is_some()).map(|name| format!(" ({name})"));
+        paragraph("    ", &format!("{client}{}: {}", process.unwrap_or_default(), counted(*count, "request")))
+    };
+    let (shown, rest) = tally.imds_v1.split_at(tally.imds_v1.len().min(MAX_FINDINGS_LISTED));
+    let others = rest.iter().map(|(_, count)| count).sum::<u64>() + tally.imds_v1_unlisted;
+    let others = (others > 0).then(|| format!("    and {} of others\n", counted(others, "request")));
+    let title = (!shown.is_empty()).then(|| {
+        "  These asked IMDS without a token (IMDSv1), which fails where tokens are required:\n".to_owned()
+    });
+    title.into_iter().chain(shown.iter().map(user)).chain(others).collect()
+}
+
 /// Ends on the verdict, which is what stays on the screen. `has_table` says that the failures were just listed.
 pub fn summary(
     tally: &Tally,
@@ -229,6 +245,7 @@ pub fn summary(
         };
         text += &format!("  {:15} {line}\n", target.title());
     }
+    text += &imds_v1(tally);
     let unlisted = (tally.findings + tally.expected).saturating_sub(MAX_FINDINGS_LISTED as u64);
     let remarks = [
         (unlisted > 0 && !has_table).then(|| format!("{unlisted} more findings are shown above.")),

@@ -6,7 +6,7 @@ use std::{
 };
 
 use probe_model::{
-    event::{Namespace, Packet, Point, Protocol, Tracking, Tuple},
+    event::{Namespace, Packet, Protocol, Tracking, Tuple},
     network::{Link, MAIN_TABLE, Mac, Neighbour, NeighbourState, Network, Route, RouteKind},
     node::{Attachment, Place},
 };
@@ -25,29 +25,15 @@ pub const ENDPOINT: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::new(192, 0
 /// As it leaves by the uplink. Its port serves as its sequence number.
 pub fn syn(tuple: Tuple) -> Packet {
     Packet {
-        point: Point::Transmit,
-        protocol: Protocol::Tcp,
-        tuple,
-        reply: false,
         ttl: 64,
         seq: tuple.source.port().into(),
-        ack: 0,
-        tcp_flags: Packet::SYN,
         length: 60,
-        payload: 0,
         device: UPLINK,
         device_name: "ens5".to_owned(),
-        ingress: 0,
         routed_to: UPLINK,
-        mark: 0,
         tracking: Tracking::Absent,
-        wrapper: None,
-        message: None,
-        token: None,
         own_socket: true,
-        keepalive: false,
-        idle_ms: 0,
-        busy: false,
+        ..Packet::bare(Protocol::Tcp, tuple)
     }
 }
 

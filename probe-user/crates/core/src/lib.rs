@@ -11,6 +11,7 @@ mod facts;
 #[cfg(test)]
 mod fixtures;
 mod flows;
+pub mod join;
 mod memory;
 mod recent;
 mod story;

@@ -6,7 +6,11 @@ use std::{
     time::Duration,
 };
 
-use probe_model::{event::Namespace, lookup::Counters, time::Time};
+use probe_model::{
+    event::{Fate, Namespace},
+    lookup::Counters,
+    time::Time,
+};
 
 use crate::{recent::Recent, story::Story};
 
@@ -35,6 +39,10 @@ pub struct Memory {
     pub pods_are_routed: [bool; 2],
     pub hops: Recent<ClientKey, u8>,
     pub lost_imds_reply: Recent<ClientKey>,
+    /// IMDS answered a request of theirs that had no token with 200.
+    pub served_without_token: Recent<ClientKey>,
+    /// By its source: the latest DNS query to another address than a target's that failed.
+    pub onward_failures: Recent<IpAddr, (SocketAddr, Fate)>,
     pub imds_success: Recent<(ClientKey, Option<String>)>,
     /// By namespace and target: when a request last went there without being redirected.
     pub direct_request: Recent<(Namespace, SocketAddr)>,
@@ -67,15 +75,20 @@ impl Memory {
     }
 
     pub fn note_answer(&mut self, story: &Story, at: Time) {
-        let key = (story.target.address, story.endpoint());
-        if self.answered.get(&key).is_none_or(|(last, _)| last < at) {
-            self.answered.insert(key, at, story.departure.as_ref().map(|left| left.sighting.packet.device));
+        let device = story.departure.as_ref().map(|left| left.sighting.packet.device);
+        self.note_endpoint_alive((story.target.address, story.endpoint()), at, device);
+        if story.place.is_node() {
+            self.host_unanswered.remove(&story.endpoint());
+        }
+    }
+
+    pub fn note_endpoint_alive(&mut self, key: (SocketAddr, SocketAddr), at: Time, device: Option<u32>) {
+        let known = self.answered.get(&key).map(|(last, device)| (last, *device));
+        if known.is_none_or(|(last, _)| last < at) {
+            self.answered.insert(key, at, device.or(known.and_then(|(_, device)| device)));
         }
         if self.failing.get(&key).is_some_and(|(_, since)| *since < at) {
             self.failing.remove(&key);
-        }
-        if story.place.is_node() {
-            self.host_unanswered.remove(&key.1);
         }
     }
 
@@ -101,6 +114,7 @@ impl Memory {
     }
 
     pub fn forget(&mut self, namespace: Namespace) {
+        self.served_without_token.forget(|(place, _)| *place == namespace);
         self.hops.forget(|(place, _)| *place == namespace);
         self.lost_imds_reply.forget(|(place, _)| *place == namespace);
     }
@@ -110,6 +124,8 @@ impl Memory {
         self.failing.expire(now, LOSSES_KEPT_FOR);
         self.host_unanswered.expire(now, LOSSES_KEPT_FOR);
         self.lone_losses.expire(now, LOSSES_KEPT_FOR);
+        self.served_without_token.expire(now, KEPT_FOR);
+        self.onward_failures.expire(now, LOSSES_KEPT_FOR);
         self.hops.expire(now, KEPT_FOR);
         self.lost_imds_reply.expire(now, KEPT_FOR);
         self.imds_success.expire(now, KEPT_FOR);

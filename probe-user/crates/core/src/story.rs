@@ -15,13 +15,7 @@ use probe_model::{
     time::Time,
 };
 
-/// A packet, somewhere in the node.
-#[derive(Clone, Debug)]
-pub struct Sighting {
-    pub at: Time,
-    pub namespace: Namespace,
-    pub packet: Packet,
-}
+pub use probe_model::event::Sighting;
 
 /// How the request left the node.
 #[derive(Clone, Debug)]
@@ -37,11 +31,11 @@ pub struct Departure {
 pub enum Symptom {
     /// `connect` failed with this errno, and sent nothing.
     ConnectFailed(i32),
-    Dropped(Box<Sighting>, Arc<DropSite>),
+    Dropped(Arc<Sighting>, Arc<DropSite>),
     /// A reply left the node again.
-    ReplyLeft(Box<Sighting>),
+    ReplyLeft(Arc<Sighting>),
     /// A reply reached the client from an address that it had not asked.
-    WrongSource(Box<Sighting>),
+    WrongSource(Arc<Sighting>),
     /// A reset answered the SYN.
     Refused,
     Icmp(IpAddr, IcmpError),
@@ -106,9 +100,47 @@ pub struct Story {
     /// The latest IMDS request bore a token.
     pub token: Option<bool>,
     pub sight: Sight,
+    /// It came from another node. `place` and `pod` are then its server's, and so is the destination of `tuple`.
+    pub is_inbound: bool,
 }
 
 impl Story {
+    /// Nothing of it has been seen on the wire yet.
+    pub fn new(
+        target: Arc<Target>,
+        protocol: Protocol,
+        tuple: Tuple,
+        place: Arc<Place>,
+        started: Time,
+    ) -> Self {
+        Self {
+            target,
+            protocol,
+            tuple,
+            place,
+            process: Process::default(),
+            pod: None,
+            started,
+            established: None,
+            asked: None,
+            answered: None,
+            stops: Vec::new(),
+            entries: Vec::new(),
+            departure: None,
+            arrived_ttl: None,
+            method: None,
+            status: None,
+            token: None,
+            sight: Sight::Traced,
+            is_inbound: false,
+        }
+    }
+
+    /// Whether its server is on this node.
+    pub fn is_served_here(&self) -> bool {
+        self.departure.is_none() && self.target.served.contains(&self.endpoint())
+    }
+
     pub fn is_traced(&self) -> bool {
         self.sight == Sight::Traced
     }
@@ -119,6 +151,14 @@ impl Story {
 
     pub fn client(&self) -> Client {
         let bound = self.tuple.source.ip();
+        if self.is_inbound {
+            return Client {
+                pod: None,
+                host_network: false,
+                is_remote: true,
+                ..Client::at(&self.place, bound)
+            };
+        }
         // A socket that found no route has no address yet.
         let fallback =
             self.place.addresses.iter().copied().find(|ip| ip.is_ipv4() == self.target.address.is_ipv4());
@@ -126,9 +166,13 @@ impl Story {
             ip: if bound.is_unspecified() { fallback.unwrap_or(bound) } else { bound },
             pod: self.pod.clone(),
             process: self.process.name.clone(),
-            namespace: self.place.namespace,
-            host_network: self.place.is_node(),
+            ..Client::at(&self.place, bound)
         }
+    }
+
+    /// Where the packets of this node's own end go.
+    pub fn far_end(&self) -> IpAddr {
+        if self.is_inbound { self.tuple.source.ip() } else { self.target.address.ip() }
     }
 
     pub fn requests(&self) -> impl DoubleEndedIterator<Item = &Sighting> {
@@ -148,8 +192,12 @@ impl Story {
         self.entries.iter().find_map(|(namespace, entry)| Some((*namespace, entry.dnat()?)))
     }
 
-    /// The request's source address as it came into `namespace`, after any NAT in the namespaces inside.
+    /// The request's source address as it came into `namespace`, after any NAT in the namespaces inside. For one
+    /// that came in it is the server's, which is then the end that the node has to serve.
     pub fn source_on_entering(&self, namespace: Namespace) -> IpAddr {
+        if self.is_inbound {
+            return self.tuple.destination.ip();
+        }
         let inner = self.place.attachments.iter().find(|attachment| attachment.parent == namespace);
         let leaving = inner.and_then(|inner| self.requests().rfind(|stop| stop.namespace == inner.namespace));
         let tracked = self.entry_in(namespace).map(|entry| entry.original.source);

@@ -8,6 +8,7 @@ use serde::Deserialize;
 #[serde(default, rename_all = "camelCase")]
 pub struct Metadata {
     pub name: String,
+    pub namespace: String,
     pub labels: BTreeMap<String, String>,
     pub creation_timestamp: Option<String>,
     pub deletion_timestamp: Option<String>,
@@ -49,6 +50,7 @@ pub struct Taint {
 pub struct NodeStatus {
     pub addresses: Vec<NodeAddress>,
     pub node_info: NodeSystem,
+    pub conditions: Vec<Condition>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]

@@ -176,7 +176,8 @@ impl Diagnosis {
     }
 
     pub fn particulars(&self) -> Particulars {
-        const NAMES: [&str; 14] = [
+        const NAMES: [&str; 15] = [
+            "fell_back_to_v1",
             "endpoint",
             "interface",
             "neighbour",

@@ -25,7 +25,57 @@ pub enum What {
     Connect(Connect),
     Packet(Packet),
     Socket(Socket),
+    Kept(Kept),
 }
+
+/// A request that the kernel kept to itself until it looked wrong. The event has the time at which it was sent.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Kept {
+    /// From the client to what it asked for.
+    pub tuple: Tuple,
+    /// As it was last seen: in the node, or else as it left its socket.
+    pub packet: Packet,
+    /// The event's namespace is its socket's. Otherwise only its address tells whose it is.
+    pub seen_at_socket: bool,
+    pub fate: Fate,
+    pub role: Role,
+    /// How many like it this stands for; 0 if it only introduces other records.
+    pub count: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Fate {
+    Silent,
+    /// With the rcode, for DNS.
+    Answered(u8),
+    Dropped,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Role {
+    Unfollowed,
+    /// Its packets were reported too, so it is only to be counted.
+    Followed,
+    /// It was not for a target, and may be a resolver's own.
+    Onward,
+}
+
+/// The tracer leaves out the connections of our threads with this name, which are no workload's.
+pub const CLUSTER_THREAD: &str = "probe-cluster";
+
+/// A packet, somewhere in the node.
+#[derive(Clone, Debug)]
+pub struct Sighting {
+    pub at: Time,
+    pub namespace: Namespace,
+    pub packet: Packet,
+}
+
+/// Tells apart the sockets that exist at one time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SocketId(pub u32);
 
 /// A process addressed a target.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -36,6 +86,9 @@ pub struct Connect {
     pub tuple: Tuple,
     /// Where functions cannot be hooked this is unknown, and the source port may be 0.
     pub first_seq: Option<u32>,
+    /// Given where `first_seq` is not.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub socket: Option<SocketId>,
     /// The errno, if `connect` failed before any packet.
     pub error: Option<i32>,
     pub process: Process,
@@ -69,6 +122,8 @@ pub enum SocketChange {
 /// A client's TCP socket, when something happened to it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Socket {
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub id: Option<SocketId>,
     pub change: SocketChange,
     pub tuple: Tuple,
     pub error: Option<i32>,
@@ -189,16 +244,53 @@ pub struct Packet {
     pub token: Option<bool>,
     /// It is still with the open socket that sent it.
     pub own_socket: bool,
+    /// That socket, for a SYN.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub socket: Option<SocketId>,
     pub keepalive: bool,
     /// How long that socket had heard nothing.
     pub idle_ms: u64,
     /// The kernel will skip this connection's packets for a moment.
     pub busy: bool,
+    /// The earlier packets of its request were not reported.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub unfollowed: bool,
 }
 
 impl Packet {
     /// For how long the kernel skips the packets of a `busy` connection.
     pub const BUSY_FOR: Duration = Duration::from_millis(250);
+    /// A request that is known by little more than its ends. A TTL of 0 stands for none.
+    pub fn bare(protocol: Protocol, tuple: Tuple) -> Self {
+        Self {
+            point: Point::Transmit,
+            protocol,
+            tuple,
+            reply: false,
+            ttl: 0,
+            seq: 0,
+            ack: 0,
+            tcp_flags: if protocol == Protocol::Tcp { Self::SYN } else { 0 },
+            length: 0,
+            payload: 0,
+            device: 0,
+            device_name: String::new(),
+            ingress: 0,
+            routed_to: 0,
+            mark: 0,
+            tracking: Tracking::Unknown,
+            wrapper: None,
+            message: None,
+            token: None,
+            own_socket: false,
+            socket: None,
+            keepalive: false,
+            idle_ms: 0,
+            busy: false,
+            unfollowed: false,
+        }
+    }
+
     pub const SYN: u8 = 0x02;
     pub const RST: u8 = 0x04;
     pub const ACK: u8 = 0x10;

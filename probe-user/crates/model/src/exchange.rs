@@ -1,16 +1,21 @@
 //! What the engine is given, and what it gives back.
 
-use std::time::Duration;
+use std::{
+    net::{IpAddr, SocketAddr},
+    time::Duration,
+};
 
 use serde::{Deserialize, Serialize};
 
 use crate::{
+    counts::{Counted, Counts},
     event::{Event, Namespace, Tuple},
     expectation::Expectation,
-    finding::{Connection, Finding},
+    finding::{Client, Connection, Finding},
     host::Reply,
     lookup::{Answer, Counters, Lookup},
     node::{Exit, Instance, NodeInfo},
+    recording::Conclusion,
     target::{Target, TargetName},
     time::Time,
 };
@@ -41,7 +46,20 @@ pub struct Settings {
     /// Give each connection's path, and not only each finding's.
     #[serde(skip)]
     pub paths: bool,
+    /// Give each connection's [`Passage`](crate::passage::Passage).
+    #[serde(skip)]
+    pub passages: bool,
 }
+
+impl Settings {
+    /// Silence has no witness, so it is held like a drop: a late answer makes it merely slow.
+    pub fn silence_hold(&self) -> Duration {
+        self.timeout.max(SILENCE_HOLD.min(self.timeout.saturating_mul(2)))
+    }
+}
+
+/// Shorter than a drop is held, since silence is examined only afterwards, which may mean reading a large ruleset.
+pub const SILENCE_HOLD: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -53,11 +71,33 @@ pub enum Input {
     /// The time since 1970 at which the events' clock read zero.
     Booted(Duration),
     Lost(u64),
+    /// Records were lost until `at`: only these clients', or else anyone's.
+    LostOf {
+        at: Time,
+        count: u64,
+        clients: Option<Vec<IpAddr>>,
+    },
+    Counted(Counted),
+    /// A link or a route of the node has changed.
+    Rewired,
+    /// `check` looked a target's name up for the client at `tuple`'s source, and its resolver knew no address.
+    NameUnknown {
+        at: Time,
+        namespace: Namespace,
+        tuple: Tuple,
+        target: TargetName,
+        name: String,
+    },
     Answer(Box<Lookup>, Answer),
     /// Whether the per-packet hooks are attached.
     Tracing(bool),
     Targets(Vec<Target>),
     Exits(Vec<Exit>),
+    /// No program could be put on this exit.
+    Unwatched {
+        exit: String,
+        reason: String,
+    },
     /// This inode now stands for another namespace.
     Replaced(Namespace),
     /// `check` met a metadata service that has no tokens.
@@ -69,6 +109,8 @@ pub enum Input {
         tuple: Tuple,
         reply: Reply,
     },
+    /// For whoever replays it. The engine has no use for it.
+    Concluded(Box<Conclusion>),
     /// Judge what is pending: no more events will come.
     Finish(Time),
 }
@@ -87,6 +129,14 @@ pub enum Effect {
         target: TargetName,
         reason: String,
     },
+    /// `endpoint` is given for DNS queries.
+    Counted {
+        target: TargetName,
+        endpoint: Option<SocketAddr>,
+        counts: Box<Counts>,
+    },
+    /// IMDS answered a request of this client that bore no token.
+    Tokenless(Client),
     TokenTtl(u8),
     HopLimitNeeded(u8),
     Counters(Counters),
@@ -97,6 +147,10 @@ pub enum Effect {
 }
 
 impl Effect {
+    pub fn unwatched(exit: &str, reason: &str) -> Self {
+        Self::Blind(format!("probe cannot watch {exit}, so replies may go unseen: {reason}."))
+    }
+
     pub fn unread(lookup: &Lookup, reason: &str) -> Self {
         Self::Blind(format!("probe could not read {}: {reason}.", lookup.subject()))
     }

@@ -2,6 +2,7 @@
 
 use std::str::FromStr;
 
+use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use crate::{target::TargetName, words::Cause};
@@ -15,6 +16,10 @@ pub struct Expectation {
 }
 
 impl Expectation {
+    pub fn target(&self) -> Option<&TargetName> {
+        self.target.as_ref()
+    }
+
     pub fn covers(&self, cause: Cause, target: &TargetName, pod: Option<&str>) -> bool {
         self.cause == cause.id()
             && self.target.as_ref().is_none_or(|name| name == target)
@@ -26,20 +31,17 @@ impl FromStr for Expectation {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let mut parts = text.splitn(3, ':');
-        let cause = parts.next().unwrap_or_default();
+        let (cause, rest) = text.split_once(':').unwrap_or((text, ""));
         Cause::from_id(cause).ok_or_else(|| format!("`{cause}` is no cause; `probe explain` lists them"))?;
-        let target = match parts.next().unwrap_or_default() {
-            "" | "*" => None,
-            id => {
-                let name = TargetName::new(id);
-                if name.built_in().is_none() && name != TargetName::CLUSTER {
-                    return Err(format!("`{id}` is no target; use imds, api, dns, cluster or *"));
-                }
-                Some(name)
-            }
+        // A target's own name may have colons and slashes, as an address with a port or a range has.
+        let is_pod = |(target, pod): &(&str, &str)| {
+            let is_plain = ["", "*"].contains(target) || TargetName::new(target).built_in().is_some();
+            is_plain || (pod.contains(['/', '*']) && rest.parse::<IpNet>().is_err())
         };
-        Ok(Self { cause: cause.to_owned(), target, pod: parts.next().map(pod_glob).transpose()? })
+        let (target, pod) =
+            rest.rsplit_once(':').filter(is_pod).map_or((rest, None), |(target, pod)| (target, Some(pod)));
+        let target = (!["", "*"].contains(&target)).then(|| TargetName::new(target));
+        Ok(Self { cause: cause.to_owned(), target, pod: pod.map(pod_glob).transpose()? })
     }
 }
 
@@ -74,6 +76,18 @@ mod tests {
     #[test]
     fn a_misspelt_expectation_is_refused_by_name() {
         assert!("firewall".parse::<Expectation>().unwrap_err().contains("`firewall` is no cause"));
-        assert!("no-reply:apis".parse::<Expectation>().unwrap_err().contains("`apis` is no target"));
+    }
+
+    #[test]
+    fn a_targets_name_may_be_an_address_a_range_or_a_service() {
+        for name in
+            ["192.0.2.30:5432", "[2001:db8::1]:443", "2001:db8::/32", "192.0.2.0/24:80", "svc/shop/cart:80"]
+        {
+            for (pod, covers_others) in [("", true), (":shop/*", false)] {
+                let expectation: Expectation = format!("no-reply:{name}{pod}").parse().unwrap();
+                let covers = |pod| expectation.covers(Cause::NoReply, &TargetName::new(name), Some(pod));
+                assert_eq!((covers("shop/web"), covers("bank/web")), (true, covers_others), "{name}{pod}");
+            }
+        }
     }
 }

@@ -6,13 +6,16 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::{
     diagnosis::Diagnosis,
     event::{Method, Namespace},
+    node::Place,
+    passage::Passage,
     path::Hop,
     target::TargetName,
+    text::shell_word,
     words::Cause,
 };
 
@@ -26,6 +29,23 @@ pub struct Client {
     pub namespace: Namespace,
     #[serde(skip)]
     pub host_network: bool,
+    /// It is on another node, and `namespace` is its server's.
+    #[serde(skip)]
+    pub is_remote: bool,
+}
+
+impl Client {
+    /// Whoever has this address in that place.
+    pub fn at(place: &Place, ip: IpAddr) -> Self {
+        Self {
+            ip,
+            pod: place.pod.clone(),
+            process: None,
+            namespace: place.namespace,
+            host_network: place.is_node(),
+            is_remote: false,
+        }
+    }
 }
 
 impl fmt::Display for Client {
@@ -34,6 +54,7 @@ impl fmt::Display for Client {
         match (&self.pod, &self.process) {
             (Some(pod), _) => f.write_str(pod),
             (None, Some(process)) => write!(f, "{host}{} ({process})", self.ip),
+            (None, None) if self.is_remote => write!(f, "{} (from outside)", self.ip),
             (None, None) => write!(f, "{host}{}", self.ip),
         }
     }
@@ -63,6 +84,7 @@ impl Finding {
     pub fn subject(&self) -> String {
         match (self.who(), self.address) {
             (Some(client), Some(address)) => format!("{client} -> {} {address}", self.target.title()),
+            (Some(client), None) if self.client.is_some() => format!("{client} -> {}", self.target.title()),
             (who, _) => who.unwrap_or_else(|| self.target.title().into_owned()),
         }
     }
@@ -102,11 +124,14 @@ impl Finding {
     /// For what may be deliberate.
     pub fn expect_hint(&self) -> Option<String> {
         let (cause, target) = (self.diagnosis.cause().id(), self.target.id());
-        self.diagnosis.deliberate.then(|| format!("If this is on purpose: --expect {cause}:{target}"))
+        let expectation = format!("{cause}:{target}");
+        self.diagnosis
+            .deliberate
+            .then(|| format!("If this is on purpose: --expect {}", shell_word(&expectation)))
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Outcome {
     Ok,
@@ -164,7 +189,11 @@ pub struct Connection {
     pub target: TargetName,
     pub address: SocketAddr,
     pub client: Client,
+    /// Where it was last seen heading.
+    pub endpoint: SocketAddr,
     pub by_check: bool,
+    /// How many like it this stands for.
+    pub count: u64,
     pub outcome: Outcome,
     pub cause: Option<Cause>,
     /// From the SYN to the SYN-ACK, or from a query to its answer.
@@ -175,6 +204,8 @@ pub struct Connection {
     /// Filled in only on request.
     pub request_path: Vec<Hop>,
     pub reply_path: Vec<Hop>,
+    /// Likewise.
+    pub passage: Option<Box<Passage>>,
 }
 
 impl Connection {
@@ -188,14 +219,29 @@ impl Connection {
 }
 
 /// How one request of `check` fared.
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct CheckResult {
+    #[serde(with = "WholeClient")]
     pub client: Client,
     pub target: TargetName,
-    pub address: SocketAddr,
+    /// `None` for a name that could not be resolved.
+    pub address: Option<SocketAddr>,
     pub outcome: Outcome,
     pub cause: Option<Cause>,
     /// What the request itself ended with.
     pub error: Option<String>,
+}
+
+/// With the fields that the output leaves out.
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Client")]
+struct WholeClient {
+    ip: IpAddr,
+    pod: Option<String>,
+    process: Option<String>,
+    namespace: Namespace,
+    host_network: bool,
+    is_remote: bool,
 }
 
 impl CheckResult {

@@ -4,6 +4,7 @@
 #![expect(missing_docs, reason = "only this workspace uses it, and most names explain themselves")]
 
 pub mod cluster;
+pub mod counts;
 pub mod diagnosis;
 pub mod errno;
 pub mod event;
@@ -15,6 +16,7 @@ pub mod lookup;
 pub mod network;
 pub mod node;
 pub mod opening;
+pub mod passage;
 pub mod path;
 pub mod recording;
 pub mod step;

@@ -35,6 +35,12 @@ pub enum Opening {
     /// Whatever conntrack knows to belong to a connection that was allowed.
     Replies,
     Forwarding(Range),
+    /// One port of the node's pods, for clients on other nodes.
+    ToPods {
+        pods: Range,
+        protocol: &'static str,
+        port: u16,
+    },
     /// One port of the node. Port 0 stands for IP-in-IP.
     Inbound {
         from: Range,

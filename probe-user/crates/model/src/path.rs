@@ -31,6 +31,8 @@ pub enum Hop {
         to: SocketAddr,
         undone: bool,
     },
+    /// From here on, the way is that in another node.
+    Node(String),
     End(End),
 }
 
@@ -42,4 +44,5 @@ pub enum End {
     /// It reached the client with this source, which the client had not asked.
     StillFrom(SocketAddr),
     Unanswered,
+    NeverReached(String),
 }

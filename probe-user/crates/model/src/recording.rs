@@ -1,17 +1,21 @@
 //! The first line of a recording. Each further line is an [`Input`](crate::exchange::Input).
 
-use std::{collections::BTreeMap, time::SystemTime};
+use std::{
+    collections::BTreeMap,
+    time::{Duration, SystemTime},
+};
 
 use serde::{Deserialize, Serialize};
 
 use crate::{
     exchange::Settings,
+    finding::CheckResult,
     node::{HookStatus, NodeInfo},
     target::Target,
 };
 
 /// Raise this only for a change that an older probe would misread, and keep reading the older formats.
-pub const FORMAT: u32 = 2;
+pub const FORMAT: u32 = 3;
 
 /// What probe watches, and with what.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -21,6 +25,30 @@ pub struct Ready {
     pub node: NodeInfo,
     pub targets: Vec<Target>,
     pub hooks: Vec<HookStatus>,
+    #[serde(default)]
+    pub clock: Clock,
+}
+
+/// What tells how one node's times relate to another's.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Clock {
+    /// Nodes that share a kernel share its clock.
+    pub boot_id: Option<String>,
+    /// How far off the time of day may be, if it is synchronised.
+    pub error: Option<Duration>,
+}
+
+/// What a run had to say beyond its findings.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Conclusion {
+    pub results: Vec<CheckResult>,
+    pub notes: Vec<String>,
+    pub blind_spots: Vec<String>,
+    /// The causes that the cluster's records showed for this Node. Those are not recorded.
+    pub cluster_causes: Vec<String>,
+    pub verdict: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -29,10 +57,13 @@ pub struct Header {
     pub settings: Settings,
     pub ready: Ready,
     pub snapshot: BTreeMap<String, String>,
+    /// It is a part of a daemon's run, so answers do not stand where a replay asks for them.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_excerpt: bool,
 }
 
 impl Header {
     pub fn new(settings: Settings, ready: Ready, snapshot: BTreeMap<String, String>) -> Self {
-        Self { probe_recording: FORMAT, settings, ready, snapshot }
+        Self { probe_recording: FORMAT, settings, ready, snapshot, is_excerpt: false }
     }
 }

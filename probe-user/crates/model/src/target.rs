@@ -7,9 +7,10 @@ use std::{
     net::{IpAddr, SocketAddr},
 };
 
+use ipnet::IpNet;
 use serde::{Deserialize, Deserializer, Serialize, de::Error};
 
-use crate::text::printable;
+use crate::{event::Protocol, text::printable};
 
 pub use probe_netfilter::kube_proxy::Service;
 
@@ -50,15 +51,23 @@ impl BuiltIn {
         dialect: Dialect::Dns,
         service: Some(("kube-system", "kube-dns")),
     };
-    pub const ALL: [&Self; 3] = [Self::IMDS, Self::API, Self::DNS];
+    /// The EKS Pod Identity agent, which runs on each node.
+    pub const POD_IDENTITY: &Self = &Self {
+        name: TargetName::fixed("pod-identity"),
+        title: "Pod Identity",
+        dialect: Dialect::Tcp,
+        service: None,
+    };
+    pub const ALL: [&Self; 4] = [Self::IMDS, Self::API, Self::DNS, Self::POD_IDENTITY];
+    /// Those that every node should have.
+    pub const USUAL: [&Self; 3] = [Self::IMDS, Self::API, Self::DNS];
 
     pub fn service(&self) -> Option<Service> {
         self.service.map(|(namespace, name)| Service::new(namespace, name))
     }
 
     pub fn at(&self, address: SocketAddr, source: Source) -> Target {
-        let (name, dialect, service) = (self.name.clone(), self.dialect, self.service());
-        Target { name, address, source, dialect, cluster_ip: false, service }
+        Target { service: self.service(), ..Target::new(self.name.clone(), address, source, self.dialect) }
     }
 }
 
@@ -145,9 +154,72 @@ pub struct Target {
     pub cluster_ip: bool,
     /// The Service that it stands for.
     pub service: Option<Service>,
+    /// It stands for every address in there. Its port is then 0, if it stands for every port too.
+    pub range: Option<Range>,
+    /// Where the node sends its clients, as far as that is known.
+    pub endpoints: Vec<SocketAddr>,
+    /// Those of its address and its endpoints that are on this node.
+    pub served: Vec<SocketAddr>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Range {
+    pub addresses: IpNet,
+    /// What is known to lie in the Service range.
+    pub cluster_ips: Option<IpNet>,
 }
 
 impl Target {
+    pub fn new(name: TargetName, address: SocketAddr, source: Source, dialect: Dialect) -> Self {
+        let (endpoints, served) = Default::default();
+        Self {
+            name,
+            address,
+            source,
+            dialect,
+            cluster_ip: false,
+            service: None,
+            range: None,
+            endpoints,
+            served,
+        }
+    }
+
+    /// How closely its range fits `address`: a port counts for more than any prefix.
+    pub fn fit(&self, address: SocketAddr) -> Option<(bool, u8)> {
+        let (range, port) = (self.range.as_ref()?.addresses, self.address.port());
+        (range.contains(&address.ip()) && [0, address.port()].contains(&port))
+            .then(|| (port != 0, range.prefix_len()))
+    }
+
+    /// One address of its range.
+    pub fn narrowed_to(&self, address: SocketAddr) -> Self {
+        let cluster_ips = self.range.as_ref().and_then(|range| range.cluster_ips);
+        Self {
+            address,
+            cluster_ip: cluster_ips.is_some_and(|range| range.contains(&address.ip())),
+            ..self.clone()
+        }
+    }
+
+    /// The address or the range, as it is typed.
+    pub fn place(&self) -> String {
+        match (&self.range, self.address.port()) {
+            (None, _) => self.address.to_string(),
+            (Some(range), 0) => range.addresses.to_string(),
+            (Some(range), port) => format!("{}:{port}", range.addresses),
+        }
+    }
+
+    pub fn protocol(&self) -> Protocol {
+        if self.is_resolver() { Protocol::Udp } else { Protocol::Tcp }
+    }
+
+    /// Its server is an agent on each node, at an address of the node's own.
+    pub fn is_agent(&self) -> bool {
+        self.name == BuiltIn::POD_IDENTITY.name
+    }
+
     pub fn is_metadata(&self) -> bool {
         self.dialect == Dialect::Metadata
     }
@@ -163,7 +235,7 @@ impl Target {
 
 impl fmt::Display for Target {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {}", self.name.title(), self.address)
+        write!(f, "{} {}", self.name.title(), self.place())
     }
 }
 
@@ -179,6 +251,12 @@ struct Written {
     dialect: Option<Dialect>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     service: Option<Service>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    range: Option<Range>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    endpoints: Vec<SocketAddr>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    served: Vec<SocketAddr>,
 }
 
 impl From<Target> for Written {
@@ -192,6 +270,9 @@ impl From<Target> for Written {
             target: target.name,
             address: target.address,
             cluster_ip: target.cluster_ip,
+            range: target.range,
+            endpoints: target.endpoints,
+            served: target.served,
         }
     }
 }
@@ -211,6 +292,9 @@ impl From<Written> for Target {
             name: written.target,
             address: written.address,
             cluster_ip: written.cluster_ip,
+            range: written.range,
+            endpoints: written.endpoints,
+            served: written.served,
         }
     }
 }

@@ -85,8 +85,8 @@ fn build(input: &mut Unstructured, info: &[u8]) -> Result<Fixed> {
             rules.push(nftables::rule(&nftables_rule(input)?));
         }
         let blob = [legacy_entry(input)?, legacy_entry(input)?, legacy_entry(input)?].concat();
-        let table = legacy::parse(Family::Ip, "filter", info, &blob).unwrap_or_default();
-        rules.extend(table.chains.get(NAMES[0]).cloned().unwrap_or_default());
+        let table = legacy::parse(Family::Ip, "filter", info, blob).unwrap_or_default();
+        rules.extend(table.rules(NAMES[0]).unwrap_or_default());
         ruleset.chains.insert(name.to_owned(), rules.into());
         let elements =
             [attributes(input, 2)?, attributes(input, 2)?].map(|bytes| nftables::element(Attributes(&bytes)));
@@ -99,7 +99,7 @@ fn build(input: &mut Unstructured, info: &[u8]) -> Result<Fixed> {
 pub fn ruleset(bytes: &[u8]) {
     let mut info = [0; 84];
     info[32] = 1 << Hook::Forward as u8;
-    _ = [Family::Ip, Family::Ip6].map(|family| legacy::parse(family, "filter", &info, bytes));
+    _ = [Family::Ip, Family::Ip6].map(|family| legacy::parse(family, "filter", &info, bytes.to_vec()));
     _ = (nftables::rule(bytes), nftables::base_chain(bytes));
     let Ok(mut ruleset) = build(&mut Unstructured::new(bytes), &info) else { return };
     let ends: [SocketAddr; 2] =

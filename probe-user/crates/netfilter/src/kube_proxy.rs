@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     chains::{BaseChain, Family},
     describe::address_side,
-    packet::ip_from,
+    packet::{Protocol, ip_from},
     rule::{Comparison, Field, Rule, RuleSource, Step, Test, Verdict},
 };
 
@@ -21,6 +21,11 @@ pub struct Service {
 impl Service {
     pub fn new(namespace: &str, name: &str) -> Self {
         Self { namespace: namespace.to_owned(), name: name.to_owned() }
+    }
+
+    /// From a comment such as `shop/cart:http has no endpoints`.
+    pub fn in_comment(comment: &str) -> Option<Self> {
+        Some(port_in_comment(comment)?.0)
     }
 
     /// Its own name, and those that some distributions give it instead.
@@ -54,51 +59,102 @@ impl Service {
     }
 }
 
-pub fn services(source: &mut impl RuleSource, service: &Service) -> Vec<SocketAddr> {
-    let signs = service.signs();
-    let is_ours = |comment: &Option<String>, verdict: Option<&Verdict>| {
-        let chain = verdict.and_then(|verdict| {
-            if let Verdict::Jump(chain) | Verdict::Goto(chain) = verdict { Some(chain) } else { None }
-        });
-        comment.iter().chain(chain).any(|text| signs.iter().any(|sign| format!(" {text} ").contains(sign)))
+/// One address and port of a Service.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ServicePort {
+    pub service: Service,
+    /// Empty if it has none.
+    pub name: String,
+    pub protocol: Option<Protocol>,
+    pub address: SocketAddr,
+    /// Otherwise it may be an external address. Rules for Services without endpoints do not tell.
+    pub is_cluster_ip: bool,
+}
+
+/// A rule or a map's element: its comment, the chain that it leads to, and what it tests.
+struct Dispatch<'a> {
+    comment: &'a str,
+    chain: &'a str,
+    protocol: Option<Protocol>,
+    address: SocketAddr,
+}
+
+fn each_dispatch(source: &mut impl RuleSource, mut take: impl FnMut(Dispatch)) {
+    let mut take = |comment: &Option<String>,
+                    verdict: Option<&Verdict>,
+                    tested: Option<(Option<u8>, SocketAddr)>| {
+        let chain = if let Some(Verdict::Jump(chain) | Verdict::Goto(chain)) = verdict { chain } else { "" };
+        let Some((number, address)) = tested else { return };
+        let protocol =
+            [Protocol::Tcp, Protocol::Udp].into_iter().find(|protocol| Some(protocol.number()) == number);
+        take(Dispatch { comment: comment.as_deref().unwrap_or_default(), chain, protocol, address });
     };
     let mut tables: Vec<BaseChain> = source.base_chains().to_vec();
     tables.dedup_by(|a, b| (a.backend, a.family, &a.table) == (b.backend, b.family, &b.table));
-    let mut found = Vec::new();
     for base in &tables {
         if base.table == "kube-proxy" {
             for map in ["service-ips", "no-endpoint-services"] {
-                let elements = source.set(base, map).unwrap_or_default();
-                let ours =
-                    elements.iter().filter(|element| is_ours(&element.comment, element.verdict.as_ref()));
-                found.extend(ours.filter_map(|element| in_key(element.key.as_ref()?)));
+                for element in source.set(base, map).unwrap_or_default().iter() {
+                    take(&element.comment, element.verdict.as_ref(), element.key.as_deref().and_then(in_key));
+                }
             }
         } else if matches!(base.table.as_str(), "nat" | "filter") {
-            let rules = source.chain(base, "KUBE-SERVICES").unwrap_or_default();
-            let verdict = |rule: &Rule| {
-                if let Some(Step::Verdict(verdict)) = rule.steps.last() {
-                    Some(verdict.clone())
-                } else {
-                    None
-                }
-            };
-            let ours = rules.iter().filter(|rule| is_ours(&rule.comment, verdict(rule).as_ref()));
-            found.extend(ours.filter_map(|rule| in_rule(rule, base.family == Family::Ip)));
+            for rule in source.chain(base, "KUBE-SERVICES").unwrap_or_default().iter() {
+                let verdict =
+                    if let Some(Step::Verdict(verdict)) = rule.steps.last() { Some(verdict) } else { None };
+                take(&rule.comment, verdict, in_rule(rule, base.family == Family::Ip));
+            }
         }
     }
+}
+
+pub fn services(source: &mut impl RuleSource, service: &Service) -> Vec<SocketAddr> {
+    let (signs, mut found) = (service.signs(), Vec::new());
+    each_dispatch(source, |Dispatch { comment, chain, address, .. }| {
+        let is_ours =
+            [comment, chain].iter().any(|text| signs.iter().any(|sign| format!(" {text} ").contains(sign)));
+        found.extend(is_ours.then_some(address));
+    });
     found.sort_unstable();
     found.dedup();
     found
 }
 
-/// A key is `address . protocol . port`, each padded to four bytes.
-fn in_key(key: &[u8]) -> Option<SocketAddr> {
-    let (address, [_, _, _, _, high, low, _, _]) = key.split_last_chunk()?;
-    Some(SocketAddr::new(ip_from(address)?, u16::from_be_bytes([*high, *low])))
+/// Every port of every Service that the rules name.
+pub fn service_ports(source: &mut impl RuleSource) -> Vec<ServicePort> {
+    let mut found = Vec::new();
+    each_dispatch(source, |Dispatch { comment, chain, protocol, address }| {
+        let is_cluster_ip = comment.ends_with(" cluster IP") || chain.starts_with("service-");
+        let named = port_in_chain(chain).or_else(|| port_in_comment(comment));
+        let is_external = chain.starts_with("external-") || (comment.ends_with(" IP") && !is_cluster_ip);
+        if let Some((service, name)) = named.filter(|_| !is_external) {
+            found.push(ServicePort { service, name: name.to_owned(), protocol, address, is_cluster_ip });
+        }
+    });
+    found
 }
 
-fn in_rule(rule: &Rule, ipv4: bool) -> Option<SocketAddr> {
-    let (mut address, mut port, mut loaded) = (None, None, None);
+/// `NAMESPACE/NAME[:PORT] ...`
+fn port_in_comment(comment: &str) -> Option<(Service, &str)> {
+    let (namespace, rest) = comment.split(' ').next()?.split_once('/')?;
+    let (name, port) = rest.split_once(':').unwrap_or((rest, ""));
+    Some((Service::new(namespace, name), port))
+}
+
+/// `service-HASH-NAMESPACE/NAME/PROTOCOL/PORT`
+fn port_in_chain(chain: &str) -> Option<(Service, &str)> {
+    let mut parts = chain.strip_prefix("service-")?.split_once('-')?.1.split('/');
+    Some((Service::new(parts.next()?, parts.next()?), parts.nth(1).unwrap_or_default()))
+}
+
+/// A key is `address . protocol . port`, each padded to four bytes.
+fn in_key(key: &[u8]) -> Option<(Option<u8>, SocketAddr)> {
+    let (address, [protocol, _, _, _, high, low, _, _]) = key.split_last_chunk()?;
+    Some((Some(*protocol), SocketAddr::new(ip_from(address)?, u16::from_be_bytes([*high, *low]))))
+}
+
+fn in_rule(rule: &Rule, ipv4: bool) -> Option<(Option<u8>, SocketAddr)> {
+    let (mut address, mut port, mut protocol, mut loaded) = (None, None, None, None);
     for step in &rule.steps {
         match (step, loaded) {
             (Step::Load { field, .. }, _) => loaded = Some(field),
@@ -107,8 +163,11 @@ fn in_rule(rule: &Rule, ipv4: bool) -> Option<SocketAddr> {
                     address = ip_from(value);
                 } else if *field == (Field::Transport { offset: 2, length: 2 }) {
                     port = value.first_chunk().copied().map(u16::from_be_bytes);
+                } else if matches!(field, Field::Protocol | Field::Network { length: 1, .. }) {
+                    protocol = value.first().copied();
                 }
             }
+            (Step::Test { test: Test::Protocol(number), inverted: false }, _) => protocol = Some(*number),
             (
                 Step::Test { test: Test::Address { source: false, address: tested, .. }, inverted: false },
                 _,
@@ -119,5 +178,5 @@ fn in_rule(rule: &Rule, ipv4: bool) -> Option<SocketAddr> {
             _ => {}
         }
     }
-    Some(SocketAddr::new(address?, port?))
+    Some((protocol, SocketAddr::new(address?, port?)))
 }

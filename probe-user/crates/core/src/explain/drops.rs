@@ -2,7 +2,8 @@
 
 use probe_model::{
     diagnosis::Diagnosis,
-    event::{DropSite, Packet},
+    event::{DropSite, Packet, Protocol},
+    finding::Outcome,
     lookup::{QdiscsOf, TcFilters},
     network::Direction,
     node::Place,
@@ -11,7 +12,10 @@ use probe_model::{
 };
 
 use super::{Inquiry, Ruling, Verdict, firewall::is_netfilters, first_of};
-use crate::{facts::Pending, story::Sighting};
+use crate::{
+    facts::Pending,
+    story::{Sighting, Story},
+};
 
 const SOCKET_LOOKUP: &[&str] =
     &["tcp_v4_rcv", "tcp_v6_rcv", "__udp4_lib_rcv", "__udp6_lib_rcv", "udp_rcv", "udpv6_rcv"];
@@ -70,6 +74,19 @@ pub fn is_routine_drop(site: &DropSite, packet: &Packet, place: &Place) -> bool 
     flooded || ((in_sockets || by_reason) && !is(site, HARMFUL, SOCKET_LOOKUP))
 }
 
+/// A server discards a SYN that it has answered before in the same place as one that it refuses.
+pub fn may_be_repeated_syn(packet: &Packet) -> bool {
+    let is_unexplained = |site: &DropSite| site.reason.is_none() && site.location_is(SOCKET_LOOKUP);
+    packet.has(Packet::SYN) && !packet.reply && packet.drop_site().is_some_and(is_unexplained)
+}
+
+/// Whether a reply came all the way, addressed as it should be, and found the client's socket gone.
+pub fn is_unawaited(at: &Sighting, story: &Story) -> bool {
+    at.namespace == story.place.namespace
+        && at.packet.tuple == story.tuple.reversed()
+        && at.packet.drop_site().is_some_and(|site| is(site, &["NO_SOCKET"], SOCKET_LOOKUP))
+}
+
 impl Inquiry<'_> {
     pub(super) fn dropped(&self, at: &Sighting, site: &DropSite) -> Result<Verdict, Pending> {
         let packet = &at.packet;
@@ -85,8 +102,8 @@ impl Inquiry<'_> {
             return Ok(self.netfilter(at, site)?.into());
         }
         let found_no_socket = is(site, &["NO_SOCKET"], SOCKET_LOOKUP);
-        if let Some(verdict) = found_no_socket.then(|| self.answer_unawaited(at)).flatten() {
-            return Ok(verdict);
+        if packet.protocol == Protocol::Udp && is_unawaited(at, self.story) {
+            return Ok(self.late_answer(at).map_or(Verdict::Harmless(Outcome::Abandoned), Verdict::Found));
         }
         if packet.reply && !self.is_on_the_way(at.namespace) {
             first_of!(self.duplicate_address(at));
@@ -98,7 +115,7 @@ impl Inquiry<'_> {
             .attachment_of(at.namespace)
             .filter(|veth| [packet.device, packet.routed_to].contains(&veth.device));
         let reached = leaving.map_or(at.namespace, |veth| veth.parent);
-        if !packet.reply && !is_tc {
+        if packet.reply == self.story.is_inbound && !is_tc {
             first_of!(self.wiring(reached), self.stale_entry());
         }
         if !packet.reply && !is_tc && packet.tuple.source.ip() == packet.tuple.destination.ip() {

@@ -9,6 +9,7 @@ mod conntrack;
 mod drops;
 mod firewall;
 mod imds;
+mod inbound;
 mod ipsec;
 mod misrouting;
 mod mtu;
@@ -18,6 +19,7 @@ pub mod path;
 mod pods;
 mod rehearsal;
 mod remedy;
+mod resolver;
 mod routing;
 mod server;
 mod service;
@@ -28,7 +30,7 @@ mod tests;
 mod untraced;
 mod wiring;
 
-pub use self::drops::is_routine_drop;
+pub use self::drops::{is_routine_drop, is_unawaited, may_be_repeated_syn};
 
 use probe_model::{
     diagnosis::Diagnosis,
@@ -126,6 +128,7 @@ impl<'a> Inquiry<'a> {
             Symptom::WrongSource(sighting) => Ok(self.wrong_source(sighting)?.into()),
             Symptom::Untraced(reply) => self.untraced(reply),
             Symptom::Unfilled => Ok(self.unfilled()?.into()),
+            Symptom::Silence if self.story.is_inbound => self.unanswered_here(),
             Symptom::Silence => self.silence(),
             Symptom::Refused => Ok(self.refused(say::reset_answered())?.into()),
             // Only the path shows whether the router was asked for the ClusterIP itself.
@@ -134,7 +137,7 @@ impl<'a> Inquiry<'a> {
             }
             Symptom::Icmp(from, error) => Ok(self.icmp(*from, *error)?.into()),
             Symptom::HttpStatus(status) => Ok(self.http_status(*status)),
-            Symptom::DnsError(rcode) => Ok(self.dns_error(*rcode).into()),
+            Symptom::DnsError(rcode) => Ok(self.dns_error(*rcode)?.into()),
             Symptom::HungUp { .. } | Symptom::Mute | Symptom::Gap(_) | Symptom::Unacknowledged { .. } => {
                 self.stuck(symptom)
             }

@@ -68,10 +68,12 @@ fn hops<'a>(story: &Story, stops: impl Iterator<Item = &'a Sighting>, node: Name
         let moved = previous.is_none_or(|previous| previous.namespace != stop.namespace);
         let is_same_device = !moved && before.is_some_and(|before| before.device == packet.device);
         if !(is_same_device || matches!(packet.point, Point::Drop(_)) && packet.device == 0 && !moved) {
+            // Of a request that the kernel kept to itself, the TTL is not known.
+            let has_ttl = packet.reply || packet.ttl != 0;
             hops.push(Hop::Device {
                 zone: moved.then(|| zone(&story.place, stop.namespace, node)),
                 name: packet.device_name.clone(),
-                ttl: before.is_none_or(|before| before.ttl != packet.ttl).then_some(packet.ttl),
+                ttl: (has_ttl && before.is_none_or(|before| before.ttl != packet.ttl)).then_some(packet.ttl),
             });
         }
         previous = Some(stop);

@@ -84,6 +84,10 @@ impl<'a> Inquiry<'a> {
 
     /// Where the node would send a new connection now; `None` if that cannot be told.
     pub(super) fn todays_endpoints(&self) -> Result<Option<Vec<SocketAddr>>, Pending> {
+        // Its own node has chosen the endpoint of a request that came in.
+        if self.story.is_inbound {
+            return Ok(None);
+        }
         let address = self.story.target.address;
         if let Some(destinations) = self.ask(VirtualServer { protocol: self.story.protocol, address })? {
             return Ok(Some(destinations.clone()));

@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use probe_model::{
     diagnosis::Diagnosis,
-    event::{IcmpError, Namespace, Protocol},
+    event::{IcmpError, Namespace},
     finding::Outcome,
     lookup::{ListenersIn, PodsAt},
     step::Step,
@@ -22,16 +22,6 @@ use crate::{
 const LARGE_SEGMENT: u32 = 1000;
 
 impl Inquiry<'_> {
-    /// The verdict on an answer that found the client's socket closed, if `at` is one.
-    pub(super) fn answer_unawaited(&self, at: &Sighting) -> Option<Verdict> {
-        let (story, packet) = (self.story, &at.packet);
-        let is_own = at.namespace == story.place.namespace && packet.tuple == story.tuple.reversed();
-        if !is_own || packet.protocol != Protocol::Udp {
-            return None;
-        }
-        Some(self.late_answer(at).map_or(Verdict::Harmless(Outcome::Abandoned), Verdict::Found))
-    }
-
     pub(super) fn late_answer(&self, reply: &Sighting) -> Option<Diagnosis> {
         let (delay, endpoint) = (reply.at.since(self.story.started), self.story.endpoint());
         let (seconds, rcode) = ((delay.as_secs_f64() * 10.0).round() / 10.0, reply.packet.rcode());
@@ -70,17 +60,19 @@ impl Inquiry<'_> {
                 .proof(say::open_only_at(endpoint, &same_port))
                 .advise(say::listen_there_too(endpoint)),
             (_, false) => {
-                diagnosis.proof(say::what_listens(protocol, listeners)).advise(say::correct_target_port())
+                let advice =
+                    if self.story.target.cluster_ip { say::correct_target_port } else { say::correct_port };
+                diagnosis.proof(say::what_listens(protocol, listeners)).advise(advice())
             }
             _ => diagnosis.proof(say::nothing_listens(protocol)),
         })
     }
 
-    fn resolver_log(&self) -> Option<Step> {
-        self.story
-            .target
-            .cluster_ip
-            .then(|| Step::on_workstation("kubectl -n kube-system logs -l k8s-app=kube-dns"))
+    pub(super) fn list_agents(&self) -> Step {
+        Step::on_workstation(format!(
+            "kubectl -n kube-system get pods -l app.kubernetes.io/name=eks-pod-identity-agent --field-selector spec.nodeName={}",
+            self.node_name()
+        ))
     }
 
     pub(super) fn no_socket(&self, at: &Sighting) -> Ruling {
@@ -120,15 +112,23 @@ impl Inquiry<'_> {
             _ => {
                 first_of!(self.stale_entry());
                 let endpoint = story.endpoint();
-                let translated = (endpoint != story.target.address)
+                let translated = (endpoint != story.target.address && !story.is_inbound)
                     .then(|| say::translated(story.target.address, endpoint));
                 // Where no hook showed the packet in the node, neither did one show its DNAT.
                 let was_followed = story.departure.is_some() || story.entry_in(self.node()).is_some();
                 let is_known = was_followed || endpoint != story.target.address || !story.target.cluster_ip;
                 let fault = fault::ConnectionRefused { endpoint: is_known.then_some(endpoint) };
                 let diagnosis = Diagnosis::observed(fault).proofs(translated).proof(proof);
-                let diagnosis = self.with_listeners(diagnosis, endpoint)?;
-                Ok(if story.target.cluster_ip { self.list_endpoints(diagnosis) } else { diagnosis })
+                let is_service = story.target.cluster_ip || endpoint != story.target.address;
+                let diagnosis =
+                    self.with_listeners(diagnosis.advise((!is_service).then(say::start_server)), endpoint)?;
+                Ok(match () {
+                    () if story.target.is_agent() => {
+                        diagnosis.advise(say::start_agent()).step(self.list_agents())
+                    }
+                    () if story.target.cluster_ip => self.list_endpoints(diagnosis),
+                    () => diagnosis,
+                })
             }
         }
     }
@@ -236,11 +236,5 @@ impl Inquiry<'_> {
         Ok(Diagnosis::inferred(fault::ConnectionStalled { idle_seconds })
             .proof(say::unacknowledged(bytes, self.story.endpoint()))
             .proofs((idle_seconds > 0).then(|| say::was_idle(idle_seconds))))
-    }
-
-    pub(super) fn dns_error(&self, rcode: u8) -> Diagnosis {
-        Diagnosis::observed(fault::DnsServerError { rcode })
-            .proof(say::rcode_answered(self.story.endpoint(), rcode))
-            .steps(self.resolver_log())
     }
 }

@@ -9,7 +9,7 @@ use probe_model::{
     lookup::{ClusterIpsOf, EndpointsOf, HostSetting, ProxyProcess, VirtualServer},
     network::Network,
     step::Step,
-    target::is_link_local,
+    target::{BuiltIn, is_link_local},
     text::shell_word,
     words::{Fault, fault, say},
 };
@@ -55,7 +55,7 @@ impl Inquiry<'_> {
     /// Whether the target is taken for the cluster's DNS, while kube-proxy serves that at another address.
     fn dns_elsewhere(&self) -> Ruling {
         let (target, address) = (&self.story.target, self.story.target.address.ip());
-        if !target.is_resolver() || is_link_local(address) {
+        if target.name != BuiltIn::DNS.name || is_link_local(address) {
             return Ok(None);
         }
         let served = self.cluster_ips()?;
@@ -88,8 +88,11 @@ impl Inquiry<'_> {
     /// What kube-proxy means by its drop, if each of the possible `endings` is one.
     pub(super) fn kube_proxys_drop<'e>(&self, endings: impl Iterator<Item = &'e Ending> + Clone) -> Ruling {
         let all = |test: fn(&Ending) -> bool| endings.clone().all(test);
+        let named = endings.clone().find_map(|ending| Service::in_comment(ending.comment()));
+        let list_endpoints =
+            |diagnosis| list_endpoints_of(self.story.target.service.as_ref().or(named.as_ref()), diagnosis);
         if all(|ending| ending.comment().ends_with("has no local endpoints")) {
-            return Ok(Some(self.list_endpoints(
+            return Ok(Some(list_endpoints(
                 Diagnosis::observed(fault::ServiceNoEndpoints::new()).advise(say::run_local_endpoint()),
             )));
         }
@@ -97,7 +100,7 @@ impl Inquiry<'_> {
             ending.comment().ends_with("has no endpoints")
                 || ending.via.iter().any(|step| step == "@no-endpoint-services")
         }) {
-            return Ok(Some(self.list_endpoints(Diagnosis::observed(fault::ServiceNoEndpoints::new()))));
+            return Ok(Some(list_endpoints(Diagnosis::observed(fault::ServiceNoEndpoints::new()))));
         }
         if !all(|ending| {
             ending.via.iter().any(|chain| matches!(chain.as_str(), "cluster-ips-check" | "KUBE-IPVS-FILTER"))
@@ -129,7 +132,9 @@ impl Inquiry<'_> {
             | Fault::NoRoute(fault::NoRoute { endpoint }) => endpoint,
             _ => None,
         };
-        let Some(endpoint) = dead.filter(|dead| *dead != target.address && !target.is_metadata()) else {
+        let Some(endpoint) =
+            dead.filter(|dead| *dead != target.address && !target.is_metadata() && !self.story.is_inbound)
+        else {
             return Ok(None);
         };
         let translations = |walk: &Walk| -> Vec<SocketAddr> {
@@ -194,10 +199,13 @@ impl Inquiry<'_> {
     }
 
     pub(super) fn list_endpoints(&self, diagnosis: Diagnosis) -> Diagnosis {
-        let Some(Service { namespace, name }) = &self.story.target.service else { return diagnosis };
-        let (namespace, name) = (shell_word(namespace), shell_word(name));
-        let command =
-            format!("kubectl -n {namespace} get endpointslices -l kubernetes.io/service-name={name}");
-        diagnosis.step(Step::on_workstation(command))
+        list_endpoints_of(self.story.target.service.as_ref(), diagnosis)
     }
+}
+
+fn list_endpoints_of(service: Option<&Service>, diagnosis: Diagnosis) -> Diagnosis {
+    let Some(Service { namespace, name }) = service else { return diagnosis };
+    let (namespace, name) = (shell_word(namespace), shell_word(name));
+    let command = format!("kubectl -n {namespace} get endpointslices -l kubernetes.io/service-name={name}");
+    diagnosis.step(Step::on_workstation(command))
 }

@@ -1,13 +1,14 @@
 //! A request that got no answer, although no drop was seen.
 
-use std::time::Duration;
+use std::{net::SocketAddr, time::Duration};
 
 use probe_model::{
     diagnosis::Diagnosis,
     event::{Packet, Point},
     finding::Outcome,
-    lookup::{CountersOf, PrecedentsFor},
+    lookup::{CountersOf, PodsAt, PrecedentsFor},
     network::{MAIN_TABLE, Network},
+    path::Zone,
     target::is_link_local,
     text::shell_word,
     words::{fault, say},
@@ -78,13 +79,25 @@ impl<'a> Inquiry<'a> {
         if let Some(verdict) = self.behind_proxy(say::proxy_silent())? {
             return Ok(verdict);
         }
-        if !reached {
-            return Ok(Verdict::Undecided);
-        }
+        let place = match () {
+            () if reached => self.zone(namespace),
+            () if self.went_to_its_pod(heading)? => Zone::OtherPod,
+            () => return Ok(Verdict::Undecided),
+        };
         first_of!(self.dead_endpoint());
-        Ok(Diagnosis::inferred(fault::ServerSilent::new())
-            .proof(say::reached_in_vain(heading, self.zone(namespace)))
-            .into())
+        Ok(self.silent_server(say::reached_in_vain(heading, place))?.into())
+    }
+
+    /// Whether the node last handed the request to the veth of the pod that has `heading`, or to its bridge.
+    pub(super) fn went_to_its_pod(&self, heading: SocketAddr) -> Result<bool, Pending> {
+        let last = self.story.requests().next_back();
+        let Some(sent) =
+            last.filter(|last| last.namespace == self.node() && last.packet.point == Point::Transmit)
+        else {
+            return Ok(false);
+        };
+        let pods = self.try_ask(PodsAt { address: heading.ip() })?.map_or(&[][..], Vec::as_slice);
+        Ok(pods.iter().flat_map(|pod| &pod.attachments).any(|veth| veth.parent_device == sent.packet.device))
     }
 
     /// Whether the node sent the request to one of its own devices for want of a better route.
@@ -100,6 +113,16 @@ impl<'a> Inquiry<'a> {
 
     fn left_in_vain(&self, departure: &Departure, network: &'a Network) -> Result<Verdict, Pending> {
         let left = &departure.sighting.packet;
+        if self.story.target.is_agent() && left.tuple.destination == self.story.target.address {
+            return Ok(Diagnosis::inferred(
+                fault::NoReply::new(left.tuple.destination).interface(&left.device_name),
+            )
+            .proof(say::left_in_vain(left))
+            .proof(say::agent_address_left(left.tuple.destination.ip()))
+            .advise(say::start_agent())
+            .step(self.list_agents())
+            .into());
+        }
         first_of!(self.not_translated(departure, network), self.wrong_way_out(left, network));
         if !departure.tunnel {
             first_of!(self.snat_missing(left, network));
@@ -170,7 +193,7 @@ impl<'a> Inquiry<'a> {
         {
             return Ok(None);
         }
-        // The ClusterIP stands for any address that is far away.
+        // A ClusterIP stands for any address that is far away.
         let elsewhere =
             self.unless_unknown(self.rehearse(self.node(), Hook::Postrouting, story.target.address))?;
         let here = self.unless_unknown(self.rehearse(self.node(), Hook::Postrouting, endpoint))?;
@@ -206,8 +229,9 @@ impl<'a> Inquiry<'a> {
         };
         // The VPC resolver counts as link-local too, at whichever address.
         let to = departure.sighting.packet.tuple.destination;
-        let link_local =
-            is_link_local(to.ip()) || (to == self.story.target.address && !self.story.target.cluster_ip);
+        let target = &self.story.target;
+        let is_amazons = target.is_metadata() || (target.is_resolver() && !target.cluster_ip);
+        let link_local = is_link_local(to.ip()) || (to == target.address && is_amazons);
         let name = if link_local { "linklocal_allowance_exceeded" } else { "conntrack_allowance_exceeded" };
         let rise = now
             .allowances

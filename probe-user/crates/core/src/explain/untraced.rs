@@ -18,7 +18,7 @@ impl Inquiry<'_> {
     pub(super) fn untraced(&self, reply: &Reply) -> Result<Verdict, Pending> {
         let story = self.story;
         match (story.target.dialect, reply.refusal) {
-            (Dialect::Dns, Some(rcode)) => return Ok(self.dns_error(rcode as u8).into()),
+            (Dialect::Dns, Some(rcode)) => return Ok(self.dns_error(rcode as u8)?.into()),
             (_, Some(status)) => return self.refused_with(status),
             _ => {}
         }

@@ -117,7 +117,7 @@ impl Inquiry<'_> {
         let ipv4 = self.story.target.address.is_ipv4();
         let routes = inside.routes.iter().filter(|route| route.device == Some(attachment.device));
         let route = routes
-            .filter(|route| route.destination.contains(&self.story.target.address.ip()))
+            .filter(|route| route.destination.contains(&self.story.far_end()))
             .max_by_key(|route| route.destination.prefix_len());
         let gateway = route?.gateway.filter(|gateway| gateway.is_ipv4() == ipv4)?;
         let entry = inside

@@ -10,6 +10,7 @@ use std::{
 
 use probe_model::{
     event::{DropSite, Namespace},
+    exchange::Mode,
     lookup::Lookup,
     time::Time,
 };
@@ -20,6 +21,9 @@ use crate::{
 };
 
 const SHARED_FOR: Duration = Duration::from_secs(1);
+/// The daemon shares a diagnosis this much longer for each other one, so that all are made anew at a steady rate.
+const SHARED_PER_CASE: Duration = Duration::from_millis(300);
+const SHARED_AT_MOST: Duration = Duration::from_secs(30);
 const KEPT_FOR: Duration = Duration::from_secs(15);
 const MAX_CASES: usize = 4096;
 
@@ -102,10 +106,21 @@ pub struct Cases {
 
 impl Cases {
     /// `None` if there is no room.
-    pub fn join_or_open(&mut self, story: &Story, symptom: &Symptom, now: Time) -> Option<CaseId> {
+    pub fn join_or_open(
+        &mut self,
+        story: &Story,
+        symptom: &Symptom,
+        now: Time,
+        mode: Mode,
+    ) -> Option<CaseId> {
         let likeness = Likeness::of(story, symptom);
-        let is_fresh =
-            |id: &&CaseId| self.all.get(id).is_some_and(|case| now.since(case.opened) < SHARED_FOR);
+        let is_fresh = |id: &&CaseId| {
+            self.all.get(id).is_some_and(|case| {
+                let may_last =
+                    mode == Mode::Daemon && !matches!(case.progress, Progress::Decided(Verdict::Undecided));
+                now.since(case.opened) < if may_last { self.shared_among_many() } else { SHARED_FOR }
+            })
+        };
         if let Some(id) = self.by_likeness.get(&likeness).filter(is_fresh) {
             return Some(*id);
         }
@@ -125,6 +140,10 @@ impl Cases {
         self.all.insert(self.next, case);
         self.by_likeness.insert(likeness, self.next);
         Some(self.next)
+    }
+
+    fn shared_among_many(&self) -> Duration {
+        (SHARED_PER_CASE * self.by_likeness.len() as u32).clamp(SHARED_FOR, SHARED_AT_MOST)
     }
 
     pub fn wake(&mut self, answered: &Lookup) {
@@ -147,8 +166,9 @@ impl Cases {
     }
 
     pub fn expire(&mut self, now: Time) {
+        let kept_for = KEPT_FOR + self.shared_among_many();
         self.all.retain(|_, case| {
-            now.since(case.opened) < KEPT_FOR || !matches!(case.progress, Progress::Decided(_))
+            now.since(case.opened) < kept_for || !matches!(case.progress, Progress::Decided(_))
         });
         self.by_likeness.retain(|_, id| self.all.contains_key(id));
     }

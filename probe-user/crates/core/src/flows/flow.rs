@@ -1,16 +1,21 @@
 //! One connection or DNS query: takes in its events.
 
-use std::{net::SocketAddr, time::Duration};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use probe_model::{
-    event::{IcmpError, Message, Method, Packet, Point, Protocol, Socket, SocketChange, Wrapper},
+    event::{IcmpError, Message, Method, Packet, Point, Protocol, Socket, SocketChange, SocketId, Wrapper},
     node::Exit,
     time::Time,
 };
 
 use super::{cases::CaseId, stream::Stream};
-use crate::story::{Departure, Sighting, Story, Symptom};
+use crate::{
+    explain::is_unawaited,
+    story::{Departure, Sighting, Story, Symptom},
+};
 
+pub const SERVFAIL: u8 = 2;
+pub const REFUSED: u8 = 5;
 const MAX_STOPS: usize = 32;
 const MAX_ENTRIES: usize = 8;
 /// Progress that follows a drop faster than any RTO shows that a mere copy was dropped, or that path
@@ -63,6 +68,7 @@ pub enum Stage {
 pub struct Flow {
     pub story: Story,
     pub first_seq: Option<u32>,
+    pub socket: Option<SocketId>,
     pub dns_id: Option<u16>,
     pub seen: Seen,
     pub stage: Stage,
@@ -81,14 +87,20 @@ pub struct Flow {
     pub rejection: Option<(Time, Symptom)>,
     /// The daemon saw its socket retransmit.
     pub retransmitted: Option<Time>,
-
+    /// The sequence number that it last sent again, and how often.
+    pub resent: Option<(u32, u32)>,
     pub case: Option<CaseId>,
+    /// How many like it this stands for.
+    pub count: u64,
+    /// Where the latest IMDS request ends that was looked at for a token.
+    pub audited: Option<u32>,
 }
 
 impl Flow {
     pub fn new(story: Story, seen: Seen) -> Self {
         Self {
             first_seq: None,
+            socket: None,
             dns_id: None,
             seen,
             stage: if seen == Seen::FromItsStart { Stage::Open } else { Stage::Counted },
@@ -102,9 +114,11 @@ impl Flow {
             minor_loss: None,
             rejection: None,
             retransmitted: None,
+            resent: None,
 
             case: None,
-
+            count: 1,
+            audited: None,
             story,
         }
     }
@@ -140,6 +154,9 @@ impl Flow {
         }
         if socket.change == SocketChange::Established {
             self.story.established = Some(at);
+        } else if socket.was_open {
+            // The kernel skips a program that would interrupt itself, so the handshake's end can go untold.
+            self.story.established.get_or_insert(self.story.started);
         }
         if self.story.established.is_some() {
             self.stream.server_acknowledged(socket.unacked);
@@ -156,11 +173,26 @@ impl Flow {
         }
         match socket.change {
             SocketChange::Established => {}
-            SocketChange::Retransmitted => self.retransmitted = Some(at),
+            SocketChange::Retransmitted => {
+                let before =
+                    self.resent.filter(|(seq, _)| *seq == socket.unacked).map_or(0, |(_, times)| times);
+                (self.retransmitted, self.resent) = (Some(at), Some((socket.unacked, before + 1)));
+            }
             SocketChange::PeerClosed => self.peer_closed = Some(at),
-            SocketChange::Closed => self.closed = Some((at, socket)),
+            SocketChange::Closed => self.close(at, socket),
         }
         self.notice_progress(at);
+    }
+
+    /// The kernel takes a socket out of its table before it tells of the close, so a reply may miss it first.
+    fn close(&mut self, at: Time, socket: Socket) {
+        let is_due_to_it = |loss: &Loss| {
+            at.since(loss.sighting.at) < QUICKEST_RECOVERY && is_unawaited(&loss.sighting, &self.story)
+        };
+        if self.loss.as_ref().is_some_and(is_due_to_it) {
+            (self.loss, self.case) = (None, None);
+        }
+        self.closed = Some((at, socket));
     }
 
     /// `exit` is the device, if the packet is on one that leads out of the node.
@@ -176,6 +208,9 @@ impl Flow {
             return;
         }
         self.note_entry(&sighting);
+        if self.story.is_inbound {
+            return self.on_inbound_packet(sighting, exit);
+        }
         if packet.busy {
             self.stream.go_blind(at + Packet::BUSY_FOR);
         }
@@ -183,13 +218,13 @@ impl Flow {
             self.story.asked.get_or_insert(at);
         }
         if let Point::Drop(site) = &packet.point {
-            let symptom = Symptom::Dropped(Box::new(sighting.clone()), site.clone());
+            let symptom = Symptom::Dropped(Arc::new(sighting.clone()), site.clone());
             return self.note_loss(sighting, symptom);
         }
         match (exit, packet.reply, &packet.point) {
             (Some(exit), false, Point::Transmit) => self.note_departure(&sighting, exit),
             (Some(_), true, Point::Transmit) => {
-                self.note_loss(sighting.clone(), Symptom::ReplyLeft(Box::new(sighting.clone())))
+                self.note_loss(sighting.clone(), Symptom::ReplyLeft(Arc::new(sighting.clone())))
             }
             (Some(_), true, _) => self.note_arrival(at, packet),
             _ => {}
@@ -217,7 +252,7 @@ impl Flow {
         }
     }
 
-    fn note_stop(&mut self, sighting: Sighting) {
+    pub(super) fn note_stop(&mut self, sighting: Sighting) {
         let place = |stop: &Sighting| {
             (stop.namespace, stop.packet.device, stop.packet.reply, stop.packet.point == Point::Transmit)
         };
@@ -256,9 +291,13 @@ impl Flow {
         }
     }
 
+    pub(super) fn note_rcode(&mut self, at: Time, packet: &Packet) {
+        if let Some(rcode @ (SERVFAIL | REFUSED)) = packet.rcode() {
+            self.rejection.get_or_insert((at, Symptom::DnsError(rcode)));
+        }
+    }
+
     fn note_reply(&mut self, sighting: &Sighting) {
-        const SERVFAIL: u8 = 2;
-        const REFUSED: u8 = 5;
         let (at, packet) = (sighting.at, &sighting.packet);
         if packet.protocol == Protocol::Tcp {
             self.stream.reply(at, packet);
@@ -266,9 +305,7 @@ impl Flow {
         if packet.payload > 0 {
             self.replied.get_or_insert(at);
         }
-        if let Some(Message::Dns { rcode: rcode @ (SERVFAIL | REFUSED), .. }) = packet.message {
-            self.rejection.get_or_insert((at, Symptom::DnsError(rcode)));
-        }
+        self.note_rcode(at, packet);
         // A program that redirects straight into the pod leaves no trace of the delivery.
         if packet.protocol == Protocol::Tcp
             && packet.has(Packet::ACK)
@@ -281,7 +318,7 @@ impl Flow {
             return;
         }
         if !self.story.place.is_node() && self.comes_from_a_stranger(packet) {
-            self.note_loss(sighting.clone(), Symptom::WrongSource(Box::new(sighting.clone())));
+            self.note_loss(sighting.clone(), Symptom::WrongSource(Arc::new(sighting.clone())));
         } else if packet.payload > 0 && self.closed.is_none() && packet.protocol == Protocol::Udp {
             self.story.answered.get_or_insert(at);
         }
@@ -292,7 +329,7 @@ impl Flow {
         reply.tuple.source != self.story.tuple.destination && Some(reply.tuple.source) != translated
     }
 
-    fn note_loss(&mut self, sighting: Sighting, symptom: Symptom) {
+    pub(super) fn note_loss(&mut self, sighting: Sighting, symptom: Symptom) {
         let packet = &sighting.packet;
         // A rejected SYN can close the socket a moment before the kernel frees the packet.
         let refusal = |(_, socket): &(Time, Socket)| socket.error.is_some() && packet.has(Packet::SYN);
@@ -329,7 +366,7 @@ impl Flow {
         }
     }
 
-    fn notice_progress(&mut self, at: Time) {
+    pub(super) fn notice_progress(&mut self, at: Time) {
         if self.story.protocol == Protocol::Tcp && self.replied.is_some() && self.stream.client_has_data() {
             self.story.answered.get_or_insert(at);
         }

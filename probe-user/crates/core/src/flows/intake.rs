@@ -1,11 +1,11 @@
 //! Gives each event to its flow, and starts flows.
 
-use std::{net::SocketAddr, sync::Arc};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use probe_model::{
     event::{
-        Connect, Event, Message, Method, Namespace, Packet, Point, Process, Protocol, Socket, SocketChange,
-        Tuple, What, Wrapper, check_query_id,
+        Connect, Event, Message, Namespace, Packet, Point, Process, Protocol, Socket, SocketChange, Tuple,
+        What, Wrapper, check_query_id,
     },
     exchange::{Effect, Mode},
     expectation::pod_matches,
@@ -18,14 +18,18 @@ use probe_model::{
 use super::{
     Engine,
     flow::{Flow, Seen},
+    review::LEAST_PATIENCE,
     table::FlowId,
 };
 use crate::{
-    explain::is_routine_drop,
+    explain::{is_routine_drop, may_be_repeated_syn},
     facts::Pending,
     memory::client_key,
     story::{Sight, Sighting, Story, Symptom},
 };
+
+/// A little less than TCP waits for the answer to its first SYN.
+const FIRST_RETRANSMISSION: Duration = Duration::from_millis(900);
 
 impl Engine {
     /// Changes nothing before it has all the answers that it needs, since it may be run again.
@@ -35,20 +39,43 @@ impl Engine {
             What::Connect(connect) => self.take_connect(event.at, place, connect),
             What::Socket(socket) => self.take_socket(event.at, place, socket),
             What::Packet(packet) => self.take_packet(event.at, place, packet),
+            What::Kept(kept) => self.take_kept(event.at, place, kept),
         }
     }
 
-    fn target(&self, address: SocketAddr) -> Option<Arc<Target>> {
-        self.targets.iter().find(|target| target.address == address).cloned()
+    pub(super) fn target(&self, address: SocketAddr, protocol: Protocol) -> Option<Arc<Target>> {
+        let exact = self.targets.iter().find(|target| target.address == address && target.range.is_none());
+        exact.cloned().or_else(|| {
+            let ranges = self.targets.iter().filter(|_| protocol == Protocol::Tcp);
+            let (_, closest) = ranges
+                .filter_map(|target| Some((target.fit(address)?, target)))
+                .max_by_key(|(fit, _)| *fit)?;
+            Some(Arc::new(closest.narrowed_to(address)))
+        })
     }
 
-    fn story(&self, at: Time, place: Arc<Place>, connect: &Connect) -> Result<Option<Story>, Pending> {
-        let by_ip =
-            || self.targets.iter().find(|target| target.address.ip() == connect.dialled.ip()).cloned();
-        let lacks_port = connect.error.is_some() && connect.dialled.port() == 0;
-        let Some(target) = (if lacks_port { by_ip() } else { self.target(connect.dialled) }) else {
-            return Ok(None);
-        };
+    /// A `connect` that found no IPv6 route may leave no port behind. It then names only a target that has its
+    /// address to itself.
+    fn target_of(&self, connect: &Connect) -> Option<Arc<Target>> {
+        if connect.error.is_none() || connect.dialled.port() != 0 {
+            return self.target(connect.dialled, connect.protocol);
+        }
+        let mut same = self.targets.iter().filter(|target| target.address.ip() == connect.dialled.ip());
+        same.next().filter(|first| same.all(|other| other.name == first.name)).cloned()
+    }
+
+    /// Where no hook names the sender of a query, its id does.
+    pub(super) fn is_checks_query(&self, tuple: Tuple, packet: &Packet) -> bool {
+        self.settings.mode != Mode::Trace && packet.dns_id() == Some(check_query_id(tuple.source.port()))
+    }
+
+    pub(super) fn story(
+        &self,
+        at: Time,
+        place: Arc<Place>,
+        connect: &Connect,
+    ) -> Result<Option<Story>, Pending> {
+        let Some(target) = self.target_of(connect) else { return Ok(None) };
         // `check` runs in its own cgroup, and a nested container has no pod of its own.
         let uid = connect
             .process
@@ -57,30 +84,14 @@ impl Engine {
             .filter(|_| !connect.process.is_check && place.attachments.len() < 2);
         let named = uid.map(|uid| self.scope.pod(uid, self.now)).transpose()?.flatten();
         let pod = if place.is_node() { named } else { place.pod.clone().or(named) };
-        Ok(Some(Story {
-            target,
-            protocol: connect.protocol,
-            tuple: connect.tuple,
-            place,
-            process: connect.process.clone(),
-            pod,
-            started: at,
-            established: None,
-            asked: None,
-            answered: None,
-            stops: Vec::new(),
-            entries: Vec::new(),
-            departure: None,
-            arrived_ttl: None,
-            method: None,
-            status: None,
-            token: None,
-            sight: if self.tracing { Sight::Traced } else { Sight::Partial },
-        }))
+        let sight = if self.tracing { Sight::Traced } else { Sight::Partial };
+        let story = Story::new(target, connect.protocol, connect.tuple, place, at);
+        let sight = if self.losses.touch(&story, self.settings.namespace) { Sight::Lossy } else { sight };
+        Ok(Some(Story { process: connect.process.clone(), pod, sight, ..story }))
     }
 
     /// A flow that is not wanted is filed as finished, so that its packets do not start another.
-    fn start(&mut self, flow: Flow) -> Option<FlowId> {
+    pub(super) fn start(&mut self, flow: Flow) -> Option<FlowId> {
         let story = &flow.story;
         let wanted = match self.settings.mode {
             _ if story.process.is_probe => false,
@@ -91,6 +102,7 @@ impl Engine {
         if wanted {
             self.lease.connecting(story, self.now);
         }
+        self.make_room(story.place.namespace);
         let id = self.flows.insert(flow);
         match id {
             Some(id) if !wanted => self.flows.finish(id),
@@ -107,8 +119,15 @@ impl Engine {
             if connect.error.is_some() {
                 story.tuple.destination = story.target.address;
             }
+            // The drop of a SYN to a range is reported before its caller is.
+            let is_range = story.target.range.is_some();
+            let known = connect.first_seq.filter(|_| is_range).and_then(|seq| self.flows.of_first_seq(seq));
+            if let Some(id) = known {
+                self.name_caller(id, story);
+                return Ok(());
+            }
             let mut flow = Flow::new(story, Seen::FromItsStart);
-            flow.first_seq = connect.first_seq;
+            (flow.first_seq, flow.socket) = (connect.first_seq, connect.socket);
             flow.rejection = connect.error.map(|errno| (at, Symptom::ConnectFailed(errno)));
             self.start(flow);
         }
@@ -146,7 +165,9 @@ impl Engine {
             socket.was_connecting && self.flows.get(*id).is_some_and(|flow| flow.closed.is_some())
         });
         if id.is_none() && socket.was_connecting {
-            id = self.flows.adopt(place.namespace, socket.tuple, socket.send_next.wrapping_sub(1));
+            id = self.flows.adopt(place.namespace, socket.tuple, socket.send_next.wrapping_sub(1), socket.id);
+        } else if id.is_none() {
+            id = socket.id.and_then(|own| self.flows.bind_own(place.namespace, socket.tuple, own));
         }
         let in_trouble = socket.change == SocketChange::Retransmitted || socket.error.is_some();
         if id.is_none() && in_trouble && socket.was_open && socket.has_sent {
@@ -158,10 +179,9 @@ impl Engine {
         {
             flow.on_socket(at, socket.clone());
             // The client's next try may follow at once, before the flow has been reviewed.
-            let gave_up = socket.change == SocketChange::Closed
-                && socket.has_sent
-                && (!socket.has_received || socket.out_of_order);
-            if gave_up {
+            let waited_in_vain = socket.was_connecting && at.since(flow.story.started) >= LEAST_PATIENCE;
+            let is_unanswered = socket.has_sent && (!socket.has_received || socket.out_of_order);
+            if socket.change == SocketChange::Closed && (waited_in_vain || is_unanswered) {
                 self.lease.suspect(&flow.story, self.now);
             }
             self.flows.awake.insert(id);
@@ -180,6 +200,7 @@ impl Engine {
                 namespace,
                 packet.tracking.entry().map_or(packet.tuple, |entry| entry.original),
                 packet.seq,
+                packet.socket,
             );
         }
         if id.is_none() && packet.has(Packet::SYN) && matches!(packet.wrapper, Some(Wrapper::Icmp { .. })) {
@@ -188,9 +209,14 @@ impl Engine {
         if packet.reply
             && packet.has(Packet::SYN)
             && namespace == self.settings.namespace
-            && self.target(packet.tuple.source).is_some_and(|target| target.is_metadata())
+            && self.target(packet.tuple.source, Protocol::Tcp).is_some_and(|target| target.is_metadata())
         {
             self.imds_handshake_ttl = self.imds_handshake_ttl.max(Some(packet.ttl));
+        }
+        // A refusal that this hides still shows by its reset.
+        let may_be_first = |flow: &Flow| at.since(flow.story.started) < FIRST_RETRANSMISSION;
+        if may_be_repeated_syn(packet) && !id.and_then(|id| self.flows.peek(id)).is_some_and(may_be_first) {
+            return Ok(());
         }
         // A resolver may ask again with the same port and id.
         let asks_again =
@@ -231,28 +257,28 @@ impl Engine {
         if packet.own_socket && packet.tuple.destination == story.target.address && !packet.keepalive {
             self.memory.direct_request.insert((namespace, story.target.address), at, ());
         }
-        let is_token =
-            story.method.map_or(self.imds_handshake_ttl.is_some_and(|ttl| ttl != packet.ttl), |method| {
-                method == Method::Put
-            });
-        if exit.is_some() && is_token && packet.message == Some(Message::Status(200)) {
-            self.effects.push(Effect::TokenTtl(packet.ttl));
-        }
+        let status =
+            (exit.is_some() && matches!(packet.message, Some(Message::Status(_)))).then(|| packet.clone());
         flow.on_packet(Sighting { at, namespace, packet }, exit);
         self.flows.awake.insert(id);
+        status.iter().for_each(|packet| self.take_status(id, at, packet));
         Ok(())
     }
 
     /// The flow that this packet starts, if it may start one. Most may not: they are stragglers.
     fn flow_for(&self, at: Time, place: Arc<Place>, packet: &Packet) -> Result<Option<Flow>, Pending> {
+        if let Some(flow) = self.inbound_flow(at, &place, packet)? {
+            return Ok(Some(flow));
+        }
         let is_syn = packet.has(Packet::SYN) && !packet.reply;
         let unannounced = packet.protocol == Protocol::Udp || (is_syn && !self.settings.sees_connect);
+        let is_first_sign = packet.unfollowed || (unannounced && !self.tracing);
         let tuple = packet.tracking.entry().map_or(packet.as_request(), |entry| entry.original);
         let place = match () {
             () if packet.wrapper.is_some() || packet.has(Packet::RST) => None,
             () if packet.own_socket => Some(place),
-            // Only a drop shows such a flow while the per-packet hooks are off.
-            () if unannounced && packet.drop_site().is_some() && !self.tracing => {
+            // Only a drop shows a flow that is not followed.
+            () if is_first_sign && packet.drop_site().is_some() => {
                 self.scope.owner(tuple.source.ip(), self.now)?
             }
             () => None,
@@ -261,12 +287,13 @@ impl Engine {
         let known = self.datagram_sockets.get(&(place.namespace, tuple.source)).map(|(_, connect)| connect);
         let known = known.filter(|connect| packet.protocol == Protocol::Udp && connect.tuple == tuple);
         let mut unknown = anonymous(packet.protocol, tuple);
-        unknown.process.is_check =
-            self.settings.mode == Mode::Check && packet.dns_id() == Some(check_query_id(tuple.source.port()));
-        let Some(story) = self.story(at, place, known.unwrap_or(&unknown))? else {
-            return Ok(None);
-        };
-        let mut flow = if is_syn || packet.protocol == Protocol::Udp {
+        unknown.process.is_check = self.is_checks_query(tuple, packet);
+
+        let Some(mut story) = self.story(at, place, known.unwrap_or(&unknown))? else { return Ok(None) };
+        if packet.unfollowed && story.is_traced() {
+            story.sight = Sight::Partial;
+        }
+        let mut flow = if packet.has(Packet::SYN) || packet.protocol == Protocol::Udp {
             Flow::new(story, Seen::FromItsStart)
         } else {
             under_way(story)
@@ -276,12 +303,13 @@ impl Engine {
     }
 }
 
-fn anonymous(protocol: Protocol, tuple: Tuple) -> Connect {
+pub(super) fn anonymous(protocol: Protocol, tuple: Tuple) -> Connect {
     Connect {
         protocol,
         dialled: tuple.destination,
         tuple,
         first_seq: None,
+        socket: None,
         error: None,
         process: Process::default(),
     }

@@ -15,6 +15,10 @@ const LEASE: Duration = Duration::from_secs(3);
 const BACK_OFF: Duration = Duration::from_secs(60);
 /// Longer than a crash loop's back-off.
 const SUSPECT_FOR: Duration = Duration::from_secs(600);
+/// Each second under a lease is paid off in this many.
+const PAID_OFF_IN: u32 = 10;
+/// How much may be owed for a failure's sake. A mere doubt gets half, so it never crowds a failure out.
+const MOST_OWED: Duration = Duration::from_secs(300);
 
 type Key = (ClientKey, SocketAddr);
 
@@ -25,17 +29,38 @@ fn key(story: &Story) -> Key {
 #[derive(Default)]
 pub struct Lease {
     until: Time,
+    paid_off: Time,
     held: bool,
     explained: Recent<Key>,
+    doubted: Recent<Key>,
     /// They failed unseen, so their next connection is traced from its start.
     suspects: Recent<Key>,
 }
 
 impl Lease {
-    pub fn suspect(&mut self, story: &Story, now: Time) {
-        if self.explained.within(&key(story), now, BACK_OFF).is_none() {
-            self.until = now + LEASE;
+    /// Says whether the budget allowed it.
+    fn prolong(&mut self, story: &Story, now: Time, most_owed: Duration) -> bool {
+        let is_granted = self.paid_off.since(now) < most_owed
+            && self.explained.within(&key(story), now, BACK_OFF).is_none();
+        if is_granted {
+            let added = (now + LEASE).since(self.until.max(now));
+            (self.until, self.paid_off) = (now + LEASE, self.paid_off.max(now) + added * PAID_OFF_IN);
         }
+        is_granted
+    }
+
+    /// The connection may yet recover, as most do, so a client gets one lease a minute for that.
+    pub fn doubt(&mut self, story: &Story, now: Time) {
+        if self.doubted.within(&key(story), now, BACK_OFF).is_none()
+            && self.prolong(story, now, MOST_OWED / 2)
+        {
+            self.doubted.insert(key(story), now, ());
+        }
+    }
+
+    /// The client has given up, and may try again at once.
+    pub fn suspect(&mut self, story: &Story, now: Time) {
+        self.prolong(story, now, MOST_OWED);
     }
 
     pub fn missed(&mut self, story: &Story, now: Time) {

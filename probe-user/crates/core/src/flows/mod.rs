@@ -2,9 +2,15 @@
 
 mod cases;
 mod flow;
+mod inbound;
 mod intake;
 mod judge;
+mod kept;
 mod lease;
+mod losses;
+mod metadata;
+mod outcomes;
+mod passage;
 mod review;
 mod scope;
 mod stream;
@@ -65,6 +71,7 @@ pub struct Engine {
     facts: Facts,
     memory: Memory,
     lease: Lease,
+    losses: losses::Losses,
     reported: Recent<FindingKey, Vec<Particulars>>,
     last_housekeeping: Option<Time>,
     effects: Vec<Effect>,
@@ -105,6 +112,11 @@ impl Engine {
         !self.flows.awake.is_empty() || self.lease.is_held()
     }
 
+    /// Whether events wait for a namespace to be placed.
+    pub fn has_backlog(&self) -> bool {
+        !self.backlog.is_empty()
+    }
+
     /// After `Finish`: whether everything has been judged.
     pub fn is_settled(&self) -> bool {
         self.backlog.is_empty() && self.flows.awake.is_empty() && !self.facts.is_waiting()
@@ -131,6 +143,15 @@ impl Engine {
                 self.effects.push(Effect::Lost(*count));
                 self.go_blind(Sight::Lossy);
             }
+            Input::LostOf { at, count, clients } => self.take_loss(*at, *count, clients.as_deref()),
+            Input::Counted(counted) => self.take_counts(counted),
+            Input::Rewired => self.scope.forget_owners(),
+            Input::NameUnknown { at, namespace, tuple, target, name } => {
+                self.now = self.now.max(*at);
+                if let Some(place) = self.scope.place(*namespace, self.now)? {
+                    self.report_unknown_name(&place, *tuple, target, name);
+                }
+            }
             &Input::Tracing(tracing) => {
                 self.tracing = tracing;
                 if !tracing {
@@ -139,13 +160,14 @@ impl Engine {
             }
             Input::Targets(targets) => self.targets = targets.iter().cloned().map(Arc::new).collect(),
             Input::Exits(exits) => self.exits.clone_from(exits),
+            Input::Unwatched { exit, reason } => self.effects.push(Effect::unwatched(exit, reason)),
             Input::Replaced(namespace) => self.forget(*namespace),
             Input::ForeignMetadata => self.memory.foreign_metadata = true,
             Input::Attempt { at, namespace, tuple, reply } => {
                 self.now = self.now.max(*at);
                 self.take_attempt(*namespace, *tuple, reply)?;
             }
-            Input::Answer(..) => {}
+            Input::Answer(..) | Input::Concluded(_) => {}
         }
         Ok(())
     }
@@ -179,6 +201,19 @@ impl Engine {
         }
     }
 
+    fn take_loss(&mut self, until: Time, count: u64, clients: Option<&[IpAddr]>) {
+        self.effects.push(Effect::Lost(count));
+        self.losses.note(until, clients);
+        for (_, flow) in self.flows.unfinished() {
+            if flow.story.is_lossless() && self.losses.touch(&flow.story, self.settings.namespace) {
+                flow.story.sight = Sight::Lossy;
+            }
+            if !flow.story.is_lossless() {
+                flow.stream.go_blind(until);
+            }
+        }
+    }
+
     /// From now on, nothing follows from what these flows did not show.
     fn go_blind(&mut self, sight: Sight) {
         for (_, flow) in self.flows.unfinished() {
@@ -208,6 +243,7 @@ impl Engine {
         self.facts.expire(self.now, self.cases.oldest_undecided());
         self.scope.expire(self.now);
         self.memory.expire(self.now);
+        self.losses.expire(self.now);
         self.datagram_sockets.expire(self.now, Duration::from_secs(60));
         if self.settings.mode == Mode::Daemon {
             self.reported.expire(self.now, DAEMON_REPEATS_AFTER);

@@ -5,23 +5,30 @@ use std::time::Duration;
 use probe_model::{
     errno::Errno,
     event::{Protocol, Socket},
+    exchange::{Mode, SILENCE_HOLD, Settings},
     finding::Outcome,
     target::Dialect,
     time::Time,
 };
 
 use super::flow::{Flow, LossStage};
-use crate::story::Symptom;
+use crate::story::{Story, Symptom};
 
 /// How long a drop is held, in case the connection recovers. Findings are due within 3 s.
-const HOLD: Duration = Duration::from_millis(2500);
-/// Shorter, since silence is examined only afterwards, which may mean reading a large ruleset.
-const SILENCE_HOLD: Duration = Duration::from_secs(2);
+pub const HOLD: Duration = Duration::from_millis(2500);
+/// How much later than the time-out the kernel's sweep may tell of a resolver's own query.
+const SWEEP_MARGIN: Duration = Duration::from_millis(400);
 /// Lets the last events of a burst arrive: they come from several CPUs.
 const SETTLE: Duration = Duration::from_millis(20);
 /// A client that gives up sooner has changed its mind, as in Happy Eyeballs.
-const LEAST_PATIENCE: Duration = Duration::from_millis(200);
+pub const LEAST_PATIENCE: Duration = Duration::from_millis(200);
 const SUSPICIOUS_SILENCE: Duration = Duration::from_millis(150);
+/// By then a SYN has been sent twice, so this is more than ordinary loss.
+const SUSPICIOUS_HANDSHAKE: Duration = Duration::from_millis(1250);
+/// By then it has been sent a third time, under the lease.
+const UNTRACED_HANDSHAKE: Duration = Duration::from_millis(3500);
+/// For the answer to a SYN that was only just seen to leave.
+const ROUND_TRIP: Duration = Duration::from_millis(300);
 /// A server under load is slow to shake hands.
 const BUSY_TLS_SERVER: Duration = Duration::from_secs(10);
 /// A client that tries IMDSv1 first asks for a token at once.
@@ -30,9 +37,7 @@ const TIME_TO_FETCH_TOKEN: Duration = Duration::from_secs(1);
 pub enum Review {
     /// Nothing is awaited.
     Working,
-    Waiting {
-        suspicious: bool,
-    },
+    Waiting,
     /// If it is not yet `due`, it may still go away.
     Ill {
         symptom: Symptom,
@@ -44,8 +49,11 @@ pub enum Review {
 pub struct Clock {
     pub now: Time,
     pub timeout: Duration,
+    pub silence_hold: Duration,
     /// No more events will come.
     pub last_call: bool,
+    /// Packets are traced only under a lease.
+    leases: bool,
 }
 
 impl Clock {
@@ -57,9 +65,14 @@ impl Clock {
         self.last_call || self.passed(since, span)
     }
 
-    /// Silence has no witness, so it is held like a drop: a late answer makes it merely slow.
-    fn silence_hold(&self) -> Duration {
-        self.timeout.max(SILENCE_HOLD.min(self.timeout.saturating_mul(2)))
+    pub fn new(settings: &Settings, now: Time, last_call: bool) -> Self {
+        Self {
+            now,
+            timeout: settings.timeout,
+            silence_hold: settings.silence_hold(),
+            last_call,
+            leases: settings.mode == Mode::Daemon,
+        }
     }
 }
 
@@ -79,14 +92,17 @@ pub fn review(flow: &Flow, clock: &Clock) -> Review {
         }
     }
     if ending.is_some_and(|at| !clock.held(at, SETTLE)) {
-        return Review::Waiting { suspicious: false };
+        return Review::Waiting;
     }
     if let Some((at, symptom)) = &flow.rejection {
         let wait = if matches!(symptom, Symptom::HttpStatus(401)) { TIME_TO_FETCH_TOKEN } else { SETTLE };
-        return if clock.held(*at, wait) {
+        let awaits_upstream = matches!(symptom, Symptom::DnsError(_))
+            && flow.story.is_served_here()
+            && !clock.held(flow.story.started, clock.timeout.min(SILENCE_HOLD) + SWEEP_MARGIN);
+        return if clock.held(*at, wait) && !awaits_upstream {
             Review::Ill { symptom: symptom.clone(), due: true }
         } else {
-            Review::Waiting { suspicious: false }
+            Review::Waiting
         };
     }
     match closed {
@@ -110,24 +126,38 @@ fn awaited(flow: &Flow) -> Option<(Time, Symptom)> {
         })
     };
     let stalled = stalled.map(|(since, symptom)| (since, flow.minor_loss.clone().unwrap_or(symptom)));
-    let unanswered =
-        story.asked.filter(|_| flow.is_whole() && story.answered.is_none() && flow.replied.is_none());
+    let unanswered = story.asked.filter(|_| {
+        expects_an_answer(story) && flow.is_whole() && story.answered.is_none() && flow.replied.is_none()
+    });
     stalled.or(unanswered.map(|asked| (asked, Symptom::Mute)))
+}
+
+/// A server of an unknown protocol may take its time, or never speak.
+fn expects_an_answer(story: &Story) -> bool {
+    story.target.dialect != Dialect::Tcp
+}
+
+/// Whether an end before the server's first byte is a failure.
+fn ended_too_soon(flow: &Flow, by_reset: bool) -> bool {
+    let story = &flow.story;
+    let is_proxied = |(namespace, _)| {
+        expects_an_answer(story) || (by_reset && story.place.attachment_of(namespace).is_some())
+    };
+    flow.is_whole()
+        && story.answered.is_none()
+        && ((story.asked.is_some() && (by_reset || expects_an_answer(story)))
+            || story.redirect().is_some_and(is_proxied))
 }
 
 fn review_open(flow: &Flow, clock: &Clock) -> Review {
     let story = &flow.story;
-    if flow.peer_closed.is_some()
-        && story.answered.is_none()
-        && flow.is_whole()
-        && (story.asked.is_some() || story.redirect().is_some())
-    {
+    if flow.peer_closed.is_some() && ended_too_soon(flow, false) {
         return Review::Ill { symptom: Symptom::HungUp { reset: false }, due: true };
     }
     let Some((since, symptom)) = awaited(flow) else {
         let fresh = story.answered.or(flow.replied).is_some_and(|at| !clock.held(at, SETTLE));
         let resending = flow.retransmitted.is_some_and(|at| !story.is_traced() && !clock.held(at, HOLD));
-        return if fresh || resending { Review::Waiting { suspicious: resending } } else { Review::Working };
+        return if fresh || resending { Review::Waiting } else { Review::Working };
     };
     let is_mute = matches!(symptom, Symptom::Mute);
     let patience = if is_mute && story.target.dialect == Dialect::Tls {
@@ -139,12 +169,37 @@ fn review_open(flow: &Flow, clock: &Clock) -> Review {
     let proven =
         flow.stream.hole.is_some() || flow.stream.outstanding.as_ref().is_none_or(|waiting| waiting.repeated);
     if clock.passed(since, patience) && proven {
-        return Review::Ill { symptom, due: clock.held(since, patience.max(clock.silence_hold())) };
+        return Review::Ill {
+            symptom,
+            due: clock.held(since, patience.max(clock.silence_hold)) && has_shown_its_way(flow, clock),
+        };
     }
     if clock.passed(since, patience.saturating_mul(4).max(BUSY_TLS_SERVER)) {
         return Review::Working;
     }
-    Review::Waiting { suspicious: story.protocol == Protocol::Tcp && clock.passed(since, SUSPICIOUS_SILENCE) }
+    Review::Waiting
+}
+
+/// Whether a flow that is not yet judged has more trouble than TCP makes up for at its first try.
+pub fn is_in_doubt(flow: &Flow, clock: &Clock) -> bool {
+    match awaited(flow) {
+        _ if flow.loss.is_some() => true,
+        _ if flow.story.protocol == Protocol::Udp || flow.story.is_traced() => false,
+        Some((since, Symptom::Silence)) => clock.passed(since, SUSPICIOUS_HANDSHAKE),
+        Some((since, Symptom::Gap(_))) => clock.passed(since, SUSPICIOUS_SILENCE),
+        _ => flow.resent.is_some_and(|(_, times)| times > 1),
+    }
+}
+
+/// The daemon starts to trace a handshake only after its second SYN, and so waits for the third.
+fn has_shown_its_way(flow: &Flow, clock: &Clock) -> bool {
+    match flow.story.is_traced() {
+        _ if !clock.leases || flow.story.protocol == Protocol::Udp || flow.story.established.is_some() => {
+            true
+        }
+        true => clock.held(flow.last_seen, ROUND_TRIP),
+        false => clock.held(flow.story.started, UNTRACED_HANDSHAKE),
+    }
 }
 
 fn review_closed(flow: &Flow, at: Time, socket: &Socket, clock: &Clock) -> Review {
@@ -155,11 +210,7 @@ fn review_closed(flow: &Flow, at: Time, socket: &Socket, clock: &Clock) -> Revie
     if error == Some(Errno::ECONNREFUSED) {
         return ill(Symptom::Refused);
     }
-    if (was_reset || flow.peer_closed.is_some())
-        && flow.is_whole()
-        && story.answered.is_none()
-        && (story.asked.is_some() || story.redirect().is_some())
-    {
+    if (was_reset || flow.peer_closed.is_some()) && ended_too_soon(flow, was_reset) {
         return ill(Symptom::HungUp { reset: was_reset });
     }
     // Ordinary loss is repaired within a round trip or two.

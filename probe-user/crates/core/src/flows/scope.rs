@@ -41,9 +41,9 @@ impl Scope {
         recall(self.places.get(&namespace), now, KNOWN_FOR, PlaceOf { namespace })
     }
 
-    /// Addresses pass from pod to pod, so their owners are not remembered for long.
+    /// Addresses pass from pod to pod, so their owners are forgotten when the node's links change.
     pub fn owner(&self, address: IpAddr, now: Time) -> Result<Option<Arc<Place>>, Pending> {
-        recall(self.owners.get(&address), now, UNKNOWN_FOR, OwnerOf { address })
+        recall(self.owners.get(&address), now, KNOWN_FOR, OwnerOf { address })
     }
 
     pub fn pod(&self, uid: &String, now: Time) -> Result<Option<String>, Pending> {
@@ -64,7 +64,12 @@ impl Scope {
         }
     }
 
+    pub fn forget_owners(&mut self) {
+        self.owners = Recent::default();
+    }
+
     pub fn forget(&mut self, namespace: Namespace) {
+        self.forget_owners();
         self.places.forget(|place| *place == namespace);
     }
 

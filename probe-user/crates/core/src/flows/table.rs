@@ -10,7 +10,7 @@ use std::{
 };
 
 use probe_model::{
-    event::{Namespace, Packet, Protocol, Tuple},
+    event::{Namespace, Packet, Protocol, SocketId, Tuple},
     time::Time,
 };
 
@@ -42,7 +42,7 @@ pub struct Flows {
     by_first_seq: BTreeMap<u32, FlowId>,
     /// Those that were reported before they had a port.
     unbound: BTreeSet<FlowId>,
-    open: HashMap<Namespace, usize>,
+    open: HashMap<Namespace, BTreeSet<FlowId>>,
     finished: BTreeSet<FlowId>,
     /// Those that the next tick must look at.
     pub awake: BTreeSet<FlowId>,
@@ -52,7 +52,8 @@ pub struct Flows {
 impl Flows {
     /// `None` if there is no room.
     pub fn insert(&mut self, flow: Flow) -> Option<FlowId> {
-        if self.open.get(&flow.story.place.namespace).is_some_and(|open| *open >= MAX_OPEN_PER_NAMESPACE) {
+        if self.open.get(&flow.story.place.namespace).is_some_and(|open| open.len() >= MAX_OPEN_PER_NAMESPACE)
+        {
             return None;
         }
         if self.all.len() >= MAX_FLOWS {
@@ -61,7 +62,7 @@ impl Flows {
         }
         self.next += 1;
         let (id, client) = (self.next, flow.story.tuple.source);
-        *self.open.entry(flow.story.place.namespace).or_default() += 1;
+        self.open.entry(flow.story.place.namespace).or_default().insert(id);
         self.by_first_seq.extend(flow.first_seq.map(|seq| (seq, id)));
         self.unbound.extend(
             (flow.first_seq.is_none()
@@ -74,6 +75,26 @@ impl Flows {
         self.alias(id, client);
         self.awake.insert(id);
         Some(id)
+    }
+
+    /// If there is no room for another flow in `namespace`: an old one that merely stays open.
+    pub fn idlest_if_full(&self, namespace: Namespace) -> Option<FlowId> {
+        const MOST_CONSIDERED: usize = 64;
+        let crowded = match self.open.get(&namespace).filter(|open| open.len() >= MAX_OPEN_PER_NAMESPACE) {
+            None if self.all.len() >= MAX_FLOWS && self.finished.is_empty() => {
+                self.open.iter().max_by_key(|(namespace, open)| (open.len(), **namespace))?.1
+            }
+            own => own?,
+        };
+        crowded.iter().take(MOST_CONSIDERED).copied().find(|id| !self.awake.contains(id))
+    }
+
+    pub fn of_first_seq(&self, seq: u32) -> Option<FlowId> {
+        self.by_first_seq.get(&seq).copied()
+    }
+
+    pub fn peek(&self, id: FlowId) -> Option<&Flow> {
+        self.all.get(&id).map(Box::as_ref)
     }
 
     pub fn get(&mut self, id: FlowId) -> Option<&mut Flow> {
@@ -105,18 +126,30 @@ impl Flows {
     }
 
     /// Gives a flow that lacks them the port and the sequence number of a SYN that was seen in `namespace`.
-    pub fn adopt(&mut self, namespace: Namespace, tuple: Tuple, first_seq: u32) -> Option<FlowId> {
-        let unbound = self
-            .unbound
-            .iter()
-            .rev()
-            .take(MOST_UNBOUND_CONSIDERED)
-            .filter_map(|id| Some((*id, &self.all.get(id)?.story)));
-        let fitting: Vec<_> = unbound
-            .filter(|(_, story)| {
-                story.tuple.destination == tuple.destination && story.could_appear_as(namespace, tuple.source)
-            })
-            .collect();
+    /// It is that of `socket`, or else the newest that fits.
+    pub fn adopt(
+        &mut self,
+        namespace: Namespace,
+        tuple: Tuple,
+        first_seq: u32,
+        socket: Option<SocketId>,
+    ) -> Option<FlowId> {
+        let own = socket.and_then(|socket| self.bind_own(namespace, tuple, socket));
+        let id = own.or_else(|| self.bind_newest(namespace, tuple))?;
+        self.all.get_mut(&id)?.first_seq = Some(first_seq);
+        self.by_first_seq.insert(first_seq, id);
+        Some(id)
+    }
+
+    /// Gives its port to the flow of `socket`, if that still lacks one.
+    pub fn bind_own(&mut self, namespace: Namespace, tuple: Tuple, socket: SocketId) -> Option<FlowId> {
+        let (id, _) = self.unbound_like(namespace, tuple).find(|(_, flow)| flow.socket == Some(socket))?;
+        self.bind(id, tuple.source.port())
+    }
+
+    fn bind_newest(&mut self, namespace: Namespace, tuple: Tuple) -> Option<FlowId> {
+        let fitting: Vec<_> =
+            self.unbound_like(namespace, tuple).map(|(id, flow)| (id, &flow.story)).collect();
         let (id, story) = *fitting
             .iter()
             .find(|(_, story)| story.tuple.source.ip() == tuple.source.ip())
@@ -128,12 +161,22 @@ impl Flows {
             let story = &mut self.all.get_mut(id)?.story;
             (story.pod, story.process.name) = (None, None);
         }
+        self.bind(id, tuple.source.port())
+    }
+
+    /// Newest first.
+    fn unbound_like(&self, namespace: Namespace, tuple: Tuple) -> impl Iterator<Item = (FlowId, &Flow)> {
+        let newest = self.unbound.iter().rev().take(MOST_UNBOUND_CONSIDERED);
+        newest.filter_map(|id| Some((*id, self.peek(*id)?))).filter(move |(_, Flow { story, .. })| {
+            story.tuple.destination == tuple.destination && story.could_appear_as(namespace, tuple.source)
+        })
+    }
+
+    fn bind(&mut self, id: FlowId, port: u16) -> Option<FlowId> {
         let flow = self.all.get_mut(&id)?;
-        flow.first_seq = Some(first_seq);
-        flow.story.tuple.source.set_port(tuple.source.port());
+        flow.story.tuple.source.set_port(port);
         let client = flow.story.tuple.source;
         self.unbound.remove(&id);
-        self.by_first_seq.insert(first_seq, id);
         self.alias(id, client);
         Some(id)
     }
@@ -201,7 +244,7 @@ impl Flows {
         let Some(flow) = self.all.get_mut(&id).filter(|flow| !flow.is_done()) else { return };
         flow.finish();
         let namespace = flow.story.place.namespace;
-        if self.open.get_mut(&namespace).is_some_and(|open| std::mem::replace(open, *open - 1) == 1) {
+        if self.open.get_mut(&namespace).is_some_and(|open| open.remove(&id) && open.is_empty()) {
             self.open.remove(&namespace);
         }
         self.awake.remove(&id);
@@ -215,7 +258,7 @@ impl Flows {
         old.into_iter().for_each(|id| self.remove(id));
     }
 
-    fn remove(&mut self, id: FlowId) {
+    pub fn remove(&mut self, id: FlowId) {
         self.finish(id);
         self.finished.remove(&id);
         self.unbound.remove(&id);

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use probe_model::{
-    event::{Event, Process, Protocol, Tuple, What},
+    event::{DropSite, Event, Packet, Point, Process, Protocol, Socket, SocketChange, SocketId, Tuple, What},
     finding::Outcome,
     lookup::Counters,
     network::{Link, Network},
@@ -31,9 +31,32 @@ fn tuple(port: u16) -> Tuple {
     Tuple { source: ([192, 0, 2, 10], port).into(), destination: ([169, 254, 169, 254], 80).into() }
 }
 
+fn giving_up() -> Socket {
+    Socket {
+        id: None,
+        change: SocketChange::Closed,
+        tuple: tuple(40000),
+        error: None,
+        was_connecting: true,
+        was_open: false,
+        has_sent: false,
+        has_received: false,
+        unacked: 40000,
+        send_next: 40001,
+        receive_next: 0,
+        out_of_order: false,
+        idle_ms: 0,
+    }
+}
+
 impl Bench {
     fn new() -> Self {
+        Self::in_mode(Mode::Trace)
+    }
+
+    fn in_mode(mode: Mode) -> Self {
         let settings = Settings {
+            mode,
             namespace: NODE,
             timeout: Duration::from_secs(1),
             sees_connect: true,
@@ -84,6 +107,7 @@ impl Bench {
             dialled: tuple.destination,
             tuple,
             first_seq: Some(seq),
+            socket: None,
             error: None,
             process: Process::default(),
         };
@@ -125,6 +149,45 @@ fn nothing_is_inferred_once_events_were_lost() {
 }
 
 #[test]
+fn a_failure_that_went_unseen_takes_a_lease_unless_events_were_lost() {
+    for (unseen, takes_lease) in [(Input::Tracing(false), true), (Input::Lost(7), false)] {
+        let mut bench = Bench::in_mode(Mode::Daemon);
+        bench.send_syn(40000);
+        bench.feed(unseen);
+        // The lease for the doubt has ended by then.
+        (100..6000).step_by(25).for_each(|milliseconds| bench.feed(Input::Tick(at(milliseconds))));
+        assert_eq!((bench.outcomes, bench.engine.lease.is_held()), (vec![Outcome::Undiagnosed], takes_lease));
+    }
+}
+
+#[test]
+fn a_late_syn_belongs_to_its_own_socket_and_not_to_the_newest() {
+    let mut bench = Bench::new();
+    for (time, id) in [(100, 1), (900, 2)] {
+        let connect = Connect { socket: Some(SocketId(id)), ..intake::anonymous(Protocol::Tcp, tuple(0)) };
+        bench.feed(Input::Event(Event { at: at(time), namespace: NODE, what: What::Connect(connect) }));
+    }
+    let again = Packet { socket: Some(SocketId(1)), ..syn(tuple(40000)) };
+    bench.feed(Input::Event(Event { at: at(1100), namespace: NODE, what: What::Packet(again) }));
+    let flows = &bench.engine.flows;
+    let owner = flows.of_first_seq(40000).and_then(|id| flows.peek(id));
+    assert_eq!(owner.map(|flow| flow.story.started), Some(at(100)));
+}
+
+#[test]
+fn a_connection_whose_handshake_went_untold_worked_if_it_closes_from_open() {
+    let (mut bench, id) = (Bench::new(), Some(SocketId(1)));
+    let connect = Connect { socket: id, ..intake::anonymous(Protocol::Tcp, tuple(0)) };
+    let closing = Socket { id, was_connecting: false, was_open: true, unacked: 40001, ..giving_up() };
+    bench.feed(Input::Tracing(false));
+    for (time, what) in [(100, What::Connect(connect)), (600, What::Socket(closing))] {
+        bench.feed(Input::Event(Event { at: at(time), namespace: NODE, what }));
+    }
+    bench.wait_until_due();
+    assert_eq!(bench.outcomes, [Outcome::Ok]);
+}
+
+#[test]
 fn a_stop_judges_only_what_has_been_silent_for_the_time_out() {
     for (stop, causes, outcome) in
         [(600, vec![], Outcome::Abandoned), (1200, vec![Cause::NoReply], Outcome::Failed)]
@@ -138,10 +201,54 @@ fn a_stop_judges_only_what_has_been_silent_for_the_time_out() {
 }
 
 #[test]
+fn a_reply_that_misses_a_socket_as_it_closes_is_no_loss() {
+    let site = |reason: Option<&str>| DropSite {
+        reason: reason.map(str::to_owned),
+        location: Some("tcp_v4_rcv".to_owned()),
+        ..DropSite::default()
+    };
+    for (site, closed, failures) in
+        [(site(Some("NO_SOCKET")), 121, 0), (site(None), 121, 0), (site(Some("NO_SOCKET")), 900, 1)]
+    {
+        let reply = Packet {
+            point: Point::Drop(site.into()),
+            reply: true,
+            tcp_flags: Packet::SYN | Packet::ACK,
+            ack: 40001,
+            ..Packet::bare(Protocol::Tcp, tuple(40000).reversed())
+        };
+        let mut bench = Bench::new();
+        bench.send_syn(40000);
+        for (time, what) in [(120, What::Packet(reply)), (closed, What::Socket(giving_up()))] {
+            bench.feed(Input::Event(Event { at: at(time), namespace: NODE, what }));
+        }
+        bench.wait_until_due();
+        assert_eq!((bench.causes.len(), bench.outcomes.len()), (failures, 1), "closed at {closed} ms");
+    }
+}
+
+#[test]
 fn every_connection_of_a_flood_is_judged_or_counted_as_lost() {
     let mut bench = Bench::new();
     (10_000..15_000).for_each(|port| bench.send_syn(port));
     bench.wait_until_due();
     assert_eq!(bench.causes, [Cause::NoReply]);
     assert!(bench.lost > 0 && bench.outcomes.len() as u64 + bench.lost >= 5000);
+}
+
+#[test]
+fn leases_keep_to_their_budget_however_many_clients_fail() {
+    const SECONDS: u64 = 3000;
+    let (mut lease, mut held) = (super::lease::Lease::default(), 0);
+    let imds = std::sync::Arc::new(BuiltIn::IMDS.at(tuple(0).destination, Source::Default));
+    for second in 0..SECONDS {
+        let place = Place { namespace: probe_model::event::Namespace(second as u32), ..Place::default() };
+        let story =
+            crate::story::Story::new(imds.clone(), Protocol::Tcp, tuple(1), place.into(), at(1000 * second));
+        lease.doubt(&story, story.started);
+        lease.missed(&story, story.started);
+        lease.update(story.started);
+        held += u64::from(lease.is_held());
+    }
+    assert!((SECONDS / 10..SECONDS / 10 + 35).contains(&held), "{held} s");
 }

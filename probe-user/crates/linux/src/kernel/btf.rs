@@ -3,7 +3,7 @@
 //! aya's own reader keeps these private. This one only indexes where each type starts, which takes a few
 //! milliseconds and a tenth of the file's size.
 
-use std::collections::HashMap;
+use std::{cell::OnceCell, collections::HashMap};
 
 use probe_ebpf::layout::{ABSENT, Layout, SOURCES, Source};
 
@@ -16,12 +16,14 @@ const MAX_MEMBERS_VISITED: usize = 10_000;
 
 mod kind {
     pub const INT: u32 = 1;
+    pub const POINTER: u32 = 2;
     pub const ARRAY: u32 = 3;
     pub const STRUCT: u32 = 4;
     pub const UNION: u32 = 5;
     pub const ENUM: u32 = 6;
     pub const TYPEDEF: u32 = 8;
     pub const RESTRICT: u32 = 11;
+    pub const FUNC: u32 = 12;
     pub const FUNC_PROTO: u32 = 13;
     pub const VAR: u32 = 14;
     pub const DATASEC: u32 = 15;
@@ -168,6 +170,21 @@ impl<'a> Btf<'a> {
         (self.by_id(pointer.size_or_type)?.items.len() / 8).checked_sub(1)
     }
 
+    /// The functions and typedefs that have these names.
+    pub fn attach_points(&self, names: Vec<String>) -> AttachPoints {
+        let named = |(index, found): (usize, Type)| {
+            let rest = self
+                .strings
+                .get(found.name as usize..)
+                .filter(|_| matches!(found.kind, kind::FUNC | kind::TYPEDEF | kind::ENUM))?;
+            let name = names
+                .iter()
+                .find(|name| rest.strip_prefix(name.as_bytes()).is_some_and(|end| end.starts_with(&[0])))?;
+            Some((index, found.kind, name.clone()))
+        };
+        AttachPoints { known: self.all().enumerate().filter_map(named).collect(), parsed: OnceCell::new() }
+    }
+
     pub fn layout(&self) -> Result<Layout, BtfError> {
         let mut structs = HashMap::<&[u8], Option<Type>>::new();
         for source in SOURCES {
@@ -200,6 +217,46 @@ impl<'a> Btf<'a> {
             *value = found.unwrap_or(ABSENT);
         }
         Ok(layout)
+    }
+}
+
+/// What aya needs of the kernel's BTF to load programs. It would take six times the file's size to parse that.
+pub struct AttachPoints {
+    /// Each with its place among all types, and its kind.
+    known: Vec<(usize, u32, String)>,
+    parsed: OnceCell<aya::Btf>,
+}
+
+impl AttachPoints {
+    pub fn has(&self, name: &str) -> bool {
+        self.known.iter().any(|(.., known)| known == name)
+    }
+
+    /// BTF in which these have their ids, and all else is blank.
+    pub fn btf(&self) -> anyhow::Result<&aya::Btf> {
+        if let Some(parsed) = self.parsed.get() {
+            return Ok(parsed);
+        }
+        // The header takes the room of two types.
+        let (mut words, mut strings) = (vec![[0_u32; 3]; 2], vec![0]);
+        for (index, kind, name) in &self.known {
+            words.resize(2 + index, [0, kind::POINTER << 24, 0]);
+            words.push([strings.len() as u32, kind << 24, 0]);
+            strings.extend(name.bytes().chain([0]));
+        }
+        let length = ((words.len() - 2) * TYPE_HEADER) as u32;
+        let [low, high] = MAGIC.to_ne_bytes();
+        words[0] = [u32::from_ne_bytes([low, high, 1, 0]), 2 * TYPE_HEADER as u32, 0];
+        words[1] = [length, length, strings.len() as u32];
+        strings.resize(strings.len().next_multiple_of(TYPE_HEADER), 0);
+        words.extend(strings.chunks_exact(TYPE_HEADER).map(bytemuck::pod_read_unaligned::<[u32; 3]>));
+        let parsed = aya::Btf::parse(bytemuck::cast_slice(&words), aya::Endianness::default())?;
+        Ok(self.parsed.get_or_init(|| parsed))
+    }
+
+    /// Even the blanks take 8 MiB.
+    pub fn shrink(&mut self) {
+        self.parsed.take();
     }
 }
 

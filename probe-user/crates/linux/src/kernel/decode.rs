@@ -3,30 +3,20 @@
 use std::{
     collections::HashMap,
     fs,
-    net::{Ipv6Addr, SocketAddr},
-    os::{
-        fd::{AsRawFd, RawFd},
-        unix::fs::MetadataExt,
-    },
+    hash::{BuildHasher, RandomState},
+    os::unix::fs::MetadataExt,
     sync::Arc,
     time::Duration,
 };
 
-use anyhow::{Context, Result};
-use aya::{
-    Ebpf,
-    maps::{MapData, PerCpuArray, RingBuf},
-};
-use aya_log::EbpfLogger;
-use nix::time::{ClockId, clock_getres};
 use probe_ebpf::{
-    CHECK_THREAD, Endpoint,
+    CHECK_THREAD,
     records::{self, Head, Headers, kind, method},
 };
 use probe_model::{
     event::{
-        Connect, DropSite, Entry, Event, IcmpError, Message, Namespace, Packet, Point, Process, Protocol,
-        Socket, SocketChange, Tracking, Tuple, What, Wrapper,
+        CLUSTER_THREAD, Connect, DropSite, Entry, Event, IcmpError, Message, Namespace, Packet, Point,
+        Process, Protocol, Socket, SocketChange, SocketId, Tracking, What, Wrapper,
     },
     exchange::Input,
     network::Mac,
@@ -34,11 +24,12 @@ use probe_model::{
 };
 use probe_netfilter::decode::bytes::from_c;
 
-use super::symbols::Symbols;
+use super::{
+    ends::{address, protocol, tuple},
+    requests::kept,
+    symbols::Symbols,
+};
 use crate::node::pods::uid_in_cgroup;
-
-/// The tracer leaves out the connections of our threads with this name, which are no workload's.
-pub const CLUSTER_THREAD: &str = "probe-cluster";
 
 const MAX_NAMESPACES: usize = 16_384;
 /// The inodes of namespaces start about here. Anything lower was read from a field that held no device.
@@ -53,60 +44,14 @@ const TCP_CLOSE_WAIT: u8 = 8;
 const SHUT_BOTH: u8 = 3;
 const ICMP6: u16 = 58;
 
-pub struct Events {
-    ring: RingBuf<MapData>,
-    lost: PerCpuArray<MapData, u64>,
-    lost_so_far: u64,
-    log: EbpfLogger<&'static dyn log::Log>,
-    decoder: Decoder,
-}
-
-impl Events {
-    pub(super) fn new(
-        ebpf: &mut Ebpf,
-        node: Namespace,
-        reasons: HashMap<u32, String>,
-        symbols: Symbols,
-    ) -> Result<Self> {
-        let jiffy = clock_getres(ClockId::CLOCK_MONOTONIC_COARSE)?.into();
-        Ok(Self {
-            ring: ebpf.take_map("EVENTS").context("no EVENTS map")?.try_into()?,
-            lost: ebpf.take_map("LOST").context("no LOST map")?.try_into()?,
-            lost_so_far: 0,
-            log: EbpfLogger::init(ebpf)?,
-            decoder: Decoder::new(node, reasons, symbols, jiffy),
-        })
-    }
-
-    /// Reads up to `most` records, and says whether that emptied the ring.
-    pub fn drain(&mut self, most: usize, inputs: &mut Vec<Input>) -> bool {
-        self.log.flush();
-        for _ in 0..most {
-            let Some(record) = self.ring.next() else { return true };
-            self.decoder.decode(&record, inputs);
-        }
-        false
-    }
-
-    /// How many records did not fit the ring since the last call.
-    pub fn newly_lost(&mut self) -> u64 {
-        let total = self.lost.get(&0, 0).map_or(self.lost_so_far, |per_cpu| per_cpu.iter().sum());
-        total.saturating_sub(std::mem::replace(&mut self.lost_so_far, total))
-    }
-}
-
-impl AsRawFd for Events {
-    fn as_raw_fd(&self) -> RawFd {
-        self.ring.as_raw_fd()
-    }
-}
-
 pub(super) struct Decoder {
     node: Namespace,
     reasons: HashMap<u32, String>,
     symbols: Symbols,
     jiffy: Duration,
     salts: HashMap<u32, u64>,
+    /// Its random key hides the address that a socket's id is made from.
+    socket_ids: RandomState,
 }
 
 fn read<T: bytemuck::Pod>(record: &[u8]) -> Option<T> {
@@ -120,11 +65,15 @@ impl Decoder {
         symbols: Symbols,
         jiffy: Duration,
     ) -> Self {
-        Self { node, reasons, symbols, jiffy, salts: HashMap::new() }
+        Self { node, reasons, symbols, jiffy, salts: HashMap::new(), socket_ids: RandomState::new() }
     }
 
     pub(super) fn decode(&mut self, record: &[u8], inputs: &mut Vec<Input>) -> Option<()> {
         let head: Head = read(record)?;
+        if head.kind == kind::KEPT {
+            inputs.push(kept(&read::<records::Kept>(record)?.request, self.node, 0));
+            return Some(());
+        }
         let mut namespace = Namespace(head.namespace);
         if matches!(head.kind, kind::UPLINK_IN | kind::UPLINK_OUT) {
             namespace = self.node;
@@ -141,7 +90,7 @@ impl Decoder {
                 let site = self.site(&dropped);
                 What::Packet(self.packet(&dropped.packet, Point::Drop(Arc::new(site))))
             }
-            kind::CONNECT | kind::CONNECT_FAILED => What::Connect(connect(&read(record)?)),
+            kind::CONNECT | kind::CONNECT_FAILED => What::Connect(self.connect(&read(record)?)),
             kind::STATE | kind::RETRANSMIT => What::Socket(self.socket(&read(record)?)?),
             _ => return None,
         };
@@ -183,6 +132,8 @@ impl Decoder {
     fn packet(&self, record: &records::Packet, point: Point) -> Packet {
         let has = |flag| record.flags & flag != 0;
         let (headers, [client, dialled, server, translated]) = (&record.headers, &record.entry.ends);
+        let own_socket = has(records::OWN_SOCKET) && !has(records::TUNNELLED);
+        let is_syn = headers.control as u8 & Packet::SYN != 0;
         let tracking = if matches!(record.head.kind, kind::UPLINK_IN | kind::UPLINK_OUT | kind::RECEIVE) {
             Tracking::Unknown
         } else if has(records::TRACKED) {
@@ -221,10 +172,37 @@ impl Decoder {
                 .then(|| wrapper(&record.outer, has(records::QUOTED))),
             message,
             token: has(records::TOKEN | records::NO_TOKEN).then(|| has(records::TOKEN)),
-            own_socket: has(records::OWN_SOCKET) && !has(records::TUNNELLED),
+            own_socket,
+            socket: (own_socket && is_syn).then(|| self.socket_id(record.sock)),
             keepalive: has(records::KEEPALIVE),
             idle_ms: self.milliseconds(record.idle_jiffies),
             busy: has(records::BUSY),
+            unfollowed: has(records::UNFOLLOWED),
+        }
+    }
+
+    fn socket_id(&self, sock: u32) -> SocketId {
+        SocketId(self.socket_ids.hash_one(sock) as u32)
+    }
+
+    fn connect(&self, record: &records::Caller) -> Connect {
+        let is_ours = |thread: &str| from_c(&record.thread) == thread && is_probe(record.process_id);
+        let is_check = is_ours(CHECK_THREAD);
+        let protocol = protocol(&record.dialled);
+        Connect {
+            protocol,
+            dialled: address(&record.dialled),
+            tuple: tuple(&record.local, &record.remote),
+            first_seq: (record.first_seq != 0).then_some(record.first_seq),
+            socket: (record.first_seq == 0 && protocol == Protocol::Tcp)
+                .then(|| self.socket_id(record.sock as u32)),
+            error: (record.error != 0).then_some(record.error as i32),
+            process: Process {
+                name: (!is_check).then(|| from_c(&record.process)),
+                pod_uid: uid_in_cgroup(&from_c(&record.cgroup)),
+                is_check,
+                is_probe: is_ours(CLUSTER_THREAD),
+            },
         }
     }
 
@@ -239,6 +217,7 @@ impl Decoder {
             _ => return None,
         };
         Some(Socket {
+            id: Some(self.socket_id(record.sock as u32)),
             change,
             tuple: tuple(&record.local, &record.remote),
             error: (record.error != 0).then_some(record.error as i32),
@@ -264,24 +243,6 @@ fn is_probe(process: u32) -> bool {
         || program(&process.to_string()).is_some_and(|theirs| Some(theirs) == program("self"))
 }
 
-fn connect(record: &records::Caller) -> Connect {
-    let is_ours = |thread: &str| from_c(&record.thread) == thread && is_probe(record.process_id);
-    let is_check = is_ours(CHECK_THREAD);
-    Connect {
-        protocol: protocol(&record.dialled),
-        dialled: address(&record.dialled),
-        tuple: tuple(&record.local, &record.remote),
-        first_seq: (record.first_seq != 0).then_some(record.first_seq),
-        error: (record.error != 0).then_some(record.error as i32),
-        process: Process {
-            name: (!is_check).then(|| from_c(&record.process)),
-            pod_uid: uid_in_cgroup(&from_c(&record.cgroup)),
-            is_check,
-            is_probe: is_ours(CLUSTER_THREAD),
-        },
-    }
-}
-
 fn wrapper(outer: &Headers, quoted: bool) -> Wrapper {
     let mut ends = tuple(&outer.source, &outer.destination);
     if !quoted {
@@ -298,16 +259,4 @@ fn wrapper(outer: &Headers, quoted: bool) -> Wrapper {
         _ => IcmpError::Unreachable,
     };
     Wrapper::Icmp { from: ends.source.ip(), error }
-}
-
-fn protocol(end: &Endpoint) -> Protocol {
-    if end.protocol == u16::from(probe_ebpf::UDP) { Protocol::Udp } else { Protocol::Tcp }
-}
-
-fn address(end: &Endpoint) -> SocketAddr {
-    SocketAddr::new(Ipv6Addr::from(bytemuck::cast::<_, [u8; 16]>(end.address)).to_canonical(), end.port)
-}
-
-fn tuple(source: &Endpoint, destination: &Endpoint) -> Tuple {
-    Tuple { source: address(source), destination: address(destination) }
 }

@@ -24,6 +24,8 @@ pub enum LoadError {
         "the kernel refused the eBPF programs: {0}. Check that no seccomp, SELinux or AppArmor policy denies bpf()"
     )]
     Refused(String),
+    #[error("the kernel's verifier rejected an eBPF program: {0}. Please report this kernel")]
+    Rejected(String),
 }
 
 impl LoadError {
@@ -37,6 +39,23 @@ impl LoadError {
             return Self::Lockdown;
         }
         let lines: Vec<&str> = text.lines().filter(|line| !line.trim().is_empty()).collect();
-        Self::Refused(lines[lines.len().saturating_sub(6)..].join("; "))
+        let end = lines[lines.len().saturating_sub(6)..].join("; ");
+        // A policy refuses before the verifier runs, whose log ends in this count.
+        if text.contains(" insns (limit ") { Self::Rejected(end) } else { Self::Refused(end) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_refusal_without_a_verifiers_log_is_blamed_on_a_policy() {
+        let blames_a_policy =
+            |text| LoadError::refused(anyhow::Error::msg(text)).to_string().contains("seccomp");
+        assert!(blames_a_policy("Operation not permitted"));
+        assert!(!blames_a_policy(
+            "R1 invalid mem access\nprocessed 12 insns (limit 1000000) max_states_per_insn 0"
+        ));
     }
 }

@@ -1,31 +1,35 @@
 //! Attaches the programs. Those that cost every packet are attached only on request.
 
-use std::{collections::BTreeSet, env, fs, net::IpAddr, os::unix::fs::MetadataExt};
+use std::{env, fs, os::unix::fs::MetadataExt, sync::Arc};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use aya::{
-    Btf, Ebpf,
-    maps::{Array, HashMap},
+    Ebpf,
     programs::{
-        BtfTracePoint, FEntry, FExit, KProbe, ProgramType, SocketFilter, loaded_programs,
-        tp_btf::BtfTracePointLinkId,
+        BtfTracePoint, FEntry, FExit, KProbe, ProgramType, loaded_programs, tp_btf::BtfTracePointLinkId,
     },
 };
-use probe_ebpf::{Endpoint, PortUse, payload};
+use probe_ebpf::board::switch;
 use probe_model::{
-    event::Protocol,
     node::{Exit, HookStatus},
     target::Target,
 };
 
 use super::{
+    board::Board,
+    btf::AttachPoints,
     error::LoadError,
+    preload::preload,
     programs::{Depth, program},
     uplinks::Uplinks,
+    watchlist,
 };
 
 const PER_PACKET: [(&str, &str); 2] =
     [("probe_transmit", "net_dev_queue"), ("probe_receive", "netif_receive_skb")];
+
+/// Programs, and their twins that dismiss a packet without a helper. Those are used where they load.
+const QUICKER: [(&str, &str); 2] = [("probe_transmit", "probe_q_xmit"), ("probe_drop", "probe_q_drop")];
 
 /// Loaded only where functions cannot be hooked.
 const PER_SYSCALL: [(&str, &str); 2] = [("probe_t_done", "sys_exit"), ("probe_t_dial", "sys_enter")];
@@ -39,8 +43,38 @@ const CONNECT: [(&str, &str, &str); 5] = [
     ("probe_udp_dial", "probe_k_dial", "inet_dgram_connect"),
 ];
 
+/// Where a datagram without `connect` starts. They are hooked only under a socket load balancer.
+const SEND: [(&str, &str, &str); 2] =
+    [("probe_send4", "probe_k_send", "udp_sendmsg"), ("probe_send6", "probe_k_send", "udpv6_sendmsg")];
+const STANDING: [&str; 4] = ["kfree_skb", "inet_sock_set_state", "tcp_retransmit_skb", "tcp_destroy_sock"];
+
+const UPLINK_FILTER: &str = "uplink_filter";
+const SIGN_OF_TCX: &str = "tcx_prog_attach";
+/// It came in the same release as the loads of the quicker programs.
+const SIGN_OF_LOADS: &str = "bpf_features";
+
+/// The names in BTF of all that is attached to.
+pub fn attach_points() -> Vec<String> {
+    let tracepoints =
+        PER_PACKET.iter().chain(&PER_SYSCALL).map(|(_, tracepoint)| tracepoint).chain(&STANDING);
+    let functions = CONNECT.iter().chain(&SEND).map(|(.., function)| (*function).to_owned());
+    tracepoints
+        .map(|name| format!("btf_trace_{name}"))
+        .chain(functions)
+        .chain([SIGN_OF_TCX, SIGN_OF_LOADS].map(str::to_owned))
+        .collect()
+}
+
+/// How this kernel lets `connect` be hooked.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Means {
+    Fentry,
+    Kprobe,
+    Syscalls,
+}
+
 /// The hooks, while the object is still being set up.
-pub struct Attached(Vec<HookStatus>);
+pub struct Attached(Vec<HookStatus>, Means);
 
 impl Attached {
     pub fn note(&mut self, name: &str, problem: Option<impl ToString>) {
@@ -55,41 +89,67 @@ impl Attached {
         self.note(name, result.err().map(|error| format!("{cost} ({})", error.root_cause())));
     }
 
-    pub fn keep(self, ebpf: Ebpf) -> Hooks {
+    pub fn keep(self, ebpf: Ebpf, board: Arc<Board>, btf: AttachPoints) -> Hooks {
+        let (leased, uplinks, is_for_every_query) = Default::default();
+        let (status, means, depth) = (self.0, self.1, Depth::Nothing);
         Hooks {
-            needs_syscalls: ebpf.program(PER_SYSCALL[0].0).is_some_and(|program| program.fd().is_ok()),
             ebpf,
-            status: self.0,
-            leased: Vec::new(),
-            uplinks: Uplinks::default(),
-            targets: Vec::new(),
+            board,
+            btf,
+            status,
+            means,
+            depth,
+            leased,
+            uplinks,
+            is_for_every_query,
+            has_own_resolver: false,
+            has_balancer: false,
         }
     }
 }
 
 pub struct Hooks {
     ebpf: Ebpf,
+    board: Arc<Board>,
+    btf: AttachPoints,
     status: Vec<HookStatus>,
-    /// `connect` could not be hooked itself.
-    needs_syscalls: bool,
+    means: Means,
+    depth: Depth,
     leased: Vec<(&'static str, BtfTracePointLinkId)>,
     uplinks: Uplinks,
-    targets: Vec<[u8; size_of::<Endpoint>()]>,
+    /// A client's DNS queries are all reported, however many they are.
+    pub is_for_every_query: bool,
+    /// Queries to it pass no exit, so only the per-packet hook can count them.
+    has_own_resolver: bool,
+    /// Only the same hook can tell which endpoint a datagram was sent to instead.
+    has_balancer: bool,
 }
 
 impl Hooks {
-    pub(super) fn attach(ebpf: &mut Ebpf) -> Result<Attached, LoadError> {
-        let btf = Btf::from_sys_fs().map_err(LoadError::refused)?;
-        let mut attached = Attached(Vec::new());
-        let functions = attach_fentries(ebpf, &btf).or_else(|error| {
+    pub(super) fn attach(ebpf: &mut Ebpf, btf: &AttachPoints) -> Result<Attached, LoadError> {
+        let functions = attach_fentries(ebpf, btf, &CONNECT).map(|()| Means::Fentry).or_else(|error| {
             tracing::debug!("no fentry, so trying kprobes: {error:#}");
-            attach_kprobes(ebpf)
+            attach_kprobes(ebpf, &CONNECT)
+                .map(|()| Means::Kprobe)
                 .inspect_err(|error| tracing::debug!("no kprobes, so using tracepoints: {error:#}"))
         });
-        let mut standing = |name, tracepoint| attach_for_good(ebpf, &btf, name, tracepoint);
+        let mut attached = Attached(Vec::new(), *functions.as_ref().unwrap_or(&Means::Syscalls));
+        let state = if functions.is_ok() { "probe_state" } else { "probe_t_state" };
+        let [inward, outward] = probe_ebpf::TCX_PROGRAMS;
+        let at_exits = if btf.has(SIGN_OF_TCX) {
+            vec![(inward, ""), (outward, "")]
+        } else {
+            vec![("probe_examine", "")]
+        };
+        let always =
+            [("probe_drop", STANDING[0]), (state, STANDING[1]), ("probe_resend", STANDING[2]), PER_PACKET[0]];
+        let always = always.map(|(name, tracepoint)| {
+            (quicker(name).filter(|_| btf.has(SIGN_OF_LOADS)).unwrap_or(name), tracepoint)
+        });
+        preload(ebpf, btf, &[&always[..], &at_exits].concat());
+        let mut standing = |name, tracepoint| attach_for_good(ebpf, btf, name, tracepoint);
         let drops = standing("probe_drop", "kfree_skb");
-        let states =
-            standing(if functions.is_ok() { "probe_state" } else { "probe_t_state" }, "inet_sock_set_state");
+        let states = standing(state, "inet_sock_set_state");
         let resends = standing("probe_resend", "tcp_retransmit_skb");
         let sees_states = states.is_ok();
         match drops {
@@ -100,23 +160,24 @@ impl Hooks {
         attached.tried("inet_sock_set_state", "the ends of connections are not seen", states);
         attached.tried("tcp_retransmit_skb", "the daemon misses stalled connections", resends);
         for (name, tracepoint) in PER_PACKET {
-            let loaded =
-                program::<BtfTracePoint>(ebpf, name).and_then(|program| Ok(program.load(tracepoint, &btf)?));
+            // The second only adds detail, so it is loaded when it is first wanted.
+            let loaded = match name == PER_PACKET[0].0 {
+                true => loaded(ebpf, btf, name, tracepoint).map(drop),
+                false if btf.has(&format!("btf_trace_{tracepoint}")) => Ok(()),
+                false => Err(anyhow::anyhow!("this kernel has no such tracepoint")),
+            };
             attached.tried(tracepoint, "paths are incomplete", loaded);
         }
-        let connect = functions
-            .or_else(|error| if sees_states { attach_syscall_tracepoints(ebpf, &btf) } else { Err(error) });
+        let connect = functions.map(drop).or_else(|error| match sees_states {
+            true => attach_for_good(ebpf, btf, "probe_t_close", "tcp_destroy_sock"),
+            false => Err(error),
+        });
         attached.tried(
             "connect",
             "processes are not named and socket load balancers are not followed",
             connect,
         );
-        let filter = program::<SocketFilter>(ebpf, "probe_uplink").and_then(|program| Ok(program.load()?));
-        attached.tried(
-            "uplink_filter",
-            "IMDS status codes are not seen",
-            filter.and_then(|()| Uplinks::try_out()),
-        );
+        attached.tried(UPLINK_FILTER, "IMDS status codes and DNS answers may go unseen", Uplinks::try_out());
         Ok(attached)
     }
 
@@ -126,77 +187,84 @@ impl Hooks {
 
     /// Attaches or detaches the per-packet programs, and says whether packets are now traced.
     pub fn trace_packets(&mut self, depth: Depth) -> bool {
+        self.depth = depth;
         self.uplinks.listen(depth, &mut self.ebpf);
-        if depth == Depth::Nothing {
-            for (name, link) in self.leased.drain(..) {
-                if let Err(error) =
-                    program::<BtfTracePoint>(&mut self.ebpf, name).and_then(|hook| Ok(hook.detach(link)?))
-                {
-                    tracing::warn!("cannot detach {name}: {error:#}");
+        self.attach_what_is_wanted();
+        let is_tracing =
+            depth != Depth::Nothing && self.leased.iter().any(|(name, _)| *name == PER_PACKET[0].0);
+        self.board.switch(switch::EVERY_QUERY, is_tracing && self.is_for_every_query);
+        self.board.switch(switch::TRACING, is_tracing);
+        is_tracing
+    }
+
+    fn attach_what_is_wanted(&mut self) {
+        let is_everything = self.depth == Depth::Everything;
+        let sees_syscalls = self.means == Means::Syscalls && (is_everything || self.has_balancer);
+        let wanted = [
+            (PER_PACKET[0], self.depth != Depth::Nothing || self.has_own_resolver || self.has_balancer),
+            (PER_PACKET[1], is_everything),
+            (PER_SYSCALL[0], sees_syscalls),
+            (PER_SYSCALL[1], sees_syscalls),
+        ];
+        // A lease must start before the client's next try, which leaves no time for the verifier.
+        let is_for_leases =
+            |name| self.depth == Depth::Nothing && (self.means == Means::Syscalls || name == PER_PACKET[1].0);
+        for ((name, tracepoint), is_wanted) in wanted {
+            let position = self.leased.iter().position(|(leased, _)| *leased == name);
+            let mut change = || {
+                if let (Some(position), false) = (position, is_wanted) {
+                    loaded(&mut self.ebpf, &self.btf, name, tracepoint)?
+                        .detach(self.leased.remove(position).1)?;
+                } else if is_wanted && position.is_none() {
+                    self.leased.push((name, loaded(&mut self.ebpf, &self.btf, name, tracepoint)?.attach()?));
+                } else if is_for_leases(name) {
+                    loaded(&mut self.ebpf, &self.btf, name, tracepoint)?;
                 }
-            }
-        } else if self.leased.is_empty() {
-            let sees_syscalls =
-                self.needs_syscalls && (depth == Depth::Everything || may_have_socket_balancer());
-            let per_packet = &PER_PACKET[..if depth == Depth::Everything { 2 } else { 1 }];
-            for &(name, _) in per_packet.iter().chain(PER_SYSCALL.iter().filter(|_| sees_syscalls)) {
-                match program::<BtfTracePoint>(&mut self.ebpf, name).and_then(|hook| Ok(hook.attach()?)) {
-                    Ok(link) => self.leased.push((name, link)),
-                    Err(error) => tracing::debug!("cannot attach {name}: {error:#}"),
-                }
+                anyhow::Ok(())
+            };
+            if let Err(error) = change() {
+                tracing::warn!("cannot attach or detach {name}: {error:#}");
             }
         }
-        self.leased.iter().any(|(name, _)| *name == PER_PACKET[0].0)
+    }
+
+    /// Nothing announces a new tcx program, or that a failed attachment would now succeed.
+    pub fn keep_watching(&mut self) {
+        if self.depth == Depth::Paths || !self.unwatched().is_empty() {
+            self.uplinks.listen_again(&mut self.ebpf);
+        }
+    }
+
+    /// Exits and reasons. Where the hook is missing altogether, its status has said so.
+    pub fn unwatched(&self) -> Vec<(String, String)> {
+        let is_available = self.status.iter().any(|hook| hook.name == UPLINK_FILTER && hook.available);
+        self.uplinks.unwatched().filter(|_| is_available).collect()
     }
 
     pub fn watch_exits(&mut self, exits: &[Exit], ethernet: &[u32], tunnel_ports: &[u16]) -> Result<()> {
-        for port in tunnel_ports {
-            self.mark_port(*port, PortUse::TUNNEL)?;
-        }
+        watchlist::set_exits(&mut self.ebpf, exits, tunnel_ports)?;
         self.uplinks.watch(exits, ethernet, &mut self.ebpf);
         Ok(())
     }
 
     pub fn watch_targets(&mut self, targets: &[Target]) -> Result<()> {
-        let map = self.ebpf.map_mut("TARGETS").context("no TARGETS map")?;
-        let mut map: HashMap<_, [u8; size_of::<Endpoint>()], u8> = map.try_into()?;
-        let former = std::mem::take(&mut self.targets);
-        for target in targets {
-            let address = match target.address.ip() {
-                IpAddr::V4(address) => address.to_ipv6_mapped(),
-                IpAddr::V6(address) => address,
+        self.has_own_resolver =
+            targets.iter().any(|target| target.is_resolver() && !target.served.is_empty());
+        if !self.has_balancer && may_have_socket_balancer() {
+            self.has_balancer = true;
+            self.board.switch(switch::BALANCER, true);
+            let hooked = match self.means {
+                Means::Fentry => attach_fentries(&mut self.ebpf, &self.btf, &SEND),
+                Means::Kprobe => attach_kprobes(&mut self.ebpf, &SEND),
+                Means::Syscalls => Ok(()),
             };
-            let protocols: &[Protocol] =
-                if target.is_resolver() { &[Protocol::Tcp, Protocol::Udp] } else { &[Protocol::Tcp] };
-            // A `connect` that found no IPv6 route may leave no port behind.
-            let portless = target.address.is_ipv6().then_some((Protocol::Tcp, 0));
-            for (protocol, port) in
-                protocols.iter().map(|protocol| (*protocol, target.address.port())).chain(portless)
-            {
-                let key = bytemuck::cast(Endpoint {
-                    address: bytemuck::cast(address.octets()),
-                    port,
-                    protocol: protocol.number().into(),
-                });
-                let readable = if target.is_metadata() { payload::HTTP } else { payload::OPAQUE };
-                map.insert(key, readable, 0).with_context(|| format!("cannot watch {target}"))?;
-                self.targets.push(key);
+            if let Err(error) = hooked {
+                tracing::warn!("DNS queries without connect may go unseen: {error:#}");
             }
         }
-        for key in former.iter().filter(|key| !self.targets.contains(key)).collect::<BTreeSet<_>>() {
-            map.remove(key)?;
-        }
-        targets.iter().try_for_each(|target| self.mark_port(target.address.port(), PortUse::TARGET))
-    }
-
-    fn mark_port(&mut self, port: u16, role: u32) -> Result<()> {
-        let mut ports: Array<_, u64> = self.ebpf.map_mut("PORTS").context("no PORTS map")?.try_into()?;
-        let used: PortUse = bytemuck::cast(ports.get(&port.into(), 0)?);
-        Ok(ports.set(
-            port.into(),
-            bytemuck::cast::<_, u64>(PortUse { roles: used.roles | role, ..used }),
-            0,
-        )?)
+        self.attach_what_is_wanted();
+        self.btf.shrink();
+        watchlist::set_targets(&mut self.ebpf, &self.board, targets)
     }
 }
 
@@ -204,10 +272,27 @@ fn may_have_socket_balancer() -> bool {
     loaded_programs().flatten().any(|program| program.program_type() == ProgramType::CgroupSockAddr.into())
 }
 
-fn attach_for_good(ebpf: &mut Ebpf, btf: &Btf, name: &str, tracepoint: &str) -> Result<()> {
+fn quicker(name: &str) -> Option<&'static str> {
+    QUICKER.into_iter().find_map(|(plain, quicker)| (plain == name).then_some(quicker))
+}
+
+fn loaded<'a>(
+    ebpf: &'a mut Ebpf,
+    btf: &AttachPoints,
+    name: &str,
+    tracepoint: &str,
+) -> Result<&'a mut BtfTracePoint> {
+    let is_loaded = |twin: &&str| ebpf.program(twin).is_some_and(|program| program.fd().is_ok());
+    let name = quicker(name).filter(is_loaded).unwrap_or(name);
     let program: &mut BtfTracePoint = program(ebpf, name)?;
-    program.load(tracepoint, btf)?;
-    Ok(program.attach().map(drop)?)
+    if program.fd().is_err() {
+        program.load(tracepoint, btf.btf()?)?;
+    }
+    Ok(program)
+}
+
+fn attach_for_good(ebpf: &mut Ebpf, btf: &AttachPoints, name: &str, tracepoint: &str) -> Result<()> {
+    Ok(loaded(ebpf, btf, name, tracepoint)?.attach().map(drop)?)
 }
 
 /// Releasing an fentry hook waits for every exiting task, and a dying PID namespace's first process waits
@@ -218,31 +303,24 @@ fn may_use_fentry() -> bool {
         || fs::metadata("/proc/self/ns/pid").is_ok_and(|namespace| namespace.ino() == FIRST_PID_NAMESPACE)
 }
 
-fn attach_fentries(ebpf: &mut Ebpf, btf: &Btf) -> Result<()> {
+fn attach_fentries(ebpf: &mut Ebpf, btf: &AttachPoints, hooks: &[(&str, &str, &str)]) -> Result<()> {
     ensure!(may_use_fentry(), "it is not safe outside the first PID namespace");
-    for (name, _, function) in CONNECT {
+    for &(name, _, function) in hooks {
         if name.ends_with("done") {
             let exit: &mut FExit = program(ebpf, name)?;
-            exit.load(function, btf)?;
+            exit.load(function, btf.btf()?)?;
             exit.attach()?;
         } else {
             let entry: &mut FEntry = program(ebpf, name)?;
-            entry.load(function, btf)?;
+            entry.load(function, btf.btf()?)?;
             entry.attach()?;
         }
     }
     Ok(())
 }
 
-fn attach_syscall_tracepoints(ebpf: &mut Ebpf, btf: &Btf) -> Result<()> {
-    attach_for_good(ebpf, btf, "probe_t_close", "tcp_destroy_sock")?;
-    PER_SYSCALL
-        .into_iter()
-        .try_for_each(|(name, tracepoint)| Ok(program::<BtfTracePoint>(ebpf, name)?.load(tracepoint, btf)?))
-}
-
-fn attach_kprobes(ebpf: &mut Ebpf) -> Result<()> {
-    for (_, name, function) in CONNECT {
+fn attach_kprobes(ebpf: &mut Ebpf, hooks: &[(&str, &str, &str)]) -> Result<()> {
+    for &(_, name, function) in hooks {
         let probe: &mut KProbe = program(ebpf, name)?;
         if probe.fd().is_err() {
             probe.load()?;

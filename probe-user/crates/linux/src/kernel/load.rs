@@ -1,29 +1,42 @@
 //! Fits the eBPF object to the running kernel, or says why that cannot be done.
 
-use std::{collections::HashMap, fs, io, os::unix::fs::MetadataExt, thread};
+use std::{
+    collections::HashMap,
+    fs, io,
+    os::unix::fs::MetadataExt,
+    sync::{Arc, atomic::Ordering},
+    thread,
+};
 
 use aya::{EbpfLoader, VerifierLogLevel};
-use nix::sys::{
-    resource::{RLIM_INFINITY, Resource, setrlimit},
-    stat::minor,
+use nix::{
+    sys::{
+        resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit},
+        stat::minor,
+    },
+    time::{ClockId, clock_getres},
 };
-use probe_ebpf::layout::{Field, Layout};
-use probe_model::event::Namespace;
+use probe_ebpf::layout::{ABSENT, Field, Layout};
+use probe_model::{event::Namespace, exchange::Mode};
 
 use super::{
+    board::Board,
     btf::{BTF_PATH, Btf, BtfError},
-    decode::Events,
+    decode::Decoder,
     error::LoadError,
-    hooks::Hooks,
+    hooks::{self, Hooks},
+    ring::Events,
     symbols::Symbols,
 };
 
+/// Handshakes with a range that are under way at once.
+const MAX_CONNECTING: u32 = 8192;
 const CAP_SYS_ADMIN: u32 = 21;
 const CAP_PERFMON: u32 = 38;
 const CAP_BPF: u32 = 39;
 
 /// Loads the programs, and attaches those that stay attached.
-pub fn load(node: Namespace) -> Result<(Hooks, Events), LoadError> {
+pub fn load(node: Namespace, mode: Mode, watches_ranges: bool) -> Result<(Hooks, Events), LoadError> {
     if fs::read_to_string("/sys/kernel/security/lockdown")
         .is_ok_and(|modes| modes.contains("[confidentiality]"))
     {
@@ -31,22 +44,34 @@ pub fn load(node: Namespace) -> Result<(Hooks, Events), LoadError> {
     }
     // Kernels before 5.11 count maps against this limit. If it cannot be raised, loading says so.
     _ = setrlimit(Resource::RLIMIT_MEMLOCK, RLIM_INFINITY, RLIM_INFINITY);
+    let mut loader = loader_without_btf();
     let symbols = thread::spawn(Symbols::read);
-    let (mut layout, reasons) = inspect(&read_btf().map_err(LoadError::NoBtf)?)?;
+    let file = read_btf().map_err(LoadError::NoBtf)?;
+    let btf = Btf::parse(&file)?;
+    let ((mut layout, reasons), attach_points) = (inspect(&btf)?, btf.attach_points(hooks::attach_points()));
+    drop(file);
+
     if let Ok(pids) = fs::metadata("/proc/self/ns/pid") {
         // The device's major number is 0, so the kernel's own encoding of it is the minor one.
         layout[Field::PidNamespaceDevice as usize] = minor(pids.dev()) as u32;
         layout[Field::PidNamespaceInode as usize] = pids.ino() as u32;
     }
     let log_level = if tracing::enabled!(tracing::Level::DEBUG) { u8::MAX } else { 0 };
-    let mut ebpf = EbpfLoader::new()
-        .btf(None)
+    let mut ebpf = loader
+        .map_max_entries("CONNECTING", if watches_ranges { MAX_CONNECTING } else { 1 })
+        // The daemon follows few packets.
+        .map_max_entries("EVENTS", if mode == Mode::Daemon { 1 << 20 } else { 2 << 20 })
         .verifier_log_level(VerifierLogLevel::DEBUG)
         .override_global("LAYOUT", &layout[..], true)
         .override_global("AYA_LOG_LEVEL", &log_level, true)
         .load(aya::include_bytes_aligned!("programs.bpf.o"))
         .map_err(LoadError::refused)?;
-    let mut hooks = Hooks::attach(&mut ebpf)?;
+    let board = Arc::new(Board::map(&ebpf).map_err(LoadError::refused)?);
+    board.node.store(node.0, Ordering::Relaxed);
+    // Loading takes the most memory of all, and little of the code and the heap that came before.
+    crate::heap::release();
+    crate::heap::release_code();
+    let mut hooks = Hooks::attach(&mut ebpf, &attach_points)?;
     hooks.note("ebpf", None::<&str>);
     let symbols = symbols.join().unwrap_or_default();
     hooks.note(
@@ -57,8 +82,22 @@ pub fn load(node: Namespace) -> Result<(Hooks, Events), LoadError> {
         "symbols",
         symbols.is_empty().then_some("/proc/kallsyms hides addresses; drops have no location"),
     );
-    let events = Events::new(&mut ebpf, node, reasons, symbols).map_err(LoadError::refused)?;
-    Ok((hooks.keep(ebpf), events))
+    let jiffy = clock_getres(ClockId::CLOCK_MONOTONIC_COARSE).map_err(LoadError::refused)?.into();
+    let decoder = Decoder::new(node, reasons, symbols, jiffy);
+    let events = Events::new(&mut ebpf, board.clone(), node, decoder).map_err(LoadError::refused)?;
+    Ok((hooks.keep(ebpf, board, attach_points), events))
+}
+
+/// aya's loader parses all of the kernel's BTF when it is made, for relocations that Rust does not have: 30 MiB
+/// and a tenth of a second. It does without if it cannot open the file, so for that moment no file may be opened.
+/// No other thread of ours is at work yet.
+fn loader_without_btf<'a>() -> EbpfLoader<'a> {
+    let Ok((soft, hard)) = getrlimit(Resource::RLIMIT_NOFILE) else { return EbpfLoader::new() };
+    _ = setrlimit(Resource::RLIMIT_NOFILE, 0, hard);
+    let mut loader = EbpfLoader::new();
+    _ = setrlimit(Resource::RLIMIT_NOFILE, soft, hard);
+    loader.btf(None);
+    loader
 }
 
 fn read_btf() -> io::Result<Vec<u8>> {
@@ -79,15 +118,31 @@ pub fn require_root() -> Result<(), LoadError> {
     (has(CAP_SYS_ADMIN) || (has(CAP_BPF) && has(CAP_PERFMON))).then_some(()).ok_or(LoadError::NotRoot)
 }
 
+/// The programs read an entry's tuples and status in one piece. They have had this shape since long before 5.10.
+fn has_usual_tuples(layout: &Layout) -> bool {
+    use Field::{TupleDestination, TupleDestinationPort, TupleFamily, TupleProtocol, TupleSourcePort};
+    let fields = [TupleSourcePort, TupleFamily, TupleDestination, TupleDestinationPort, TupleProtocol];
+    fields.map(|field| layout[field as usize].wrapping_sub(layout[Field::TupleSource as usize]))
+        == [16, 18, 20, 36, 38]
+        && layout[Field::TupleSize as usize] == 56
+        && layout[Field::EntryStatus as usize].wrapping_sub(layout[Field::EntryTuples as usize]) == 2 * 56
+}
+
 /// The offsets for the programs, and the names of the drop reasons.
-fn inspect(file: &[u8]) -> Result<(Layout, HashMap<u32, String>), BtfError> {
-    let btf = Btf::parse(file)?;
+fn inspect(btf: &Btf) -> Result<(Layout, HashMap<u32, String>), BtfError> {
     let mut layout = btf.layout()?;
+    if !has_usual_tuples(&layout) {
+        layout[Field::SkbConntrack as usize] = ABSENT;
+    }
     let has_reasons = btf.tracepoint_arguments("kfree_skb").is_some_and(|count| count >= 3);
     layout[Field::HasDropReason as usize] = has_reasons.into();
     // Offsets in `struct pt_regs`, which is part of the kernel's ABI.
-    let (first, second, returned, syscall) =
-        if cfg!(target_arch = "x86_64") { (112, 104, 80, 120) } else { (0, 8, 0, 280) };
+    let (first, second, fifth, returned, syscall) =
+        if cfg!(target_arch = "x86_64") { (112, 104, 72, 80, 120) } else { (0, 8, 32, 0, 280) };
+    layout[Field::RegisterArg4 as usize] = fifth;
+    layout[Field::SendtoSyscall as usize] = nix::libc::SYS_sendto as u32;
+    layout[Field::SendmsgSyscall as usize] = nix::libc::SYS_sendmsg as u32;
+    layout[Field::SendmmsgSyscall as usize] = nix::libc::SYS_sendmmsg as u32;
     layout[Field::RegisterSyscall as usize] = syscall;
     layout[Field::ConnectSyscall as usize] = nix::libc::SYS_connect as u32;
     layout[Field::RegisterArg0 as usize] = first;
@@ -109,9 +164,10 @@ mod tests {
 
     #[test]
     fn every_drop_reason_of_the_running_kernel_has_a_sentence() {
-        let (_, reasons) = inspect(&read_btf().unwrap()).unwrap();
+        let (_, reasons) = inspect(&Btf::parse(&read_btf().unwrap()).unwrap()).unwrap();
         let is_marker = |name: &str| {
             ["SKB_NOT_DROPPED_YET", "SKB_CONSUMED", "NOT_SPECIFIED", "MAX", "SUBSYS_MASK"].contains(&name)
+                || name.starts_with("__")
         };
         let unknown: Vec<_> =
             reasons.values().filter(|name| !is_marker(name) && drop_reason(name).is_none()).collect();

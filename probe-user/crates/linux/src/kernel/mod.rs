@@ -1,25 +1,31 @@
 //! The eBPF programs from userspace: fitting them to this kernel, attaching them, and reading them.
 
+mod board;
 mod btf;
 mod decode;
+mod ends;
 mod error;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;
 mod hooks;
 mod load;
+mod preload;
 mod programs;
+mod requests;
+mod ring;
 mod symbols;
 mod uplinks;
+mod watchlist;
 
 use nix::time::{ClockId, clock_gettime};
 use probe_model::time::Time;
 
 pub use self::{
-    decode::{CLUSTER_THREAD, Events},
     error::LoadError,
     hooks::Hooks,
     load::{load, require_root},
     programs::Depth,
+    ring::Events,
 };
 
 /// The clock of the kernel's records.
@@ -44,6 +50,8 @@ mod tests {
         for (errno, name, _) in probe_model::errno::Errno::KNOWN {
             assert_eq!(format!("{:?}", nix::errno::Errno::from_raw(errno.0)), *name);
         }
+        let bounds = probe_ebpf::requests::LATENCY_BOUNDS.map(|microseconds| f64::from(microseconds) / 1e6);
+        assert_eq!(probe_model::counts::LATENCY_BOUNDS, bounds);
         assert_eq!(probe_model::event::Packet::BUSY_FOR.as_nanos(), probe_ebpf::BUSY_WINDOW_NS.into());
     }
 

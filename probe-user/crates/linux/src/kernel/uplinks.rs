@@ -1,7 +1,7 @@
 //! Listens on each exit, with a packet socket that only carries the filter program and never accepts a byte.
 //!
-//! Between leases the daemon uses tcx where the kernel has it, which costs half as much. Whatever is traced
-//! still has the socket, since another tcx program may get in front of ours and take packets away.
+//! Where the kernel has tcx, that is used instead, at half the cost. The socket is added where every packet
+//! must be seen leaving, or if another tcx program has got in front of ours and may take packets away.
 
 use std::{
     collections::HashMap,
@@ -9,9 +9,10 @@ use std::{
     os::fd::{AsRawFd, OwnedFd},
 };
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use aya::{
     Ebpf,
+    maps::ProgramArray,
     programs::{
         LinkOrder, SchedClassifier, SocketFilter, TcAttachType,
         tc::{SchedClassifierLink, TcAttachOptions},
@@ -20,6 +21,7 @@ use aya::{
 use nix::{
     errno::Errno,
     libc,
+    net::if_::if_nametoindex,
     sys::socket::{AddressFamily, SockFlag, SockType, socket},
 };
 use probe_model::node::Exit;
@@ -28,13 +30,16 @@ use super::programs::{Depth, program};
 
 const PACKET_IGNORE_OUTGOING: libc::c_int = 23;
 
+#[derive(Default)]
 struct Uplink {
     name: String,
-    is_ethernet: bool,
+    may_use_tcx: bool,
     socket: Option<OwnedFd>,
     tcx: Option<SchedClassifierLink>,
-    /// Shows whether IMDS requests bear a token, without the clone that the socket would cost.
+    /// Shows DNS queries, and whether IMDS requests bear a token, without the clone that the socket would cost.
     tcx_egress: Option<SchedClassifierLink>,
+    /// Why the last try to listen failed.
+    problem: Option<String>,
 }
 
 #[derive(Default)]
@@ -52,10 +57,13 @@ impl Uplinks {
     pub fn watch(&mut self, exits: &[Exit], ethernet: &[u32], ebpf: &mut Ebpf) {
         self.by_index.retain(|index, _| exits.iter().any(|exit| exit.index == *index));
         for Exit { index, name, .. } in exits {
-            let is_ethernet = ethernet.contains(index);
-            let new = Uplink { name: String::new(), is_ethernet, socket: None, tcx: None, tcx_egress: None };
+            let new = Uplink { may_use_tcx: ethernet.contains(index), ..Uplink::default() };
             self.by_index.entry(*index).or_insert(new).name.clone_from(name);
         }
+        self.listen_again(ebpf);
+    }
+
+    pub fn listen_again(&mut self, ebpf: &mut Ebpf) {
         if let Some(depth) = self.depth {
             self.listen(depth, ebpf);
         }
@@ -64,10 +72,17 @@ impl Uplinks {
     pub fn listen(&mut self, depth: Depth, ebpf: &mut Ebpf) {
         self.depth = Some(depth);
         for (index, uplink) in &mut self.by_index {
-            if let Err(error) = uplink.listen(*index, depth, ebpf) {
-                tracing::debug!("cannot watch {:?}: {error:#}", uplink.name);
-            }
+            let error = uplink.listen(*index, depth, ebpf).err();
+            // A device that has just gone carries nothing.
+            uplink.problem = error
+                .filter(|_| if_nametoindex(uplink.name.as_str()).is_ok())
+                .map(|error| format!("{error:#}"));
         }
+    }
+
+    /// The names of the exits that are not watched, each with the reason.
+    pub fn unwatched(&self) -> impl Iterator<Item = (String, String)> {
+        self.by_index.values().filter_map(|uplink| Some((uplink.name.clone(), uplink.problem.clone()?)))
     }
 }
 
@@ -75,28 +90,48 @@ impl Uplink {
     fn listen(&mut self, index: u32, depth: Depth, ebpf: &mut Ebpf) -> Result<()> {
         let [inward, outward] = probe_ebpf::TCX_PROGRAMS;
         for (link, name, side, is_wanted) in [
-            (&mut self.tcx, inward, TcAttachType::Ingress, depth == Depth::Nothing),
+            (&mut self.tcx, inward, TcAttachType::Ingress, depth != Depth::Everything),
             (&mut self.tcx_egress, outward, TcAttachType::Egress, depth != Depth::Everything),
         ] {
-            if is_wanted && self.is_ethernet && link.is_none() {
+            if is_wanted && self.may_use_tcx && link.is_none() {
                 let attached = attach_to_tcx(&self.name, name, side, ebpf);
                 *link = attached.inspect_err(|error| tracing::debug!("no tcx: {error:#}")).ok();
             }
         }
-        if depth == Depth::Nothing && self.tcx.is_some() {
+        if depth == Depth::Paths && self.tcx.is_some() && !is_first(&self.name, inward, ebpf) {
+            self.tcx = None;
+            self.may_use_tcx = false;
+        }
+        let needs_socket = depth == Depth::Everything || self.tcx.is_none() || self.tcx_egress.is_none();
+        // The daemon has it ready for a lease.
+        if needs_socket || depth == Depth::Nothing {
+            load_filter(ebpf)?;
+        }
+        if !needs_socket {
             self.socket = None;
             return Ok(());
         }
         // Seeing a packet leave costs a clone of it.
-        let outgoing = depth == Depth::Everything || (depth == Depth::Paths && self.tcx_egress.is_none());
+        let outgoing = depth == Depth::Everything || self.tcx_egress.is_none();
         match &self.socket {
             Some(socket) => set_outgoing(socket, outgoing)?,
-            None => {
-                self.socket = Some(open(index, program::<SocketFilter>(ebpf, "probe_uplink")?, outgoing)?)
-            }
+            None => self.socket = Some(open(index, program(ebpf, "probe_uplink")?, outgoing)?),
         }
         Ok(())
     }
+}
+
+fn load_filter(ebpf: &mut Ebpf) -> Result<()> {
+    if program::<SocketFilter>(ebpf, "probe_uplink")?.fd().is_ok() {
+        return Ok(());
+    }
+    let examiner: &mut SocketFilter = program(ebpf, "probe_examine")?;
+    if examiner.fd().is_err() {
+        examiner.load()?;
+    }
+    let examiner = examiner.fd()?.try_clone()?;
+    ProgramArray::try_from(ebpf.map_mut("EXAMINER").context("no EXAMINER map")?)?.set(0, &examiner, 0)?;
+    Ok(program::<SocketFilter>(ebpf, "probe_uplink")?.load()?)
 }
 
 /// Never falls back to a qdisc, which would outlive the process.
@@ -115,14 +150,20 @@ fn attach_to_tcx(
     Ok(classifier.take_link(link)?)
 }
 
+fn is_first(device: &str, name: &str, ebpf: &Ebpf) -> bool {
+    let own = ebpf.program(name).and_then(|program| program.info().ok()).map(|info| info.id());
+    let attached = SchedClassifier::query_tcx(device, TcAttachType::Ingress);
+    attached.is_ok_and(|(_, programs)| programs.first().map(|first| first.id()) == own)
+}
+
 /// With protocol 0 it receives nothing until it is bound, and by then it has its filter.
 fn unbound() -> nix::Result<OwnedFd> {
     socket(AddressFamily::Packet, SockType::Datagram, SockFlag::SOCK_CLOEXEC, None)
 }
 
-fn open(device: u32, filter: &SocketFilter, outgoing: bool) -> Result<OwnedFd> {
+fn open(device: u32, filter: &mut SocketFilter, outgoing: bool) -> Result<OwnedFd> {
     let socket = unbound()?;
-    filter.attach(&socket)?;
+    filter.attach(&socket).context("its socket takes no filter; is net.core.optmem_max too low?")?;
     set_outgoing(&socket, outgoing)?;
     let address = libc::sockaddr_ll {
         sll_family: libc::AF_PACKET as u16,

@@ -43,7 +43,14 @@ impl Node {
         lookups: impl IntoIterator<Item = Lookup>,
         mut deliver: impl FnMut(Lookup, Answer),
     ) {
-        self.topology.forget();
+        let (lookups, node): (Vec<_>, _) = (lookups.into_iter().collect(), self.topology.node);
+        let is_for_a_pod =
+            |lookup: &Lookup| matches!(lookup, Lookup::PlaceOf(asked) if asked.namespace != node);
+        if lookups.iter().all(is_for_a_pod) {
+            self.topology.forget_what_is_old();
+        } else {
+            self.topology.forget();
+        }
         for lookup in lookups {
             let answer = match self.answer(&lookup) {
                 Ok(found) => found.unwrap_or(Answer::Absent),
@@ -60,13 +67,12 @@ impl Node {
         Ok(match lookup {
             Lookup::PlaceOf(PlaceOf { namespace }) => self.topology.place(*namespace)?.map(Answer::PlaceOf),
             Lookup::OwnerOf(OwnerOf { address }) => {
-                let mut owners =
-                    self.topology.places().into_iter().filter(|place| place.addresses.contains(address));
+                let mut owners = self.topology.places_at(*address).into_iter();
                 owners.next().filter(|_| owners.next().is_none()).map(Answer::OwnerOf)
             }
             Lookup::PodsAt(PodsAt { address }) => {
-                let mut pods = self.topology.places();
-                pods.retain(|place| place.attachments.len() == 1 && place.addresses.contains(address));
+                let mut pods = self.topology.places_at(*address);
+                pods.retain(|place| place.attachments.len() == 1);
                 Some(Answer::PodsAt(pods))
             }
             &Lookup::ListenersIn(ListenersIn { namespace, protocol }) => {

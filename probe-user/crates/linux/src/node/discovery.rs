@@ -3,15 +3,21 @@
 use std::{
     collections::BTreeMap,
     fs,
-    net::{IpAddr, SocketAddr},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
 };
 
-use probe_model::{event::Namespace, target::BuiltIn};
+use probe_model::target::BuiltIn;
 use probe_netfilter::kube_proxy::services;
 
 use super::{
-    kubelet::Kubelet, namespaces::Index, pods, processes::environment, root::HostRoot, ruleset::Ruleset,
+    kubelet::Kubelet, pods, processes::environment, root::HostRoot, ruleset::Ruleset, topology::Topology,
 };
+
+/// Where the EKS Pod Identity agent listens, on a device of the node.
+const AGENT: [IpAddr; 2] = [
+    IpAddr::V4(Ipv4Addr::new(169, 254, 170, 23)),
+    IpAddr::V6(Ipv6Addr::new(0xfd00, 0xec2, 0, 0, 0, 0, 0, 0x23)),
+];
 
 pub struct Found {
     pub address: SocketAddr,
@@ -24,17 +30,24 @@ fn from(source: &'static str, addresses: impl IntoIterator<Item = SocketAddr>) -
 }
 
 /// Asks each source in turn, until one knows.
-pub fn discover(target: &BuiltIn, host: &HostRoot, node: Namespace) -> Vec<Found> {
-    let mut index = Index::new(host);
-    index.rescan();
+pub fn discover(target: &BuiltIn, host: &HostRoot, topology: &Topology, ruleset: &mut Ruleset) -> Vec<Found> {
+    let (index, node) = (&topology.index, topology.node);
     let pods: Vec<&[u32]> = index
         .all()
         .into_iter()
         .filter(|namespace| *namespace != node)
         .map(|namespace| index.processes(namespace))
         .collect();
-    let rules = || from("kube-proxy's rules", services(&mut Ruleset::default(), &target.service()?));
-    let found = if target == BuiltIn::API {
+    let rules = || from("kube-proxy's rules", services(ruleset, &target.service()?));
+    let found = if target == BuiltIn::POD_IDENTITY {
+        let agent = AGENT.map(|ip| SocketAddr::new(ip, 80));
+        let named = |process: &u32| agent_in(&environment(*process));
+        from(
+            "the node's addresses",
+            agent.into_iter().filter(|agent| topology.own().owner_of(agent.ip()).is_some()),
+        )
+        .or_else(|| from("the pods' environments", pods.iter().find_map(|pod| pod.iter().find_map(named))))
+    } else if target == BuiltIn::API {
         let own = std::env::vars_os()
             .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
         let in_pods = || {
@@ -74,7 +87,17 @@ fn api_in(environment: &BTreeMap<String, String>) -> Option<SocketAddr> {
     })
 }
 
-fn resolv_conf(processes: &[u32]) -> Option<String> {
+/// Other credential helpers use the variable too, so only the agent's own addresses count.
+fn agent_in(environment: &BTreeMap<String, String>) -> Option<SocketAddr> {
+    let host =
+        environment.get("AWS_CONTAINER_CREDENTIALS_FULL_URI")?.strip_prefix("http://")?.split('/').next()?;
+    let ip =
+        host.trim_end_matches(":80").trim_matches(['[', ']']).parse().ok().filter(|ip| AGENT.contains(ip))?;
+    Some(SocketAddr::new(ip, 80))
+}
+
+/// That of these processes of one pod, if it is not the host's.
+pub fn resolv_conf(processes: &[u32]) -> Option<String> {
     let host = fs::read_to_string("/proc/1/root/etc/resolv.conf").ok();
     processes.iter().find_map(|process| {
         let text = HostRoot::new(format!("/proc/{process}/root").as_ref()).read("etc/resolv.conf")?;

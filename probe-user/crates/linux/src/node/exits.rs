@@ -31,11 +31,7 @@ pub fn read() -> io::Result<Exits> {
         uplinks.contains(&link.index) || (link.up && (link.is_tunnel() || physical))
     });
     Ok(Exits {
-        ethernet: leads_out
-            .clone()
-            .filter(|link| link.mac.is_some() && !link.is_tunnel())
-            .map(|link| link.index)
-            .collect(),
+        ethernet: leads_out.clone().filter(|link| link.mac.is_some()).map(|link| link.index).collect(),
         devices: leads_out
             .map(|link| Exit { index: link.index, name: link.name.clone(), tunnel: link.is_tunnel() })
             .collect(),

@@ -20,6 +20,7 @@ pub mod pods;
 pub mod processes;
 pub mod root;
 pub mod ruleset;
+pub mod services;
 pub mod snapshot;
 mod tc;
 pub mod topology;

@@ -1,6 +1,6 @@
 //! Names pods from cgroups and the kubelet's own files, since the API server may be what is broken.
 
-use std::{collections::BTreeSet, fs, net::IpAddr};
+use std::{cell::OnceCell, collections::BTreeSet, fs, net::IpAddr};
 
 use super::{namespaces, root::HostRoot};
 
@@ -19,12 +19,8 @@ pub fn uid_of_process(process: u32) -> Option<String> {
     uid_in_cgroup(&fs::read_to_string(format!("/proc/{process}/cgroup")).ok()?)
 }
 
-/// `NAMESPACE/NAME`. The kubelet makes a log folder `NAMESPACE_NAME_UID` under every runtime.
 pub fn name_of_uid(host: &HostRoot, uid: &str) -> Option<String> {
-    host.list("var/log/pods").into_iter().find_map(|folder| {
-        let (namespace, name) = folder.strip_suffix(uid)?.strip_suffix('_')?.split_once('_')?;
-        Some(format!("{namespace}/{name}"))
-    })
+    Roster::default().name_of_uid(host, uid)
 }
 
 /// A pod that was made again under its name may still have its former folder too.
@@ -35,33 +31,63 @@ pub fn uid_of_name(host: &HostRoot, pod: &str) -> Option<String> {
     Some(newest[prefix.len()..].to_owned())
 }
 
-pub fn name_of_namespace(host: &HostRoot, processes: &[u32], addresses: &[IpAddr]) -> Option<String> {
-    let uid = processes.iter().find_map(|process| uid_of_process(*process));
-    name_of_uid(host, &uid.or_else(|| uid_by_address(host, addresses))?)
-}
-
 /// The pods that have a process in this thread's own network namespace.
 pub fn on_host_network(host: &HostRoot) -> Vec<String> {
     let own = fs::read_link("/proc/thread-self/ns/net").ok();
     let sharing = namespaces::all_processes()
         .filter(|process| fs::read_link(format!("/proc/{process}/ns/net")).ok() == own);
     let uids: BTreeSet<String> = sharing.filter_map(uid_of_process).collect();
-    uids.iter().filter_map(|uid| name_of_uid(host, uid)).collect()
+    let roster = Roster::default();
+    uids.iter().filter_map(|uid| roster.name_of_uid(host, uid)).collect()
 }
 
-/// The kubelet writes each pod's address into its `/etc/hosts`. A finished pod's file can still hold an
-/// address that is in use again, so only a single match counts.
-fn uid_by_address(host: &HostRoot, addresses: &[IpAddr]) -> Option<String> {
+/// The kubelet's files about all pods, read once however many are to be named.
+#[derive(Default)]
+pub struct Roster {
+    log_folders: OnceCell<Vec<String>>,
+    /// By UID.
+    addresses: OnceCell<Vec<(String, Vec<IpAddr>)>>,
+}
+
+impl Roster {
+    pub fn name_of_namespace(
+        &self,
+        host: &HostRoot,
+        processes: &[u32],
+        addresses: &[IpAddr],
+    ) -> Option<String> {
+        let uid = processes.iter().find_map(|process| uid_of_process(*process));
+        self.name_of_uid(host, uid.as_deref().or_else(|| self.uid_by_address(host, addresses))?)
+    }
+
+    /// `NAMESPACE/NAME`. The kubelet makes a log folder `NAMESPACE_NAME_UID` under every runtime.
+    fn name_of_uid(&self, host: &HostRoot, uid: &str) -> Option<String> {
+        self.log_folders.get_or_init(|| host.list("var/log/pods")).iter().find_map(|folder| {
+            let (namespace, name) = folder.strip_suffix(uid)?.strip_suffix('_')?.split_once('_')?;
+            Some(format!("{namespace}/{name}"))
+        })
+    }
+
+    /// A finished pod's file can still hold an address that is in use again, so only a single match counts.
+    fn uid_by_address(&self, host: &HostRoot, addresses: &[IpAddr]) -> Option<&str> {
+        let all = self.addresses.get_or_init(|| addresses_by_uid(host));
+        let mut matches = all.iter().filter(|(_, own)| own.iter().any(|ip| addresses.contains(ip)));
+        matches.next().filter(|_| matches.next().is_none()).map(|(uid, _)| uid.as_str())
+    }
+}
+
+/// The kubelet writes each pod's address into its `/etc/hosts`.
+fn addresses_by_uid(host: &HostRoot) -> Vec<(String, Vec<IpAddr>)> {
     const PODS: &str = "var/lib/kubelet/pods";
-    let mut matches = host.list(PODS).into_iter().filter(|uid| {
+    const MAX_LINES: usize = 32;
+    let read = |uid: String| {
         let hosts = host.read(&format!("{PODS}/{uid}/etc-hosts")).unwrap_or_default();
         let own_lines =
             hosts.lines().take_while(|line| !line.contains("HostAliases") && !line.contains("host network"));
-        own_lines
-            .filter_map(|line| line.split_whitespace().next()?.parse().ok())
-            .any(|ip| addresses.contains(&ip))
-    });
-    matches.next().filter(|_| matches.next().is_none())
+        let addresses = own_lines.filter_map(|line| line.split_whitespace().next()?.parse().ok());
+        (uid, addresses.take(MAX_LINES).collect())
+    };
+    host.list(PODS).into_iter().map(read).collect()
 }
 
 #[cfg(test)]
@@ -95,9 +121,9 @@ mod tests {
             (format!("var/lib/kubelet/pods/{UID}/etc-hosts"), format!("var/log/pods/shop_web-0_{UID}/0.log"));
         let address = ["198.51.100.7".parse().unwrap()];
         let (_folder, host) = host_with(&[(&own, hosts), (&log, "")]);
-        assert_eq!(name_of_namespace(&host, &[], &address).as_deref(), Some("shop/web-0"));
+        assert_eq!(Roster::default().name_of_namespace(&host, &[], &address).as_deref(), Some("shop/web-0"));
         let (_folder, host) =
             host_with(&[(&own, hosts), (&log, ""), ("var/lib/kubelet/pods/old/etc-hosts", hosts)]);
-        assert_eq!(name_of_namespace(&host, &[], &address), None);
+        assert_eq!(Roster::default().name_of_namespace(&host, &[], &address), None);
     }
 }

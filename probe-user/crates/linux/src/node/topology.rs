@@ -4,7 +4,14 @@
 //! however many pods there are.
 
 use std::{
-    cell::OnceCell, collections::HashSet, fs::File, io, net::IpAddr, os::fd::AsRawFd, thread, time::Duration,
+    cell::OnceCell,
+    collections::HashSet,
+    fs::File,
+    io,
+    net::IpAddr,
+    os::fd::AsRawFd,
+    thread,
+    time::{Duration, Instant},
 };
 
 use nix::{libc, sys::socket::SockProtocol};
@@ -20,7 +27,8 @@ use probe_netfilter::decode::bytes::{Attributes, attribute};
 use super::{
     namespaces::{self, Index},
     netlink::Netlink,
-    network, pods,
+    network,
+    pods::Roster,
     root::HostRoot,
 };
 
@@ -32,15 +40,34 @@ pub struct Topology {
     pub node: Namespace,
     pub index: Index,
     host: HostRoot,
-    own: OnceCell<Network>,
+    /// With the time of its reading.
+    own: OnceCell<(Network, Instant)>,
+    roster: Roster,
     /// A node that loses its default route does not gain the outside world as a pod.
     former_uplinks: Vec<u32>,
+    census: Option<Census>,
+}
+
+/// Every place, as it was while the node had these links.
+struct Census {
+    taken: Instant,
+    links: Vec<u32>,
+    places: Vec<Place>,
+    /// It was taken after the questions at hand were asked.
+    is_fresh: bool,
 }
 
 impl Topology {
     pub fn new(node: Namespace, host: HostRoot) -> Self {
-        let mut topology =
-            Self { node, index: Index::new(&host), host, own: OnceCell::new(), former_uplinks: Vec::new() };
+        let mut topology = Self {
+            node,
+            index: Index::new(&host),
+            host,
+            own: OnceCell::new(),
+            roster: Roster::default(),
+            former_uplinks: Vec::new(),
+            census: None,
+        };
         topology.former_uplinks = topology.own().uplinks().map(|link| link.index).collect();
         topology
     }
@@ -48,10 +75,21 @@ impl Topology {
     /// Makes the next question read the node's own wiring again.
     pub fn forget(&mut self) {
         self.own.take();
+        self.roster = Roster::default();
+        self.census.iter_mut().for_each(|census| census.is_fresh = false);
+    }
+
+    /// Enough before pods are placed. They come one by one, and the node's wiring is as long as they are many.
+    pub fn forget_what_is_old(&mut self) {
+        const RECENT: Duration = Duration::from_millis(500);
+        self.roster = Roster::default();
+        if self.own.get().is_none_or(|(_, read)| read.elapsed() > RECENT) {
+            self.forget();
+        }
     }
 
     pub fn own(&self) -> &Network {
-        self.own.get_or_init(|| network::wiring().unwrap_or_default())
+        &self.own.get_or_init(|| (network::wiring().unwrap_or_default(), Instant::now())).0
     }
 
     /// The node itself, then its pods.
@@ -60,6 +98,25 @@ impl Topology {
         let others = self.index.all().into_iter().filter(|namespace| *namespace != self.node);
         let namespaces: Vec<Namespace> = [self.node].into_iter().chain(others).collect();
         namespaces.into_iter().filter_map(|namespace| self.place(namespace).ok().flatten()).collect()
+    }
+
+    /// The places that have `address`. Entering every pod is dear, so it is done again only if the node's links
+    /// have changed or nobody seems to have it.
+    pub fn places_at(&mut self, address: IpAddr) -> Vec<Place> {
+        const TRUSTED_FOR: Duration = Duration::from_secs(10);
+        let links: Vec<u32> = self.own().links.iter().map(|link| link.index).collect();
+        let has_it = |place: &&Place| place.addresses.contains(&address);
+        let known = self.census.take().filter(|census| {
+            let is_current = census.links == links && census.taken.elapsed() < TRUSTED_FOR;
+            census.is_fresh || (is_current && census.places.iter().any(|place| has_it(&place)))
+        });
+        let census = known.unwrap_or_else(|| Census {
+            taken: Instant::now(),
+            links,
+            places: self.places(),
+            is_fresh: true,
+        });
+        self.census.insert(census).places.iter().filter(has_it).cloned().collect()
     }
 
     /// Says which of the node's veths lead to pods that cannot be seen or entered, and what would help.
@@ -132,7 +189,8 @@ impl Topology {
         let mut place = self.trace_out(namespace, &mut Vec::new())?;
         // A container inside a pod goes by that pod's name.
         let outermost = place.attachments.last()?.namespace;
-        place.pod = pods::name_of_namespace(&self.host, self.index.processes(outermost), &place.addresses);
+        place.pod =
+            self.roster.name_of_namespace(&self.host, self.index.processes(outermost), &place.addresses);
         Some(place)
     }
 
@@ -150,6 +208,9 @@ impl Topology {
                 continue;
             };
             let outer = if parent == self.node {
+                if !self.own().links.iter().any(|link| link.index == parent_device) {
+                    self.own.take();
+                }
                 if self.has_gateway(&wiring)
                     || (!link.shares_a_device() && self.is_beyond_uplink(parent_device, &wiring))
                 {

@@ -1,15 +1,16 @@
 //! The request of each dialect. None carries a credential, and nothing that they receive is kept.
 
+pub mod dns;
 pub mod sniffer;
 
 use std::{
     io::{self, Read, Write},
-    net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream, UdpSocket},
+    net::{SocketAddr, TcpStream},
     sync::Arc,
     time::Duration,
 };
 
-use probe_model::{event::check_query_id, host::Reply, target::Dialect};
+use probe_model::{host::Reply, target::Dialect};
 use rustls::{
     ClientConfig, ClientConnection, DigitallySignedStruct, SignatureScheme,
     client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
@@ -21,11 +22,11 @@ use rustls::{
 const GRACE: Duration = Duration::from_millis(200);
 const BUSY_TLS_SERVER: Duration = Duration::from_secs(10);
 
-/// `name` is what a resolver is asked for.
+/// `name` is what a resolver is asked for, or what a TLS server is called. It may be empty.
 pub fn send(dialect: Dialect, address: SocketAddr, name: &str, timeout: Duration) -> Reply {
     let (mut reply, patience) = (Reply::default(), timeout + GRACE);
     let result = if dialect == Dialect::Dns {
-        query(address, name, patience, &mut reply)
+        dns::ask(address, name, patience, &mut reply)
     } else {
         TcpStream::connect_timeout(&address, patience).and_then(|stream| {
             reply.connected = true;
@@ -36,12 +37,16 @@ pub fn send(dialect: Dialect, address: SocketAddr, name: &str, timeout: Duration
                 patience
             }))?;
             match dialect {
-                Dialect::Tls => shake_hands(stream, address),
+                Dialect::Tls => shake_hands(stream, address, name),
                 Dialect::Metadata => ask_for_token(stream, address, &mut reply),
                 Dialect::Tcp | Dialect::Dns => Ok(()),
             }
         })
     };
+    ended(result, reply)
+}
+
+fn ended(result: io::Result<()>, reply: Reply) -> Reply {
     let is_timeout =
         |error: &io::Error| matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::TimedOut);
     Reply {
@@ -88,7 +93,8 @@ fn provider() -> CryptoProvider {
     ring::default_provider()
 }
 
-fn shake_hands(mut stream: TcpStream, address: SocketAddr) -> io::Result<()> {
+fn shake_hands(mut stream: TcpStream, address: SocketAddr, name: &str) -> io::Result<()> {
+    let name = ServerName::try_from(name.to_owned()).unwrap_or(address.ip().into());
     let versions =
         ClientConfig::builder_with_provider(Arc::new(provider())).with_safe_default_protocol_versions();
     let config = versions
@@ -96,8 +102,7 @@ fn shake_hands(mut stream: TcpStream, address: SocketAddr) -> io::Result<()> {
         .dangerous()
         .with_custom_certificate_verifier(Arc::new(AnyServer))
         .with_no_client_auth();
-    let mut connection =
-        ClientConnection::new(Arc::new(config), ServerName::from(address.ip())).map_err(io::Error::other)?;
+    let mut connection = ClientConnection::new(Arc::new(config), name).map_err(io::Error::other)?;
     while connection.is_handshaking() {
         if let Err(error) = connection.complete_io(&mut stream) {
             // A server that refuses us in TLS's own words was reached, which is all that is asked here.
@@ -112,35 +117,6 @@ fn shake_hands(mut stream: TcpStream, address: SocketAddr) -> io::Result<()> {
     // The handshake is done, whatever becomes of the goodbye.
     _ = connection.write_tls(&mut stream);
     Ok(())
-}
-
-/// For a name its address, and for the root its name servers.
-fn question(name: &str) -> Vec<u8> {
-    let labels = name.split('.').filter(|label| (1..64).contains(&label.len()));
-    let name: Vec<u8> =
-        labels.flat_map(|label| [label.len() as u8].into_iter().chain(label.bytes())).collect();
-    [&name[..], &[0, 0, if name.is_empty() { 2 } else { 1 }, 0, 1]].concat()
-}
-
-fn query(address: SocketAddr, name: &str, patience: Duration, reply: &mut Reply) -> io::Result<()> {
-    let socket = if address.is_ipv4() {
-        UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))
-    } else {
-        UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0))
-    }?;
-    socket.set_read_timeout(Some(patience))?;
-    socket.connect(address)?;
-    let id = check_query_id(socket.local_addr()?.port()).to_be_bytes();
-    socket.send(&[&id[..], b"\x01\0\0\x01\0\0\0\0\0\0", &question(name)].concat())?;
-    let mut header = [0; 12];
-    socket.recv(&mut header)?;
-    reply.connected = true;
-    reply.refusal = Some(u16::from(header[3] & 0xf)).filter(|rcode| matches!(rcode, 2 | 5));
-    match header[3] & 0xf {
-        2 => Err(io::Error::other("answered SERVFAIL")),
-        5 => Err(io::Error::other("answered REFUSED")),
-        _ => Ok(()),
-    }
 }
 
 /// The handshake only tests the path, and nothing is sent over it, so the server need prove nothing.

@@ -5,12 +5,13 @@
 use std::net::{IpAddr, SocketAddr};
 
 use probe_netfilter::chains::{Action, Backend, Hook};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::{Sentence, catalog::causes};
 use crate::network::{Direction, TcFilter};
 
 causes! {
-    ImdsHopLimit "imds-hop-limit" (arrived_ttl: u8, needed_hop_limit: u8) {
+    ImdsHopLimit "imds-hop-limit" (arrived_ttl: u8, needed_hop_limit: u8; fell_back_to_v1: bool) {
         "The IMDSv2 token reply runs out of TTL before it reaches the client.",
         "EC2 sends the token reply, and only that, with the instance's hop limit as its TTL. Each \
          routed namespace between the uplink and the client takes one off. The handshake arrives, so a \
@@ -243,6 +244,13 @@ causes! {
         "The node cannot see where it was lost. Check the security groups, network ACLs and routes between \
          these addresses, and that the peer is up. VPC flow logs show rejects."
     }
+    LostBetweenNodes "lost-between-nodes" (from_node: String, to_node: String, endpoint: SocketAddr; tunnel_port: u16) {
+        "The packet leaves one node, and never reaches the other.",
+        "From the joined recordings of both. It is claimed only where the other node is known to have been \
+         recording then, with no event lost. What lies between them dropped it, or else an XDP program did.",
+        "Check the security groups, network ACLs and routes between the two nodes, in that direction. Neither \
+         node's own firewall is at fault."
+    }
     AllowanceExceeded "allowance-exceeded" (counter: String) {
         "The instance is over an EC2 network allowance, so the hypervisor drops its packets.",
         "Nothing came back, and meanwhile one of ENA's allowance counters rose. IMDS, the VPC resolver \
@@ -271,10 +279,18 @@ causes! {
          address (traffic.sidecar.istio.io/excludeOutboundIPRanges, \
          config.linkerd.io/skip-outbound-ports)."
     }
-    DnsServerError "dns-server-error" (rcode: u8) {
+    DnsServerError "dns-server-error" (rcode: u8; upstream: SocketAddr) {
         "The resolver is reachable, but answers with an error.",
-        "It answered SERVFAIL or REFUSED. NXDOMAIN is an ordinary answer.",
+        "It answered SERVFAIL or REFUSED. NXDOMAIN is an ordinary answer. Where the resolver is on this \
+         node, probe names the upstream server that failed it meanwhile.",
         "Read the resolver's log: usually it cannot reach its upstream servers or the API server."
+    }
+    NameNotFound "name-not-found" (name: String, resolver: SocketAddr) {
+        "The client's resolver works, and knows no address for the target's name.",
+        "`check` looks a host name up as each client would: in its hosts file, then at its resolver with \
+         each of its search domains. Every answer was NXDOMAIN, or had no address of the client's families.",
+        "Correct the name. A Service of another namespace needs that in its name; a private zone must be \
+         attached to this network, or forwarded by the cluster's resolver."
     }
     AnswerLate "answer-late" (endpoint: SocketAddr, delay_seconds: f64; rcode: u8) {
         "The answer came after the client had given up.",
@@ -283,10 +299,11 @@ causes! {
         "Find out what the server waits for: for a resolver, usually its upstream servers. A longer \
         time-out in the client only hides that."
     }
-    ServerSilent "server-silent" () {
+    ServerSilent "server-silent" (; upstream: SocketAddr) {
         "The server acknowledges the request, and never sends a byte.",
         "The network works in both directions. An API server gets 10 s unless the client gives up \
-         first, and an idle watch does not count.",
+         first, and an idle watch does not count. A plain TCP target may speak only when it likes, so there \
+         only a SYN counts that reached it on this node.",
         "Look at the server, and at any proxy or load balancer in front of it: it hangs or has no \
          healthy backend."
     }
@@ -334,6 +351,19 @@ causes! {
         registered, and a karpenter.sh/unregistered taint that is as old.",
         "Read Karpenter's log for why. Then delete the NodeClaim, or drain and delete the Node and \
          terminate its instance; Karpenter launches another if pods need it."
+    }
+}
+
+impl Serialize for Cause {
+    fn serialize<S: Serializer>(&self, output: S) -> Result<S::Ok, S::Error> {
+        output.serialize_str(self.id())
+    }
+}
+
+impl<'de> Deserialize<'de> for Cause {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        let id = String::deserialize(input)?;
+        Self::from_id(&id).ok_or_else(|| serde::de::Error::custom("a cause that is newer than this probe"))
     }
 }
 

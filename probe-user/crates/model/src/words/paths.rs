@@ -31,6 +31,8 @@ impl fmt::Display for Hop {
             Self::End(End::Dropped(site)) => write!(f, "X {site}"),
             Self::End(End::LeftTheNode) => f.write_str("X leaves the node"),
             Self::End(End::StillFrom(source)) => write!(f, "X still from {source}"),
+            Self::Node(name) => write!(f, "[{name}]"),
+            Self::End(End::NeverReached(node)) => write!(f, "X never reaches {node}"),
             Self::End(End::Unanswered) => f.write_str("X no answer"),
         }
     }

@@ -1,6 +1,6 @@
 //! iptables-legacy tables. `info` is a `struct ipt_getinfo`, and `blob` a run of entries.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, ops::Range};
 
 use super::xtables;
 use crate::{
@@ -24,14 +24,17 @@ struct Shape {
 const IPV4: Shape = Shape { address: 4, flags: 82, goto: 2, target_offset: 88, counters: 96, size: 112 };
 const IPV6: Shape = Shape { address: 16, flags: 131, goto: 4, target_offset: 140, counters: 152, size: 168 };
 
+/// A chain is decoded only when it is asked for: a large cluster has 100,000, of which a packet meets a few.
 #[derive(Default)]
 pub struct Table {
     pub bases: Vec<BaseChain>,
-    pub chains: HashMap<String, Vec<Rule>>,
+    is_ipv6: bool,
+    blob: Vec<u8>,
+    /// Where the entries of each lie, without the last, which is its policy or an implied RETURN.
+    chains: HashMap<Box<str>, Range<usize>>,
 }
 
 struct RawEntry<'a> {
-    offset: usize,
     bytes: &'a [u8],
     matches: &'a [u8],
     target: Extension<'a>,
@@ -54,40 +57,65 @@ fn extension(bytes: &[u8]) -> Option<Extension<'_>> {
     Some(Extension { size, name: from_c(&bytes[2..31]), revision: bytes[31], info })
 }
 
-pub fn parse(family: Family, name: &str, info: &[u8], blob: &[u8]) -> Option<Table> {
-    let shape = if family == Family::Ip { &IPV4 } else { &IPV6 };
-    let (mut entries, mut offset) = (Vec::new(), 0);
-    while offset < blob.len() {
-        let bytes = blob.get(offset..offset + size_at(blob, offset + shape.target_offset + 2)?)?;
+impl Table {
+    pub fn rules(&self, chain: &str) -> Option<Vec<Rule>> {
+        let (Range { start: mut offset, end }, mut rules) = (self.chains.get(chain)?.clone(), Vec::new());
+        while offset < end {
+            let entry = self.entry(offset)?;
+            offset += entry.bytes.len();
+            rules.push(rule(&entry, self)?);
+        }
+        Some(rules)
+    }
+
+    fn shape(&self) -> &'static Shape {
+        if self.is_ipv6 { &IPV6 } else { &IPV4 }
+    }
+
+    fn entry(&self, offset: usize) -> Option<RawEntry<'_>> {
+        let (shape, rest) = (self.shape(), self.blob.get(offset..)?);
+        let bytes = rest.get(..size_at(rest, shape.target_offset + 2)?)?;
         let target_offset = size_at(bytes, shape.target_offset)?;
-        let matches = bytes.get(shape.size..target_offset)?;
-        entries.push(RawEntry { offset, bytes, matches, target: extension(&bytes[target_offset..])? });
-        offset += bytes.len();
+        Some(RawEntry {
+            bytes,
+            matches: bytes.get(shape.size..target_offset)?,
+            target: extension(&bytes[target_offset..])?,
+        })
     }
 
-    // A user's chain starts after an ERROR entry that holds its name.
-    let heads = entries.iter().filter(|entry| entry.target.name == "ERROR");
-    let mut starts: HashMap<usize, String> =
-        heads.map(|head| (head.offset + head.bytes.len(), from_c(head.target.info))).collect();
-    let hooks: Vec<Hook> = Hook::IP
-        .into_iter()
-        .filter(|hook| native(info, 32).unwrap_or(0) >> *hook as usize & 1 == 1)
-        .collect();
-    for hook in &hooks {
-        starts.insert(native(info, 36 + 4 * *hook as usize)? as usize, hook.id().to_uppercase());
+    /// A user's chain starts after an ERROR entry that holds its name.
+    fn chain_at(&self, offset: usize) -> Option<String> {
+        const ERROR_TARGET: usize = 64;
+        let name = from_c(self.entry(offset.checked_sub(self.shape().size + ERROR_TARGET)?)?.target.info);
+        (self.chains.get(name.as_str())?.start == offset).then_some(name)
     }
+}
 
-    let (mut table, mut chain) = (Table::default(), None);
-    for entry in entries.iter().filter(|entry| entry.target.name != "ERROR") {
-        chain = starts.get(&entry.offset).or(chain);
-        table.chains.entry(chain?.clone()).or_default().push(rule(entry, shape, &starts)?);
+pub fn parse(family: Family, name: &str, info: &[u8], blob: Vec<u8>) -> Option<Table> {
+    let mut table = Table { is_ipv6: family != Family::Ip, blob, ..Table::default() };
+    let is_valid = |hook: &Hook| native(info, 32).unwrap_or(0) >> *hook as usize & 1 == 1;
+    let start = |hook: Hook| Some((native(info, 36 + 4 * hook as usize)? as usize, hook));
+    let hooks: Vec<(usize, Hook)> =
+        Hook::IP.into_iter().filter(is_valid).map(start).collect::<Option<_>>()?;
+    let (mut chains, mut current, mut offset) = (HashMap::<Box<str>, _>::new(), None, 0);
+    while offset < table.blob.len() {
+        let entry = table.entry(offset)?;
+        let next = offset + entry.bytes.len();
+        if entry.target.name == "ERROR" {
+            chains.extend(current.replace((from_c(entry.target.info).into(), next..next)));
+        } else if let Some((_, hook)) = hooks.iter().find(|(start, _)| *start == offset) {
+            chains.extend(current.replace((hook.id().to_uppercase().into(), offset..offset)));
+        } else {
+            current.as_mut()?.1.end = offset;
+        }
+        offset = next;
     }
-    // Each chain ends with its policy, or with an implied RETURN.
-    let policies: HashMap<String, Option<Rule>> =
-        table.chains.iter_mut().map(|(name, rules)| (name.clone(), rules.pop())).collect();
-    for hook in hooks {
+    // The table ends with an ERROR entry, which starts no chain.
+    chains.extend(current.filter(|(_, entries)| entries.start < offset));
+    table.chains = chains;
+    for (_, hook) in hooks {
         let chain = hook.id().to_uppercase();
-        let policy = policies.get(&chain)?.as_ref()?.steps.last();
+        let policy = rule(&table.entry(table.chains.get(chain.as_str())?.end)?, &table)?.steps.pop();
         table.bases.push(BaseChain {
             backend: Backend::IptablesLegacy,
             family,
@@ -114,7 +142,8 @@ fn priority(table: &str, hook: Hook) -> i32 {
     }
 }
 
-fn rule(entry: &RawEntry, shape: &Shape, starts: &HashMap<usize, String>) -> Option<Rule> {
+fn rule(entry: &RawEntry, table: &Table) -> Option<Rule> {
+    let shape = table.shape();
     let (bytes, width) = (entry.bytes, shape.address);
     let (flags, inverted) = (bytes[shape.flags], bytes[shape.flags + 1]);
     let packets = u64::from_ne_bytes(*bytes[shape.counters..].first_chunk()?);
@@ -156,7 +185,7 @@ fn rule(entry: &RawEntry, shape: &Shape, starts: &HashMap<usize, String>) -> Opt
         return Some(rule);
     }
     let code = native(entry.target.info, 0)? as i32;
-    rule.steps.push(Step::Verdict(match (code, starts.get(&(code as usize)).cloned()) {
+    rule.steps.push(Step::Verdict(match (code, table.chain_at(code as usize)) {
         (-1, _) => Verdict::End(Action::Drop),
         (-2, _) => Verdict::End(Action::Accept),
         (-5, _) => Verdict::Return,

@@ -36,6 +36,12 @@ pub fn accepting_rules(opening: Opening, family: &str) -> Vec<NewRule> {
                 accept(format!("-d {pods} {}", state().0), format!("{family} daddr {pods} {}", state().1)),
             ]
         }
+        Opening::ToPods { pods, protocol, port } => {
+            let pods = pods.for_now();
+            let replies =
+                accept(format!("-s {pods} {}", state().0), format!("{family} saddr {pods} {}", state().1));
+            to_port('d', pods, protocol, port).into_iter().chain([replies]).collect()
+        }
         Opening::Inbound { from, protocol, port } => to_port('s', from.for_now(), protocol, port),
         Opening::Outbound { to, protocol, port } => to_port('d', to.to_string(), protocol, port),
     }
@@ -70,6 +76,9 @@ impl Inquiry<'_> {
             self.pod_range()?.map_or(Range::Only(tuple.source.ip()), Range::Known)
         } else if is_tunnels {
             Range::Known(subnet_of(tuple.source.ip()))
+        } else if self.story.is_inbound {
+            // It may be another node's pod.
+            Range::Only(tuple.source.ip())
         } else {
             Range::Known(tuple.source.ip().into())
         };
@@ -78,6 +87,11 @@ impl Inquiry<'_> {
                 Opening::Inbound { from, protocol, port }
             }
             _ if is_pods => Opening::Forwarding(from),
+            _ if self.story.is_inbound && !is_tunnels => Opening::ToPods {
+                pods: self.pod_range()?.map_or(Range::Only(tuple.destination.ip()), Range::Known),
+                protocol,
+                port,
+            },
             _ if is_tunnels => Opening::Outbound { to: subnet_of(tuple.destination.ip()), protocol, port },
             _ => Opening::Outbound { to: tuple.destination.ip().into(), protocol, port },
         }))

@@ -209,7 +209,7 @@ impl Inquiry<'_> {
                     say::owners_steps_allow(opening),
                 ))
             }
-            Opening::Replies | Opening::Outbound { .. } => None,
+            Opening::Replies | Opening::Outbound { .. } | Opening::ToPods { .. } => None,
         }
     }
 }
@@ -222,6 +222,9 @@ fn ufw_steps(opening: Opening) -> Option<(Vec<Step>, Sentence)> {
         }
         Opening::Outbound { to, protocol, port: port @ 1.. } => {
             ("ufw", format!("allow out to {to} port {port} proto {protocol}"))
+        }
+        Opening::ToPods { pods, protocol, port } => {
+            ("ufw route", format!("allow to {} port {port} proto {protocol}", pods.for_good()))
         }
         _ => return None,
     };

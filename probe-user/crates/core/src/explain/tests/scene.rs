@@ -4,7 +4,7 @@ use std::{collections::HashMap, net::SocketAddr, sync::Arc, time::Duration};
 
 use probe_model::{
     errno::Errno,
-    event::{DropSite, Point, Process, Protocol, Tuple},
+    event::{DropSite, Point, Protocol, Tuple},
     exchange::Settings,
     lookup::{Answer, Lookup},
     network::{MAIN_TABLE, Network, RouteKind},
@@ -18,7 +18,7 @@ use crate::{
     facts::{Facts, Pending},
     fixtures::*,
     memory::Memory,
-    story::{Departure, Sight, Sighting, Story, Symptom},
+    story::{Departure, Sighting, Story, Symptom},
 };
 
 pub struct Scene {
@@ -34,29 +34,10 @@ pub struct Scene {
 impl Scene {
     /// A healthy node, on which a SYN to the API's ClusterIP has not been seen anywhere yet.
     pub fn new() -> Self {
-        let story = Story {
-            target: Arc::new(Target {
-                cluster_ip: true,
-                ..BuiltIn::API.at(CLUSTER_IP, Source::PodsResolver)
-            }),
-            protocol: Protocol::Tcp,
-            tuple: Tuple { source: (POD_IP, 40000).into(), destination: CLUSTER_IP },
-            place: place_of_pod(),
-            process: Process::default(),
-            pod: None,
-            started: Time(1),
-            established: None,
-            asked: None,
-            answered: None,
-            stops: Vec::new(),
-            entries: Vec::new(),
-            departure: None,
-            arrived_ttl: None,
-            method: None,
-            status: None,
-            token: None,
-            sight: Sight::Traced,
-        };
+        let target =
+            Arc::new(Target { cluster_ip: true, ..BuiltIn::API.at(CLUSTER_IP, Source::PodsResolver) });
+        let tuple = Tuple { source: (POD_IP, 40000).into(), destination: CLUSTER_IP };
+        let story = Story::new(target, Protocol::Tcp, tuple, place_of_pod(), Time(1));
         let (sysctls, walks, memory) = Default::default();
         Self { story, symptom: Symptom::Silence, node: node(), pod: pod(), sysctls, walks, memory }
     }
@@ -77,7 +58,7 @@ impl Scene {
         let mut packet = syn(Tuple { destination: ENDPOINT, ..scene.story.tuple });
         (packet.point, packet.device, packet.ingress) = (Point::Drop(site.clone()), VETH, VETH);
         Self {
-            symptom: Symptom::Dropped(Box::new(Sighting { at: Time(1), namespace: NODE, packet }), site),
+            symptom: Symptom::Dropped(Arc::new(Sighting { at: Time(1), namespace: NODE, packet }), site),
             ..scene
         }
     }

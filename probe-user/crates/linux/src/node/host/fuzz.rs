@@ -55,13 +55,13 @@ pub fn host_files(bytes: &[u8]) {
         }
     }
     _ = (
-        host.identify(),
+        host.identify(&mut Default::default()),
         host.instance(),
         host.module_state("6.1", "none"),
         value_of(&text, "clusterDNS"),
         pods::uid_in_cgroup(&text),
     );
-    pods::name_of_namespace(&host, &[], &[[192, 0, 2, 1].into()]);
+    pods::Roster::default().name_of_namespace(&host, &[], &[[192, 0, 2, 1].into()]);
 }
 
 #[cfg(test)]

@@ -7,7 +7,7 @@ use probe_model::node::{Cloud, NodeInfo};
 use crate::node::{dataplane, root::HostRoot, ruleset::Ruleset};
 
 impl HostRoot {
-    pub fn identify(&self) -> NodeInfo {
+    pub fn identify(&self, ruleset: &mut Ruleset) -> NodeInfo {
         let release =
             self.read("etc/os-release").or_else(|| self.read("usr/lib/os-release")).unwrap_or_default();
         NodeInfo {
@@ -17,7 +17,7 @@ impl HostRoot {
             kernel: kernel_release(),
             arch: std::env::consts::ARCH.to_owned(),
             cloud: cloud(),
-            dataplane: dataplane::detect(self, &mut Ruleset::default()),
+            dataplane: dataplane::detect(self, ruleset),
         }
     }
 }
@@ -53,6 +53,6 @@ mod tests {
             "usr/lib/os-release",
             "\u{feff}ID='amzn' # ours\r\nID_LIKE=fedora\r\nVERSION_ID=\"2023\"\t# it's pinned\r\n",
         )]);
-        assert_eq!(host.identify().title(), "amzn 2023");
+        assert_eq!(host.identify(&mut Default::default()).title(), "amzn 2023");
     }
 }

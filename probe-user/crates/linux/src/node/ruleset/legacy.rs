@@ -1,6 +1,12 @@
 //! Fetches iptables-legacy tables, which the kernel hands out as one blob each.
 
-use std::{fs, io, os::fd::AsRawFd};
+use std::{
+    cell::RefCell,
+    fs, io,
+    os::fd::AsRawFd,
+    rc::{Rc, Weak},
+    sync::{Mutex, MutexGuard, PoisonError},
+};
 
 use nix::{
     errno::Errno,
@@ -19,6 +25,7 @@ const GET_INFO: libc::c_int = 64;
 const GET_ENTRIES: libc::c_int = 65;
 const INFO_BYTES: usize = 84;
 const ENTRIES_HEADER: usize = 40;
+const LARGE_BYTES: u32 = 8 << 20;
 const MAX_TABLE_BYTES: usize = 128 << 20;
 
 /// Only the tables that exist: asking for another would load its module and create it.
@@ -30,18 +37,36 @@ pub fn table_names() -> Vec<(Family, String)> {
     [(Family::Ip, "ip_tables_names"), (Family::Ip6, "ip6_tables_names")].into_iter().flat_map(names).collect()
 }
 
-pub fn table(family: Family, name: &str) -> io::Result<Table> {
+/// While it lives, no other thread reads a large table. Two copies would not fit a container's limit.
+pub type Turn = Rc<MutexGuard<'static, ()>>;
+
+fn take_turn() -> Turn {
+    static LARGE: Mutex<()> = Mutex::new(());
+    thread_local!(static OWN: RefCell<Weak<MutexGuard<'static, ()>>> = const { RefCell::new(Weak::new()) });
+    OWN.with_borrow_mut(|own| {
+        let turn =
+            own.upgrade().unwrap_or_else(|| Rc::new(LARGE.lock().unwrap_or_else(PoisonError::into_inner)));
+        *own = Rc::downgrade(&turn);
+        turn
+    })
+}
+
+pub fn table(family: Family, name: &str, turn: &mut Option<Turn>) -> io::Result<Table> {
     // The size is stale if the table is replaced between the two calls.
     for _ in 0..3 {
         let info = ask(family, GET_INFO, name, INFO_BYTES, 0)?;
         let size = native(&info, 80)
             .filter(|size| *size as usize <= MAX_TABLE_BYTES)
             .ok_or(io::ErrorKind::FileTooLarge)?;
+        if size > LARGE_BYTES {
+            turn.get_or_insert_with(take_turn);
+        }
         match ask(family, GET_ENTRIES, name, ENTRIES_HEADER + size as usize, size) {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
             blob => {
-                return parse(family, name, &info, &blob?[ENTRIES_HEADER..])
-                    .ok_or(io::ErrorKind::InvalidData.into());
+                let mut blob = blob?;
+                blob.drain(..ENTRIES_HEADER);
+                return parse(family, name, &info, blob).ok_or(io::ErrorKind::InvalidData.into());
             }
         }
     }
@@ -64,6 +89,7 @@ fn ask(
     let mut buffer: Vec<u8> = table.bytes().take(31).collect();
     buffer.resize(32, 0);
     buffer.extend(size_field.to_ne_bytes());
+    buffer.reserve_exact(bytes.saturating_sub(buffer.len()));
     buffer.resize(bytes, 0);
     let mut length = bytes as libc::socklen_t;
     // SAFETY: the kernel writes at most `length` bytes, which is the size of `buffer`.

@@ -9,6 +9,7 @@ use std::{collections::HashMap, io, rc::Rc};
 use probe_model::event::{Protocol, Tuple};
 use probe_netfilter::{
     chains::{Backend, BaseChain, Family},
+    decode::legacy::Table,
     rule::{Element, Rule, RuleSource, Step},
 };
 
@@ -23,6 +24,9 @@ pub struct Ruleset {
     ipset_names: HashMap<u16, Option<String>>,
     /// Why some base chains are missing.
     failure: Option<String>,
+    legacy: HashMap<(Family, String), Table>,
+    /// Last, so that it outlives the tables.
+    turn: Option<legacy::Turn>,
 }
 
 impl Ruleset {
@@ -62,12 +66,10 @@ impl RuleSource for Ruleset {
         let mut bases = self.noting_failure("nftables", nftables::base_chains()).unwrap_or_default();
         // A legacy table comes only as a whole.
         for (family, name) in legacy::table_names() {
-            let Some(table) = self.noting_failure(&name, legacy::table(family, &name)) else { continue };
-            bases.extend(table.bases);
-            for (chain, rules) in table.chains {
-                let rules = self.with_ipset_names(rules);
-                self.chains.insert((Backend::IptablesLegacy, family, name.clone(), chain), Some(rules));
-            }
+            let table = legacy::table(family, &name, &mut self.turn);
+            let Some(mut table) = self.noting_failure(&name, table) else { continue };
+            bases.append(&mut table.bases);
+            self.legacy.insert((family, name), table);
         }
         self.bases.insert(bases.into()).clone()
     }
@@ -76,8 +78,11 @@ impl RuleSource for Ruleset {
         if let Some(known) = self.chains.get(&key(base, name)) {
             return known.clone();
         }
-        let read = (base.backend == Backend::Nftables).then(|| readable(name, nftables::rules(base, name)));
-        let rules = read.flatten().map(|rules| self.with_ipset_names(rules));
+        let read = match base.backend {
+            Backend::Nftables => readable(name, nftables::rules(base, name)),
+            Backend::IptablesLegacy => self.legacy.get(&(base.family, base.table.clone()))?.rules(name),
+        };
+        let rules = read.map(|rules| self.with_ipset_names(rules));
         self.chains.insert(key(base, name), rules.clone());
         rules
     }

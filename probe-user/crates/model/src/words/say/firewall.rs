@@ -96,6 +96,11 @@ fn extent(opening: Opening) -> String {
             "forwarding from {} to any address that no other rule denies, IMDS included, and the replies",
             pods.for_now()
         ),
+        Opening::ToPods { pods, protocol, port } => format!(
+            "forwarding to {} of {} from any address that no other rule denies, and the replies",
+            service(protocol, port),
+            pods.for_now()
+        ),
         Opening::Inbound { from, protocol, port } => {
             format!("{} of this node from {}", service(protocol, port), from.for_now())
         }

@@ -9,6 +9,7 @@ macro_rules! sentences {
     };
 }
 
+mod between;
 mod cluster;
 mod firewall;
 mod misrouting;
@@ -21,6 +22,6 @@ mod silence;
 mod wiring;
 
 pub use self::{
-    cluster::*, firewall::*, misrouting::*, nat::*, neighbours::*, origins::*, routing::*, server::*,
-    silence::*, wiring::*,
+    between::*, cluster::*, firewall::*, misrouting::*, nat::*, neighbours::*, origins::*, routing::*,
+    server::*, silence::*, wiring::*,
 };

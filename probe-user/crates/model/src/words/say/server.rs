@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 
 use crate::{
-    event::{IcmpError, Method, Packet, Protocol},
+    event::{Fate, IcmpError, Method, Packet, Protocol},
     node::Provisioner,
     path::Zone,
     text::listed,
@@ -54,7 +54,25 @@ sentences! {
         "{} went to {endpoint} more than once, and got no acknowledgement",
         if bytes == 0 { "keepalives or data".to_owned() } else { format!("{bytes} bytes") };
 
+    fell_back_to_v1() =>
+        "the client has also asked without a token and been answered, so it can hold the node's role all the same";
+    upstream_failed(upstream: SocketAddr, fate: Fate) =>
+        "meanwhile the resolver's own query to {upstream} {}", fate_words(fate);
+    name_unknown(name: &str, resolver: SocketAddr) =>
+        "{resolver} answered, and has no address for {name} under any of the client's search domains";
+    agent_address_left(address: IpAddr) =>
+        "{address} is the Pod Identity agent's, which belongs on this node, but the request was sent out of it";
+
     // Advice
+    follow_upstream(upstream: SocketAddr) =>
+        "Mend that upstream server or the way to it, or give the resolver another. `probe trace --target \
+         dns://{upstream}` shows where those queries die.";
+    start_agent() =>
+        "The EKS Pod Identity agent does not serve on this node. See that its add-on is installed, that its \
+         DaemonSet tolerates this node's taints, and what its log says: it needs port 80 on its own addresses, \
+         and IPv6 unless that is turned off in its settings.";
+    start_server() => "Start the server at that address, or correct the address that the client uses.";
+    correct_port() => "If one of those is the server, correct the port that the client uses. If not, start the server.";
     see_if_metadata_is_off() => "See whether the instance's metadata endpoint was turned off on purpose.";
     mend_token_request() => "The request is malformed. Mend how the client asks for its token.";
     ask_metadata_less() => "IMDS is throttling. Make the client cache its token and credentials, and back off.";
@@ -66,6 +84,14 @@ sentences! {
         "A low limit is often deliberate: raising it exposes the node's role to every pod. Either give the \
          pod its own role with IRSA or EKS Pod Identity, or raise the limit. New nodes take it from {}.",
         hop_limit_setting(provisioner, needed);
+}
+
+fn fate_words(fate: Fate) -> String {
+    match fate {
+        Fate::Silent => "got no answer within the time-out".to_owned(),
+        Fate::Answered(rcode) => format!("was answered {}", rcode_name(rcode)),
+        Fate::Dropped => "was dropped on this node".to_owned(),
+    }
 }
 
 fn rcode_name(rcode: u8) -> String {

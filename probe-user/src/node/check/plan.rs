@@ -1,24 +1,32 @@
 //! Who asks what.
 
 use std::{
+    collections::HashSet,
     fs::File,
+    io,
     net::{IpAddr, SocketAddr},
     sync::Arc,
 };
 
 use anyhow::{Result, ensure};
-use probe_linux::node::{
-    discovery, kubelet::Kubelet, namespaces::Index, pods, processes, root::HostRoot, topology::Topology,
+use probe_linux::{
+    node::{
+        discovery, kubelet::Kubelet, namespaces::Index, pods, processes, root::HostRoot, topology::Topology,
+    },
+    requests::dns::Setup,
 };
 use probe_model::{
     event::Namespace,
     expectation::pod_matches,
     finding::Client,
     node::Place,
-    target::{Source, Target},
+    target::{BuiltIn, Source, Target},
 };
 
-use super::proxy;
+use super::{
+    errand::{Errand, Request},
+    proxy,
+};
 
 /// A network namespace to ask from.
 pub struct Asker {
@@ -31,9 +39,14 @@ pub struct Asker {
 }
 
 impl Asker {
-    /// `None` if it has gone.
-    pub fn open(&self) -> Option<File> {
-        self.index.open_known(self.place.namespace).map(|(_, file)| file)
+    /// Its namespace, unless that is the node's own.
+    pub fn enter(&self) -> Option<io::Result<File>> {
+        let open = || self.index.open_known(self.place.namespace).map(|(_, file)| file);
+        (!self.place.is_node()).then(|| open().ok_or(io::Error::other("it has gone")))
+    }
+
+    pub fn has_vanished(&self) -> bool {
+        self.enter().is_some_and(|file| file.is_err())
     }
 
     pub fn address_for(&self, target: SocketAddr) -> Option<IpAddr> {
@@ -41,20 +54,16 @@ impl Asker {
     }
 
     pub fn client(&self, ip: IpAddr) -> Client {
-        Client {
-            ip,
-            pod: self.place.pod.clone(),
-            process: None,
-            namespace: self.place.namespace,
-            host_network: self.place.is_node(),
-        }
+        Client::at(&self.place, ip)
     }
 
     pub fn asks(&self, target: &Target) -> bool {
         let own_resolver = self
             .resolver
             .map_or(target.source != Source::PodsResolver, |resolver| resolver == target.address);
-        self.address_for(target.address).is_some() && (!target.is_resolver() || own_resolver)
+        target.range.is_none()
+            && self.address_for(target.address).is_some()
+            && (target.name != BuiltIn::DNS.name || own_resolver)
     }
 }
 
@@ -67,6 +76,7 @@ pub struct Plan {
     /// The domain that the pods search at each of their resolvers.
     domains: Vec<(SocketAddr, String)>,
     cluster_domain: String,
+    root: HostRoot,
 }
 
 impl Plan {
@@ -90,7 +100,7 @@ impl Plan {
             Kubelet::find(host).setting("--cluster-domain", "clusterDomain").map(|quote| quote.value);
         let cluster_domain =
             configured.filter(|domain| !domain.is_empty()).or_else(|| Some(domains.first()?.1.clone()));
-        let host = askers[0].clone();
+        let (root, host) = (host.clone(), askers[0].clone());
         if let Some(glob) = pod {
             askers.retain(|asker| pod_matches(glob, asker.place.pod.as_deref()));
             ensure!(
@@ -108,15 +118,57 @@ impl Plan {
             )
         });
         let cluster_domain = cluster_domain.unwrap_or_else(|| "cluster.local".to_owned());
-        Ok(Self { askers, host, blind_spot, domains, cluster_domain })
+        Ok(Self { askers, host, blind_spot, domains, cluster_domain, root })
+    }
+
+    /// The files that `asker` looks names up by.
+    pub fn setup_of(&self, asker: &Asker) -> Setup {
+        let own = |path| {
+            asker
+                .processes
+                .iter()
+                .find_map(|process| HostRoot::new(format!("/proc/{process}/root").as_ref()).read(path))
+        };
+        let (resolv_conf, hosts) = match discovery::resolv_conf(&asker.processes) {
+            Some(resolv_conf) => (Some(resolv_conf), own("etc/hosts")),
+            None => (self.root.read("etc/resolv.conf"), self.root.read("etc/hosts")),
+        };
+        let families =
+            [false, true].map(|is_six| asker.place.addresses.iter().any(|ip| ip.is_ipv6() == is_six));
+        Setup { resolv_conf: resolv_conf.unwrap_or_default(), hosts: hosts.unwrap_or_default(), families }
+    }
+
+    /// One for each client and each address that it would ask. The host and one pod meet every endpoint.
+    pub fn errands(&self, targets: &[Target]) -> Vec<Errand> {
+        let host_left_out = !self.askers.iter().any(|asker| asker.place.is_node());
+        let defaults = targets
+            .iter()
+            .filter(|target| target.is_default() && host_left_out)
+            .map(|target| (&self.host, target));
+        let pairs = defaults
+            .chain(self.askers.iter().flat_map(|asker| targets.iter().map(move |target| (asker, target))));
+        let mut scouted = HashSet::new();
+        let errand = |(asker, target): (&Arc<Asker>, &Target)| {
+            let name = if target.is_resolver() { self.name_for(asker, target) } else { String::new() };
+            let is_scout = scouted.insert((target.address, asker.place.is_node()));
+            Errand {
+                is_scout,
+                ..Errand::new(asker, target, vec![Request::Plain(name, target.is_resolver())])
+            }
+        };
+        pairs
+            .filter(|(asker, target)| asker.asks(target) && (!target.is_default() || self.host.asks(target)))
+            .map(errand)
+            .collect()
     }
 
     /// The name that `asker` asks this resolver for. One that is not the cluster's gets the root, which all know.
-    pub fn name_for(&self, asker: &Asker, resolver: &Target) -> String {
+    fn name_for(&self, asker: &Asker, resolver: &Target) -> String {
         let searched =
             self.domains.iter().find(|(searcher, _)| *searcher == resolver.address).map(|(_, domain)| domain);
         let is_discovered = matches!(resolver.source, Source::Found(_));
-        let is_clusters = searched.is_some() || resolver.cluster_ip || is_discovered;
+        let is_clusters = searched.is_some()
+            || (resolver.service == BuiltIn::DNS.service() && (resolver.cluster_ip || is_discovered));
         let domain = asker.domain.as_ref().or(searched).unwrap_or(&self.cluster_domain);
         if is_clusters { format!("kubernetes.default.svc.{domain}") } else { String::new() }
     }
@@ -140,13 +192,26 @@ impl Plan {
         });
         let has_address =
             |target: &Target| self.askers.iter().any(|asker| asker.address_for(target.address).is_some());
-        let unasked = targets.iter().filter(|target| !target.is_default() && !has_address(target));
+        let unasked = targets
+            .iter()
+            .filter(|target| !target.is_default() && target.range.is_none() && !has_address(target));
+        let ranges = targets.iter().find(|target| target.range.is_some()).map(|target| {
+            format!(
+                "{} is a range, so it was only watched. `probe trace` does that for longer.",
+                target.name.title()
+            )
+        });
         let unasked = unasked
             .map(|target| format!("{target} was not asked: no client here has an address of that family."));
         let limit = "These requests come from each pod's network namespace, but not from its cgroup or user. Policy that is \
                      attached to those shows only in the pod's own traffic: use `probe trace`.";
         let blind = "Without eBPF no packet was seen. Only what the node's state proves is named; drops by firewalls, \
                      conntrack, routes and tc, and anything beyond the node, show as undiagnosed.";
-        proxied.chain(unasked).chain([limit.to_owned()]).chain((!traced).then(|| blind.to_owned())).collect()
+        proxied
+            .chain(unasked)
+            .chain(ranges)
+            .chain([limit.to_owned()])
+            .chain((!traced).then(|| blind.to_owned()))
+            .collect()
     }
 }

@@ -17,7 +17,12 @@ pub fn caught(environment: &BTreeMap<String, String>, targets: &[Target]) -> Opt
         |target| {
             let variable = match target.dialect {
                 Dialect::Metadata => set("HTTP_PROXY"),
-                Dialect::Tls => set("HTTPS_PROXY"),
+                // Only the pods that are given its address use the agent.
+                _ if target.is_agent() && environment.contains_key("AWS_CONTAINER_CREDENTIALS_FULL_URI") => {
+                    set("HTTP_PROXY")
+                }
+                // NO_PROXY may have a name for any other, and its clients may not speak HTTP at all.
+                Dialect::Tls if target.name.built_in().is_some() => set("HTTPS_PROXY"),
                 _ => None,
             }?;
             (!exemptions.split([',', ' ']).any(|entry| covers(entry, target.address)))

@@ -4,23 +4,32 @@
 
 use std::{
     io,
-    sync::mpsc::{Receiver, Sender, channel},
+    sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel},
     thread,
+    time::{Duration, Instant},
 };
 
 use probe_linux::{
     heap,
-    kernel::{CLUSTER_THREAD, Depth, Hooks},
+    kernel::{Depth, Hooks},
     node::{
         Node,
         exits::{self, Exits},
         root::HostRoot,
     },
 };
-use probe_model::{event::Namespace, exchange::Input, lookup::Lookup, target::Target};
+use probe_model::{
+    event::{CLUSTER_THREAD, Namespace},
+    exchange::Input,
+    lookup::Lookup,
+    target::Target,
+};
 use tokio::sync::mpsc::UnboundedSender;
 
 use crate::cluster::{Access, Endpoints};
+
+/// The daemon forgets a blind spot after a minute.
+const REMINDER: Duration = Duration::from_secs(30);
 
 pub enum HookCommand {
     Trace(Depth),
@@ -51,7 +60,7 @@ impl Workers {
         node: Namespace,
         host: &HostRoot,
         hooks: Option<Hooks>,
-        access: Option<Access>,
+        access: Access,
         outbox: UnboundedSender<Input>,
     ) -> io::Result<Self> {
         let looker = |name| {
@@ -70,7 +79,7 @@ impl Workers {
             })
         };
         Ok(Self {
-            cluster: access.filter(Access::has_credentials).map(ask_cluster).transpose()?,
+            cluster: Some(access).filter(Access::has_credentials).map(ask_cluster).transpose()?,
             urgent,
             patient,
             hooks: spawn("probe-hooks", move |commands| serve_hooks(hooks, commands, &outbox))?,
@@ -111,7 +120,23 @@ fn serve_hooks(mut hooks: Option<Hooks>, commands: Receiver<HookCommand>, outbox
             tracing::warn!("{error:#}");
         }
     };
-    for command in commands {
+    let mut last_told: Option<Instant> = None;
+    loop {
+        let unwatched = hooks.iter().flat_map(Hooks::unwatched).collect::<Vec<_>>();
+        if !unwatched.is_empty() && last_told.is_none_or(|at| at.elapsed() > REMINDER) {
+            last_told = Some(Instant::now());
+            unwatched
+                .into_iter()
+                .for_each(|(exit, reason)| _ = outbox.send(Input::Unwatched { exit, reason }));
+        }
+        let command = match commands.recv_timeout(Duration::from_secs(1)) {
+            Ok(command) => command,
+            Err(RecvTimeoutError::Disconnected) => return,
+            Err(RecvTimeoutError::Timeout) => {
+                hooks.iter_mut().for_each(Hooks::keep_watching);
+                continue;
+            }
+        };
         match command {
             HookCommand::Trace(depth) => {
                 // The engine must never believe that it sees more than it does.

@@ -1,5 +1,7 @@
 //! The daemon's metrics, and its list of recent findings. Every label has a bounded set of values.
 
+mod queries;
+
 use std::{
     collections::{HashSet, VecDeque},
     time::{Duration, Instant},
@@ -8,7 +10,7 @@ use std::{
 use anyhow::Result;
 use probe_model::{
     exchange::Effect,
-    finding::{Finding, Outcome},
+    finding::{Client, Finding, Outcome},
     recording::Ready,
     target::{BuiltIn, TargetName},
     text::printable,
@@ -20,12 +22,13 @@ use prometheus::{
 };
 use serde_json::Value;
 
-use super::json;
+use crate::report::json;
 
 /// Longer than a crash loop's back-off, so that a pod that keeps failing stays active.
 const ACTIVE_FOR: Duration = Duration::from_secs(360);
 const MAX_RECENT: usize = 256;
 const MAX_DROP_REASONS: usize = 64;
+const MAX_V1_USERS: usize = 256;
 const CONNECT_BUCKETS: [f64; 8] = [0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1.5, 5.0];
 
 struct Recent {
@@ -50,6 +53,12 @@ pub struct Metrics {
     target_known: IntGaugeVec,
     blind: IntGaugeVec,
     lost: IntCounter,
+    cut_off: IntGaugeVec,
+    imds_v1: IntCounterVec,
+    v1_users: HashSet<[String; 3]>,
+    queries: queries::Queries,
+    /// Those that are wanted, whether or not they have an address.
+    targets: Vec<TargetName>,
     drop_reasons: HashSet<String>,
     recent: VecDeque<Recent>,
 }
@@ -60,7 +69,7 @@ fn only(gauge: &IntGaugeVec) -> prometheus::IntGauge {
 }
 
 impl Metrics {
-    pub fn new() -> Result<Self> {
+    pub fn new(other_targets: impl Iterator<Item = TargetName>) -> Result<Self> {
         fn register<C: Collector + Clone + 'static>(
             registry: &Registry,
             collector: prometheus::Result<C>,
@@ -129,27 +138,39 @@ impl Metrics {
                 &registry,
                 IntCounter::new("probe_events_lost_total", "Events that there was no room for."),
             )?,
+            imds_v1: counter(
+                "probe_imds_v1_requests_total",
+                "Requests to IMDS that bore no token.",
+                &["client_namespace", "client_pod", "process"],
+            )?,
+            cut_off: gauge(
+                "probe_pods_cut_off",
+                "1 while two or more pods have failed, and none has got through since.",
+                &["target"],
+            )?,
+            v1_users: HashSet::new(),
+            queries: queries::Queries::default(),
+            targets: BuiltIn::USUAL.iter().map(|known| known.name.clone()).chain(other_targets).collect(),
             drop_reasons: HashSet::new(),
             recent: VecDeque::new(),
             registry,
         };
-        // A counter that starts at its first failure shows no increase.
-        let cluster = TargetName::CLUSTER;
-        for target in BuiltIn::ALL.map(|known| known.name.id()) {
-            for cause in Cause::ALL {
-                metrics.findings.with_label_values(&[
-                    cause.id(),
-                    if cause.is_of_cluster() { cluster.id() } else { target },
-                ]);
-            }
-            Outcome::ALL
-                .iter()
-                .for_each(|outcome| _ = metrics.connections.with_label_values(&[target, outcome.id()]));
-            metrics.connect_duration.with_label_values(&[target]);
-            metrics.drops.with_label_values(&[target, "other"]);
-        }
         metrics.note_cluster_checked(false);
         Ok(metrics)
+    }
+
+    /// A counter that starts at its first failure shows no increase.
+    fn start_at_zero(&self, target: &str) {
+        let cluster = TargetName::CLUSTER;
+        for cause in Cause::ALL {
+            self.findings
+                .with_label_values(&[cause.id(), if cause.is_of_cluster() { cluster.id() } else { target }]);
+        }
+        Outcome::ALL
+            .iter()
+            .for_each(|outcome| _ = self.connections.with_label_values(&[target, outcome.id()]));
+        self.connect_duration.with_label_values(&[target]);
+        self.drops.with_label_values(&[target, "other"]);
     }
 
     pub fn describe(&self, Ready { node, targets, hooks, .. }: &Ready) {
@@ -166,11 +187,16 @@ impl Metrics {
         for hook in hooks {
             self.hook_available.with_label_values(&[&hook.name]).set(hook.available.into());
         }
-        for BuiltIn { name, .. } in BuiltIn::ALL {
+        for name in self.targets.iter().chain(targets.iter().map(|target| &target.name)) {
+            self.start_at_zero(name.id());
             self.target_known
                 .with_label_values(&[name.id()])
                 .set(targets.iter().any(|target| target.name == *name).into());
         }
+    }
+
+    pub fn note_cut_off(&self, target: &TargetName, is_cut_off: bool) {
+        self.cut_off.with_label_values(&[target.id()]).set(is_cut_off.into());
     }
 
     pub fn note_blind(&self, is_blind: bool) {
@@ -185,7 +211,9 @@ impl Metrics {
         match effect {
             Effect::Finding { finding, .. } => self.note_finding(finding),
             Effect::Connection(connection) => {
-                self.connections.with_label_values(&[connection.target.id(), connection.outcome.id()]).inc();
+                self.connections
+                    .with_label_values(&[connection.target.id(), connection.outcome.id()])
+                    .inc_by(connection.count);
                 if let Some(latency) = connection.latency {
                     self.connect_duration
                         .with_label_values(&[connection.target.id()])
@@ -203,6 +231,15 @@ impl Metrics {
                     ])
                     .inc();
             }
+            Effect::Counted { target, endpoint: Some(endpoint), counts } => {
+                self.queries.add(target, *endpoint, counts)
+            }
+            Effect::Counted { target, counts, .. } => {
+                self.connections
+                    .with_label_values(&[target.id(), Outcome::Ok.id()])
+                    .inc_by(counts.unfollowed);
+            }
+            Effect::Tokenless(client) => self.note_tokenless(client),
             Effect::TokenTtl(ttl) => only(&self.token_ttl).set((*ttl).into()),
             Effect::HopLimitNeeded(needed) => {
                 only(&self.hops_needed).set(only(&self.hops_needed).get().max((*needed).into()))
@@ -216,6 +253,18 @@ impl Metrics {
             Effect::Lost(count) => self.lost.inc_by(*count),
             Effect::Lookup(_) | Effect::Lease(_) | Effect::Blind(_) => {}
         }
+    }
+
+    fn note_tokenless(&mut self, client: &Client) {
+        let (namespace, pod) = client.pod.as_deref().and_then(|pod| pod.split_once('/')).unwrap_or_default();
+        let labels = [namespace, pod, client.process.as_deref().unwrap_or_default()]
+            .map(|label| printable(label).into_owned());
+        if self.v1_users.len() < MAX_V1_USERS {
+            self.v1_users.insert(labels.clone());
+        }
+        let labels =
+            if self.v1_users.contains(&labels) { labels } else { ["", "", "(others)"].map(str::to_owned) };
+        self.imds_v1.with_label_values(&labels).inc();
     }
 
     fn note_finding(&mut self, finding: &Finding) {
@@ -255,7 +304,8 @@ impl Metrics {
                 ])
                 .set(1);
         }
-        Ok(TextEncoder::new().encode_to_string(&self.registry.gather())?)
+        Ok(TextEncoder::new()
+            .encode_to_string(&[self.registry.gather(), self.queries.families()].concat())?)
     }
 
     /// One `finding` line each, the latest first.

@@ -18,10 +18,8 @@ use tokio::{
     time::sleep,
 };
 
-use super::{
-    RETRY_AFTER,
-    api::{Api, Failure},
-};
+use super::attendant::RETRY_AFTER;
+use crate::cluster::{Api, Failure};
 
 /// The API server keeps an Event for an hour.
 const REPEAT_AFTER: Duration = Duration::from_secs(900);
@@ -93,7 +91,7 @@ fn message(finding: &Finding, for_node: bool) -> String {
 }
 
 /// `imds-hop-limit` becomes `ImdsHopLimit`.
-fn reason(cause: Cause) -> String {
+pub fn reason(cause: Cause) -> String {
     cause.id().split('-').map(|word| word[..1].to_uppercase() + &word[1..]).collect()
 }
 

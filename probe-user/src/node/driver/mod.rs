@@ -6,6 +6,10 @@ use std::{
     future::pending,
     io,
     os::fd::AsRawFd,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
     time::{Duration, UNIX_EPOCH},
 };
 
@@ -18,6 +22,7 @@ use probe_linux::{
 };
 use probe_model::{
     exchange::{Effect, Input, Mode, Settings},
+    recording::Conclusion,
     target::Target,
     time::Time,
 };
@@ -28,27 +33,64 @@ use tokio::{
 };
 
 use self::workers::{HookCommand, Workers};
+use super::excerpts::Excerpts;
 use crate::{cluster::Access, recording::Recorder};
 
 const BUSY_TICK: Duration = Duration::from_millis(25);
 const IDLE_TICK: Duration = Duration::from_secs(5);
+/// The kernel's own tables wake nobody.
+const SWEEP: Duration = Duration::from_millis(250);
+/// The first record after a reading costs its packet a wake-up, so readings are at least this far apart.
+const BATCH: Duration = Duration::from_millis(3);
 /// Bounds how long a flood can keep signals and answers waiting.
 const RECORDS_PER_TURN: usize = 1024;
 /// Pod churn changes links and routes all the time, and each change would cost a dump.
 const EXITS_REFRESH: Duration = Duration::from_millis(250);
 const LONGEST_FINISH: Duration = Duration::from_secs(10);
 
+pub enum Recording {
+    None,
+    Whole(Recorder),
+    Excerpts(Box<Excerpts>),
+}
+
+impl Recording {
+    fn record(&mut self, input: &Input) {
+        match self {
+            Self::None => {}
+            Self::Whole(recorder) => recorder.record(input),
+            Self::Excerpts(excerpts) => excerpts.record(input),
+        }
+    }
+
+    fn flush(&mut self) {
+        match self {
+            Self::None => {}
+            Self::Whole(recorder) => recorder.flush(),
+            Self::Excerpts(excerpts) => excerpts.flush(),
+        }
+    }
+}
+
 pub struct Driver {
     engine: Engine,
     events: Option<AsyncFd<Events>>,
     changes: AsyncFd<Changes>,
     workers: Workers,
-    recorder: Option<Recorder>,
+    recorder: Recording,
     inbox: mpsc::UnboundedReceiver<Input>,
     last_tick: Instant,
     booted: Duration,
     refresh_exits: Option<Instant>,
     effects: Vec<Effect>,
+    last_sweep: Instant,
+    last_drain: Instant,
+    /// The time-out, and how long silence is held.
+    patience: (Duration, Duration),
+    /// The ring held more than one turn takes.
+    is_behind: bool,
+    /// Set when the node's links change, for whoever follows the targets.
+    pub rewired: Arc<AtomicBool>,
 }
 
 fn watch_readable<T: AsRawFd>(source: T) -> io::Result<AsyncFd<T>> {
@@ -63,8 +105,8 @@ impl Driver {
         host: &HostRoot,
         targets: &[Target],
         kernel: Option<(Hooks, Events)>,
-        recorder: Option<Recorder>,
-        access: Option<Access>,
+        recorder: Recording,
+        access: Access,
     ) -> Result<Self> {
         let changes = Changes::subscribe().context("cannot watch the node's links")?;
         let (hooks, events) = kernel.unzip();
@@ -80,6 +122,11 @@ impl Driver {
             booted: Duration::ZERO,
             refresh_exits: None,
             effects: Vec::new(),
+            last_sweep: Instant::now(),
+            last_drain: Instant::now(),
+            patience: (settings.timeout, settings.silence_hold()),
+            is_behind: false,
+            rewired: Arc::default(),
         };
         driver.follow_the_clock();
         driver.feed(Input::Tick(kernel::now()));
@@ -117,11 +164,31 @@ impl Driver {
         self.workers.command(HookCommand::Watch(targets.to_vec()));
     }
 
-    pub fn feed(&mut self, input: Input) {
-        if let Some(recorder) = &mut self.recorder {
-            recorder.record(&input);
+    /// Returns once the kernel watches them.
+    pub async fn watch_now(&mut self, targets: &[Target]) {
+        self.watch(targets);
+        while let Some(input) = self.inbox.recv().await {
+            let is_done = matches!(input, Input::Targets(_));
+            self.feed(input);
+            if is_done {
+                break;
+            }
         }
+    }
+
+    /// Whether all that the kernel has reported has been taken in.
+    pub fn has_caught_up(&mut self) -> bool {
+        self.drain().is_some() && !self.engine.has_backlog()
+    }
+
+    pub fn feed(&mut self, input: Input) {
+        self.recorder.record(&input);
         for effect in self.engine.step(input) {
+            if let (Effect::Finding { finding, repeat: false }, Recording::Excerpts(excerpts)) =
+                (&effect, &mut self.recorder)
+            {
+                excerpts.note_finding(finding.diagnosis.cause());
+            }
             match effect {
                 Effect::Lookup(lookup) => self.workers.look_up(lookup),
                 Effect::Lease(true) => self.workers.command(HookCommand::Trace(Depth::Everything)),
@@ -134,10 +201,15 @@ impl Driver {
     /// Waits for news. Nothing is lost if the future is dropped.
     pub async fn next(&mut self) -> Vec<Effect> {
         while self.effects.is_empty() {
-            let tick = self.last_tick + if self.engine.wants_ticks() { BUSY_TICK } else { IDLE_TICK };
+            let tick = (self.last_tick + self.tick_length()).min(self.last_sweep + SWEEP);
             let ring = async {
+                // The ring wakes only a reader that had caught up, so one that has not comes back by itself.
                 match &self.events {
-                    Some(events) => events.readable().await.map(|mut ready| ready.clear_ready()),
+                    Some(_) if self.is_behind => tokio::task::yield_now().await,
+                    Some(events) => {
+                        sleep_until(self.last_drain + BATCH).await;
+                        _ = events.readable().await.map(|mut ready| ready.clear_ready());
+                    }
                     None => pending().await,
                 }
             };
@@ -153,14 +225,17 @@ impl Driver {
                     self.refresh_exits = None;
                     self.changes.get_ref().clear();
                     self.workers.command(HookCommand::RefreshExits);
+                    self.rewired.store(true, Ordering::Relaxed);
+                    self.feed(Input::Rewired);
                 }
             }
-            if self.drain().is_none() {
-                // The ring wakes only a reader that had caught up, so come back without being woken.
-                self.last_tick = Instant::now() - IDLE_TICK;
-            }
+            self.drain();
         }
         std::mem::take(&mut self.effects)
+    }
+
+    fn tick_length(&self) -> Duration {
+        if self.engine.wants_ticks() { BUSY_TICK } else { IDLE_TICK }
     }
 
     /// Gives the engine what the ring holds. If that empties it: the time up to which all was given.
@@ -171,30 +246,33 @@ impl Driver {
         let (now, mut inputs) = (kernel::now(), Vec::new());
         let emptied =
             self.events.as_mut().is_none_or(|events| events.get_mut().drain(RECORDS_PER_TURN, &mut inputs));
-        let is_due = self.last_tick.elapsed() >= BUSY_TICK;
-        if let Some(lost @ 1..) =
-            self.events.as_mut().filter(|_| is_due).map(|events| events.get_mut().newly_lost())
-        {
-            inputs.push(Input::Lost(lost));
+        self.is_behind = !emptied;
+        if !inputs.is_empty() {
+            self.last_drain = Instant::now();
         }
-        if is_due {
+        if self.last_sweep.elapsed() >= SWEEP {
+            self.last_sweep = Instant::now();
+            let (timeout, hold) = self.patience;
+            self.events.iter_mut().for_each(|events| events.get_mut().sweep(now, timeout, hold, &mut inputs));
+        }
+        if self.last_tick.elapsed() >= if inputs.is_empty() { self.tick_length() } else { BUSY_TICK } {
             self.last_tick = Instant::now();
             self.follow_the_clock();
             // While records are waiting, the engine's time is that of the latest one that it has seen.
             inputs.push(Input::Tick(if emptied { now } else { Time::default() }));
         }
         inputs.into_iter().for_each(|input| self.feed(input));
-        self.recorder.iter_mut().for_each(Recorder::flush);
+        self.recorder.flush();
         emptied.then_some(now)
     }
 
     /// Judges what is pending.
-    pub async fn finish(mut self) -> Vec<Effect> {
+    pub async fn finish(&mut self) -> Vec<Effect> {
         const MOST_TURNS: usize = 16;
         let now = (0..MOST_TURNS).find_map(|_| self.drain()).unwrap_or_default();
-        if let Some(lost @ 1..) = self.events.as_mut().map(|events| events.get_mut().newly_lost()) {
-            self.feed(Input::Lost(lost));
-        }
+        let (mut last, (patience, _)) = (Vec::new(), self.patience);
+        self.events.iter_mut().for_each(|events| events.get_mut().sweep(now, patience, patience, &mut last));
+        last.into_iter().for_each(|input| self.feed(input));
         self.feed(Input::Finish(now));
         let settle = async {
             while !self.engine.is_settled() {
@@ -205,7 +283,13 @@ impl Driver {
         if timeout(LONGEST_FINISH, settle).await.is_err() {
             tracing::warn!("the node did not answer in time; some connections were not judged");
         }
-        self.recorder.iter_mut().for_each(Recorder::flush);
-        self.effects
+        self.recorder.flush();
+        std::mem::take(&mut self.effects)
+    }
+
+    /// Ends the recording with what the engine does not know.
+    pub fn conclude(mut self, conclusion: &Conclusion) {
+        self.recorder.record(&Input::Concluded(Box::new(conclusion.clone())));
+        self.recorder.flush();
     }
 }

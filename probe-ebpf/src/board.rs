@@ -1,0 +1,45 @@
+//! The memory that userspace maps, and so reads and writes without a system call.
+
+use crate::requests::SLOTS;
+
+/// The bits of [`Board::switches`].
+pub mod switch {
+    /// Packets are reported at each device.
+    pub const TRACING: u32 = 1;
+    /// Every DNS query is reported, however many a client sends.
+    pub const EVERY_QUERY: u32 = 1 << 1;
+    /// Some target is a range.
+    pub const RANGES: u32 = 1 << 2;
+    /// A resolver may be on this node, so queries to other addresses may be its own.
+    pub const ONWARD: u32 = 1 << 3;
+    /// The hooks that see where a datagram was meant to go are attached.
+    pub const BALANCER: u32 = 1 << 4;
+}
+
+/// The only value of the `BOARD` map.
+#[repr(C)]
+pub struct Board {
+    /// See [`switch`].
+    pub switches: u32,
+    /// The inode of the node's network namespace.
+    pub node: u32,
+    /// The kernel sets this when it loses a record, and userspace clears it.
+    pub has_lost: u32,
+    /// The same for a change in the `COUNTS` map.
+    pub has_counted: u32,
+    /// A bit for each watched end, by [`Board::place_of`]. It dismisses other hosts' port 443.
+    pub ends: [u32; 2048],
+    /// For each slot of `REQUESTS`: since when it waits, or 0 if it is free.
+    pub waiting_since: [u64; SLOTS as usize],
+    /// And its key, which is quicker to search here.
+    pub keys: [u32; SLOTS as usize],
+}
+
+impl Board {
+    /// The word and the bit in `ends` for a folded address and a port.
+    #[inline(always)]
+    pub fn place_of(address: u32, port: u16) -> (usize, u32) {
+        let hash = (u32::from_be(address) ^ u32::from(port) << 16).wrapping_mul(0x9e37_79b9) >> 16;
+        (hash as usize >> 5, 1 << (hash & 31))
+    }
+}

@@ -1,0 +1,142 @@
+//! Watches every TCP connection to a range, and reports only those that look wrong.
+//!
+//! The caller and the SYN's way out are kept until the handshake ends. If it fails or is slow, they are
+//! reported, and the connection is followed like any other from then on.
+
+use aya_ebpf::{
+    macros::map,
+    maps::{LpmTrie, LruHashMap, PerCpuArray, lpm_trie::Key},
+};
+use bytemuck::Zeroable;
+use probe_ebpf::{
+    Endpoint,
+    layout::Field,
+    records::{self, Caller, kind},
+    requests::{ANSWERED, RangeKey, Way},
+    watched,
+};
+
+use crate::{
+    caller,
+    conntrack::Conntrack,
+    filter::{self, ACK, Match},
+    kernel::{Pointer, now},
+    ring,
+    seen::{Seen, site},
+    slots::{self, Slot},
+    socket,
+};
+
+/// The protocol of a value is 0 where a part is left out, as loopback is.
+#[map]
+static RANGES: LpmTrie<RangeKey, Way> = LpmTrie::with_max_entries(256, 0);
+/// By the address of a socket that is connecting. The loader sets the size.
+#[map]
+static CONNECTING: LruHashMap<u64, Caller> = LruHashMap::with_max_entries(1, 0);
+/// A caller is too large for the stack.
+#[map]
+static DRAFT: PerCpuArray<Caller> = PerCpuArray::with_max_entries(1, 0);
+
+#[inline(always)]
+fn range_of(end: &Endpoint) -> Option<&'static Way> {
+    let find = |port| {
+        RANGES.get(Key::new(8 * size_of::<RangeKey>() as u32, RangeKey { port, address: end.address }))
+    };
+    find(end.port.into()).or_else(|| find(0)).filter(|way| way.dialled.protocol != 0)
+}
+
+#[inline(never)]
+pub fn covers(end: &Endpoint) -> bool {
+    range_of(end).is_some() && filter::target(end) & (watched::DIALLED | watched::BALANCED) == 0
+}
+
+#[inline(never)]
+pub fn connecting(sock: Pointer) {
+    // SAFETY: the pointer is to this CPU's own value.
+    let Some(draft) = DRAFT.get_ptr_mut(0).map(|draft| unsafe { &mut *draft }) else { return };
+    socket::read_ends(sock, &mut draft.local, &mut draft.remote);
+    if covers(&draft.remote) {
+        ring::stamp(&mut draft.head, kind::CONNECT, sock.follow(Field::SockNet));
+        (draft.dialled, draft.cgroup[0]) = (draft.remote, 0);
+        caller::describe_process(draft);
+        // The map evicts rather than fills, so there is no failure to handle.
+        #[expect(clippy::needless_borrows_for_generic_args, reason = "a copy would not fit the stack")]
+        let _ = CONNECTING.insert(sock.0, &*draft, 0);
+    }
+}
+
+#[inline(never)]
+pub fn established(sock: Pointer) {
+    // SAFETY: only this socket's hooks write its entry, and the memory stays valid while we run.
+    let Some(caller) = (unsafe { CONNECTING.get(sock.0) }) else { return };
+    let first_seq = sock.get::<u32>(Field::TcpSendNext).wrapping_sub(1);
+    // Only a SYN that passed the node has a slot, so no other node's connection is counted.
+    if let (Some(mut slot), Some(way)) = (Slot::find(first_seq), range_of(&caller.remote)) {
+        slots::count_answer(way, slot.request.started, 0, true);
+        slot.free();
+    }
+    _ = CONNECTING.remove(sock.0);
+}
+
+/// Reports what was kept of a handshake, and follows its client.
+#[inline(never)]
+pub fn handshake_looks_wrong(sock: Pointer) {
+    // SAFETY: as in `established`.
+    let Some(kept) = (unsafe { CONNECTING.get(sock.0) }) else { return };
+    let mut local = kept.local;
+    local.port = u16::from_be(sock.get(Field::SockLocalPort));
+    let first_seq = sock.get::<u32>(Field::TcpSendNext).wrapping_sub(1);
+    filter::remember(&local, first_seq, Conntrack::NONE);
+    ring::report(&local, |caller: &mut Caller| *caller = Caller { local, first_seq, ..*kept });
+    if let Some(mut slot) = Slot::find(first_seq) {
+        slots::report(slot.request);
+        slot.free();
+    }
+    _ = CONNECTING.remove(sock.0);
+}
+
+/// Follows an established connection that has stalled.
+#[inline(never)]
+pub fn stream_looks_wrong(sock: Pointer) {
+    let (mut local, mut remote) = (Endpoint::zeroed(), Endpoint::zeroed());
+    socket::read_ends(sock, &mut local, &mut remote);
+    if covers(&remote) {
+        filter::remember(&local, 0, Conntrack::NONE);
+    }
+}
+
+#[inline(never)]
+pub fn note_handshake(seen: &mut Seen) {
+    if !seen.is_at(site::IN_NODE) || !crate::board::is_on(probe_ebpf::board::switch::RANGES) {
+        return;
+    }
+    let is_answer = seen.headers.control & ACK != 0;
+    let key = if is_answer { seen.headers.ack.wrapping_sub(1) } else { seen.headers.seq };
+    seen.read_original();
+    if let Some(slot) = Slot::find(key) {
+        if is_answer {
+            slot.request.flags |= ANSWERED;
+        } else {
+            slots::advance(slot.request, seen);
+        }
+    } else if !is_answer
+        && !seen.is_at(site::FROM_OUTSIDE | site::DROP)
+        && let Some(mut slot) = Slot::free_for(key)
+    {
+        slot.start(key, seen, now());
+        slots::advance(slot.request, seen);
+    }
+}
+
+/// Recognises the drop of a SYN or a SYN-ACK that no other test has.
+#[inline(always)]
+pub fn by_dropped_handshake(seen: &mut Seen) -> Option<Match> {
+    if seen.headers.control & filter::SYN == 0 {
+        return None;
+    }
+    let reply = seen.headers.control & ACK != 0;
+    seen.read_original();
+    seen.flags |= records::UNFOLLOWED;
+    covers(if reply && !seen.conntrack.has_entry() { &seen.headers.source } else { &seen.original[1] })
+        .then_some(Match { reply, by_target: true })
+}

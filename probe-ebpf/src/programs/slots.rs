@@ -1,0 +1,165 @@
+//! The table of requests that await an answer, and the counts of those that got one.
+//!
+//! It has no locks. Two CPUs that take one slot at once cost one request its count.
+
+use aya_ebpf::{
+    bindings::BPF_NOEXIST,
+    macros::map,
+    maps::{Array, PerCpuHashMap},
+};
+use probe_ebpf::{
+    board::Board,
+    records,
+    requests::{self, Counts, LATENCY_BOUNDS, Request, SLOTS, Way},
+};
+
+use crate::{
+    board::board,
+    kernel::{blurred, blurred_index, now, set},
+    ring,
+    seen::{Seen, site},
+};
+
+/// While few requests wait, they use only these slots, which stay in the processor's cache.
+const HOT_SLOTS: usize = 64;
+
+#[map]
+static REQUESTS: Array<Request> = Array::with_max_entries(SLOTS, 0);
+#[map]
+static COUNTS: PerCpuHashMap<Way, Counts> = PerCpuHashMap::with_max_entries(192, 0);
+static NO_COUNTS: Counts = bytemuck::zeroed();
+
+pub struct Slot {
+    pub request: &'static mut Request,
+    waiting_since: &'static mut u64,
+    key: &'static mut u32,
+}
+
+/// The three slots that a key may be in. It is never in more than one.
+#[inline(always)]
+fn indexes(key: u32) -> [usize; 3] {
+    let hash = blurred_index(key.wrapping_mul(0x9e37_79b9) >> 16);
+    [hash % HOT_SLOTS, hash / 16 % SLOTS as usize, (hash / 16 % SLOTS as usize) ^ 1]
+}
+
+impl Slot {
+    #[inline(always)]
+    fn at(board: &'static mut Board, index: usize) -> Option<Self> {
+        let index = blurred_index(index as u32) % SLOTS as usize;
+        // SAFETY: map values stay valid while we run, and any bits make a valid request.
+        let request = unsafe { &mut *REQUESTS.get_ptr_mut(index as u32)? };
+        Some(Self { request, waiting_since: &mut board.waiting_since[index], key: &mut board.keys[index] })
+    }
+
+    /// The slot that has this key, or had it last.
+    #[inline(always)]
+    pub fn find(key: u32) -> Option<Self> {
+        let board = board()?;
+        let index = indexes(key).into_iter().find(|index| board.keys[*index] == key)?;
+        Self::at(board, index)
+    }
+
+    /// A slot that is free for `key`.
+    #[inline(always)]
+    pub fn free_for(key: u32) -> Option<Self> {
+        let (board, indexes) = (board()?, indexes(key));
+        let own = indexes.into_iter().find(|index| board.keys[*index] == key);
+        let index = own.or_else(|| indexes.into_iter().find(|index| board.waiting_since[*index] == 0))?;
+        Self::at(board, index).filter(|slot| !slot.is_waiting())
+    }
+
+    #[inline(always)]
+    pub fn occupy(&mut self, key: u32) {
+        (self.request.key, *self.key, *self.waiting_since) = (key, key, self.request.started);
+    }
+
+    #[inline(always)]
+    pub fn is_waiting(&self) -> bool {
+        *self.waiting_since != 0
+    }
+
+    #[inline(always)]
+    pub fn has(&self, flag: u16) -> bool {
+        self.request.flags & flag != 0
+    }
+
+    #[inline(always)]
+    pub fn free(&mut self) {
+        *self.waiting_since = 0;
+    }
+
+    /// Makes userspace take it at its next sweep.
+    #[inline(always)]
+    pub fn hand_over(&mut self) {
+        *self.waiting_since = 1;
+    }
+
+    #[inline(always)]
+    pub fn start(&mut self, key: u32, seen: &Seen, started: u64) {
+        let request = &mut *self.request;
+        (request.started, request.flags, request.rcode) = (started, 0, 0);
+        request.namespace = if seen.is_at(site::AT_SOCKET) { seen.namespace } else { 0 };
+        (request.device, request.status, request.outer[0].protocol) = (0, 0, 0);
+        set(&mut request.source, &seen.headers.source);
+        set(&mut request.way.endpoint, &seen.headers.destination);
+        set(&mut request.client, &seen.original[0]);
+        set(&mut request.way.dialled, &seen.original[1]);
+        self.occupy(key);
+    }
+}
+
+#[inline(never)]
+pub fn report(request: &Request) {
+    ring::report(&request.client, |record: &mut records::Kept| {
+        record.head.kind = records::kind::KEPT;
+        record.request = *request;
+    });
+}
+
+/// Notes where in the node the request is now. It needs [`Seen::read_original`] first.
+#[inline(always)]
+pub fn advance(request: &mut Request, seen: &Seen) {
+    if seen.flags & records::TUNNELLED != 0 {
+        set(&mut request.outer[0], &seen.outer.source);
+        set(&mut request.outer[1], &seen.outer.destination);
+    } else if request.flags & requests::LEFT == 0 {
+        set(&mut request.source, &seen.headers.source);
+        set(&mut request.way.endpoint, &seen.headers.destination);
+        (request.device, request.mark) = (seen.device, seen.mark);
+        request.status = seen.status;
+        request.flags |= requests::IN_NODE | if seen.is_at(site::LEAVING) { requests::LEFT } else { 0 };
+    }
+}
+
+/// `None` while the map is full.
+#[inline(always)]
+pub fn counts(way: &Way) -> Option<&'static mut Counts> {
+    let board = board()?;
+    // Reading first keeps the cache line shared between CPUs.
+    if board.has_counted == 0 {
+        board.has_counted = 1;
+    }
+    let counts = COUNTS.get_ptr_mut(way).or_else(|| {
+        #[expect(clippy::needless_borrows_for_generic_args, reason = "a copy would not fit the stack")]
+        let _ = COUNTS.insert(way, &NO_COUNTS, BPF_NOEXIST.into());
+        COUNTS.get_ptr_mut(way)
+    });
+    // SAFETY: it is this CPU's own value, and stays valid while we run.
+    counts.map(|counts| unsafe { &mut *counts })
+}
+
+#[inline(always)]
+pub fn count_answer(way: &Way, started: u64, rcode: u32, is_unfollowed: bool) {
+    let Some(counts) = counts(way) else { return };
+    let now = now();
+    let nanoseconds = now.wrapping_sub(started);
+    let exceeds = |bound: u32| ((u64::from(bound) * 1000).wrapping_sub(nanoseconds) >> 63) as u32;
+    let bucket = LATENCY_BOUNDS.into_iter().map(|bound| blurred(exceeds(bound))).sum::<u32>();
+    if let Some(count) = counts.latencies.get_mut(blurred_index(bucket)) {
+        *count += 1;
+    }
+    counts.answers[blurred_index(rcode).min(6)] += 1;
+    counts.nanoseconds += nanoseconds;
+    counts.unfollowed += u64::from(is_unfollowed);
+    counts.last_answer = now;
+}

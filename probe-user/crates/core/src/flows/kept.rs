@@ -1,0 +1,135 @@
+//! Takes in what the kernel kept to itself: its counts, and the requests that came to look wrong.
+
+use std::sync::Arc;
+
+use probe_model::{
+    counts::{Counted, Counts},
+    event::{Fate, Kept, Packet, Protocol, Role},
+    exchange::Effect,
+    node::Place,
+    time::Time,
+};
+
+use super::{
+    Engine,
+    flow::{Flow, REFUSED, SERVFAIL, Seen},
+    intake::anonymous,
+    table::FlowId,
+};
+use crate::{
+    facts::Pending,
+    story::{Sight, Sighting, Story, Symptom},
+};
+
+impl Engine {
+    pub(super) fn take_counts(&mut self, counted: &Counted) {
+        let (target, endpoint, counts) = match counted {
+            Counted::Queries { dialled, endpoint, counts } => {
+                if counts.answers != Counts::default().answers {
+                    self.memory.note_endpoint_alive((*dialled, *endpoint), counts.last_answer, None);
+                }
+                (self.target(*dialled, Protocol::Udp), Some(*endpoint), counts)
+            }
+            Counted::Connections { address, prefix_length, counts } => {
+                let mut same = self.targets.iter().filter(|target| target.address == *address);
+                let target = same
+                    .find(|target| target.fit(*address).is_some_and(|(_, length)| length == *prefix_length));
+                (target.cloned(), None, counts)
+            }
+        };
+        // With --pod, nothing tells whose these were.
+        let unfollowed = if self.settings.pod.is_some() { 0 } else { counts.unfollowed };
+        let counts = Box::new(Counts { unfollowed, ..counts.clone() });
+        self.effects.extend(target.map(|target| Effect::Counted {
+            target: target.name.clone(),
+            endpoint,
+            counts,
+        }));
+    }
+
+    pub(super) fn take_kept(&mut self, at: Time, place: Arc<Place>, kept: &Kept) -> Result<(), Pending> {
+        let packet = &kept.packet;
+        if kept.role == Role::Onward {
+            self.memory.onward_failures.insert(
+                kept.tuple.source.ip(),
+                at,
+                (kept.tuple.destination, kept.fate),
+            );
+            return Ok(());
+        }
+        let known = self.flows.of_packet(self.settings.namespace, packet);
+        if packet.protocol == Protocol::Tcp {
+            known.into_iter().for_each(|id| self.retrace(id, at, kept));
+            return Ok(());
+        }
+        let place = if kept.seen_at_socket {
+            Some(place)
+        } else {
+            self.scope.owner(kept.tuple.source.ip(), self.now)?
+        };
+        let mut connect = anonymous(Protocol::Udp, kept.tuple);
+        connect.process.is_check = self.is_checks_query(kept.tuple, packet);
+        let story = place.map(|place| self.story(at, place, &connect)).transpose()?.flatten();
+        if let (Some(target), Fate::Silent, 1..) =
+            (self.target(kept.tuple.destination, Protocol::Udp), kept.fate, kept.count)
+            && (story.is_some() || packet.device != 0)
+        {
+            let counts = Box::new(Counts { silent: kept.count, ..Counts::default() });
+            self.effects.push(Effect::Counted {
+                target: target.name.clone(),
+                endpoint: Some(packet.tuple.destination),
+                counts,
+            });
+        }
+        // A drop or a late answer has started its flow already.
+        let is_known = known.and_then(|id| self.flows.get(id)).is_some_and(|flow| flow.last_seen >= at);
+        let Some(story) = story.filter(|_| kept.role == Role::Unfollowed && !is_known) else { return Ok(()) };
+        let mut flow = Flow {
+            dns_id: packet.dns_id(),
+            count: kept.count.max(1),
+            ..Flow::new(story, Seen::FromItsStart)
+        };
+        if let Fate::Answered(rcode @ (SERVFAIL | REFUSED)) = kept.fate {
+            flow.rejection = Some((at, Symptom::DnsError(rcode)));
+        }
+        self.start(flow).into_iter().for_each(|id| self.retrace(id, at, kept));
+        Ok(())
+    }
+
+    /// The caller may be in a container behind the address that its drop showed.
+    pub(super) fn name_caller(&mut self, id: FlowId, caller: Story) {
+        let Some(known) = self.flows.peek(id).filter(|flow| !flow.is_done()).cloned() else { return };
+        let Story { place, tuple, process, pod, .. } = caller;
+        let story = Story { place, tuple, process, pod, ..known.story };
+        self.flows.remove(id);
+        if let Some(id) = self.start(Flow { story, aliases: Vec::new(), case: None, ..known }) {
+            known.aliases.into_iter().for_each(|alias| self.flows.alias(id, alias));
+        }
+    }
+
+    /// Gives the flow what the hooks would have shown, had it been followed from its start.
+    fn retrace(&mut self, id: FlowId, at: Time, kept: &Kept) {
+        self.flows.alias(id, kept.packet.tuple.source);
+        let Some(flow) = self.flows.get(id).filter(|flow| !flow.is_done()) else { return };
+        let (mut packet, place) = (kept.packet.clone(), flow.story.place.clone());
+        if let Some(veth) = place.attachments.first() {
+            let mut first = Packet { device: veth.device, ..Packet::bare(packet.protocol, kept.tuple) };
+            // It was not seen in the node, but its answer may have shown the entry.
+            match (packet.device, packet.tracking.entry()) {
+                (0, Some(_)) => first.tracking = packet.tracking,
+                (0, None) => first.tuple = packet.tuple,
+                _ => {}
+            }
+            flow.on_packet(Sighting { at, namespace: veth.namespace, packet: first }, None);
+        }
+        if packet.device != 0 {
+            let exit = self.exits.iter().find(|exit| exit.index == packet.device);
+            packet.device_name = exit.map(|exit| exit.name.clone()).unwrap_or_default();
+            flow.on_packet(Sighting { at, namespace: self.settings.namespace, packet }, exit);
+        }
+        if flow.story.is_lossless() {
+            // What became of an answer to a SYN was not seen.
+            flow.story.sight = if kept.fate == Fate::Silent { Sight::Traced } else { Sight::Partial };
+        }
+    }
+}

@@ -1,0 +1,58 @@
+//! What the packets of IMDS tell beyond their flows' fate: the hop limit, and who asks without a token.
+
+use std::time::Duration;
+
+use probe_model::{
+    diagnosis::Diagnosis,
+    event::{Message, Method, Packet},
+    exchange::Effect,
+    node::Cloud,
+    time::Time,
+    words::{Fault, say},
+};
+
+use super::{Engine, flow::Flow, review::HOLD, table::FlowId};
+use crate::memory::client_key;
+
+/// An SDK that got no token asks without one at once.
+const TIME_TO_FALL_BACK: Duration = Duration::from_millis(600);
+
+impl Engine {
+    /// `packet` arrived at an exit.
+    pub(super) fn take_status(&mut self, id: FlowId, at: Time, packet: &Packet) {
+        let (Some(Message::Status(status)), Some(flow)) = (packet.message, self.flows.get(id)) else {
+            return;
+        };
+        let story = &flow.story;
+        let has_odd_ttl = self.imds_handshake_ttl.is_some_and(|ttl| ttl != packet.ttl);
+        if status == 200 && story.method.map_or(has_odd_ttl, |method| method == Method::Put) {
+            self.effects.push(Effect::TokenTtl(packet.ttl));
+        }
+        let has_tokens =
+            !self.memory.foreign_metadata && self.settings.node.cloud.is_none_or(|cloud| cloud == Cloud::Aws);
+        // An answer may be seen twice, and acknowledges the end of its request.
+        let is_new = flow.audited.replace(packet.ack) != Some(packet.ack);
+        if has_tokens && is_new && story.token == Some(false) && story.method != Some(Method::Put) {
+            self.effects.push(Effect::Tokenless(story.client()));
+            if status == 200 {
+                self.memory.served_without_token.insert(client_key(story), at, ());
+            }
+        }
+    }
+
+    /// Adds whether a client that got no token did without. `None` while it still may.
+    pub(super) fn with_fallback(&self, flow: &Flow, mut diagnosis: Diagnosis) -> Option<Diagnosis> {
+        let Fault::ImdsHopLimit(fault) = &mut diagnosis.fault else { return Some(diagnosis) };
+        let story = &flow.story;
+        if story.process.is_check || !self.settings.sees_tokens {
+            return Some(diagnosis);
+        }
+        let fell_back = self.memory.served_without_token.get(&client_key(story)).is_some();
+        let has_had_time =
+            flow.closed.as_ref().is_some_and(|(at, _)| self.now.since(*at) >= TIME_TO_FALL_BACK)
+                || flow.loss.as_ref().is_none_or(|loss| self.now.since(loss.sighting.at) >= HOLD);
+        fault.fell_back_to_v1 = Some(fell_back);
+        (fell_back || has_had_time || self.finishing)
+            .then(|| diagnosis.proofs(fell_back.then(say::fell_back_to_v1)))
+    }
+}

@@ -1,0 +1,176 @@
+//! Ends flows, counts each once, and keeps what it showed as evidence for the others.
+
+use std::time::Duration;
+
+use probe_model::{
+    event::{Namespace, Protocol},
+    exchange::{Effect, Mode},
+    finding::{Connection, Outcome},
+    words::Cause,
+};
+
+use super::{
+    Engine,
+    cases::Progress,
+    flow::{Flow, Stage},
+    passage::passage,
+    review::{Clock, Review, review},
+    table::FlowId,
+};
+use crate::{explain::path, memory::client_key, story::Story};
+
+impl Engine {
+    /// An idle connection gives way to a new one. If it stalls later, it is taken up as one under way.
+    pub(super) fn make_room(&mut self, namespace: Namespace) {
+        if let Some(id) = self.flows.idlest_if_full(namespace) {
+            self.count_working(id);
+            self.flows.remove(id);
+        }
+    }
+
+    /// A flow that works stays in the table, since it may yet stall.
+    pub(super) fn rest(&mut self, id: FlowId) {
+        self.flows.awake.remove(&id);
+        let Some(flow) = self.flows.get(id) else { return };
+        (flow.case, flow.minor_loss) = (None, None);
+        if flow.story.protocol == Protocol::Udp || flow.story.is_inbound || self.finishing {
+            self.conclude_working(id);
+        } else if flow.story.answered.is_some() {
+            self.count_working(id);
+        }
+    }
+
+    /// Untraced, an answer shows only at the close, and a watch may stay open for hours.
+    pub(super) fn count_long_lived(&mut self) {
+        const LONG: Duration = Duration::from_secs(30);
+        let now = self.now;
+        let lasting =
+            |flow: &Flow| !flow.is_counted() && flow.story.established.is_some_and(|at| now.since(at) > LONG);
+        let ids: Vec<FlowId> =
+            self.flows.unfinished().filter(|(_, flow)| lasting(flow)).map(|(id, _)| id).collect();
+        for id in ids {
+            if !self.flows.awake.contains(&id) {
+                self.count_working(id);
+            }
+        }
+    }
+
+    fn count_working(&mut self, id: FlowId) {
+        let is_slow = self.flows.get(id).is_some_and(|flow| flow.stage == Stage::Slow);
+        self.count(id, if is_slow { Outcome::Slow } else { Outcome::Ok }, None);
+    }
+
+    pub(super) fn conclude_working(&mut self, id: FlowId) {
+        self.count_working(id);
+        self.flows.finish(id);
+    }
+
+    pub(super) fn conclude(&mut self, id: FlowId, outcome: Outcome, cause: Option<Cause>) {
+        self.count(id, outcome, cause);
+        self.flows.finish(id);
+    }
+
+    fn count(&mut self, id: FlowId, outcome: Outcome, cause: Option<Cause>) {
+        let Some(flow) = self.flows.get(id) else { return };
+        let is_news = !flow.is_counted() || cause.is_some() || outcome == Outcome::Undiagnosed;
+        if !flow.is_done() {
+            flow.stage = Stage::Counted;
+        }
+        // The kernel counts the daemon's DNS queries. It follows those that work only now and then.
+        let is_sampled = self.settings.mode == Mode::Daemon
+            && flow.story.protocol == Protocol::Udp
+            && cause.is_none()
+            && outcome != Outcome::Undiagnosed;
+        if !is_news {
+            return;
+        }
+
+        let (node, has_failed) =
+            (self.settings.namespace, cause.is_some() || outcome == Outcome::Undiagnosed);
+        let connection = Connection {
+            passage: self.settings.passages.then(|| Box::new(passage(flow, has_failed, node, &self.exits))),
+            ..connection(flow, outcome, cause, self.settings.paths.then_some(node))
+        };
+        let story = &flow.story;
+        // Only a flow that was seen on the wire shows which endpoint answered, and to what address.
+        let was_followed = story.departure.is_some() || story.endpoint() != story.target.address;
+        if let Some(at) = story.established.or(story.answered).filter(|_| flow.is_whole() && was_followed) {
+            self.memory.note_answer(story, at);
+            self.memory.pods_are_routed[usize::from(story.tuple.source.is_ipv4())] |=
+                left_as_pod(story, self.settings.namespace);
+        }
+        if let Some(hops) = story.hops().filter(|_| story.target.is_metadata()) {
+            self.memory.hops.insert(client_key(story), self.now, hops);
+            self.effects.push(Effect::HopLimitNeeded(hops.saturating_add(1)));
+        }
+        if outcome == Outcome::Ok {
+            self.lease.cleared(story);
+            if story.status == Some(200) {
+                self.memory.imds_success.insert(
+                    (client_key(story), story.process.name.clone()),
+                    flow.last_seen,
+                    (),
+                );
+            }
+        }
+        if !is_sampled {
+            self.effects.push(Effect::Connection(Box::new(connection)));
+        }
+    }
+
+    pub(super) fn close_flows_of(&mut self, namespace: Namespace) {
+        let clock = Clock::new(&self.settings, self.now, true);
+        let flows = self.flows.unfinished().filter(|(_, flow)| flow.story.place.namespace == namespace);
+        for (id, review) in flows.map(|(id, flow)| (id, review(flow, &clock))).collect::<Vec<_>>() {
+            match review {
+                Review::Ill { symptom, .. } => {
+                    let decided = self.flows.get(id).and_then(|flow| self.cases.all.get(&flow.case?));
+                    match decided.map(|case| &case.progress) {
+                        Some(Progress::Decided(_)) => self.publish(id, &symptom),
+                        _ => self.conclude(id, Outcome::Abandoned, None),
+                    }
+                }
+                Review::Working | Review::Over(Outcome::Ok) => self.conclude_working(id),
+                Review::Over(outcome) => self.conclude(id, outcome, None),
+                Review::Waiting => self.conclude(id, Outcome::Abandoned, None),
+            }
+        }
+        self.cases.forget(namespace);
+    }
+}
+
+/// Whether a pod's request left by an uplink with no SNAT on the node.
+fn left_as_pod(story: &Story, node: Namespace) -> bool {
+    let departure = story.departure.as_ref().filter(|departure| {
+        !departure.tunnel && story.place.attachments.last().is_some_and(|veth| !veth.shared)
+    });
+    departure.is_some_and(|departure| {
+        story.source_on_entering(node) == departure.sighting.packet.tuple.source.ip()
+    })
+}
+
+fn connection(flow: &Flow, outcome: Outcome, cause: Option<Cause>, paths: Option<Namespace>) -> Connection {
+    let story = &flow.story;
+
+    let path = |reply| paths.map(|node| path::one_way(story, reply, node)).unwrap_or_default();
+    Connection {
+        target: story.target.name.clone(),
+        address: story.target.address,
+        client: story.client(),
+        endpoint: story.endpoint(),
+        by_check: story.process.is_check,
+        count: flow.count,
+        outcome,
+        cause,
+        latency: story
+            .established
+            .or(story.answered)
+            .filter(|_| flow.is_whole())
+            .map(|at| at.since(story.started)),
+        method: story.method,
+        status: story.status,
+        request_path: path(false),
+        reply_path: path(true),
+        passage: None,
+    }
+}

@@ -1,0 +1,61 @@
+//! What of a flow another node's recording can be matched against.
+
+use probe_model::{
+    event::{Namespace, Point, Protocol},
+    node::Exit,
+    passage::{Crossing, Passage, RequestId},
+};
+
+use super::flow::Flow;
+use crate::{
+    explain::path,
+    story::{Sighting, Story, Symptom},
+};
+
+pub fn passage(flow: &Flow, has_failed: bool, node: Namespace, exits: &[Exit]) -> Passage {
+    let story = &flow.story;
+    let path =
+        |reply| if has_failed || story.is_inbound { path::one_way(story, reply, node) } else { Vec::new() };
+    let dropped = flow
+        .loss
+        .as_ref()
+        .filter(|loss| matches!(loss.symptom, Symptom::Dropped(..)))
+        .map(|loss| &loss.sighting);
+    Passage {
+        started: story.started,
+        protocol: story.protocol,
+        crossing: crossing(flow, node, exits),
+        is_lossless: story.is_lossless(),
+        request_path: path(false),
+        reply_path: path(true),
+        packets: story.stops.iter().chain(dropped).filter(|_| has_failed).cloned().collect(),
+    }
+}
+
+fn crossing(flow: &Flow, node: Namespace, exits: &[Exit]) -> Option<Crossing> {
+    let story = &flow.story;
+    let is_sent_out = |stop: &&Sighting| {
+        (stop.namespace, &stop.packet.point, stop.packet.reply) == (node, &Point::Transmit, story.is_inbound)
+            && exits.iter().any(|exit| exit.index == stop.packet.device)
+    };
+    let sent = story.stops.iter().find(is_sent_out);
+    let tuple = if story.is_inbound { as_it_arrived(story, node) } else { sent?.packet.tuple };
+    Some(Crossing {
+        id: match story.protocol {
+            Protocol::Tcp => RequestId::FirstSeq(flow.first_seq?),
+            Protocol::Udp => RequestId::Query(flow.dns_id?, tuple),
+        },
+        tuple,
+        sent_by: sent.map(|sent| sent.packet.device_name.clone()),
+        tunnel_peer: story
+            .stops
+            .iter()
+            .filter(is_sent_out)
+            .find_map(|stop| stop.packet.tunnel())
+            .map(|outer| outer.destination),
+    })
+}
+
+fn as_it_arrived(story: &Story, node: Namespace) -> probe_model::event::Tuple {
+    story.entry_in(node).map_or(story.tuple, |entry| entry.original)
+}

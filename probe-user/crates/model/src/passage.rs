@@ -1,0 +1,41 @@
+//! How one request passed one node: what another node's recording is matched against.
+
+use std::net::SocketAddr;
+
+use crate::{
+    event::{Protocol, Sighting, Tuple},
+    path::Hop,
+    time::Time,
+};
+
+/// What stays the same from node to node, through NAT and tunnels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum RequestId {
+    FirstSeq(u32),
+    /// With the ends that it had between the nodes.
+    Query(u16, Tuple),
+}
+
+#[derive(Clone, Debug)]
+pub struct Passage {
+    pub started: Time,
+    pub protocol: Protocol,
+    /// `None` if it neither left this node nor came into it.
+    pub crossing: Option<Crossing>,
+    pub is_lossless: bool,
+    pub request_path: Vec<Hop>,
+    pub reply_path: Vec<Hop>,
+    /// Of one that failed: the first packet at each device, and the one that was dropped.
+    pub packets: Vec<Sighting>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Crossing {
+    pub id: RequestId,
+    /// The request's ends, as it left or arrived.
+    pub tuple: Tuple,
+    /// The device by which this node sent its part: the request, or the reply to one that came in.
+    pub sent_by: Option<String>,
+    /// Where a tunnel took that.
+    pub tunnel_peer: Option<SocketAddr>,
+}

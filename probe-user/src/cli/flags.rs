@@ -1,0 +1,71 @@
+//! The flags that the live commands share.
+
+use std::{path::PathBuf, time::Duration};
+
+use probe_model::expectation::{Expectation, pod_glob};
+
+use super::targets::TargetFlags;
+use crate::report::Format;
+
+#[derive(clap::Args)]
+pub struct Flags {
+    #[command(flatten)]
+    pub targets: TargetFlags,
+    /// Results go to stdout, and logs to stderr
+    #[arg(short, long, env = "PROBE_OUTPUT", value_enum, default_value_t)]
+    pub output: Format,
+    /// Only this pod; globs are allowed
+    #[arg(long, env = "PROBE_POD", value_name = "NAMESPACE/NAME", value_parser = pod)]
+    pub pod: Option<String>,
+    /// Silence that counts as a failure
+    #[arg(long, env = "PROBE_TIMEOUT", value_name = "DURATION", default_value = "1s", value_parser = timeout)]
+    pub timeout: Duration,
+    /// What is blocked on purpose: it is shown as expected, and does not make the exit status 1
+    #[arg(long, env = "PROBE_EXPECT", value_name = "CAUSE[:TARGET[:POD]]", value_delimiter = ',')]
+    pub expect: Vec<Expectation>,
+    /// This machine's Node [default: as the kubelet names it, or the host name]
+    #[arg(long, env = "PROBE_NODE_NAME", value_name = "NAME")]
+    pub node_name: Option<String>,
+    /// Where the host's files are
+    #[arg(long, env = "PROBE_HOST_ROOT", value_name = "DIR", default_value = "/")]
+    pub host_root: PathBuf,
+    /// Print every connection, with its path, TTLs and NAT
+    #[arg(short, long, env = "PROBE_VERBOSE", value_parser = clap::builder::FalseyValueParser::new())]
+    pub verbose: bool,
+}
+
+#[derive(clap::Args)]
+pub struct RecordFlag {
+    /// Keep what `replay` and `diff` need. It holds no payload, environment or secret. With `-` it goes to
+    /// stdout, and the report to stderr. For several nodes, give a folder
+    #[arg(long, env = "PROBE_RECORD", value_name = "FILE")]
+    pub record: Option<PathBuf>,
+}
+
+impl Flags {
+    /// Only a workstation has a current namespace.
+    pub fn require_whole_pod_name(&self) -> anyhow::Result<()> {
+        self.pod.as_deref().map(pod_glob).transpose().map(drop).map_err(|why| anyhow::anyhow!("--pod: {why}"))
+    }
+}
+
+fn pod(text: &str) -> Result<String, String> {
+    pod_glob(&format!("*{text}")).or_else(|_| pod_glob(text)).map(|_| text.to_owned())
+}
+
+pub fn duration(text: &str) -> Result<Duration, String> {
+    let span = humantime::parse_duration(text)
+        .map_err(|error| format!("{error}; write it like 500ms, 30s or 5m"))?;
+    if span.is_zero() || span.as_secs() > u64::from(u32::MAX) {
+        Err("it must be more than zero, and less than a century".to_owned())
+    } else {
+        Ok(span)
+    }
+}
+
+fn timeout(text: &str) -> Result<Duration, String> {
+    let allowed = Duration::from_millis(50)..=Duration::from_secs(60);
+    duration(text).and_then(|span| {
+        if allowed.contains(&span) { Ok(span) } else { Err("it must be between 50ms and 60s".to_owned()) }
+    })
+}

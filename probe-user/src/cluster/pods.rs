@@ -1,0 +1,183 @@
+//! What a workstation does with Nodes and pods: it finds them, makes and deletes its own, and runs commands in them.
+
+use anyhow::{Context, Result, anyhow, ensure};
+use kube::{
+    api::{AttachParams, AttachedProcess, DeleteParams, PostParams},
+    core::Request,
+};
+use probe_model::cluster::{Metadata, Node};
+use serde::{Deserialize, de::IgnoredAny};
+use serde_json::Value;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+use super::api::{Api, Failure};
+
+const MAX_OBJECTS: u32 = 50_000;
+const MAX_PAGE_BYTES: u64 = 16 << 20;
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+pub struct Pod {
+    pub metadata: Metadata,
+    pub spec: Spec,
+    pub status: Status,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Spec {
+    pub node_name: String,
+    host_network: bool,
+    containers: Vec<Value>,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Status {
+    pub phase: String,
+    pub message: String,
+    pub container_statuses: Vec<Value>,
+}
+
+fn pods_of(namespace: &str) -> String {
+    format!("/api/v1/namespaces/{namespace}/pods")
+}
+
+impl Pod {
+    pub fn title(&self) -> String {
+        format!("{}/{}", self.metadata.namespace, self.metadata.name)
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.metadata.deletion_timestamp.is_none()
+            && self
+                .status
+                .container_statuses
+                .iter()
+                .any(|own| own["name"] == "probe" && own["state"]["running"].is_object())
+    }
+}
+
+/// The server's own words for a refusal are lost in the upgrade to a WebSocket.
+fn upgrade_failed(error: kube::Error, what: &str) -> anyhow::Error {
+    match error {
+        kube::Error::UpgradeConnection(kube::client::UpgradeConnectionError::ProtocolSwitch(status))
+            if status == 403 =>
+        {
+            anyhow!("forbidden: you may not use {what} there")
+        }
+        other => anyhow!("cannot use {what}; the API server may not reach the kubelet ({other})"),
+    }
+}
+
+impl Api {
+    pub fn default_namespace(&self) -> &str {
+        self.client.default_namespace()
+    }
+
+    pub fn whole_pod_name(&self, name: &str, namespace: Option<&str>) -> String {
+        if name.contains('/') {
+            name.to_owned()
+        } else {
+            format!("{}/{name}", namespace.unwrap_or(self.default_namespace()))
+        }
+    }
+
+    pub async fn node_names(&self, labels: Option<&str>) -> Result<Vec<String>> {
+        let mut names = Vec::new();
+        let is_whole = self
+            .list_where("/api/v1/nodes", labels, MAX_OBJECTS, |node: Node| names.push(node.metadata.name))
+            .await;
+        ensure!(is_whole.context("cannot list the Nodes")?, "there are over {MAX_OBJECTS} Nodes");
+        Ok(names)
+    }
+
+    pub async fn pod(&self, namespace: &str, name: &str) -> Result<Option<Pod>, Failure> {
+        self.get(&pods_of(namespace), name).await
+    }
+
+    pub async fn each_pod(
+        &self,
+        namespace: Option<&str>,
+        labels: Option<&str>,
+        each: impl FnMut(Pod),
+    ) -> Result<(), Failure> {
+        self.list_where(&namespace.map_or("/api/v1/pods".to_owned(), pods_of), labels, MAX_OBJECTS, each)
+            .await
+            .map(drop)
+    }
+
+    /// The running pods of probe's DaemonSets. Who may not look everywhere may yet look where they usually are.
+    pub async fn daemons(&self, namespace: Option<&str>) -> Result<Vec<Pod>, Failure> {
+        let (mut pods, mut result) = (Vec::new(), Ok(()));
+        for scope in [None, Some(namespace.unwrap_or("kube-system"))] {
+            let keep = |pod: Pod| {
+                let is_daemon = pod.spec.host_network
+                    && pod.metadata.owner_references.iter().any(|owner| owner.kind == "DaemonSet");
+                pods.extend((is_daemon && pod.is_running()).then_some(pod));
+            };
+            result = self.each_pod(scope, Some("app.kubernetes.io/name=probe"), keep).await;
+            if !matches!(result, Err(Failure::Refused(_))) {
+                break;
+            }
+        }
+        result.map(|()| pods)
+    }
+
+    pub async fn create_pod(&self, namespace: &str, pod: &Value) -> Result<Pod, Failure> {
+        self.send(
+            Request::new(pods_of(namespace)).create(&PostParams::default(), pod.to_string().into_bytes()),
+        )
+        .await
+    }
+
+    pub async fn delete_pod(&self, Pod { metadata, .. }: &Pod) -> Result<(), Failure> {
+        let at_once = DeleteParams::default().grace_period(0);
+        self.send::<IgnoredAny>(Request::new(pods_of(&metadata.namespace)).delete(&metadata.name, &at_once))
+            .await
+            .map(drop)
+    }
+
+    fn beside(&self, pod: &Pod) -> kube::Api<k8s_openapi::api::core::v1::Pod> {
+        kube::Api::namespaced(self.client.clone(), &pod.metadata.namespace)
+    }
+
+    pub async fn exec(&self, pod: &Pod, command: &[&str]) -> Result<AttachedProcess> {
+        const BUFFER: usize = 256 << 10;
+        let streams = AttachParams::default()
+            .container("probe")
+            .stdin(true)
+            .max_stdin_buf_size(BUFFER)
+            .max_stdout_buf_size(BUFFER);
+        self.beside(pod)
+            .exec(&pod.metadata.name, command.iter().copied(), &streams)
+            .await
+            .map_err(|error| upgrade_failed(error, "pods/exec"))
+    }
+
+    /// A page of a daemon, as a client on its own node gets it.
+    pub async fn page(&self, daemon: &Pod, path: &str) -> Result<String> {
+        let port = daemon
+            .spec
+            .containers
+            .iter()
+            .find_map(|container| container["ports"][0]["containerPort"].as_u64())
+            .context("its pod has no port")? as u16;
+        let mut forwarder = self
+            .beside(daemon)
+            .portforward(&daemon.metadata.name, &[port])
+            .await
+            .map_err(|error| upgrade_failed(error, "pods/portforward"))?;
+        let (mut stream, mut response) =
+            (forwarder.take_stream(port).context("the port was not forwarded")?, String::new());
+        stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).await?;
+        stream.take(MAX_PAGE_BYTES).read_to_string(&mut response).await?;
+        let (head, body) = response.split_once("\r\n\r\n").context("its port does not answer")?;
+        ensure!(
+            head.split(' ').nth(1) == Some("200"),
+            "it answered {}",
+            head.lines().next().unwrap_or_default()
+        );
+        Ok(body.to_owned())
+    }
+}

@@ -1,0 +1,145 @@
+//! From recordings to a report: of one node as it gave it, or of several, joined and side by side.
+
+mod node;
+
+use std::{path::PathBuf, time::Duration};
+
+use anyhow::{Result, anyhow, ensure};
+use probe_core::join::{self, Joined};
+use probe_model::{
+    exchange::{Effect, Input, Mode},
+    finding::{CheckResult, Finding},
+    recording::Conclusion,
+    text::counted,
+};
+
+pub use self::node::{Node, State};
+use crate::{
+    cli::{
+        Found,
+        ending::{Signals, summarise},
+    },
+    recording::{Detail, Heard, Recording},
+    report::{Format, Report, fleet, json, pcap},
+};
+
+const MAX_RECORDINGS: usize = 5000;
+
+pub struct Member {
+    /// How the user named its node.
+    pub label: Option<String>,
+    /// Or why there is none.
+    pub recording: Result<PathBuf, String>,
+}
+
+pub struct Options {
+    pub format: Format,
+    pub verbose: bool,
+    pub pcap: Option<PathBuf>,
+    /// They were made for this report, so one that could not see everything makes it fail.
+    pub are_live: bool,
+    /// Each recorded all that the others did.
+    pub ran_together: bool,
+}
+
+pub async fn show(members: Vec<Member>, options: &Options) -> Result<Found> {
+    ensure!(
+        members.len() <= MAX_RECORDINGS,
+        "there are {} recordings, and the limit is {MAX_RECORDINGS}",
+        members.len()
+    );
+    match &members[..] {
+        [only] => show_one(only, options).await,
+        several => show_several(several, options).await,
+    }
+}
+
+fn seen_everything(found: Found, is_blind: bool) -> Result<Found> {
+    ensure!(found || !is_blind, "not everything could be seen, so this does not show that all is well");
+    Ok(found)
+}
+
+async fn show_one(Member { label, recording }: &Member, options: &Options) -> Result<Found> {
+    let path =
+        recording.as_ref().map_err(|why| anyhow!("{}: {why}", label.as_deref().unwrap_or_default()))?;
+    let recording = Recording::open(path)?;
+    let mut report = Report::new(options.format, Mode::Check, options.verbose)?;
+    report.never_skip();
+    report.ready(&recording.header.ready);
+    let (mut side, mut conclusion) = (join::Side::new(&recording.header, ""), Conclusion::default());
+    let replayed =
+        recording.replay(Detail { paths: options.verbose, passages: options.pcap.is_some() }, |heard| {
+            match heard {
+                Heard::Input(Input::Concluded(last)) => conclusion = (**last).clone(),
+                Heard::Input(input) => side.hear(input),
+                Heard::Effect(effect) => {
+                    report.take(effect);
+                    _ = options.pcap.as_ref().map(|_| side.take(effect));
+                }
+            }
+        });
+    let sides = [side];
+    options.pcap.as_ref().map(|path| pcap::write(path, &sides, &join::join(&sides, false))).transpose()?;
+    conclusion.notes.extend(conclusion.cluster_causes.iter().map(|cause| {
+        format!("The cluster's records show {cause} for this Node; `probe check --cluster` explains it.")
+    }));
+    // What was found before any damage is still shown.
+    report.show(&conclusion);
+    let is_blind = options.are_live
+        && conclusion.verdict.is_some()
+        && (!report.tally.blind_spots.is_empty() || report.tally.lost > 0);
+    let has_failed =
+        conclusion.results.iter().any(CheckResult::is_failure) || !conclusion.cluster_causes.is_empty();
+    let found = summarise(report, replayed.as_ref().copied().unwrap_or_default(), Signals::new()?).await?;
+    replayed.and_then(|_| seen_everything(found || has_failed, is_blind))
+}
+
+/// The recordings are read on every core, and each is reduced to what the join needs.
+fn read_all(members: &[Member], options: &Options) -> Result<(Vec<Node>, Vec<join::Side>)> {
+    let share = members.len().div_ceil(std::thread::available_parallelism().map_or(1, usize::from));
+    std::thread::scope(|scope| {
+        let read = |some: &[Member]| Vec::from_iter(some.iter().map(|member| Node::read(member, options)));
+        let threads: Vec<_> = members.chunks(share).map(|some| scope.spawn(move || read(some))).collect();
+        threads
+            .into_iter()
+            .flat_map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+            .collect()
+    })
+}
+
+async fn show_several(members: &[Member], options: &Options) -> Result<Found> {
+    let (mut nodes, sides) = read_all(members, options)?;
+    let joined = join::join(&sides, options.ran_together);
+    options.pcap.as_ref().map(|path| pcap::write(path, &sides, &joined)).transpose()?;
+    drop(sides);
+    for Joined { side, failure, .. } in joined {
+        let tally = &mut nodes[side].side.tally;
+        if let Some(finding) = failure.finding {
+            let repeat = tally.listed.iter().any(|(known, _)| Finding::is_repeated_by(known, &finding));
+            tally.count(&Effect::Finding { finding: Box::new(finding), repeat });
+        }
+        tally.count(&Effect::Connection(Box::new(failure.connection)));
+    }
+    let mut report = Report::new(options.format, Mode::Check, false)?;
+    report.never_skip();
+    nodes
+        .iter()
+        .filter_map(|node| node.ready.as_ref())
+        .for_each(|ready| report.print(|| json::ready(ready), |_| String::new()));
+    let groups = fleet::group(&nodes);
+    report.print(|| fleet::json(&groups), |style| fleet::text(&groups, style));
+    report.skip_list();
+    nodes.iter().for_each(|node| report.tally.absorb(&node.side.tally));
+    let count = |wanted: fn(&State) -> bool| nodes.iter().filter(|node| wanted(&node.state())).count();
+    let (failing, unseen) =
+        (count(|state| matches!(state, State::Fails(_))), count(|state| matches!(state, State::Unseen(_))));
+    let rest = if unseen > 0 { format!(", and {unseen} could not be seen in full") } else { String::new() };
+    report.conclude(format!(
+        "Of {}, {failing} {}{rest}.",
+        counted(nodes.len(), "node"),
+        if failing == 1 { "has a fault" } else { "have a fault" }
+    ));
+    let watched = nodes.iter().map(|node| node.watched).max().unwrap_or(Duration::ZERO);
+    let found = summarise(report, watched, Signals::new()?).await?;
+    seen_everything(found || failing > 0, options.are_live && unseen > 0)
+}

@@ -1,0 +1,295 @@
+//! Paces the requests, and pairs each with the tracer's verdict.
+
+use std::{collections::BTreeSet, io, net::SocketAddr, thread, time::Duration};
+
+use probe_ebpf::CHECK_THREAD;
+use probe_linux::kernel;
+use probe_model::{
+    event::{Namespace, Tuple},
+    exchange::{Effect, Input},
+    finding::{CheckResult, Outcome},
+    host::Reply,
+    target::TargetName,
+    text::{counted, listed},
+    words::Cause,
+};
+use tokio::{
+    sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel},
+    time::{Instant, sleep_until},
+};
+
+use super::errand::{Ending, Errand, MAX_ENDPOINTS, Stage};
+
+/// A token request is about five packets each way, so this is a quarter of what AWS allows link-local
+/// services.
+const LINK_LOCAL_GAP: Duration = Duration::from_millis(20);
+const GAP: Duration = Duration::from_millis(2);
+const LOOK_AGAIN: Duration = Duration::from_millis(20);
+/// Each has a thread.
+const MAX_IN_FLIGHT: usize = 512;
+
+type Ended = (usize, io::Result<Ending>);
+
+pub struct Round {
+    pub(super) errands: Vec<Errand>,
+    timeout: Duration,
+    traced: bool,
+    host_token_ttl: Option<u8>,
+    /// When the next ordinary request may go, and when the next link-local one.
+    next_turn: [Instant; 2],
+    endings: (UnboundedSender<Ended>, UnboundedReceiver<Ended>),
+    /// Findings about other connections, such as a sidecar's onward leg.
+    onward: Vec<(Namespace, TargetName, Cause, bool)>,
+    /// The endpoints that are at fault themselves. Every client then meets them, so that none is named by chance.
+    failing: BTreeSet<SocketAddr>,
+}
+
+impl Round {
+    pub fn start(mut errands: Vec<Errand>, timeout: Duration, traced: bool) -> Self {
+        // Only the tracer sees which endpoint a request met.
+        errands
+            .iter_mut()
+            .filter(|errand| !traced || errand.is_look_up())
+            .for_each(|errand| errand.target.endpoints.clear());
+        let (host_token_ttl, onward, failing) = Default::default();
+        Self {
+            errands,
+            timeout,
+            traced,
+            host_token_ttl,
+            next_turn: [Instant::now(); 2],
+            endings: unbounded_channel(),
+            onward,
+            failing,
+        }
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.errands.iter().rev().all(|errand| errand.is_over(&self.failing))
+    }
+
+    pub fn has_look_ups(&self) -> bool {
+        self.errands.first().is_some_and(Errand::is_look_up)
+    }
+
+    pub fn progress(&self) -> String {
+        let done = self.errands.iter().filter(|errand| errand.is_over(&self.failing)).count();
+        format!("checking: {done} of {} requests done", self.errands.len())
+    }
+
+    fn as_input(&self, index: usize, reply: &Reply) -> Option<Input> {
+        let Errand { asker, target, .. } = &self.errands[index];
+        let tuple =
+            Tuple { source: (asker.address_for(target.address)?, 0).into(), destination: target.address };
+        let reply = Reply { host_token_ttl: self.host_token_ttl, ..reply.clone() };
+        Some(Input::Attempt { at: kernel::now(), namespace: asker.place.namespace, tuple, reply })
+    }
+
+    /// Waits until a request may go or one has ended, and gives what the engine should know.
+    pub async fn wait(&mut self) -> Option<Input> {
+        if let Some(index) = self.errands.iter().position(Errand::was_refused_unseen) {
+            let errand = &mut self.errands[index];
+            (errand.verdict, errand.judged, errand.explained_to_engine) = (None, errand.sent - 1, true);
+            return self.as_input(index, &self.errands[index].ending.as_ref()?.reply);
+        }
+        let turn = self
+            .next_up()
+            .map_or(Instant::now() + LOOK_AGAIN, |(turn, _)| turn.max(Instant::now() + GAP / 2));
+        tokio::select! {
+            Some((index, result)) = self.endings.1.recv() => self.take_ending(index, result),
+            () = sleep_until(turn) => None,
+        }
+    }
+
+    fn next_up(&self) -> Option<(Instant, usize)> {
+        let in_flight: usize = self.errands.iter().map(|errand| errand.sent - errand.ended).sum();
+        let first_in = |lane| {
+            self.errands.iter().position(|errand| errand.lane() == lane && errand.may_send(&self.failing))
+        };
+        let lanes = [0, 1].into_iter().filter(|_| in_flight < MAX_IN_FLIGHT);
+        lanes.filter_map(|lane| Some((self.next_turn[lane], first_in(lane)?))).min()
+    }
+
+    /// Starts the next request if it is due, and the tracer has room for it.
+    pub fn launch(&mut self, has_room: impl FnOnce() -> bool) {
+        let now = Instant::now();
+        let Some((_, index)) = self.next_up().filter(|(turn, _)| *turn <= now && has_room()) else { return };
+        let errand = &mut self.errands[index];
+        // Timers round up, which must not add up. Only a late start moves the schedule.
+        let (lane, gap) = (errand.lane(), [GAP, LINK_LOCAL_GAP][errand.lane()]);
+        self.next_turn[lane] = (self.next_turn[lane] + gap).max(now + gap / 2);
+        let (asker, target, request) = (errand.asker.clone(), errand.target.clone(), errand.next_request());
+        let (timeout, endings) = (self.timeout, self.endings.0.clone());
+        let sniff = !self.traced && asker.place.is_node() && target.is_metadata();
+        // The tracer tells these requests by our process and the thread's name.
+        let thread = thread::Builder::new()
+            .name(CHECK_THREAD.to_owned())
+            .spawn(move || _ = endings.send((index, request.make(&asker, &target, timeout, sniff))));
+        match thread {
+            Ok(_) => (errand.sent, errand.last_activity) = (errand.sent + 1, now),
+            Err(error) => errand.stage = Stage::Skipped(error.to_string()),
+        }
+    }
+
+    fn take_ending(&mut self, index: usize, result: io::Result<Ending>) -> Option<Input> {
+        let errand = &mut self.errands[index];
+        (errand.ended, errand.last_activity) = (errand.ended + 1, Instant::now());
+        let ending = result.map_err(|error| errand.stage = Stage::Skipped(error.to_string())).ok()?;
+        let reply = ending.reply.clone();
+        match &mut errand.ending {
+            Some(known) if known.reply.error.is_some() || reply.error.is_none() => {
+                known.tcp_error = known.tcp_error.take().or(ending.tcp_error);
+            }
+            first => *first = Some(ending),
+        }
+        if errand.asker.place.is_node() && reply.connected {
+            self.release(index, true);
+        }
+        if self.traced {
+            return reply.foreign.then_some(Input::ForeignMetadata);
+        }
+        self.host_token_ttl = self.host_token_ttl.or(reply.host_token_ttl);
+        self.as_input(index, &reply)
+    }
+
+    /// Lets the pods ask the default address that the host has tried, or drops their requests.
+    fn release(&mut self, index: usize, offered: bool) {
+        let address = self.errands[index].target.address;
+        for errand in self
+            .errands
+            .iter_mut()
+            .filter(|errand| errand.target.address == address && errand.stage == Stage::Held)
+        {
+            errand.stage = if offered { Stage::Active } else { Stage::Skipped(String::new()) };
+        }
+    }
+
+    pub fn observe(&mut self, effect: &Effect) {
+        use Cause::*;
+        let Effect::Connection(connection) = effect else { return };
+        let key = (connection.client.namespace, connection.address);
+        if !connection.by_check {
+            let finding = connection.cause.map(|cause| {
+                (key.0, connection.target.clone(), cause, connection.outcome == Outcome::Expected)
+            });
+            let is_asked = self
+                .errands
+                .iter()
+                .any(|errand| (errand.asker.place.namespace, errand.target.address) == key);
+            return self.onward.extend(finding.filter(|finding| is_asked && !self.onward.contains(finding)));
+        }
+        if let Some(EndpointDead | ConnectionRefused | DnsServerError | ServerSilent | ServiceRulesStale) =
+            connection.cause
+        {
+            self.failing.insert(connection.endpoint);
+        }
+        for index in 0..self.errands.len() {
+            let errand = &mut self.errands[index];
+            if (errand.asker.place.namespace, errand.target.address) == key && errand.sent > 0 {
+                errand.take_verdict(connection);
+                if connection.client.host_network {
+                    self.release(index, connection.outcome != Outcome::NotOffered);
+                }
+            }
+        }
+    }
+
+    pub fn results(&self) -> Vec<CheckResult> {
+        self.errands.iter().filter_map(|errand| self.result(errand)).collect()
+    }
+
+    pub(super) fn result(&self, errand: &Errand) -> Option<CheckResult> {
+        let Errand { asker, target, verdict, ending, .. } = errand;
+        if errand.sent == 0 || errand.stage != Stage::Active {
+            return None;
+        }
+        let error = ending.as_ref().map_or(Some("no answer".to_owned()), |ending| ending.reply.error.clone());
+        let onward = self
+            .onward
+            .iter()
+            .find(|(namespace, name, ..)| *namespace == asker.place.namespace && *name == target.name);
+        let (outcome, cause) =
+            match (verdict.as_ref().map(|verdict| (verdict.outcome, verdict.cause)), &error, onward) {
+                (Some(judged @ ((_, Some(_)) | (Outcome::NotOffered, _))), ..) => judged,
+                (_, None, _) => (Outcome::Ok, None),
+                (_, _, Some((.., cause, expected))) => {
+                    (if *expected { Outcome::Expected } else { Outcome::Failed }, Some(*cause))
+                }
+                _ if asker.has_vanished() || ending.is_none() => (Outcome::Abandoned, None),
+                _ => (Outcome::Undiagnosed, None),
+            };
+        let ip = verdict.as_ref().map(|verdict| verdict.client.ip).or(asker.address_for(target.address))?;
+        Some(CheckResult {
+            client: asker.client(ip),
+            target: target.name.clone(),
+            address: Some(target.address),
+            outcome,
+            cause,
+            error,
+        })
+    }
+
+    /// The requests that could not be made, although their pods are there.
+    pub fn unasked(&self) -> impl Iterator<Item = String> {
+        self.errands.iter().filter_map(|Errand { asker, target, stage, .. }| match stage {
+            Stage::Skipped(why) if !why.is_empty() && !asker.has_vanished() => {
+                Some(format!("{} could not ask: {why}.", asker.client(asker.address_for(target.address)?)))
+            }
+            _ => None,
+        })
+    }
+
+    pub fn notes(&self) -> Vec<String> {
+        let mut notes: Vec<String> = Vec::new();
+        for note in self.errands.iter().filter_map(|errand| self.note_on(errand)) {
+            notes.extend((!notes.contains(&note)).then_some(note));
+        }
+        let without_tcp: Vec<_> = self
+            .errands
+            .iter()
+            .filter_map(|errand| Some((errand, errand.ending.as_ref()?.tcp_error.as_ref()?)))
+            .collect();
+        for address in BTreeSet::from_iter(without_tcp.iter().map(|(errand, _)| errand.target.address)) {
+            let own: Vec<_> =
+                without_tcp.iter().filter(|(errand, _)| errand.target.address == address).collect();
+            let clients: Vec<_> = own
+                .iter()
+                .filter_map(|(errand, _)| Some(errand.asker.client(errand.asker.address_for(address)?)))
+                .collect();
+            notes.push(format!(
+                "{} answers over UDP but not over TCP ({}) for {}. Answers that are too large for UDP will fail. \
+                 `probe check --dns none --target {address}` says why.",
+                own[0].0.target, own[0].1, listed(&clients)
+            ));
+        }
+        notes
+    }
+
+    fn note_on(&self, errand: &Errand) -> Option<String> {
+        let (client, target) =
+            (errand.asker.client(errand.asker.address_for(errand.target.address)?), &errand.target);
+        let is_met = |endpoint: &&SocketAddr| self.errands.iter().any(|other| other.met.contains(endpoint));
+        Some(match (&errand.stage, self.result(errand)) {
+            (Stage::Skipped(why), _) if why.is_empty() || !errand.asker.has_vanished() => return None,
+            (Stage::Skipped(why), _) => format!("{client} was skipped: {why}."),
+            (_, None) => "The check was interrupted, so some requests were not made.".to_owned(),
+            (_, Some(CheckResult { outcome: Outcome::Abandoned, .. })) if errand.asker.has_vanished() => {
+                format!("{client} went away during the check, and was skipped.")
+            }
+            (_, Some(CheckResult { outcome: Outcome::Undiagnosed, error: Some(error), .. })) => {
+                format!("{client} -> {target}: {error}. Too little was seen to say why.")
+            }
+            (_, Some(CheckResult { outcome: Outcome::Ok, .. }))
+                if errand.is_scout && target.endpoints.len() > 1 =>
+            {
+                let unmet: Vec<_> = errand.unmet().filter(|endpoint| !is_met(endpoint)).collect();
+                (!unmet.is_empty()).then(|| format!(
+                    "The node sent no request for {target} to {} of its {}: {}. Session affinity does that, and so may \
+                     having over {MAX_ENDPOINTS}.",
+                    unmet.len(), counted(target.endpoints.len(), "endpoint"), listed(&unmet)
+                ))?
+            }
+            _ => return None,
+        })
+    }
+}

@@ -1,0 +1,180 @@
+//! `probe check`.
+
+use std::{
+    collections::BTreeSet,
+    io::Write,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Result, ensure};
+use probe_model::{
+    exchange::Mode,
+    finding::{CheckResult, Outcome},
+    recording::Conclusion,
+    target::{BuiltIn, Source, Target},
+    text::counted,
+};
+
+use super::{Lookups, Plan, Round};
+use crate::{
+    cli::{
+        Found,
+        check::Arguments,
+        cluster,
+        cues::{self, Cue},
+        ending::summarise,
+        spec::Where,
+    },
+    cluster::not_checked,
+    node::{
+        session::{self, Session},
+        survey::{MAX_ADDRESSES, is_cluster_ip},
+    },
+};
+
+pub async fn run(Arguments { flags, record, resolve, kubernetes, .. }: Arguments) -> Result<Found> {
+    let request = crate::node::machine::request(&kubernetes, &flags);
+    let mut scene = session::survey(&flags, Mode::Check, &request.access)?;
+    let plan = Plan::survey(
+        scene.node,
+        &scene.host,
+        flags.pod.as_deref(),
+        flags.targets.given(BuiltIn::DNS).is_none(),
+    )?;
+    for address in plan.resolvers() {
+        if scene.targets.len() < MAX_ADDRESSES
+            && !scene.targets.iter().any(|target| target.address == address)
+        {
+            let resolver = BuiltIn::DNS.at(address, Source::PodsResolver);
+            scene.targets.push(Target { cluster_ip: is_cluster_ip(&resolver, &scene.targets), ..resolver });
+        }
+    }
+    let (mut lookups, queries) = Lookups::plan(&plan, &scene.targets, &flags.targets.others, &resolve);
+    let has_names = flags.targets.others.iter().any(|spec| matches!(spec.place, Where::Host { .. }));
+    ensure!(
+        scene.targets.is_empty() || has_names || scene.targets.iter().any(|target| plan.asks(target)),
+        "nothing can be asked: a range is only watched, and no client here has an IP address of another target's \
+         family. In a container, use the host's network"
+    );
+    let mut session = Session::start(
+        &flags,
+        &scene,
+        Mode::Check,
+        record.record.as_deref().map(session::Record::Whole),
+        request.access.clone(),
+    )
+    .await?;
+    let examining = request.once();
+
+    watch_until(&mut session, Cue::Go).await;
+    let mut errands = plan.errands(&scene.targets);
+    let mut first = Round::start(queries, flags.timeout, session.traced);
+    go_round(&mut session, &mut first).await;
+    let (named, unknown) = lookups.conclude(&first, &mut scene.targets, &flags.expect);
+    unknown.into_iter().for_each(|input| session.driver.feed(input));
+    if !named.is_empty() {
+        session.driver.watch_now(&scene.targets).await;
+        errands.extend(named);
+    }
+    let mut round = Round::start(errands, flags.timeout, session.traced);
+    go_round(&mut session, &mut round).await;
+
+    let examination = session.signals.unless_received(examining).await;
+    // Other nodes may still be asking for a server of this one.
+    if cues::are_given() {
+        _ = writeln!(std::io::stderr(), "{}", cues::DONE);
+        watch_until(&mut session, Cue::Stop).await;
+    }
+
+    let Session { mut driver, mut report, signals, started, traced, .. } = session;
+    for effect in driver.finish().await {
+        round.observe(&effect);
+        report.take(&effect);
+    }
+    let mut results = round.results();
+    results.append(&mut lookups.results);
+    results.sort_by_key(|result| {
+        plan.askers.iter().position(|asker| asker.place.namespace == result.client.namespace)
+    });
+    let blind_spots: Vec<String> =
+        plan.blind_spot.iter().cloned().chain(first.unasked()).chain(round.unasked()).collect();
+    let is_blind = !blind_spots.is_empty() || !report.tally.blind_spots.is_empty() || report.tally.lost > 0;
+    let mut notes =
+        [first.notes(), lookups.notes, round.notes(), plan.notes(&scene.targets, traced)].concat();
+    let mut cluster_causes = Vec::new();
+    match examination {
+        Some(Ok(examination)) => {
+            cluster::take_findings(&mut report, &examination);
+            let unexpected = examination.findings.iter().filter(|finding| !finding.expected);
+            cluster_causes.extend(unexpected.map(|finding| finding.diagnosis.cause().id().to_owned()));
+            notes.extend(examination.notes);
+        }
+        // A workstation has credentials of its own for that.
+        Some(Err(error)) if !cues::are_given() => notes.push(not_checked(&error)),
+        _ => {}
+    }
+    let conclusion = Conclusion {
+        verdict: Some(verdict(&results, is_blind)),
+        results,
+        notes,
+        blind_spots,
+        cluster_causes,
+    };
+    driver.conclude(&conclusion);
+    report.show(&conclusion);
+    let found = summarise(report, started.elapsed(), signals).await?
+        || conclusion.results.iter().any(CheckResult::is_failure);
+    ensure!(found || !is_blind, "not everything could be seen, so this does not show that the node is well");
+    Ok(found)
+}
+
+/// Returns at once where no workstation gives cues.
+async fn watch_until(Session { driver, report, .. }: &mut Session, cue: Cue) {
+    while cues::are_given() {
+        tokio::select! {
+            effects = driver.next() => effects.iter().for_each(|effect| report.take(effect)),
+            () = cues::until(cue) => break,
+        }
+    }
+}
+
+/// No request goes out before the events of the earlier ones have been read, so that none is lost. At the end
+/// no verdict is still to come, which the next round would take for its own.
+async fn go_round(Session { driver, report, signals, .. }: &mut Session, round: &mut Round) {
+    const REDRAW: Duration = Duration::from_millis(100);
+    let (mut drawn, mut ended) = (Instant::now() - REDRAW, None);
+    while !signals.received
+        && !(round.is_over()
+            && (!round.has_look_ups() || ended.get_or_insert_with(Instant::now).elapsed() > REDRAW))
+    {
+        if drawn.elapsed() >= REDRAW {
+            drawn = Instant::now();
+            report.status(&round.progress());
+        }
+        round.launch(|| driver.has_caught_up());
+        tokio::select! {
+            effects = driver.next() => effects.iter().for_each(|effect| {
+                round.observe(effect);
+                report.take(effect);
+            }),
+            news = round.wait() => news.into_iter().for_each(|input| driver.feed(input)),
+            () = signals.next() => {}
+        }
+    }
+}
+
+/// What was asked, and no more than that.
+fn verdict(results: &[CheckResult], is_blind: bool) -> String {
+    let asked: Vec<_> = results.iter().filter(|result| result.outcome != Outcome::NotOffered).collect();
+    let answered = asked.iter().filter(|result| result.outcome == Outcome::Ok).count();
+    let caveat = if is_blind { " Not everything could be seen." } else { "" };
+    if answered < asked.len() || asked.is_empty() {
+        return format!("{answered} of {} got an answer.{caveat}", counted(asked.len(), "request"));
+    }
+    let targets: BTreeSet<_> = asked.iter().map(|result| &result.target).collect();
+    let (host, pods): (Vec<_>, Vec<_>) =
+        asked.iter().map(|result| &result.client).partition(|client| client.host_network);
+    let pods: BTreeSet<_> = pods.iter().map(|client| client.namespace).collect();
+    let host = if host.is_empty() { "" } else { " and the host" };
+    format!("{} answered {}{host}.{caveat}", counted(targets.len(), "target"), counted(pods.len(), "pod"))
+}
