@@ -4,33 +4,48 @@ tests:
   - name: a lasting fault warns, a policy informs, and a single failure is silent
     interval: 1m
     input_series:
-      - series: probe_finding_active{instance="a",cause="veth-mac-stale",target="api",client_pod="web-0"}
+      - series: probe_finding_active{instance="a",cause="veth-mac-stale",target="api",client_namespace="shop",client_pod="web-0"}
         values: 1x20
-      - series: probe_finding_active{instance="b",cause="veth-mac-stale",target="api",client_pod="web-1"}
+      - series: probe_finding_active{instance="b",cause="veth-mac-stale",target="api"}
         values: 1x20
-      - series: probe_finding_active{instance="a",cause="imds-hop-limit",target="imds",client_pod="web-0"}
+      - series: probe_finding_active{instance="a",cause="imds-hop-limit",target="imds",client_namespace="shop",client_pod="web-0"}
         values: 1x20
-      - series: probe_finding_active{instance="a",cause="no-reply",target="api",client_pod="web-0"}
+      - series: probe_finding_active{instance="a",cause="no-reply",target="api",client_namespace="shop",client_pod="web-0"}
         values: 1x6 stale
       - series: probe_finding_active{instance="b",cause="provider-id-invalid",target="cluster"}
         values: 1x20
+      - {series: 'probe_pods_cut_off{instance="a",target="api"}', values: 1x20}
+      - {series: 'probe_pods_cut_off{instance="b",target="api"}', values: 1x5 0x15}
     alert_rule_test:
       - eval_time: 11m
         alertname: ProbeRequestsFail
         exp_alerts:
-          - exp_labels: {severity: warning, cause: veth-mac-stale, target: api}
+          - exp_labels: {severity: warning, instance: a, cause: veth-mac-stale, target: api, client_namespace: shop, client_pod: web-0}
             exp_annotations:
-              summary: "Requests to api keep failing: veth-mac-stale"
-              description: "Clients affected: 2. Run `probe explain veth-mac-stale`."
+              summary: "Requests from shop/web-0 on a to api keep failing: veth-mac-stale"
+              description: Run `kubectl probe findings --node a`.
+              runbook_url: docs/causes.md#veth-mac-stale
+          - exp_labels: {severity: warning, instance: b, cause: veth-mac-stale, target: api}
+            exp_annotations:
+              summary: "Requests from b to api keep failing: veth-mac-stale"
+              description: Run `kubectl probe findings --node b`.
               runbook_url: docs/causes.md#veth-mac-stale
       - eval_time: 11m
         alertname: ProbeRequestsBlocked
         exp_alerts:
-          - exp_labels: {severity: info, cause: imds-hop-limit, target: imds}
+          - exp_labels: {severity: info, instance: a, cause: imds-hop-limit, target: imds, client_namespace: shop, client_pod: web-0}
             exp_annotations:
-              summary: "Requests to imds are blocked: imds-hop-limit"
-              description: "Clients affected: 1. If it is on purpose, add it to `expect`."
+              summary: "Requests from shop/web-0 on a to imds are blocked: imds-hop-limit"
+              description: If it is on purpose, add it to `expect`.
               runbook_url: docs/causes.md#imds-hop-limit
+      - eval_time: 11m
+        alertname: ProbeNodeCutOff
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: a, target: api}
+            exp_annotations:
+              summary: No pod on a gets through to api
+              description: Run `kubectl probe findings --node a`.
+              runbook_url: docs/kubernetes.md#a-node-that-is-cut-off
       - eval_time: 11m
         alertname: ProbeNodeMisregistered
         exp_alerts:
@@ -38,6 +53,22 @@ tests:
             exp_annotations:
               summary: "b has a fault that only looks like the network: provider-id-invalid"
               runbook_url: docs/causes.md#provider-id-invalid
+
+  - name: a silent resolver warns, and unknown names and a rare loss do not
+    interval: 1m
+    input_series:
+      - {series: 'probe_dns_queries_total{instance="a",target="dns",resolver="dead:53",outcome="silent"}', values: 0+60x20}
+      - {series: 'probe_dns_queries_total{instance="a",target="dns",resolver="dead:53",outcome="untracked"}', values: 0+9000x20}
+      - {series: 'probe_dns_queries_total{instance="a",target="dns",resolver="well:53",outcome="nxdomain"}', values: 0+600x20}
+      - {series: 'probe_dns_queries_total{instance="a",target="dns",resolver="well:53",outcome="silent"}', values: 0+6x20}
+    alert_rule_test:
+      - eval_time: 7m
+        alertname: ProbeDnsFails
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, target: dns, resolver: "dead:53"}
+            exp_annotations:
+              summary: 100% of the queries from a to dead:53 fail
+              runbook_url: docs/reference.md#dns
 
   - name: only a table that has a limit can be nearly full
     interval: 1m

@@ -19,8 +19,13 @@ podAnnotations: {}
 port: 9654
 # Metrics are served on every address of the node. Set this where nothing scrapes them from outside.
 loopbackOnly: false
+# More destinations to watch, each as [NAME=][SCHEME://]WHERE, such as `orders=db.example.com:5432`,
+# `svc/shop/cart` or `any`.
+targets: []
 # What is blocked on purpose, each as CAUSE[:TARGET[:POD]].
 expect: []
+# A folder on the node, such as /var/log/probe, for a recording of each new finding: 64 MiB at most.
+recordDir: ""
 # More settings, such as `PROBE_IMDS: none`. `kubectl exec ... probe check` gets them too.
 env: {}
 
@@ -29,6 +34,8 @@ kubernetes:
   enabled: true
   # Post findings as Events on the Pod and the Node.
   events: true
+  # Set the Node's condition ProbeNetworkFault. This lets every daemon patch the status of every Node.
+  nodeCondition: false
   # The API server's own URL, so that both work while the ClusterIP is broken.
   apiServer: ""
 

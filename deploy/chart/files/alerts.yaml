@@ -4,26 +4,47 @@ groups:
       # A finding stays active for six minutes, so these need a failure that comes again.
       - alert: ProbeRequestsFail
         expr: >-
-          count by (cause, target) (probe_finding_active{target!="cluster",
+          max by (instance, cause, target, client_namespace, client_pod) (probe_finding_active{target!="cluster",
           cause!~"imds-hop-limit|imds-refused|firewall-drop|tc-drop"})
         for: 10m
         labels:
           severity: warning
         annotations:
-          summary: "Requests to {{ $labels.target }} keep failing: {{ $labels.cause }}"
-          description: "Clients affected: {{ $value }}. Run `probe explain {{ $labels.cause }}`."
+          summary: "Requests from {{ with $labels.client_pod }}{{ $labels.client_namespace }}/{{ . }} on {{ end }}{{ $labels.instance }} to {{ $labels.target }} keep failing: {{ $labels.cause }}"
+          description: "Run `kubectl probe findings --node {{ $labels.instance }}`."
           runbook_url: docs/causes.md#{{ $labels.cause }}
       - alert: ProbeRequestsBlocked
         expr: >-
-          count by (cause, target)
+          max by (instance, cause, target, client_namespace, client_pod)
           (probe_finding_active{cause=~"imds-hop-limit|imds-refused|firewall-drop|tc-drop"})
         for: 10m
         labels:
           severity: info
         annotations:
-          summary: "Requests to {{ $labels.target }} are blocked: {{ $labels.cause }}"
-          description: "Clients affected: {{ $value }}. If it is on purpose, add it to `expect`."
+          summary: "Requests from {{ with $labels.client_pod }}{{ $labels.client_namespace }}/{{ . }} on {{ end }}{{ $labels.instance }} to {{ $labels.target }} are blocked: {{ $labels.cause }}"
+          description: "If it is on purpose, add it to `expect`."
           runbook_url: docs/causes.md#{{ $labels.cause }}
+      # Whatever the cause, even a policy.
+      - alert: ProbeNodeCutOff
+        expr: max by (instance, target) (probe_pods_cut_off) == 1
+        for: 7m
+        labels:
+          severity: critical
+        annotations:
+          summary: "No pod on {{ $labels.instance }} gets through to {{ $labels.target }}"
+          description: "Run `kubectl probe findings --node {{ $labels.instance }}`."
+          runbook_url: docs/kubernetes.md#a-node-that-is-cut-off
+      # This needs no diagnosis, so it also fires where the cause stays unknown.
+      - alert: ProbeDnsFails
+        expr: >-
+          sum by (instance, target, resolver) (rate(probe_dns_queries_total{outcome=~"silent|dropped|servfail|refused"}[5m]))
+          / sum by (instance, target, resolver) (rate(probe_dns_queries_total{outcome!="untracked"}[5m])) > 0.25
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the queries from {{ $labels.instance }} to {{ $labels.resolver }} fail"
+          runbook_url: docs/reference.md#dns
       - alert: ProbeNodeMisregistered
         expr: max by (instance, cause) (probe_finding_active{target="cluster"})
         for: 10m

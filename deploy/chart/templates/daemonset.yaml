@@ -62,12 +62,18 @@ spec:
             {{- if not .Values.kubernetes.events }}
             - --no-events
             {{- end }}
+            {{- if .Values.kubernetes.nodeCondition }}
+            - --node-condition
+            {{- end }}
+            {{- if .Values.recordDir }}
+            - --record=/recordings
+            {{- end }}
           env:
             - name: PROBE_NODE_NAME
               valueFrom:
                 fieldRef:
                   fieldPath: spec.nodeName
-            {{- $own := dict "PROBE_HOST_ROOT" "/host" "PROBE_API_SERVER" .Values.kubernetes.apiServer "PROBE_EXPECT" (join "," .Values.expect) }}
+            {{- $own := dict "PROBE_HOST_ROOT" "/host" "PROBE_API_SERVER" .Values.kubernetes.apiServer "PROBE_EXPECT" (join "," .Values.expect) "PROBE_TARGET" (join "," .Values.targets) }}
             {{- range $name, $value := merge (dict) .Values.env $own }}
             {{- if $value }}
             - name: {{ $name }}
@@ -122,7 +128,17 @@ spec:
               readOnly: true
               # A private copy of the mounts would keep dead pods' volumes and namespaces alive.
               mountPropagation: HostToContainer
+            {{- if .Values.recordDir }}
+            - name: recordings
+              mountPath: /recordings
+            {{- end }}
       volumes:
+        {{- with .Values.recordDir }}
+        - name: recordings
+          hostPath:
+            path: {{ . | quote }}
+            type: DirectoryOrCreate
+        {{- end }}
         - name: host
           hostPath:
             path: /

@@ -19,14 +19,23 @@ rules:
   - apiGroups: [karpenter.sh]
     resources: [nodeclaims]
     verbs: [get, list]
-  # Those of the API and of DNS, and only when an endpoint that the node uses has failed.
+  # Those of a target, when an endpoint has failed or the node's rules name none.
   - apiGroups: [discovery.k8s.io]
     resources: [endpointslices]
     verbs: [list]
+  # A target's Service, where the node's rules do not name it.
+  - apiGroups: [""]
+    resources: [services]
+    verbs: [get]
   {{- if .Values.kubernetes.events }}
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
+  {{- end }}
+  {{- if .Values.kubernetes.nodeCondition }}
+  - apiGroups: [""]
+    resources: [nodes/status]
+    verbs: [patch]
   {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
