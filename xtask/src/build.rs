@@ -1,9 +1,10 @@
 //! Builds probe and the lab.
 
 use std::{
+    collections::BTreeMap,
     env::consts::ARCH,
     path::PathBuf,
-    sync::{Mutex, PoisonError},
+    sync::{Arc, Mutex, PoisonError},
 };
 
 use anyhow::Result;
@@ -23,9 +24,11 @@ pub fn for_guests(shell: &Shell, architecture: &str) -> Result<PathBuf> {
 
 /// Even with nothing to do, cargo would wait for another build.
 fn once(shell: &Shell, architecture: &str, profile: &str) -> Result<PathBuf> {
-    static BUILT: [Mutex<Option<PathBuf>>; 4] = [const { Mutex::new(None) }; 4];
-    let index = usize::from(architecture == ARCH) + 2 * usize::from(profile == "release");
-    let mut built = BUILT[index].lock().unwrap_or_else(PoisonError::into_inner);
+    type Build = Arc<Mutex<Option<PathBuf>>>;
+    static BUILDS: Mutex<BTreeMap<[String; 2], Build>> = Mutex::new(BTreeMap::new());
+    let key = [architecture, profile].map(str::to_owned);
+    let own = BUILDS.lock().unwrap_or_else(PoisonError::into_inner).entry(key).or_default().clone();
+    let mut built = own.lock().unwrap_or_else(PoisonError::into_inner);
     let folder = built.take().map_or_else(|| build(shell, architecture, profile), Ok)?;
     Ok(built.insert(folder).clone())
 }

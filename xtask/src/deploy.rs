@@ -37,7 +37,7 @@ pub fn check(shell: &Shell) -> Result<()> {
     let (helm, promtool) =
         (tools::kubernetes(shell, "helm")?, tools::debian(shell)?.join("usr/bin/promtool"));
     let everything = "podMonitor.enabled=true,prometheusRule.enabled=true,dashboard.enabled=true,\
-                      appArmorUnconfined=false,loopbackOnly=true,seLinuxType=spc_t,kubernetes.enabled=false";
+                      appArmorUnconfined=false,loopbackOnly=true,seLinuxType=spc_t,kubernetes.enabled=false,recordDir=/var/log/probe";
     cmd!(shell, "{helm} lint --strict --quiet deploy/chart --set {everything}").run()?;
     cmd!(shell, "{promtool} test rules deploy/alerts.test.yaml").run()?;
     for mistyped in ["prot=1", "kubernetes.event=false", "podMonitor.enabled=yes"] {

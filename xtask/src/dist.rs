@@ -2,6 +2,7 @@
 
 use std::{
     env::consts::ARCH,
+    os::unix::fs::symlink,
     path::{Path, PathBuf},
 };
 
@@ -32,6 +33,11 @@ pub fn make(shell: &Shell, architectures: &[&str]) -> Result<PathBuf> {
         let (scratch, folder) = (scratch.path(), shell.create_dir(scratch.path().join(&name))?);
         shell.copy_file(&probe, shell.create_dir(dist.join(platform))?)?;
         cmd!(shell, "cp -r {probe} {EXTRAS...} {folder}").quiet().run()?;
+        symlink("probe", folder.join("kubectl-probe"))?;
+        for other in architectures.iter().filter(|other| *other != architecture) {
+            let name = format!("probe-linux-{}", machine::debian_architecture(other));
+            shell.copy_file(build::static_programs(shell, other)?.join("probe"), folder.join(name))?;
+        }
         for (kind, file) in COMPLETIONS {
             let script = cmd!(shell, "{own} completions {kind}").output()?.stdout;
             shell.write_file(folder.join("completions").join(file), script)?;
@@ -51,22 +57,57 @@ pub fn make(shell: &Shell, architectures: &[&str]) -> Result<PathBuf> {
     )?;
     let _inside = shell.push_dir(&dist);
     shell.write_file("SHA256SUMS", cmd!(shell, "sha256sum {files...} {archive}").output()?.stdout)?;
+    shell.write_file("krew.yaml", krew_manifest(shell, architectures)?)?;
     eprintln!("Wrote {}", dist.display());
     Ok(dist)
+}
+
+/// For the tarballs in the current folder. `PROBE_RELEASE_URL` says where they will be published.
+fn krew_manifest(shell: &Shell, architectures: &[&str]) -> Result<String> {
+    let site = shell.var("PROBE_RELEASE_URL").unwrap_or_else(|_| "https://example.com/probe".to_owned());
+    let mut manifest = format!(
+        "apiVersion: krew.googlecontainertools.github.com/v1alpha2
+kind: Plugin
+metadata:
+  name: probe
+spec:
+  version: v{VERSION}
+  shortDescription: Explain why pods time out
+  description: Says which pod fails, where its packet died, why on this node, and how to fix it.
+  caveats: On a node without probe's DaemonSet, it creates a short-lived privileged pod.
+  platforms:
+"
+    );
+    for architecture in architectures {
+        let (name, platform) = (release_name(architecture), machine::debian_architecture(architecture));
+        let sum = &cmd!(shell, "sha256sum {name}.tar.gz").read()?[..64];
+        manifest += &format!(
+            "    - selector:
+        matchLabels: {{os: linux, arch: {platform}}}
+      uri: {site}/{name}.tar.gz
+      sha256: {sum}
+      files:
+        - {{from: {name}/probe*, to: .}}
+        - {{from: {name}/LICENSE*, to: .}}
+      bin: probe
+"
+        );
+    }
+    Ok(manifest)
 }
 
 /// probe, installed in each way.
 pub struct Installed(TempDir);
 
-pub fn install(shell: &Shell, architectures: &[&str]) -> Result<Installed> {
-    let (dist, checkout, folder) =
-        (make(shell, architectures)?, shell.current_dir(), shell.create_temp_dir()?);
+pub fn install(shell: &Shell) -> Result<Installed> {
+    let (dist, checkout, folder) = (make(shell, &[ARCH])?, shell.current_dir(), shell.create_temp_dir()?);
     let scratch = folder.path();
     let _outside = shell.push_dir(scratch);
     cmd!(shell, "env -C {dist} sha256sum --check --quiet SHA256SUMS").run()?;
     let name = release_name(ARCH);
     cmd!(shell, "tar -xzf {dist}/{name}.tar.gz").run()?;
     cmd!(shell, "bash -n {name}/completions/probe.bash").run()?;
+    cmd!(shell, "{name}/kubectl-probe --version").run()?;
 
     // A repository of its own, since the checkout may have changes, or be no repository at all.
     cmd!(shell, "git init --quiet --bare source.git").run()?;
@@ -86,6 +127,10 @@ pub fn install(shell: &Shell, architectures: &[&str]) -> Result<Installed> {
             "Test",
         ])
         .run()?;
+    // Cargo takes a git checkout for unchanging, and would reuse the crates of an earlier run's.
+    let ours =
+        ["user", "core", "linux", "model", "netfilter", "ebpf"].map(|name| format!("--package=probe-{name}"));
+    cmd!(shell, "env -C {checkout} cargo clean --quiet {ours...}").run()?;
     // --debug reuses the dependencies that the unit tests built.
     cmd!(
         shell,

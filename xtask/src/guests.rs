@@ -22,6 +22,12 @@ pub struct Kernel {
     set: &'static str,
 }
 
+impl Kernel {
+    pub fn programs(&self, shell: &Shell) -> Result<PathBuf> {
+        build::for_guests(shell, if self.architecture == "arm64" { "aarch64" } else { "x86_64" })
+    }
+}
+
 /// The longest run comes first, and arm64 last, since its programs are built meanwhile.
 pub const KERNELS: [Kernel; 6] = [
     Kernel { name: "5.10", suites: &["bullseye"], architecture: "amd64", set: "oldest" },
@@ -165,9 +171,13 @@ pub fn fetch(shell: &Shell, kernel: &Kernel) -> Result<(PathBuf, Vec<PathBuf>)> 
     }
     if kernel.set == "pwru" {
         let fetch = |folder: &Path| {
-            Archive::open(shell, &["trixie"], "amd64")?.unpack(&["pwru"], |_| true, &folder.join("root"))
+            Archive::open(shell, &["trixie"], "amd64")?.unpack(
+                &["pwru", "tcpdump"],
+                |_| true,
+                &folder.join("root"),
+            )
         };
-        parts.push(cached(shell, "pwru", fetch)?);
+        parts.push(cached(shell, "pwru-and-tcpdump", fetch)?);
     }
     Ok((system, parts))
 }
@@ -175,7 +185,7 @@ pub fn fetch(shell: &Shell, kernel: &Kernel) -> Result<(PathBuf, Vec<PathBuf>)> 
 fn prepare(shell: &Shell, kernel: &Kernel, set: &str, run: &Run) -> Result<Guest> {
     let record = run.record.clone().filter(|_| kernel.name == RECORDED);
     let (is_arm, (system, parts)) = (kernel.architecture == "arm64", fetch(shell, kernel)?);
-    let programs = build::for_guests(shell, if is_arm { "aarch64" } else { "x86_64" })?;
+    let programs = kernel.programs(shell)?;
 
     // The kernel unpacks archives that follow each other into one tree.
     let staging = shell.create_dir(format!("target/guests/{}", kernel.name))?;
@@ -222,6 +232,10 @@ fn prepare(shell: &Shell, kernel: &Kernel, set: &str, run: &Run) -> Result<Guest
         "stdio",
         "-no-reboot",
     ]);
+    if kernel.set == "pwru" {
+        // The guest's clock then counts a nanosecond for each instruction, however busy this machine is.
+        qemu.args(["-icount", "shift=0,sleep=off"]);
+    }
     qemu.args(machine)
         .arg("-kernel")
         .arg(system.join("vmlinuz"))

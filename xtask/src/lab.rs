@@ -36,10 +36,6 @@ impl Selection {
         self.includes_this_machine() && self.filter.is_none() && !self.record
     }
 
-    pub fn is_quick(&self) -> bool {
-        self.kernel.is_some()
-    }
-
     pub fn kernels(&self) -> Vec<&'static Kernel> {
         KERNELS
             .iter()
@@ -66,15 +62,17 @@ pub fn bench(shell: &Shell, filter: Option<&str>) -> Result<()> {
     Ok(())
 }
 
-/// Builds the lab, and fetches what it runs.
-pub fn prepare(shell: &Shell) -> Result<()> {
-    machine::install(shell, &[PACKAGES, &["conntrack", "ethtool", "ipset"]].concat())?;
+/// Builds the lab, and fetches what it runs, if this machine's kernel is to be tested.
+pub fn prepare(shell: &Shell, selection: &Selection) -> Result<()> {
+    if !selection.includes_this_machine() {
+        return Ok(());
+    }
+    machine::install(shell, &[PACKAGES, &["busybox", "conntrack", "ethtool", "ipset", "tshark"]].concat())?;
     tools::link_beside(shell, &build::static_programs(shell, ARCH)?)
 }
 
 pub fn test(shell: &Shell, selection: &Selection) -> Result<()> {
     if selection.includes_this_machine() {
-        prepare(shell)?;
         let record =
             selection.record.then(|| format!("--record={}", shell.current_dir().join(RECORDINGS).display()));
         lab(shell, "test")?.args(&selection.filter).args(record).run()?;

@@ -14,7 +14,7 @@ mod machine;
 mod tools;
 mod walls;
 
-use std::{env::consts::ARCH, process::ExitCode, thread};
+use std::{process::ExitCode, thread};
 
 use anyhow::{Context, Result};
 use clap::Parser;
@@ -25,16 +25,16 @@ const ARCHITECTURES: [&str; 2] = ["x86_64", "aarch64"];
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask", about = "Each task installs what it needs, and says so.")]
 enum Task {
-    /// Show probe explaining three real failures in a sealed lab
+    /// Show probe explaining four real failures in a sealed lab
     Demo,
     /// Run all tests
     Test(lab::Selection),
     /// Measure probe beside tcpdump, bpftrace and pwru; run nothing else meanwhile
     Bench {
-        /// Only cost, start, pods, services, connections or pwru
+        /// Only cost, any, crowd, fleet, start, pods, services, connections or pwru
         filter: Option<String>,
     },
-    /// Make static binaries, tarballs and an OCI archive in target/dist
+    /// Make static binaries, tarballs, a krew manifest and an OCI archive in target/dist
     Dist,
     /// Fuzz the parsers
     Fuzz(fuzz::Selection),
@@ -60,17 +60,17 @@ fn shell_in_checkout() -> Result<Shell> {
 
 /// The lab mostly waits, so the tests outside it and their builds use the time that it leaves.
 fn test_everything(shell: &Shell, selection: &lab::Selection) -> Result<()> {
-    let architectures: &[&str] = if selection.is_quick() { &[ARCH] } else { &ARCHITECTURES };
-    lab::prepare(shell)?;
     let meanwhile = || {
         let shell = &shell_in_checkout()?;
         machine::give_way(shell)?;
-        selection.kernels().into_iter().try_for_each(|kernel| guests::fetch(shell, kernel).map(drop))?;
-        architectures.iter().try_for_each(|architecture| build::for_guests(shell, architecture).map(drop))?;
+        for kernel in selection.kernels() {
+            guests::fetch(shell, kernel)?;
+            kernel.programs(shell)?;
+        }
         cmd!(shell, "cargo test --locked --quiet").run()?;
         deploy::check(shell)?;
         ebpf::check_committed(shell)?;
-        dist::install(shell, &[ARCH])
+        dist::install(shell)
     };
     let (in_lab, installed) = thread::scope(|scope| {
         let others = scope.spawn(meanwhile);
@@ -86,14 +86,19 @@ fn run(task: Task) -> Result<()> {
     machine::install(&shell, &["gcc", "libc6-dev"])?;
     match task {
         Task::Demo => lab::demo(&shell),
-        Task::Test(selection) if selection.includes_other_tests() => test_everything(&shell, &selection),
-        Task::Test(selection) => lab::test(&shell, &selection),
+        Task::Test(selection) => {
+            lab::prepare(&shell, &selection)?;
+            let test = if selection.includes_other_tests() { test_everything } else { lab::test };
+            test(&shell, &selection)
+        }
         Task::Bench { filter } => lab::bench(&shell, filter.as_deref()),
         Task::Dist => dist::make(&shell, &ARCHITECTURES).map(drop),
         Task::Fuzz(selection) => fuzz::run(&shell, &selection),
         Task::Lint => {
             cmd!(shell, "cargo fmt --all --check").run()?;
             cmd!(shell, "cargo clippy --locked --workspace --all-targets -- --deny warnings").run()?;
+            cmd!(shell, "cargo clippy --locked -p probe-user --no-default-features -- --deny warnings")
+                .run()?;
             walls::check(&shell)?;
             machine::install(&shell, &["shellcheck"])?;
             cmd!(shell, "shellcheck .ci/run").run()?;

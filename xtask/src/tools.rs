@@ -13,6 +13,7 @@ use crate::{debian::Archive, machine};
 const KUBERNETES: &str = "1.34.3";
 const ETCD: &str = "3.4.16";
 const HELM: &str = "4.2.0";
+const COREDNS: &str = "1.8.4";
 pub const KUBERNETES_PROGRAMS: [&str; 8] = [
     "etcd",
     "helm",
@@ -24,12 +25,12 @@ pub const KUBERNETES_PROGRAMS: [&str; 8] = [
     "kubelet",
 ];
 
-/// One of [`KUBERNETES_PROGRAMS`]: from PATH, else from conda-forge, else from its makers.
+/// CoreDNS, or one of [`KUBERNETES_PROGRAMS`]: from PATH, else from conda-forge, else from its makers.
 pub fn kubernetes(shell: &Shell, name: &str) -> Result<PathBuf> {
     if let Some(path) = machine::find_program(name) {
         return Ok(path);
     }
-    let prefix = machine::cache(shell)?.join(format!("kubernetes-{KUBERNETES}"));
+    let prefix = machine::cache(shell)?.join(format!("kubernetes-{KUBERNETES}-coredns-{COREDNS}"));
     let path = prefix.join("bin").join(name);
     if !path.exists() && machine::find_program("micromamba").is_some() {
         let packages = [
@@ -37,6 +38,7 @@ pub fn kubernetes(shell: &Shell, name: &str) -> Result<PathBuf> {
             format!("kubernetes-client={KUBERNETES}"),
             format!("kubernetes-helm={HELM}"),
             format!("etcd={ETCD}"),
+            format!("coredns={COREDNS}"),
         ];
         cmd!(shell, "micromamba create -yq -p {prefix} -c conda-forge {packages...}").run()?;
     } else if !path.exists() {
@@ -53,6 +55,9 @@ fn download(shell: &Shell, name: &str, path: &Path) -> Result<()> {
         "etcd" => format!(
             "https://github.com/etcd-io/etcd/releases/download/v{ETCD}/etcd-v{ETCD}-linux-{architecture}.tar.gz"
         ),
+        "coredns" => format!(
+            "https://github.com/coredns/coredns/releases/download/v{COREDNS}/coredns_{COREDNS}_linux_{architecture}.tgz"
+        ),
         "helm" => format!("https://get.helm.sh/helm-v{HELM}-linux-{architecture}.tar.gz"),
         _ => format!("https://dl.k8s.io/release/v{KUBERNETES}/bin/linux/{architecture}/{name}"),
     };
@@ -65,7 +70,8 @@ fn download(shell: &Shell, name: &str, path: &Path) -> Result<()> {
         (cmd!(shell, "curl -fsSL {sums}").read()?, cmd!(shell, "sha256sum {file}").read()?);
     anyhow::ensure!(published.contains(&own[..64]), "{url} does not have the checksum in {sums}");
     if file != name {
-        cmd!(shell, "tar -xzf {file} --strip-components=1 --no-same-owner").run()?;
+        let depth = if name == "coredns" { "0" } else { "1" };
+        cmd!(shell, "tar -xzf {file} --strip-components={depth} --no-same-owner").run()?;
     }
     Ok(cmd!(shell, "install {name} {path}").run()?)
 }
@@ -85,8 +91,10 @@ pub fn debian(shell: &Shell) -> Result<PathBuf> {
 }
 
 /// The programs that set real nodes up, by Debian suite. The lab runs them in a chroot.
-const NODE_PROGRAMS: [(&str, &[&str]); 2] =
-    [("bookworm", &["firewalld", "python3-boto3", "ufw"]), ("trixie", &["firewalld", "systemd"])];
+const NODE_PROGRAMS: [(&str, &[&str]); 2] = [
+    ("bookworm", &["firewalld", "openssh-server", "python3-boto3", "sudo", "ufw"]),
+    ("trixie", &["firewalld", "systemd"]),
+];
 
 fn node_root(shell: &Shell, suite: &str, programs: &[&str]) -> Result<PathBuf> {
     const BASE: [&str; 10] = [
@@ -118,7 +126,7 @@ pub fn link_beside(shell: &Shell, programs: &Path) -> Result<()> {
     let (tools, debian) = (programs.join("tools"), debian(shell)?);
     shell.remove_path(&tools)?;
     let bin = shell.create_dir(tools.join("bin"))?;
-    for name in ["etcd", "helm", "kube-apiserver", "kube-proxy", "kubectl"] {
+    for name in ["coredns", "etcd", "helm", "kube-apiserver", "kube-proxy", "kubectl"] {
         symlink(kubernetes(shell, name)?, bin.join(name))?;
     }
     for name in ["prometheus", "promtool"] {

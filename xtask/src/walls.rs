@@ -27,5 +27,9 @@ pub fn check(shell: &Shell) -> Result<()> {
     for name in tree.read()?.lines().filter_map(|line| line.split(' ').next()) {
         ensure!(ALLOWED.contains(&name), "the pure crates now depend on {name}; see xtask/src/walls.rs");
     }
+    let workstation =
+        cmd!(shell, "cargo tree --locked -p probe-user --target aarch64-apple-darwin --edges normal");
+    let tree = workstation.read()?;
+    ensure!(!tree.contains("probe-linux") && !tree.contains("aya"), "a Mac's build now needs Linux");
     Ok(())
 }
