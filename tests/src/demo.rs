@@ -1,15 +1,20 @@
-//! Three real failures: first the client's own error, then probe's answer.
+//! Four real failures: first the client's own error, then probe's answer.
 
 use anyhow::{Result, bail, ensure};
 use nix::sys::signal::Signal;
 
 use crate::{
-    lab::{Lab, Target, Variant, Wiring, probe::Probe, rules::Backend},
+    lab::{
+        Lab, Target, Variant, Wiring,
+        far_node::RECORDINGS,
+        probe::{Probe, binary},
+        rules::Backend,
+    },
     scenarios::DEFAULT_LINK,
     seal::Sealed,
 };
 
-pub const NAMES: [&str; 3] = ["hop-limit", "stale-mac", "no-dnat"];
+pub const NAMES: [&str; 4] = ["hop-limit", "stale-mac", "no-dnat", "second-node"];
 
 pub fn show(name: &str, sealed: Sealed) -> Result<()> {
     let mut lab =
@@ -19,17 +24,18 @@ pub fn show(name: &str, sealed: Sealed) -> Result<()> {
     let (title, target) = match name {
         "hop-limit" => {
             lab.servers.behaviour().hop_limit = 1;
-            ("1/3: the instance's hop limit is 1", Target::Imds)
+            ("1/4: the instance's hop limit is 1", Target::Imds)
         }
         "stale-mac" => {
             lab.host_file(DEFAULT_LINK.0, DEFAULT_LINK.1)?;
             lab.node("ip link set $LINK address 02:5e:11:22:33:44")?;
-            ("2/3: the veth's MAC changed after the CNI had pinned it", Target::Api)
+            ("2/4: the veth's MAC changed after the CNI had pinned it", Target::Api)
         }
         "no-dnat" => {
             lab.services(None, None)?;
-            ("3/3: kube-proxy wrote no rules", Target::Api)
+            ("3/4: kube-proxy wrote no rules", Target::Api)
         }
+        "second-node" => return show_two_nodes(&mut lab),
         _ => bail!("there is no scenario {name}"),
     };
     let mut probe = Probe::start(&mut lab.probe_command(&["trace"])?)?;
@@ -39,5 +45,19 @@ pub fn show(name: &str, sealed: Sealed) -> Result<()> {
     let transcript = probe.stop(Signal::SIGINT)?;
     print!("{}", transcript.text);
     ensure!(transcript.status == Some(1), "probe found nothing: {}", transcript.log);
+    Ok(())
+}
+
+fn show_two_nodes(lab: &mut Lab) -> Result<()> {
+    lab.serve_from_far_node()?;
+    lab.sh("far", "$IPTABLES -P FORWARD DROP")?;
+    lab.record_both(true, || {
+        let error = lab.fails(Target::Dns)?;
+        println!("\n=== 4/4: the node of the DNS server drops what it should forward ===\n");
+        println!("The pod's log says:\n\n    {error}\n\n$ probe replay node-a.jsonl node-b.jsonl");
+        Ok(())
+    })?;
+    let status = std::process::Command::new(binary()?).arg("replay").args(RECORDINGS).status()?;
+    ensure!(status.code() == Some(1), "probe found nothing");
     Ok(())
 }

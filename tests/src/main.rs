@@ -22,7 +22,7 @@ use crate::{lab::clients, scenarios::Case};
 
 #[derive(Parser)]
 enum Command {
-    /// Show three failures and their explanations
+    /// Show four failures and their explanations
     Demo,
     /// Run the scenarios, each in a lab of its own
     Test {
@@ -51,6 +51,9 @@ enum Command {
     /// One request, from the namespace that this process is in
     #[command(hide = true)]
     Client(clients::Request),
+    /// Empty programs on the daemon's hooks
+    #[command(hide = true)]
+    Floor,
     /// A pod's pause process
     #[command(hide = true)]
     Pause,
@@ -85,6 +88,7 @@ fn main() -> Result<ExitCode> {
                 None => demo::show(&name, proof)?,
             }
         }
+        Command::Floor => bench::floor::hold()?,
         Command::Pause => loop {
             std::thread::park()
         },

@@ -1,4 +1,4 @@
-//! What each watcher adds to traffic that it is not watching.
+//! What each watcher adds to a node's traffic.
 
 use std::{
     sync::atomic::{AtomicBool, Ordering},
@@ -11,72 +11,97 @@ use anyhow::Result;
 use super::{
     judge,
     traffic::{Load, Traffic},
-    watchers::Watcher::{self, Bpftrace, Daemon, Tcpdump, Trace, Verbose},
+    watchers::Watcher::{self, Bpftrace, Daemon, DaemonOnKprobes, Floor, Tcpdump, Trace, Verbose},
 };
-use crate::lab::{Lab, Target::Imds};
+use crate::lab::{
+    Lab,
+    Target::{self, Api, Imds},
+};
 
-const ROUNDS: usize = 40;
-const LOADS: [Load; 3] = [Load::RoundTrip, Load::Connection, Load::Drop];
-const WATCHERS: [Option<Watcher>; 6] =
-    [None, Some(Daemon), Some(Trace), Some(Tcpdump), Some(Verbose), Some(Bpftrace)];
-/// Two of the daemon's back-offs.
-const FAILING_FOR: Duration = Duration::from_secs(120);
+/// With the most that the daemon and `trace` should add, as ratios to tcpdump.
+const LOADS: [(Load, f64, Option<f64>); 5] = [
+    (Load::RoundTrip, 0.25, Some(1.0)),
+    (Load::Https, 0.25, Some(1.0)),
+    (Load::Query, 0.5, Some(2.0)),
+    (Load::Connection, 0.5, None),
+    (Load::Drop, 0.5, None),
+];
+/// One of the daemon's back-offs.
+const FAILING_FOR: Duration = Duration::from_secs(60);
+
+/// Prints a table. Gives, by load, what each watcher adds as a ratio to the first.
+fn compare<const N: usize>(
+    lab: &Lab,
+    traffic: &Traffic,
+    watchers: [Watcher; N],
+    rounds: usize,
+) -> Result<Vec<[f64; N]>> {
+    let mut least = [(f64::MAX, [f64::MAX; N]); LOADS.len()];
+    for _ in 0..rounds {
+        for ((load, ..), (bare, _)) in LOADS.iter().zip(&mut least) {
+            *bare = bare.min(traffic.time(*load)?);
+        }
+        for (column, watcher) in watchers.into_iter().enumerate() {
+            let running = watcher.start(lab)?;
+            for ((load, ..), (_, watched)) in LOADS.iter().zip(&mut least) {
+                watched[column] = watched[column].min(traffic.time(*load)?);
+            }
+            running.stop()?;
+        }
+    }
+    println!("| Load | No watcher | {} |", watchers.map(|watcher| format!("{watcher:?}")).join(" | "));
+    let row = |((load, ..), (bare, watched)): (&(Load, _, _), (f64, [f64; N]))| {
+        let shares = watched.map(|time| format!("{:+.1}%", 100.0 * (time / bare - 1.0)));
+        println!("| {load:?} | {:.1} µs | {} |", bare / 1000.0, shares.join(" | "));
+        watched.map(|time| (time - bare) / (watched[0] - bare))
+    };
+    Ok(LOADS.iter().zip(least).map(row).collect())
+}
 
 pub fn measure(lab: &mut Lab) -> Result<()> {
     let traffic = Traffic::new(lab)?;
-    let mut least = [[f64::MAX; WATCHERS.len()]; LOADS.len()];
-    for _ in 0..ROUNDS {
-        for (column, watcher) in WATCHERS.into_iter().enumerate() {
-            let running = watcher.map(|watcher| watcher.start(lab)).transpose()?;
-            for (row, load) in LOADS.into_iter().enumerate() {
-                least[row][column] = least[row][column].min(traffic.time(load)?);
-            }
-            running.map(|running| running.stop()).transpose()?;
-        }
+    let ratios = compare(lab, &traffic, [Tcpdump, Daemon, Trace, Verbose, Floor, Bpftrace], 25)?;
+    for ((load, for_daemon, for_trace), [_, daemon, trace, ..]) in LOADS.iter().zip(&ratios) {
+        judge(&format!("daemon / tcpdump, {load:?}"), *daemon, *for_daemon);
+        for_trace.inspect(|most| judge(&format!("trace / tcpdump, {load:?}"), *trace, *most));
     }
-    println!("| Load | No watcher | daemon | trace | tcpdump | trace -v | bpftrace |");
-    for (load, [bare, watched @ ..]) in LOADS.iter().zip(least) {
-        let shares = watched.map(|time| format!("{:+.1}%", 100.0 * (time / bare - 1.0)));
-        println!("| {load:?} | {:.2} µs | {} |", bare / 1000.0, shares.join(" | "));
-    }
-    let beside_tcpdump = |row: [f64; 6], time: f64| (time - row[0]) / (row[3] - row[0]);
-    let [trips, connections, drops] = least;
-    judge("daemon / tcpdump, round trips", beside_tcpdump(trips, trips[1]), 0.2);
-    judge("trace / tcpdump, round trips", beside_tcpdump(trips, trips[2]), 1.0);
-    judge("daemon / tcpdump, connections", beside_tcpdump(connections, connections[1]), 1.0);
-    judge("daemon / tcpdump, drops", beside_tcpdump(drops, drops[1]), 1.0);
-
     // The quietest batches would hide the leases, so their share of the time is charged at their own cost.
-    let (leased, between) = while_a_pod_fails(lab, &traffic)?;
-    println!("While a pod fails, the daemon traces packets {:.1}% of the time", 100.0 * leased);
-    let mean = leased * trips[4] + (1.0 - leased) * trips[1].max(between);
-    judge("daemon / tcpdump, round trips while a pod fails", beside_tcpdump(trips, mean), 1.0 / 3.0);
+    let [_, resting, _, leased, ..] = ratios[1];
+    lab.vpc(
+        "$IPTABLES -A INPUT -p tcp --dport 6443 --syn -m statistic --mode nth --every 4 --packet 0 -j DROP",
+    )?;
+    lab.servers.behaviour().hop_limit = 1;
+    for (what, target, patience) in [("loses every fourth SYN", Api, 5000), ("meets hop limit 1", Imds, 500)]
+    {
+        lab.habit(&[&format!("--patience={patience}")]);
+        let share = share_under_lease(lab, target)?;
+        println!("While a pod {what}, the daemon traces packets {:.1}% of the time", 100.0 * share);
+        judge("daemon / tcpdump, Https meanwhile", share * leased + (1.0 - share) * resting, 0.25);
+    }
     Ok(())
 }
 
-/// The share of the time under a lease, and the time of a round trip otherwise.
-fn while_a_pod_fails(lab: &Lab, traffic: &Traffic) -> Result<(f64, f64)> {
-    lab.servers.behaviour().hop_limit = 1;
-    let (daemon, mut client) = (Daemon.start(lab)?, lab.client_command(&lab.client, Imds)?);
+/// The guest's clock counts instructions, so a microsecond there is a thousand of them.
+pub fn measure_in_guest(lab: &Lab) -> Result<()> {
+    compare(lab, &Traffic::new(lab)?, [Tcpdump, Daemon, DaemonOnKprobes, Trace], 3).map(drop)
+}
+
+/// While the client asks `target` without pause.
+fn share_under_lease(lab: &Lab, target: Target) -> Result<f64> {
+    let (daemon, mut client) = (Daemon.start(lab)?, lab.client_command(&lab.client, target)?);
     let (usage, is_over, started) = (daemon.usage(), AtomicBool::new(false), Instant::now());
-    let standing = usage.ebpf_ids("link")?.len();
     thread::scope(|scope| {
         scope.spawn(|| {
             std::iter::repeat_with(|| client.output())
                 .take_while(|_| !is_over.load(Ordering::Relaxed))
                 .count()
         });
-        let (mut samples, mut leased, mut least) = (0, 0, f64::MAX);
-        let mut sample = || {
-            while started.elapsed() < FAILING_FOR {
-                least = least.min(traffic.time(Load::RoundTrip)?);
-                (samples, leased) =
-                    (samples + 1, leased + u32::from(usage.ebpf_ids("link")?.len() > standing));
-            }
-            Ok((f64::from(leased) / f64::from(samples), least))
+        let sample = || {
+            thread::sleep(Duration::from_millis(50));
+            (started.elapsed() < FAILING_FOR).then(|| usage.traces_packets())
         };
-        let result = sample();
+        let samples: Result<Vec<bool>> = std::iter::from_fn(sample).collect();
         is_over.store(true, Ordering::Relaxed);
-        result
+        samples.map(|all| all.iter().filter(|held| **held).count() as f64 / all.len() as f64)
     })
 }

@@ -9,9 +9,12 @@ use anyhow::Result;
 use nix::sys::signal::Signal;
 
 use super::{judge, median, watchers::Watcher};
-use crate::lab::{
-    Lab,
-    Target::{self, Api},
+use crate::{
+    lab::{
+        Lab,
+        Target::{self, Api},
+    },
+    scenarios::bad_days,
 };
 
 const IDLE_FOR: Duration = Duration::from_secs(60);
@@ -31,7 +34,7 @@ pub fn start_and_exit(lab: &Lab, peer: Watcher) -> Result<()> {
         println!("{watcher:?}: ready after {start:.2} s, exits in {exit:.2} s, peak with maps {peak:.0} MiB");
         medians.push((start, exit));
     }
-    let most = if peer == Watcher::Pwru { 1.0 / 15.0 } else { 1.0 };
+    let most = if peer == Watcher::Pwru { 1.0 / 15.0 } else { 0.1 };
     judge(&format!("start, trace / {peer:?}"), medians[0].0 / medians[1].0, most);
     if peer == Watcher::Pwru {
         judge("exit, trace / Pwru", medians[0].1 / medians[1].1, most);
@@ -71,9 +74,10 @@ pub fn by_pods(lab: &Lab) -> Result<()> {
         lab.check(&[])?.expect(0, &[])?;
         Ok((started.elapsed().as_secs_f64(), daemon.usage().resident_mib()?))
     })?;
-    judge("the daemon's resident MiB, 110 pods", daemon.usage().resident_mib()?, 25.0);
-    judge("the daemon's peak MiB with maps, 110 pods", daemon.usage().peak_mib()?, 64.0);
-    sleep(Duration::from_secs(5));
+    judge("the daemon's resident MiB, 110 pods", daemon.usage().resident_mib()?, 16.0);
+    judge("the daemon's peak MiB with maps, 110 pods", daemon.usage().peak_mib()?, 32.0);
+    // New pods are followed by two surveys.
+    sleep(Duration::from_secs(70));
     let before = daemon.usage().processor_time()?;
     sleep(IDLE_FOR);
     let used = daemon.usage().processor_time()?.saturating_sub(before);
@@ -117,4 +121,25 @@ pub fn by_connections(lab: &Lab) -> Result<()> {
             ))
         })
     })
+}
+
+/// 250 pods and 10,000 Services: `check` while all is well, and then the daemon while 100 pods' DNS is dropped.
+pub fn on_a_crowded_node(lab: &mut Lab) -> Result<()> {
+    const SPAN: Duration = Duration::from_secs(40);
+    let pods = lab.crowd(249)?;
+    lab.drop_the_api_behind_services(10_000)?;
+    lab.node("$IPTABLES -D KUBE-SERVICES -p tcp --dport 6443 -j DROP")?;
+    lab.probe_flags[0] = "--imds=none".to_owned();
+    let started = Instant::now();
+    lab.check(&[])?.expect(0, &[])?;
+    judge("seconds to check 250 pods, without IMDS", started.elapsed().as_secs_f64(), 5.0);
+
+    let daemon = Watcher::Daemon.start(lab)?;
+    let queries = bad_days::blocked_queries(lab, &pods[..100], SPAN + Duration::from_secs(10))?;
+    sleep(Duration::from_secs(10));
+    let before = daemon.usage().processor_time()?;
+    queries.join().ok();
+    let used = daemon.usage().processor_time()?.saturating_sub(before);
+    judge("the daemon's per cent of a core, 100 pods without DNS", 100.0 * used.div_duration_f64(SPAN), 5.0);
+    Ok(())
 }

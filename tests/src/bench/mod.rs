@@ -1,6 +1,9 @@
 //! Measures probe beside its peers, in one run, and prints the tables of docs/performance.md.
 
+mod any;
 mod cost;
+mod fleet;
+pub mod floor;
 mod footprint;
 mod traffic;
 mod watchers;
@@ -13,9 +16,17 @@ use crate::{
 };
 
 /// Each gets a lab of its own.
-pub const NAMES: [&str; 5] =
-    ["bench-cost", "bench-start", "bench-pods", "bench-services", "bench-connections"];
-/// pwru needs kprobes, and hooks the whole kernel, so it runs in a guest.
+pub const NAMES: [&str; 8] = [
+    "bench-crowd",
+    "bench-fleet",
+    "bench-cost",
+    "bench-any",
+    "bench-start",
+    "bench-pods",
+    "bench-services",
+    "bench-connections",
+];
+/// fentry, kprobes and pwru, which hooks the whole kernel.
 pub const IN_GUEST: &str = "bench-pwru";
 
 pub fn run(name: &str, sealed: Sealed) -> Result<()> {
@@ -26,8 +37,15 @@ pub fn run(name: &str, sealed: Sealed) -> Result<()> {
     lab.node("mount -t tracefs none /sys/kernel/tracing; mount -t debugfs none /sys/kernel/debug || true")?;
     match name {
         "bench-cost" => cost::measure(lab),
+        "bench-any" => any::measure(lab),
+        "bench-fleet" => fleet::measure(lab),
         "bench-start" => footprint::start_and_exit(lab, watchers::Watcher::Bpftrace),
-        IN_GUEST => footprint::start_and_exit(lab, watchers::Watcher::Pwru),
+        IN_GUEST => {
+            std::fs::write("/etc/passwd", "root:x:0:0::/:/bin/sh\n")?;
+            cost::measure_in_guest(lab)?;
+            footprint::start_and_exit(lab, watchers::Watcher::Pwru)
+        }
+        "bench-crowd" => footprint::on_a_crowded_node(lab),
         "bench-pods" => footprint::by_pods(lab),
         "bench-services" => footprint::by_services(lab),
         "bench-connections" => footprint::by_connections(lab),

@@ -1,7 +1,9 @@
-//! Traffic that has nothing to do with the targets. One thread plays both ends, so no wake-up is timed.
+//! The traffic that nodes carry. One thread plays both ends, so no wake-up is timed.
 
 use std::{
+    io::{Read, Write},
     net::{SocketAddr, TcpListener, TcpStream, UdpSocket},
+    sync::atomic::{AtomicU16, Ordering},
     time::{Duration, Instant},
 };
 
@@ -12,7 +14,10 @@ use nix::{
 };
 use socket2::SockRef;
 
-use crate::lab::{Lab, rules::Rule, within};
+use crate::{
+    guest::is_guest,
+    lab::{Lab, Target, rules::Rule, within},
+};
 
 const BATCHES: usize = 200;
 
@@ -20,6 +25,10 @@ const BATCHES: usize = 200;
 pub enum Load {
     /// A small UDP packet from the pod to a host in the VPC, and one back.
     RoundTrip,
+    /// A small segment to that host's port 443, which is the API's too, and one back.
+    Https,
+    /// A query to cluster DNS, and its answer.
+    Query,
     /// A TCP connection to that host, opened and reset.
     Connection,
     /// A UDP packet that the node's firewall drops.
@@ -30,6 +39,12 @@ pub struct Traffic {
     near: UdpSocket,
     far: UdpSocket,
     listener: TcpListener,
+    stream: [TcpStream; 2],
+    /// Not `near`: `trace` follows whatever a socket sends after it has used a target.
+    asker: UdpSocket,
+    resolver: UdpSocket,
+    dns: SocketAddr,
+    id: AtomicU16,
     served: SocketAddr,
     blocked: SocketAddr,
 }
@@ -41,9 +56,29 @@ impl Traffic {
         let only_udp = Rule::new("filter", "forward").with(format!("-d {}", blocked.ip()), "");
         lab.rule("node", &only_udp.drop())?;
         let (far, listener) = within("vpc", || Ok((UdpSocket::bind(served)?, TcpListener::bind(served)?)))?;
-        let near = within("pod", || Ok(UdpSocket::bind("0.0.0.0:0")?))?;
-        [&near, &far].iter().try_for_each(|socket| socket.set_read_timeout(Some(Duration::from_secs(2))))?;
-        Ok(Self { near, far, listener, served, blocked })
+        let unbound = || within("pod", || Ok(UdpSocket::bind("0.0.0.0:0")?));
+        let (near, asker) = (unbound()?, unbound()?);
+        let (https, resolver) = (SocketAddr::new(served.ip(), 443), SocketAddr::new(served.ip(), 53));
+        lab.dns_endpoint(resolver)?;
+        let (server, resolver) =
+            within("vpc", || Ok((TcpListener::bind(https)?, UdpSocket::bind(resolver)?)))?;
+        let stream = [within("pod", || Ok(TcpStream::connect(https)?))?, server.accept()?.0];
+        stream.iter().try_for_each(|end| end.set_nodelay(true))?;
+        [&near, &far, &asker, &resolver]
+            .iter()
+            .try_for_each(|socket| socket.set_read_timeout(Some(Duration::from_secs(2))))?;
+        Ok(Self {
+            near,
+            far,
+            listener,
+            stream,
+            asker,
+            resolver,
+            dns: lab.address(Target::Dns),
+            id: AtomicU16::new(0),
+            served,
+            blocked,
+        })
     }
 
     fn once(&self, load: Load) -> Result<()> {
@@ -54,6 +89,21 @@ impl Traffic {
                 let (_, peer) = self.far.recv_from(&mut payload)?;
                 self.far.send_to(&payload, peer)?;
                 self.near.recv(&mut payload)?;
+            }
+            Load::Https => {
+                let [client, server] = &self.stream;
+                for (mut from, mut to) in [(client, server), (server, client)] {
+                    from.write_all(&payload)?;
+                    to.read_exact(&mut payload)?;
+                }
+            }
+            Load::Query => {
+                payload[..2].copy_from_slice(&self.id.fetch_add(1, Ordering::Relaxed).to_be_bytes());
+                self.asker.send_to(&payload, self.dns)?;
+                let (_, peer) = self.resolver.recv_from(&mut payload)?;
+                payload[2] = 0x80;
+                self.resolver.send_to(&payload, peer)?;
+                self.asker.recv(&mut payload)?;
             }
             Load::Connection => {
                 let stream = TcpStream::connect(self.served)?;
@@ -67,9 +117,22 @@ impl Traffic {
         Ok(())
     }
 
+    pub fn pace(&self, load: Load, per_second: u32, span: Duration) -> Result<()> {
+        within("pod", || {
+            let started = Instant::now();
+            for count in 0..per_second * span.as_secs() as u32 {
+                std::thread::sleep(
+                    (Duration::from_secs(1) * count / per_second).saturating_sub(started.elapsed()),
+                );
+                self.once(load)?;
+            }
+            Ok(())
+        })
+    }
+
     /// Nanoseconds for one, in the quietest batches: on a shared machine the rest measure the neighbours.
     pub fn time(&self, load: Load) -> Result<f64> {
-        let each = if matches!(load, Load::Connection) { 8 } else { 40 };
+        let each = if matches!(load, Load::Connection) { 8 } else { 40 } / if is_guest() { 8 } else { 1 };
         within("pod", || {
             let mut first = CpuSet::new();
             first.set(0)?;

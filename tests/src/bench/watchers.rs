@@ -18,10 +18,18 @@ use crate::{
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Watcher {
     Daemon,
+    /// In a guest, where the other has fentry.
+    DaemonOnKprobes,
+    /// See [`super::floor`].
+    Floor,
     Trace,
     /// `trace -v`, which hooks what the daemon does under a lease.
     Verbose,
+    /// `trace --target any`.
+    Any,
     Tcpdump,
+    /// What one runs when nobody knows which destination fails.
+    TcpdumpOfHandshakes,
     Bpftrace,
     Pwru,
 }
@@ -52,17 +60,28 @@ impl Watcher {
     /// With the word by which it says that it is watching.
     fn command(self, lab: &Lab) -> Result<(Command, &'static str)> {
         let filter = format!("host {} or host {} or host {}", lab.at.imds, lab.at.api, lab.at.dns);
-        let peer = |program, arguments: &[&str]| {
+        let peer = |program: &str, arguments: &[&str]| {
             let mut command = command_in("node", program);
             command.args(arguments);
             command
         };
         Ok(match self {
             Self::Daemon => (lab.probe_command(&["daemon", "--output=json"])?, r#""ready""#),
+            Self::DaemonOnKprobes => {
+                let (mut command, ready) = Self::Daemon.command(lab)?;
+                command.env_remove("PROBE_FENTRY");
+                (command, ready)
+            }
+            Self::Floor => (peer(&std::env::current_exe()?.to_string_lossy(), &["floor"]), "ready"),
             Self::Trace => (lab.probe_command(&["trace", "--output=json"])?, r#""ready""#),
             Self::Verbose => (lab.probe_command(&["trace", "-v", "--output=json"])?, r#""ready""#),
             Self::Tcpdump => {
-                (peer("tcpdump", &["-i", "any", "-n", "-w", "/dev/null", &filter]), "listening on")
+                (peer("tcpdump", &["-i", "any", "-nZ", "root", "-w", "/dev/null", &filter]), "listening on")
+            }
+            Self::Any => (lab.probe_command(&["trace", "--target=any", "--output=json"])?, r#""ready""#),
+            Self::TcpdumpOfHandshakes => {
+                let handshakes = "tcp[tcpflags] & (tcp-syn | tcp-rst) != 0";
+                (peer("tcpdump", &["-i", "any", "-n", "-w", "/dev/null", handshakes]), "listening on")
             }
             Self::Bpftrace => (peer("bpftrace", &["-B", "line", "-e", &bpftrace_script(lab)]), "ready"),
             Self::Pwru => (peer("pwru", &[&filter]), "Listening for events"),

@@ -41,10 +41,29 @@ impl Cgroups {
     /// Rewrites every IPv4 `connect` in the cgroup to `endpoint`, as Cilium does; with none, refuses it.
     /// It stays attached as long as the returned link is open.
     pub fn socket_balancer(&self, path: &str, endpoint: Option<SocketAddr>) -> Result<OwnedFd> {
+        const INET4_CONNECT: u32 = 10;
+        self.rewrite(path, endpoint, INET4_CONNECT)
+    }
+
+    /// The same for datagrams without `connect`: where they go, and where their answers seem to come from.
+    pub fn datagram_balancer(
+        &self,
+        path: &str,
+        service: SocketAddr,
+        endpoint: SocketAddr,
+    ) -> Result<[OwnedFd; 2]> {
+        const UDP4_SENDMSG: u32 = 14;
+        const UDP4_RECVMSG: u32 = 19;
+        Ok([
+            self.rewrite(path, Some(endpoint), UDP4_SENDMSG)?,
+            self.rewrite(path, Some(service), UDP4_RECVMSG)?,
+        ])
+    }
+
+    fn rewrite(&self, path: &str, endpoint: Option<SocketAddr>, hook: u32) -> Result<OwnedFd> {
         const PROG_LOAD: i32 = 5;
         const LINK_CREATE: i32 = 28;
         const CGROUP_SOCK_ADDR: u32 = 18;
-        const INET4_CONNECT: u32 = 10;
         let instruction = |code: u8, registers: u8, offset: u16, value: u32| {
             u64::from(code) | u64::from(registers) << 8 | u64::from(offset) << 16 | u64::from(value) << 32
         };
@@ -69,10 +88,10 @@ impl Cgroups {
         ]
         .concat();
         load.resize(17, 0);
-        load.push(INET4_CONNECT);
+        load.push(hook);
         let (loaded, cgroup) =
             (bpf(PROG_LOAD, &load).context("cannot load the balancer")?, File::open(self.0.join(path))?);
-        bpf(LINK_CREATE, &[loaded.as_raw_fd() as u32, cgroup.as_raw_fd() as u32, INET4_CONNECT, 0])
+        bpf(LINK_CREATE, &[loaded.as_raw_fd() as u32, cgroup.as_raw_fd() as u32, hook, 0])
             .context("cannot attach the balancer")
     }
 }

@@ -105,6 +105,9 @@ impl Request {
             (Target::Imds, _) => get(&token()?).map(drop),
             (Target::Api, _) => self.api(),
             (Target::Dns, _) => self.dns(),
+            (Target::Db, _) => {
+                self.dial()?.read_exact(&mut [0]).map_err(|error| go_error("read tcp", self.address, &error))
+            }
         }
     }
 

@@ -155,7 +155,7 @@ impl Lab {
     }
 }
 
-fn endpoints(namespace: &str, service: &str, ports: &Value, addresses: &[IpAddr]) -> Value {
+pub fn endpoints(namespace: &str, service: &str, ports: &Value, addresses: &[IpAddr]) -> Value {
     json!({
         "apiVersion": "discovery.k8s.io/v1",
         "kind": "EndpointSlice",

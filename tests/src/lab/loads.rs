@@ -25,6 +25,12 @@ impl Lab {
         }
     }
 
+    /// Up to 249 more routed pods.
+    pub fn crowd(&self, count: usize) -> Result<Vec<Client>> {
+        let hosts = (2..=254).filter(|host| *host != 7).take(count);
+        hosts.map(|host| self.routed_pod(&format!("p{host}"), self.at.pod(host))).collect()
+    }
+
     /// A rule that drops the API's packets, after a rule and a chain for each of `count` Services.
     pub fn drop_the_api_behind_services(&self, count: u16) -> Result<()> {
         let (mut chains, mut rules, family) = (String::new(), String::new(), family(self.at.node));

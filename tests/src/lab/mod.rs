@@ -10,6 +10,7 @@ pub mod addresses;
 pub mod cgroups;
 pub mod clients;
 pub mod debian;
+pub mod far_node;
 pub mod kubernetes;
 mod loads;
 pub mod probe;
@@ -68,13 +69,15 @@ pub enum Target {
     Imds,
     Api,
     Dns,
+    /// A server in the VPC that speaks first, and in the clear.
+    Db,
 }
 
 impl Target {
     pub const ALL: [Self; 3] = [Self::Imds, Self::Api, Self::Dns];
 
     pub fn id(self) -> &'static str {
-        ["imds", "api", "dns"][self as usize]
+        ["imds", "api", "dns", "db"][self as usize]
     }
 }
 
@@ -93,6 +96,8 @@ pub struct Lab {
     pub probe_environment: Vec<(&'static str, String)>,
     /// A fresh request from `probe check` would not meet the fault.
     pub passive_only: bool,
+    /// Where [`Target::Db`] is asked.
+    pub database: SocketAddr,
     probe: Option<Probe>,
 }
 
@@ -138,6 +143,7 @@ impl Lab {
             probe_flags: vec![],
             probe_environment: vec![],
             passive_only: false,
+            database: SocketAddr::new(at.spare_server().ip(), 5432),
             probe: None,
         };
         lab.probe_flags =
@@ -152,8 +158,12 @@ impl Lab {
     }
 
     pub fn address(&self, target: Target) -> SocketAddr {
-        let (ip, port): (IpAddr, u16) =
-            [(self.at.imds, 80), (self.at.api, 443), (self.at.dns, 53)][target as usize];
+        let (ip, port): (IpAddr, u16) = [
+            (self.at.imds, 80),
+            (self.at.api, 443),
+            (self.at.dns, 53),
+            (self.database.ip(), self.database.port()),
+        ][target as usize];
         SocketAddr::new(ip, port)
     }
 

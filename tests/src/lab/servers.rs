@@ -151,6 +151,15 @@ let (status, body) = match behaviour.refusal {
         })
     }
 
+    /// Greets each client, and then listens without a word.
+    pub fn database(&self, namespace: &str, address: SocketAddr) -> Result<()> {
+        self.serve(namespace, address, |mut stream, behaviour| {
+            thread::sleep(behaviour.delay);
+            stream.write_all(b"hello")?;
+            io::copy(&mut stream, &mut io::sink()).map(drop)
+        })
+    }
+
     pub fn dns(&self, namespace: &str, address: SocketAddr, resolver: Resolver) -> Result<()> {
         let (socket, behaviour) =
             (within(namespace, || Ok(UdpSocket::bind(address)?))?, self.behaviour.clone());

@@ -43,6 +43,10 @@ impl Usage {
         Ok(Duration::from_nanos(threads.iter().filter_map(|line| numbers(line, "").next()).sum()))
     }
 
+    pub fn traces_packets(self) -> Result<bool> {
+        Ok(self.each("fdinfo", "")?.concat().contains("net_dev_queue"))
+    }
+
     /// `kind` is `prog`, `map` or `link`.
     pub fn ebpf_ids(self, kind: &str) -> Result<Vec<u32>> {
         Ok(numbers(&self.each("fdinfo", "")?.concat(), &format!("{kind}_id:")).map(|id| id as u32).collect())

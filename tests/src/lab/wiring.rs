@@ -68,12 +68,19 @@ impl Lab {
     }
 
     pub fn routed_pod(&self, name: &str, ip: IpAddr) -> Result<Client> {
+        self.routed_pod_on("node", name, ip)
+    }
+
+    pub fn routed_pod_on(&self, node: &str, name: &str, ip: IpAddr) -> Result<Client> {
         let link = format!("eni-{name}");
         self.namespace(name)?;
-        let shown = self.node(&format!(
-            "ip link add {link} type veth peer name eth0 netns {name}; ip link set {link} up
+        let shown = self.sh(
+            node,
+            &format!(
+                "ip link add {link} type veth peer name eth0 netns {name}; ip link set {link} up
             ip route replace {ip} dev {link}; ip -br link show {link}"
-        ))?;
+            ),
+        )?;
         let mac = shown.split_whitespace().nth(2).unwrap_or_default();
         self.sh(
             name,
@@ -83,7 +90,7 @@ impl Lab {
                 ip neigh add $POD_GATEWAY lladdr {mac} dev eth0 nud permanent"
             ),
         )?;
-        self.plugged(name, ip, link)
+        self.plugged(node, name, ip, link)
     }
 
     pub fn bridged_pod(&self, name: &str, ip: IpAddr) -> Result<Client> {
@@ -97,14 +104,14 @@ impl Lab {
             ip link add {link} type veth peer name eth0 netns {name}; ip link set {link} master cni0 up"
         ))?;
         self.sh(name, &format!("ip address add {ip}/$POD_BITS dev eth0; ip link set eth0 up; ip route add default via $POD_GATEWAY"))?;
-        let client = self.plugged(name, ip, link)?;
+        let client = self.plugged("node", name, ip, link)?;
         self.await_carrier("node", "cni0")?;
         Ok(client)
     }
 
-    fn plugged(&self, name: &str, ip: IpAddr, link: String) -> Result<Client> {
+    fn plugged(&self, node: &str, name: &str, ip: IpAddr, link: String) -> Result<Client> {
         self.await_carrier(name, "eth0")?;
-        self.await_carrier("node", &link)?;
+        self.await_carrier(node, &link)?;
         Ok(Client { namespace: name.to_owned(), ip, link, outer_ip: ip })
     }
 

@@ -23,6 +23,7 @@ pub const ALL: &[Scenario] = &[
     scenario!(pods_that_cannot_be_found_or_entered_are_named, ROUTED).not_in_guests(),
     scenario!(the_hosts_netns_folder_shows_pods_without_host_pid, ROUTED).not_in_guests(),
     scenario!(unreadable_rules_are_not_taken_for_none, ROUTED).not_in_guests(),
+    scenario!(an_exit_that_cannot_be_watched_is_named, ROUTED).not_in_guests(),
     scenario!(a_pod_that_takes_probes_names_is_still_watched, ROUTED).once().recorded_on_oldest_kernel(),
 ];
 
@@ -79,6 +80,14 @@ fn unreadable_rules_are_not_taken_for_none(lab: &mut Lab) -> Result<()> {
     check.expect(1, &["kernel-drop"])?;
     let finding = Finding(check.of_type("finding").remove(0));
     finding.mentions("could not read the netfilter rules")?.never_says("no rule").map(drop)
+}
+
+fn an_exit_that_cannot_be_watched_is_named(lab: &mut Lab) -> Result<()> {
+    // It is the namespace's own from Linux 6.8, and cannot be set here before.
+    lab.node("sysctl -qw net.core.optmem_max=1")?;
+    let check = lab.check(&[])?;
+    check.expect(2, &[])?;
+    contains_all(&check.text, &["cannot watch ens5", "optmem_max"])
 }
 
 fn a_pod_that_takes_probes_names_is_still_watched(lab: &mut Lab) -> Result<()> {

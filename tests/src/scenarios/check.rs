@@ -165,7 +165,7 @@ fn a_resolver_is_asked_for_a_name_that_it_can_know(lab: &mut Lab) -> Result<()> 
 }
 
 /// A process in the pod that has a resolv.conf of its own.
-fn with_resolv_conf(text: &str) -> Result<Background> {
+pub fn with_resolv_conf(text: &str) -> Result<Background> {
     let script =
         format!("mount -t tmpfs none /etc; printf '{text}\\n' >/etc/resolv.conf; echo mounted; exec cat");
     let mut app = command_in("pod", "unshare")

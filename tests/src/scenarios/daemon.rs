@@ -100,11 +100,9 @@ fn a_resting_daemon_sees_refusals_and_spares_tc_filters(lab: &mut Lab) -> Result
 }
 
 fn the_daemon_ignores_the_requests_of_a_check(lab: &mut Lab) -> Result<()> {
-    // Not every kernel lets the daemon see whose a DNS query is.
-    lab.probe_flags[2] = "--dns=none".to_owned();
     lab.drop_by_default("forward")?;
     let daemon = lab.start_probe(&["daemon"])?;
-    lab.check(&[])?.expect(1, &["firewall-drop"; 2])?;
+    lab.check(&[])?.expect(1, &["firewall-drop"; 3])?;
     daemon.stop(Signal::SIGTERM)?.expect(0, &[])
 }
 

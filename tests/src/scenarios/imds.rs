@@ -5,13 +5,14 @@ use std::net::SocketAddr;
 use anyhow::{Context, Result};
 use serde_json::Value;
 
-use super::{EVERYWHERE, PODS, ROUTED, Scenario, scenario};
-use crate::lab::{Lab, Target::Imds, Wiring, rules::Rule};
+use super::{EVERYWHERE, PODS, ROUTED, Scenario, daemon::shows, scenario};
+use crate::lab::{Lab, Target::Imds, Wiring, processes::eventually, rules::Rule};
 
 pub const ALL: &[Scenario] = &[
     scenario!(the_token_reply_runs_out_of_hops, PODS).on_every_kernel(),
     scenario!(hops_are_counted_whatever_ttl_the_client_sends, &[Wiring::Nested]).once(),
     scenario!(a_fallback_to_v1_is_blamed_on_the_hop_limit, ROUTED).once(),
+    scenario!(those_who_ask_without_a_token_are_named_and_counted, EVERYWHERE).on_oldest_kernel(),
     scenario!(a_v1_client_meets_required_tokens, EVERYWHERE).recorded_on_oldest_kernel(),
     scenario!(a_stale_token_is_not_taken_for_none, EVERYWHERE).on_oldest_kernel(),
     scenario!(the_hop_limits_remedy_fits_the_instance, ROUTED).once(),
@@ -38,8 +39,37 @@ fn hops_are_counted_whatever_ttl_the_client_sends(lab: &mut Lab) -> Result<()> {
 fn a_fallback_to_v1_is_blamed_on_the_hop_limit(lab: &mut Lab) -> Result<()> {
     lab.servers.behaviour().hop_limit = 1;
     lab.habit(&["--habit=fallback"]);
-    lab.explains(Imds, "imds-hop-limit")?;
-    lab.stop_trace()?.expect(1, &["imds-hop-limit"])
+    lab.explains(Imds, "imds-hop-limit")?.detail("fell_back_to_v1", false)?;
+    lab.stop_trace()?.expect(1, &["imds-hop-limit"])?;
+    lab.servers.behaviour().tokens_required = false;
+    lab.trace()?;
+    lab.works(Imds)?;
+    lab.finds(Imds, "imds-hop-limit")?
+        .detail("fell_back_to_v1", true)?
+        .mentions("can hold the node's role")
+        .map(drop)
+}
+
+fn those_who_ask_without_a_token_are_named_and_counted(lab: &mut Lab) -> Result<()> {
+    lab.servers.behaviour().tokens_required = false;
+    let _daemon = lab.start_probe(&["daemon"])?;
+    lab.trace()?;
+    for habit in
+        [&["--name=new"][..], &["--name=stale", "--habit=stale-token"], &["--name=old", "--habit=v1"]]
+    {
+        lab.habit(habit);
+        (0..2).try_for_each(|_| lab.works(Imds))?;
+    }
+    eventually(|| {
+        shows(
+            "/metrics",
+            &[r#"probe_imds_v1_requests_total{client_namespace="",client_pod="",process="old"} 2"#],
+        )
+    })?;
+    let named = lab.stays_silent(8)?.summary()?["imds_v1"].take();
+    let client = serde_json::json!({ "ip": lab.client.ip, "pod": null, "process": "old" });
+    anyhow::ensure!(named == serde_json::json!([{ "client": client, "count": 2 }]), "{named}");
+    Ok(())
 }
 
 fn a_v1_client_meets_required_tokens(lab: &mut Lab) -> Result<()> {

@@ -3,13 +3,14 @@
 use std::net::SocketAddr;
 
 use anyhow::{Result, ensure};
+use serde_json::json;
 
-use super::{Scenario, scenario};
+use super::{Scenario, command_line::refuses, scenario};
 use crate::lab::{
     Lab,
     Target::{self, Api, Dns},
     Wiring,
-    kubernetes::{ADMIN, NODE_NAME, api_endpoints, node},
+    kubernetes::{ADMIN, NODE_NAME, api_endpoints, endpoints, node},
     processes::{contains_all, eventually},
 };
 
@@ -33,6 +34,9 @@ fn through_its_faults(lab: &mut Lab, mode: &str, plugin: &str) -> Result<()> {
     lab.habit(&["--patience=900"]);
     lab.explains(Api, "service-not-translated")?.has("/origin/id", "kube-proxy-absent")?;
     lab.stop_trace()?;
+    let by_api =
+        lab.check(&["--target=tls://svc/default/kubernetes", &format!("--kubeconfig={ADMIN}"), "--pod=*"]);
+    contains_all(&by_api?.log, &["two different targets"])?;
 
     let proxy = lab.kube_proxy(mode)?;
     eventually(|| lab.works(Api).and_then(|()| lab.works(Dns)))?;
@@ -40,6 +44,7 @@ fn through_its_faults(lab: &mut Lab, mode: &str, plugin: &str) -> Result<()> {
     Target::ALL.iter().try_for_each(|target| lab.works(*target))?;
     lab.stays_silent(3)?;
     needs_no_flags(lab, mode)?;
+    serves_another_service(lab)?;
 
     let (alive, dead) = (lab.real_api_server(), lab.at.api_server());
     lab.submit("replace", &[api_endpoints(&[])])?;
@@ -75,6 +80,40 @@ fn through_its_faults(lab: &mut Lab, mode: &str, plugin: &str) -> Result<()> {
     let check = lab.check(&[&format!("--kubeconfig={ADMIN}"), &format!("--node-name={NODE_NAME}")])?;
     check.expect(1, &["service-rules-stale"; 2])?;
     contains_all(&check.text, &[&format!("EndpointSlices have {}, and not {}", alive.ip(), dead.ip())])
+}
+
+fn serves_another_service(lab: &mut Lab) -> Result<()> {
+    let (ports, servers) = (json!([{ "name": "sql", "port": 5432 }]), [lab.at.vpc(20), lab.at.vpc(21)]);
+    let metadata = json!({ "namespace": "default", "name": "db" });
+    let spec = json!({ "clusterIP": lab.at.service(40), "ports": ports });
+    lab.submit(
+        "create",
+        &[
+            json!({ "apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": spec }),
+            endpoints("default", "db", &ports, &[]),
+        ],
+    )?;
+    let check = |lab: &Lab, target: &str| lab.check(&[&format!("--target={target}")]);
+    let empty = eventually(|| {
+        check(lab, "svc/default/db")
+            .and_then(|check| check.expect(1, &["service-no-endpoints"; 2]).map(|()| check))
+    })?;
+    contains_all(&empty.text, &["service-name=db", r#""target":"svc/default/db""#])?;
+
+    lab.servers.database("vpc", SocketAddr::new(servers[0], 5432))?;
+    lab.submit("replace", &[endpoints("default", "db", &ports, &servers)])?;
+    eventually(|| check(lab, "svc/default/db:sql")?.expect(1, &["connection-refused"; 2]))?;
+    // Its address alone is enough to know it by.
+    contains_all(
+        &check(lab, &format!("{}:5432", lab.at.service(40)))?.text,
+        &["service-name=db", r#""endpoint":"192.0.2.21:5432""#],
+    )?;
+    refuses(&mut lab.probe_command(&["check", "--target=svc/default/db:80"])?, "it has svc/default/db:5432")?;
+    let credentials = format!("--kubeconfig={ADMIN}");
+    refuses(
+        &mut lab.probe_command(&["check", "--target=svc/default/bd", &credentials])?,
+        "the API has no such Service either",
+    )
 }
 
 /// In this mode kube-proxy itself rejects what goes to a ClusterIP that has no such port.

@@ -2,7 +2,7 @@
 
 use std::{fs, net::SocketAddr};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use serde_json::json;
 
 use super::{Scenario, scenario};
@@ -11,6 +11,7 @@ use crate::lab::{
     Target::Imds,
     Wiring,
     kubernetes::{ADMIN, AUTHORITY, NODE_NAME},
+    probe::binary,
     processes::{Background, contains_all, eventually, http_get},
 };
 
@@ -100,11 +101,39 @@ fn the_chart_installs_the_image_and_it_names_a_real_pod(lab: &mut Lab) -> Result
     contains_all(&checked, &explained)?;
     anyhow::ensure!(checked.contains(": 1 finding") && !checked.contains("not checked"), "{checked}");
 
-    lab.kube(&format!(
-        "kubectl debug node/{NODE_NAME} --profile=sysadmin --image=localhost/probe:{} -- \
-            probe check --host-root /host --imds $IMDS --timeout 5s",
-        env!("CARGO_PKG_VERSION")
-    ))?;
-    let said = "cat /var/log/pods/default_node-debugger*/*/0.log || kubectl get events";
-    eventually(|| contains_all(&lab.kube(said)?, &explained))
+    the_plugin_reaches_the_node(lab, &explained)
+}
+
+/// First through the DaemonSet's pod. Then without it, and with the ClusterIP broken.
+fn the_plugin_reaches_the_node(lab: &Lab, explained: &[&str]) -> Result<()> {
+    lab.node(&format!("mkdir -p /run/bin; ln -s {} /run/bin/kubectl-probe", binary()?.display()))?;
+    let plugin = |words: &str| {
+        let started = std::time::Instant::now();
+        let line = format!("env KUBECONFIG={ADMIN} kubectl probe {words}");
+        let mut running = lab.background("vpc", "plugin", &line)?;
+        let status = eventually(|| running.0.try_wait()?.context("it still runs"))?;
+        let said = fs::read_to_string("/run/plugin.log")?;
+        anyhow::ensure!(status.code() == Some(1), "{words}: {status}: {said}");
+        fs::write("/dev/console", format!("\nkubectl probe {words}: {:.1?}\n", started.elapsed()))?;
+        anyhow::Ok(said)
+    };
+    contains_all(&plugin("findings")?, &["default/web-0 on node-1", "imds-hop-limit"])?;
+    let through_daemon = plugin("check --pod web-0")?;
+    contains_all(&through_daemon, &[explained, &["using the pod kube-system/probe-"]].concat())?;
+
+    lab.kube("helm uninstall probe -n kube-system; kubectl -n kube-system delete pods --all --force")?;
+    lab.node("$IPTABLES -t raw -I PREROUTING -d $API -j DROP; $IPTABLES -t raw -I OUTPUT -d $API -j DROP")?;
+    let visit = format!("--node {NODE_NAME} --image localhost/busybox --imds $IMDS --timeout 5s");
+    let wanted =
+        ["created the privileged pod default/probe-visit-", "deleted", "imds-hop-limit", "firewall-drop"];
+    contains_all(&plugin(&format!("check {visit}"))?, &wanted)?;
+
+    let line = format!("env KUBECONFIG={ADMIN} kubectl-probe trace {visit}");
+    let mut trace = lab.background("vpc", "plugin", &line)?;
+    eventually(|| contains_all(&fs::read_to_string("/run/plugin.log")?, &["created"]))?;
+    trace.signal(nix::sys::signal::Signal::SIGINT)?;
+    trace.0.wait()?;
+    let left = lab.kube("kubectl get pods -o name")?;
+    anyhow::ensure!(!left.contains("probe-visit"), "Ctrl-C left a pod: {left}");
+    Ok(())
 }

@@ -1,5 +1,6 @@
 //! The scenarios. Each reads as set-up, fault, request, expected finding, fix, and a request that works.
 
+pub mod bad_days;
 mod blindness;
 mod check;
 mod cluster;
@@ -24,12 +25,16 @@ mod privileges;
 mod real_programs;
 mod recordings;
 mod reports;
+mod resolvers;
 mod routing;
 mod servers;
 mod services;
+mod targets;
+mod two_nodes;
 mod untraced;
 mod vpc_cni;
 mod wiring;
+mod workstation;
 
 use std::path::Path;
 
@@ -68,7 +73,7 @@ enum Reach {
 }
 
 #[derive(Clone, Copy)]
-struct Scenario {
+pub struct Scenario {
     reach: Reach,
     set_up: fn(Sealed, Variant) -> Result<Lab>,
     name: &'static str,
@@ -205,6 +210,11 @@ fn anywhere() -> impl Iterator<Item = Vec<Case>> {
         cni_plugins::ALL,
         real_programs::ALL,
         oracle::ALL,
+        targets::ALL,
+        resolvers::ALL,
+        two_nodes::ALL,
+        workstation::ALL,
+        bad_days::ALL,
     ];
     families.concat().into_iter().enumerate().map(|(index, scenario)| variants(index, scenario))
 }

@@ -9,10 +9,9 @@ use serde_json::{Value, json};
 use super::{ROUTED, Scenario, daemon::daemon_finds, scenario};
 use crate::lab::{
     Client, Lab,
-    Target::{Api, Imds},
-    command_in,
-    probe::{Probe, binary},
-    processes::{eventually, http_get, tools},
+    Target::{Api, Dns, Imds},
+    probe::Probe,
+    processes::{contains_all, eventually, http_get, tools},
     within,
 };
 
@@ -34,11 +33,16 @@ const FAILING: Answers = &[
         &[
             "cause=connection-refused client_namespace=shop client_pod=web-0 instance=node-1 target=api => 1",
             "cause=imds-hop-limit client_namespace=shop client_pod=web-0 instance=node-1 target=imds => 1",
+            "cause=no-reply client_namespace=shop client_pod=web-0 instance=node-1 target=dns => 1",
         ],
     ),
     (
         "Failures by cause A",
-        &["cause=connection-refused target=api => *", "cause=imds-hop-limit target=imds => *"],
+        &[
+            "cause=connection-refused target=api => *",
+            "cause=imds-hop-limit target=imds => *",
+            "cause=no-reply target=dns => *",
+        ],
     ),
     (
         "Failure rate by distro and kernel A",
@@ -55,8 +59,23 @@ const FAILING: Answers = &[
     ("Connect latency B", &["target=api => 0.*", "target=imds => 0.*"]),
     ("Conntrack headroom A", &["* instance=node-1 * => 0.9*", "* instance=node-2 * => *"]),
     ("Events lost A", &["instance=node-1 => 0", "instance=node-2 => 0"]),
-    ("ProbeRequestsFail", &["cause=connection-refused target=api => 1"]),
-    ("ProbeRequestsBlocked", &["cause=imds-hop-limit target=imds => 1"]),
+    (
+        "ProbeRequestsFail",
+        &[
+            "cause=connection-refused client_namespace=shop client_pod=web-0 instance=node-1 target=api => 1",
+            "cause=no-reply client_namespace=shop client_pod=web-0 instance=node-1 target=dns => 1",
+        ],
+    ),
+    (
+        "ProbeRequestsBlocked",
+        &["cause=imds-hop-limit client_namespace=shop client_pod=web-0 instance=node-1 target=imds => 1"],
+    ),
+    ("ProbeNodeCutOff", &[]),
+    ("ProbeDnsFails", &["instance=node-1 resolver=192.0.2.53:53 target=dns => 0.*"]),
+    ("DNS queries by outcome A", &["outcome=noerror => *", "outcome=silent => *"]),
+    ("DNS failures by endpoint A", &["resolver=192.0.2.53:53 target=dns => 0.*"]),
+    ("DNS latency A", &["resolver=192.0.2.53:53 => *"]),
+    ("Who still uses IMDSv1 A", &["client_namespace=shop client_pod=web-0 instance=node-1 process=app => 1"]),
     ("ProbeNodeMisregistered", &[]),
     ("ProbeConntrackNearlyFull", &[]),
     ("ProbeBlind", &[]),
@@ -95,6 +114,11 @@ fn real_prometheus_answers_the_dashboard_and_the_alerts(lab: &mut Lab) -> Result
     eventually(|| expect(&queries, HEALTHY))?;
     lab.works(Api)?;
     lab.works_for(&other, Imds)?;
+    dns_stops_answering(lab, &mut first, &queries)?;
+    lab.servers.behaviour().tokens_required = false;
+    lab.habit(&["--habit=v1"]);
+    lab.works(Imds)?;
+    lab.habit(&[]);
     lab.servers.behaviour().hop_limit = 1;
     daemon_finds(lab, &mut first, Imds, "imds-hop-limit")?;
     lab.api_endpoint(lab.at.spare_server())?;
@@ -106,24 +130,26 @@ fn real_prometheus_answers_the_dashboard_and_the_alerts(lab: &mut Lab) -> Result
     lab.vpc("promtool check metrics </run/metrics").map(drop)
 }
 
+fn dns_stops_answering(lab: &Lab, daemon: &mut Probe, queries: &[(String, String)]) -> Result<()> {
+    lab.works(Dns)?;
+    eventually(|| {
+        expect(queries, &[("DNS failures by endpoint A", &[])]).and_then(|()| {
+            contains_all(&http_get("vpc", PROMETHEUS.parse()?, "/api/v1/label/outcome/values")?, &["noerror"])
+        })
+    })?;
+    lab.works(Dns)?;
+    lab.security_group(lab.at.resolver().ip(), true)?;
+    daemon_finds(lab, daemon, Dns, "no-reply").map(drop)
+}
+
 fn second_node(lab: &Lab) -> Result<Client> {
-    lab.namespace("node2")?;
-    lab.sh(
-        "node2",
-        "ip link add ens5 type veth peer name up1 netns vpc
-        ip -n vpc address add $GATEWAY2/$VPC2_BITS dev up1; ip -n vpc link set up1 up
-        ip address add $NODE2/$VPC2_BITS dev ens5; ip link set ens5 up; ip route add default via $GATEWAY2
-        mkdir -p /run/host2/etc; printf 'ID=ubuntu\\nVERSION_ID=20.04\\n' >/run/host2/etc/os-release",
-    )?;
-    lab.await_carrier("node2", "ens5")?;
+    lab.far_node()?;
     let ip = lab.at.vpc(140);
-    Ok(Client { namespace: "node2".into(), ip, link: String::new(), outer_ip: ip })
+    Ok(Client { namespace: "far".into(), ip, link: String::new(), outer_ip: ip })
 }
 
 fn second_daemon(lab: &Lab, address: SocketAddr) -> Result<Probe> {
-    let mut command = command_in("node2", binary()?);
-    command.args(["daemon", "--host-root=/run/host2", &format!("--listen={address}")]);
-    Probe::start(command.args(&lab.probe_flags))
+    Probe::start(&mut lab.far_command(&["daemon", &format!("--listen={address}")])?)
 }
 
 /// The operator adds `namespace`, `pod` and the like to every series, and then the PodMonitor's own rules.
@@ -181,7 +207,10 @@ fn queries() -> Result<Vec<(String, String)>> {
         serde_json::from_slice(&fs::read(tools()?.join("deploy/chart/files/dashboard.json"))?)?;
     for panel in list(&dashboard["panels"]) {
         queries.extend(list(&panel["targets"]).iter().map(|target| {
-            let query = text(&target["expr"]).replace("$node", ".*").replace("$__rate_interval", "2m");
+            let query = text(&target["expr"])
+                .replace("$node", ".*")
+                .replace("$target", ".*")
+                .replace("$__rate_interval", "2m");
             (format!("{} {}", text(&panel["title"]), text(&target["refId"])), query)
         }));
     }

@@ -8,7 +8,7 @@ use super::{
     scenario, vpc_cni::two_enis,
 };
 use crate::lab::{
-    HOST_ROOT, Lab,
+    Finding, HOST_ROOT, Lab,
     Target::{self, Api, Dns, Imds},
     processes::eventually,
     servers::CREDENTIAL,
@@ -128,5 +128,14 @@ fn real_boto3_waits_for_a_token_that_never_comes(lab: &mut Lab) -> Result<()> {
     lab.trace()?;
     ensure!(ask(lab)? == "None", "boto3 got credentials without a token");
     lab.finds(Imds, "imds-hop-limit")?.has("/client/process", "python3")?;
-    lab.stop_trace()?.expect(1, &["imds-hop-limit"])
+    lab.stop_trace()?.expect(1, &["imds-hop-limit"])?;
+
+    lab.servers.behaviour().tokens_required = false;
+    lab.trace()?;
+    ensure!(ask(lab)? == CREDENTIAL, "boto3 did not fall back");
+    lab.finds(Imds, "imds-hop-limit")?.detail("fell_back_to_v1", true)?;
+    Finding(lab.stop_trace()?.summary()?)
+        .has("/imds_v1/0/client/process", "python3")?
+        .has("/imds_v1/0/count", 2)
+        .map(drop)
 }

@@ -21,9 +21,11 @@ pub const ALL: &[Scenario] = &[
     scenario!(a_killed_run_can_be_replayed, ROUTED).once(),
     scenario!(a_full_disk_ends_the_recording_but_not_the_trace, ROUTED).once(),
     scenario!(a_diff_leads_with_what_explains_the_failure, ROUTED).once(),
+    scenario!(the_daemon_keeps_a_recording_of_each_new_finding, ROUTED).once(),
+    scenario!(a_recording_goes_through_a_pipe, ROUTED).once(),
 ];
 
-fn offline(arguments: &[&str]) -> Result<Transcript> {
+pub fn offline(arguments: &[&str]) -> Result<Transcript> {
     Probe::start(unprivileged()?.args(arguments))?.wait()
 }
 
@@ -106,4 +108,32 @@ fn a_diff_leads_with_what_explains_the_failure(lab: &mut Lab) -> Result<()> {
         "a node does not differ from itself"
     );
     Ok(())
+}
+
+fn the_daemon_keeps_a_recording_of_each_new_finding(lab: &mut Lab) -> Result<()> {
+    let (oldest, foreign) = ("/run/kept/probe-2020-01-01T000000.000Z-no-reply.jsonl.gz", "/run/kept/notes");
+    lab.node(&format!("mkdir /run/kept; truncate -s 64M {oldest} {foreign}"))?;
+    let mut daemon = lab.start_probe(&["daemon", "--record=/run/kept"])?;
+    lab.security_group(lab.at.api_server().ip(), true)?;
+    let live = super::daemon::daemon_finds(lab, &mut daemon, Api, "no-reply")?;
+    lab.fails(Api)?;
+    daemon.stop(Signal::SIGTERM)?;
+    let files = lab.node("ls /run/kept/*")?;
+    let [first, kept] = Vec::from_iter(files.lines())[..] else { anyhow::bail!("wanted two files: {files}") };
+    ensure!(first == foreign && kept != oldest, "only its own oldest file may go: {files}");
+    let replayed = offline(&["replay", kept, "--output=json"])?;
+    ensure!(replayed.of_type("finding") == [live.0.clone()], "live: {:#}\n{replayed:#?}", live.0);
+    Ok(())
+}
+
+fn a_recording_goes_through_a_pipe(lab: &mut Lab) -> Result<()> {
+    change_mac(lab)?;
+    let (probe, flags) = (crate::lab::probe::binary()?, lab.probe_flags.join(" "));
+    let replayed = lab.node(&format!(
+        "{0} check --host-root /run/host {flags} --record - 2>/run/live | {0} replay - || test $? = 1",
+        probe.display()
+    ))?;
+    [replayed, fs::read_to_string("/run/live")?]
+        .iter()
+        .try_for_each(|report| crate::lab::processes::contains_all(report, &["FAIL", "veth-mac-stale"]))
 }

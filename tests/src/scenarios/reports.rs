@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::{BRIDGED, HOST, PODS, ROUTED, Scenario, likenesses::overlay, origins::DEFAULT_LINK, scenario};
 use crate::lab::{
-    Lab,
+    Finding, Lab,
     Target::{Api, Dns, Imds},
     servers::Resolver,
 };
@@ -60,6 +60,12 @@ fn a_vpns_table_takes_the_pods_replies(lab: &mut Lab) -> Result<()> {
         "ip rule add priority 5270 lookup 52; ip route add default dev vpn0 table 52
         for kept in 192.0.2.0/25 $SERVICE_RANGE/24; do ip route add throw $kept table 52; done",
     )?;
+    // The second SYN reaches a server that has answered the first, which is no refusal.
+    let mut daemon = lab.start_probe(&["daemon"])?;
+    lab.habit(&["--patience=5000"]);
+    lab.fails(Api)?;
+    Finding(daemon.next_finding()?).has("/cause", "misrouted")?;
+    lab.habit(&[]);
     let finding = lab.explains(Api, "misrouted")?;
     lab.cure(finding.detail("table", 52)?.mentions("5270: from all lookup 52")?, Api)
 }
