@@ -25,7 +25,7 @@ use crate::{
     conntrack::Conntrack,
     filter,
     kernel::{AF_INET, AF_INET6, Pointer, Typed, layout, mapped, read_user},
-    queries, ranges, ring, socket,
+    quotas, ranges, ring, socket,
 };
 
 /// How far below its pod's cgroup a process may be, as under systemd or Docker in a container.
@@ -169,7 +169,7 @@ fn connected(sock: Pointer, target: &Endpoint, first_seq: u32, error: u32) {
     socket::read_ends(sock, &mut local, &mut remote);
     if error == 0 {
         filter::note_balanced(&remote, target);
-        if local.protocol == u16::from(UDP) && !queries::will_follow(&local) {
+        if local.protocol == u16::from(UDP) && !quotas::will_follow(&local) {
             return;
         }
         if local.port != 0 {

@@ -4,7 +4,7 @@ use probe_ebpf::{Endpoint, TCP, UDP, layout::Field, records::Entry};
 
 use crate::{
     filter,
-    kernel::{AF_INET, Pointer, Reader, layout, mapped},
+    kernel::{AF_INET, Pointer, Reader, Typed, layout, mapped},
 };
 
 const INFO_MASK: u64 = 7;
@@ -79,6 +79,24 @@ impl Conntrack {
         self.original().plus(layout(Field::TupleSource)).read_into(room);
         fill_ends(&core::array::from_fn(|end| core::array::from_fn(|word| room[end * END + word])), ends);
         room[STATUS]
+    }
+
+    /// The same for an IPv4 entry.
+    #[inline(always)]
+    pub fn read_ipv4<const BY_CAST: bool>(self, ends: &mut [Endpoint; 2]) -> u32 {
+        let start = layout(Field::EntryTuples) + layout(Field::TupleSource);
+        if BY_CAST {
+            let entry = Typed::cast(self.entry().0, Field::EntryType);
+            for (end, at) in ends.iter_mut().zip([start, start + 4 * END as u32]) {
+                (end.address[3], end.port) = (entry.load_at(at), u16::from_be(entry.load_at(at + 16)));
+            }
+            return entry.load::<u64>(Field::EntryStatus) as u32;
+        }
+        let words: Words = self.entry().plus(start).read();
+        for (end, at) in ends.iter_mut().zip([0, END]) {
+            (end.address[3], end.port) = (words[at], (u32::from_be(words[at + 4]) >> 16) as u16);
+        }
+        words[STATUS]
     }
 
     /// The server's end, and the client's after SNAT.

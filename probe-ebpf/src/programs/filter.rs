@@ -68,9 +68,11 @@ pub fn port_had_client(port: u16) -> bool {
 
 #[inline(always)]
 pub fn give_role(port: u16, role: u32) {
-    if let Some(port) = PORTS.get_ptr_mut(u32::from(port)) {
-        // SAFETY: map values stay valid while we run, and bits are only ever added.
-        unsafe { (*port).roles |= role };
+    // SAFETY: map values stay valid while we run, and bits are only ever added.
+    let port = PORTS.get_ptr_mut(u32::from(port)).map(|port| unsafe { &mut *port });
+    // Reading first keeps the cache line shared between CPUs.
+    if let Some(port) = port.filter(|port| port.roles & role != role) {
+        port.roles |= role;
     }
 }
 

@@ -7,7 +7,7 @@ use bytemuck::{Pod, Zeroable};
 use core::{arch::asm, mem::MaybeUninit, ptr};
 use probe_ebpf::{
     Endpoint,
-    layout::{ABSENT, Field, Layout, SOURCES},
+    layout::{ABSENT, Field, Layout, SOURCES, UNLINKED_CAST},
 };
 
 pub const AF_INET: u16 = 2;
@@ -158,15 +158,33 @@ impl Pointer {
     }
 }
 
-/// A tracepoint's argument. The verifier knows its type, so its fields can be loaded without a helper call.
+/// A pointer whose type the verifier knows, such as a tracepoint's argument. Its fields take no helper call.
 #[derive(Clone, Copy)]
 pub struct Typed(pub *const u8);
 
 impl Typed {
+    /// Tells the verifier the type of what is at `address`. It needs [`Field::CanCast`].
+    #[inline(always)]
+    pub fn cast(address: u64, type_id: Field) -> Self {
+        let typed;
+        // SAFETY: it is a call with the usual registers, which the verifier turns into a move. Loads through
+        // the result give zeros on a fault.
+        unsafe {
+            asm!(".quad {}", const UNLINKED_CAST, out("r0") typed, inout("r1") address => _,
+                inout("r2") u64::from(layout(type_id)) => _, out("r3") _, out("r4") _, out("r5") _, options(nostack));
+        }
+        Self(typed)
+    }
+
     #[inline(always)]
     pub fn load<T: Pod>(self, field: Field) -> T {
+        self.load_at(layout(field))
+    }
+
+    #[inline(always)]
+    pub fn load_at<T: Pod>(self, offset: u32) -> T {
         // SAFETY: the verifier checks the offset and the size against the kernel's own type.
-        unsafe { ptr::read_volatile(self.0.add(layout(field) as usize).cast()) }
+        unsafe { ptr::read_volatile(self.0.add(offset as usize).cast()) }
     }
 
     /// The verifier knows the type of what it points to as well.

@@ -2,7 +2,6 @@
 //!
 //! A query that works never crosses the ring, unless packets are traced and its client asks seldom.
 
-use aya_ebpf::{macros::map, maps::Array};
 use probe_ebpf::{
     Endpoint, PortUse,
     board::switch,
@@ -16,69 +15,24 @@ use crate::{
     conntrack::Conntrack,
     datagrams, filter,
     kernel::{blurred, now, set},
+    quotas::{self, may_show_failure},
     seen::{Seen, site},
     slots::{self, Slot},
 };
 
-const IS_ANSWER: u32 = 0x8000;
-const SERVFAIL: u32 = 2;
-const REFUSED: u32 = 5;
-/// About a quarter of a second.
-const WINDOW_SHIFT: u32 = 28;
-const FOLLOWED_PER_WINDOW: u32 = 64;
-const FAILURES_PER_WINDOW: u32 = 16;
-/// Keeps slots for the others while one client floods a silent resolver.
-const MOST_UNANSWERED: u32 = 256;
-
-#[repr(C)]
-struct Quota {
-    window: u32,
-    followed: u32,
-    failures: u32,
-    /// It fades by an eighth in each window.
-    unanswered: u32,
-}
-
-/// By a hash of the client's address.
-#[map]
-static QUOTAS: Array<Quota> = Array::with_max_entries(1024, 0);
+/// In a message's first word.
+pub const IS_ANSWER: u32 = 0x8000;
 
 #[inline(always)]
-fn quota(client: &Endpoint) -> Option<&'static mut Quota> {
-    let hash = u32::from_be(client.folded()).wrapping_mul(0x9e37_79b9) >> 22;
-    // SAFETY: map values stay valid while we run. Races between CPUs only blur a count.
-    QUOTAS.get_ptr_mut(hash).map(|quota| unsafe { &mut *quota })
+pub fn is_error(rcode: u32) -> bool {
+    const SERVFAIL: u32 = 2;
+    const REFUSED: u32 = 5;
+    matches!(rcode, SERVFAIL | REFUSED)
 }
 
 #[inline(always)]
-fn current_quota(client: &Endpoint, now: u64) -> Option<&'static mut Quota> {
-    let (quota, window) = (quota(client)?, (now >> WINDOW_SHIFT) as u32);
-    if quota.window != window {
-        let unanswered = if window.wrapping_sub(quota.window) < 8 { quota.unanswered * 7 / 8 } else { 0 };
-        *quota = Quota { window, followed: 0, failures: 0, unanswered };
-    }
-    Some(quota)
-}
-
-/// Whether this client's next query will be reported.
-#[inline(always)]
-pub fn will_follow(client: &Endpoint) -> bool {
-    let has_quota = || current_quota(client, now()).is_some_and(|quota| quota.followed < FOLLOWED_PER_WINDOW);
-    is_on(switch::TRACING) && (is_on(switch::EVERY_QUERY) || has_quota())
-}
-
-/// A few failures tell as much as a flood of them.
-#[inline(never)]
-fn may_show_failure(client: &Endpoint) -> bool {
-    current_quota(client, now()).is_some_and(|quota| {
-        quota.failures += 1;
-        quota.failures <= FAILURES_PER_WINDOW
-    })
-}
-
-#[inline(always)]
-fn key(seen: &Seen, port: u16) -> u32 {
-    seen.dns & 0xffff_0000 | u32::from(port)
+pub fn key(first_word: u32, port: u16) -> u32 {
+    first_word & 0xffff_0000 | u32::from(port)
 }
 
 /// What a packet's query turned out to be.
@@ -132,7 +86,7 @@ pub fn note(seen: &mut Seen) -> bool {
 #[inline(never)]
 fn report_kept(seen: &Seen, is_answer: bool) {
     let port = if is_answer { answers_port(seen) } else { seen.headers.source.port };
-    if let Some(slot) = Slot::find(key(seen, port)) {
+    if let Some(slot) = Slot::find(key(seen.dns, port)) {
         filter::remember(filter::client_end(&seen.headers, is_answer.into()), 0, Conntrack::NONE);
         slots::report(slot.request);
     }
@@ -160,7 +114,7 @@ fn note_query(seen: &mut Seen) -> u32 {
     if seen.original[0].port != seen.headers.source.port {
         follow_snat(seen);
     }
-    let Some(mut slot) = Slot::find(key(seen, seen.headers.source.port)).filter(Slot::is_waiting) else {
+    let Some(mut slot) = Slot::find(key(seen.dns, seen.headers.source.port)).filter(Slot::is_waiting) else {
         let may_start = seen.is_at(site::AT_SOCKET | site::IN_NODE) && !seen.is_at(site::FROM_OUTSIDE);
         return if may_start && !seen.is_wrapped() { start(seen) } else { kept::NOT };
     };
@@ -176,11 +130,11 @@ fn note_query(seen: &mut Seen) -> u32 {
 #[inline(never)]
 fn follow_snat(seen: &Seen) {
     let port = seen.headers.source.port;
-    if let Some(mut old) = Slot::find(key(seen, seen.original[0].port)).filter(Slot::is_waiting) {
+    if let Some(mut old) = Slot::find(key(seen.dns, seen.original[0].port)).filter(Slot::is_waiting) {
         old.free();
-        if let Some(mut new) = Slot::free_for(key(seen, port)) {
+        if let Some(mut new) = Slot::free_for(key(seen.dns, port)) {
             *new.request = *old.request;
-            new.occupy(key(seen, port));
+            new.occupy(key(seen.dns, port));
         }
     }
 }
@@ -242,20 +196,14 @@ fn start(seen: &mut Seen) -> u32 {
 
 #[inline(always)]
 fn take_slot(seen: &Seen, dialled: &Endpoint, is_targets: bool) -> Option<u32> {
-    let (key, now) = (key(seen, seen.headers.source.port), now());
+    let (key, now) = (key(seen.dns, seen.headers.source.port), now());
     let mut slot = Slot::free_for(key)?;
-
-    let quota = current_quota(&seen.original[0], now).filter(|quota| quota.unanswered < MOST_UNANSWERED)?;
-    quota.unanswered += 1;
+    let quota = quotas::note_asked(&seen.original[0], now)?;
     slot.start(key, seen, now);
     set(&mut slot.request.way.dialled, dialled);
     if !is_targets {
         slot.request.flags = ONWARD;
-    } else if seen.is_at(site::AT_SOCKET)
-        && is_on(switch::TRACING)
-        && (quota.followed < FOLLOWED_PER_WINDOW || is_on(switch::EVERY_QUERY))
-    {
-        quota.followed += 1;
+    } else if seen.is_at(site::AT_SOCKET) && is_on(switch::TRACING) && quota.follow() {
         slot.request.flags = FOLLOWED;
     }
     if seen.is_at(site::IN_NODE) {
@@ -274,7 +222,7 @@ fn learn_endpoint(request: &mut Request, seen: &mut Seen) {
 
 #[inline(always)]
 fn note_answer(seen: &mut Seen) -> u32 {
-    let Some(mut slot) = Slot::find(key(seen, answers_port(seen))) else { return kept::NOT };
+    let Some(mut slot) = Slot::find(key(seen.dns, answers_port(seen))) else { return kept::NOT };
     let (flags, rcode) = (slot.request.flags, seen.dns & 0xf);
 
     // What lies beyond the exits shows only where one kernel serves several nodes.
@@ -285,7 +233,7 @@ fn note_answer(seen: &mut Seen) -> u32 {
             learn_endpoint(slot.request, seen);
         }
         seen.blur();
-        let is_error = matches!(rcode, SERVFAIL | REFUSED);
+        let is_error = is_error(rcode);
         if flags & (ONWARD | FOREIGN) == 0 && (seen.is_at(site::IN_NODE) || flags & IN_NODE != 0) {
             slots::count_answer(
                 &slot.request.way,
@@ -294,9 +242,7 @@ fn note_answer(seen: &mut Seen) -> u32 {
                 flags & FOLLOWED == 0 && !is_error,
             );
         }
-        if let Some(quota) = quota(&slot.request.client) {
-            quota.unanswered = quota.unanswered.saturating_sub(1);
-        }
+        quotas::note_answered(&slot.request.client);
         if is_error && flags & (FOLLOWED | FOREIGN) == 0 && may_show_failure(&slot.request.client) {
             slot.hand_over();
         } else {

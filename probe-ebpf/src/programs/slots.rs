@@ -5,10 +5,10 @@
 use aya_ebpf::{
     bindings::BPF_NOEXIST,
     macros::map,
-    maps::{Array, PerCpuHashMap},
+    maps::{Array, PerCpuArray, PerCpuHashMap},
 };
 use probe_ebpf::{
-    board::Board,
+    board::{Board, LANES},
     records,
     requests::{self, Counts, LATENCY_BOUNDS, Request, SLOTS, Way},
 };
@@ -27,6 +27,9 @@ const HOT_SLOTS: usize = 64;
 static REQUESTS: Array<Request> = Array::with_max_entries(SLOTS, 0);
 #[map]
 static COUNTS: PerCpuHashMap<Way, Counts> = PerCpuHashMap::with_max_entries(192, 0);
+/// A third of the cost of a counted query would be that map's hash. Userspace moves busy ways here.
+#[map]
+static LANE_COUNTS: PerCpuArray<Counts> = PerCpuArray::with_max_entries(LANES as u32, 0);
 static NO_COUNTS: Counts = bytemuck::zeroed();
 
 pub struct Slot {
@@ -57,6 +60,11 @@ impl Slot {
         let board = board()?;
         let index = indexes(key).into_iter().find(|index| board.keys[*index] == key)?;
         Self::at(board, index)
+    }
+
+    #[inline(always)]
+    pub fn is_waited_for(key: u32) -> bool {
+        Self::find(key).is_some_and(|slot| slot.is_waiting())
     }
 
     /// A slot that is free for `key`.
@@ -139,11 +147,17 @@ pub fn counts(way: &Way) -> Option<&'static mut Counts> {
     if board.has_counted == 0 {
         board.has_counted = 1;
     }
-    let counts = COUNTS.get_ptr_mut(way).or_else(|| {
-        #[expect(clippy::needless_borrows_for_generic_args, reason = "a copy would not fit the stack")]
-        let _ = COUNTS.insert(way, &NO_COUNTS, BPF_NOEXIST.into());
-        COUNTS.get_ptr_mut(way)
-    });
+    let (lane, packed) = Board::lane_of(way);
+    let lane = blurred_index(lane as u32) % LANES;
+    let counts = if board.lanes[lane][0] == packed[0] && board.lanes[lane][1] == packed[1] {
+        LANE_COUNTS.get_ptr_mut(lane as u32)
+    } else {
+        COUNTS.get_ptr_mut(way).or_else(|| {
+            #[expect(clippy::needless_borrows_for_generic_args, reason = "a copy would not fit the stack")]
+            let _ = COUNTS.insert(way, &NO_COUNTS, BPF_NOEXIST.into());
+            COUNTS.get_ptr_mut(way)
+        })
+    };
     // SAFETY: it is this CPU's own value, and stays valid while we run.
     counts.map(|counts| unsafe { &mut *counts })
 }
@@ -154,7 +168,10 @@ pub fn count_answer(way: &Way, started: u64, rcode: u32, is_unfollowed: bool) {
     let now = now();
     let nanoseconds = now.wrapping_sub(started);
     let exceeds = |bound: u32| ((u64::from(bound) * 1000).wrapping_sub(nanoseconds) >> 63) as u32;
-    let bucket = LATENCY_BOUNDS.into_iter().map(|bound| blurred(exceeds(bound))).sum::<u32>();
+    let bucket = match exceeds(LATENCY_BOUNDS[0]) {
+        0 => 0,
+        _ => LATENCY_BOUNDS.into_iter().map(|bound| blurred(exceeds(bound))).sum::<u32>(),
+    };
     if let Some(count) = counts.latencies.get_mut(blurred_index(bucket)) {
         *count += 1;
     }

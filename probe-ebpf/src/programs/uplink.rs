@@ -5,7 +5,10 @@
 
 use aya_ebpf::{bindings::__sk_buff, helpers::generated::bpf_skb_load_bytes};
 use bytemuck::Pod;
-use core::mem::MaybeUninit;
+use core::{
+    arch::asm,
+    mem::{MaybeUninit, offset_of},
+};
 use probe_ebpf::{
     board::switch,
     layout::{ABSENT, Field},
@@ -21,6 +24,7 @@ use crate::{
     kernel::{Typed, blurred, layout, now},
     ring,
     seen::{Seen, site},
+    shortcut,
 };
 
 const PACKET_OUTGOING: u32 = 4;
@@ -39,8 +43,15 @@ struct Direct {
 impl Direct {
     #[inline(always)]
     fn of(skb: *mut __sk_buff) -> Self {
-        // SAFETY: it is the context of a tcx program, to which these are open.
-        let (data, end) = unsafe { ((*skb).data as usize, (*skb).data_end as usize) };
+        let (data, end): (usize, usize);
+        // SAFETY: it is the context of a tcx program, to which these are open. They are pointers that pass for
+        // `u32`, which the compiler would otherwise cut to that size.
+        unsafe {
+            asm!("{data} = *(u32 *)({skb} + {DATA})", "{end} = *(u32 *)({skb} + {END})",
+                skb = in(reg) skb, data = out(reg) data, end = lateout(reg) end,
+                DATA = const offset_of!(__sk_buff, data), END = const offset_of!(__sk_buff, data_end),
+                options(nostack, readonly, pure));
+        }
         Self { start: data + headers::ETHERNET_HEADER as usize, end }
     }
 }
@@ -103,7 +114,26 @@ pub fn may_matter<const PART: u8>(skb: *mut __sk_buff) -> bool {
 }
 
 #[inline(always)]
+fn is_outgoing<const PART: u8>(skb: *mut __sk_buff) -> bool {
+    // SAFETY: as in `may_matter`.
+    PART == OUTWARD || (PART == EITHER_WAY && unsafe { (*skb).pkt_type } == PACKET_OUTGOING)
+}
+
+/// As a function of its own, it adds nothing to the stack of the rest.
+#[inline(never)]
+fn takes_shortcut<const PART: u8>(skb: *mut __sk_buff) -> bool {
+    match PART {
+        EITHER_WAY => shortcut::settle::<false>(skb, &Frame { skb, start: 0 }, is_outgoing::<PART>(skb)),
+        _ => shortcut::settle::<true>(skb, &Direct::of(skb), is_outgoing::<PART>(skb)),
+    }
+    .is_some()
+}
+
+#[inline(always)]
 pub fn look_closer<const PART: u8>(skb: *mut __sk_buff) {
+    if takes_shortcut::<PART>(skb) {
+        return;
+    }
     let start = if PART == EITHER_WAY { 0 } else { headers::ETHERNET_HEADER };
     Seen::with(kind::UPLINK_IN, |seen| _ = examine::<PART>(skb, start, seen));
 }
@@ -112,12 +142,9 @@ pub fn look_closer<const PART: u8>(skb: *mut __sk_buff) {
 fn examine<const PART: u8>(skb: *mut __sk_buff, start: u32, seen: &mut Seen) -> Option<()> {
     let frame = &Frame { skb, start };
     if PART == EITHER_WAY { seen.parse(frame, frame) } else { seen.parse(&Direct::of(skb), frame) }?;
-    // SAFETY: as in `crossed`.
-    let packet_type = unsafe {
-        (seen.device, seen.mark) = ((*skb).ifindex, (*skb).mark);
-        (*skb).pkt_type
-    };
-    let is_outgoing = PART == OUTWARD || (PART == EITHER_WAY && packet_type == PACKET_OUTGOING);
+    // SAFETY: as in `may_matter`.
+    (seen.device, seen.mark) = unsafe { ((*skb).ifindex, (*skb).mark) };
+    let is_outgoing = is_outgoing::<PART>(skb);
     seen.site = site::IN_NODE | site::AT_EXIT | if is_outgoing { site::LEAVING } else { site::FROM_OUTSIDE };
     if is_outgoing && !seen.is_wrapped() && layout(Field::SkbConntrack) != ABSENT {
         // The context is the kernel's own packet, which has fields that the context does not show.

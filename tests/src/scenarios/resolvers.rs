@@ -2,12 +2,13 @@
 
 use std::{
     fs,
-    net::{SocketAddr, UdpSocket},
+    net::{IpAddr, SocketAddr, UdpSocket},
     time::Duration,
 };
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use nix::sys::signal::Signal;
+use probe_ebpf::{Endpoint, UDP, board::Board, requests::Way};
 
 use super::{EVERYWHERE, ROUTED, Scenario, check::with_resolv_conf, daemon::shows, scenario};
 use crate::lab::{
@@ -27,6 +28,8 @@ pub const ALL: &[Scenario] = &[
     scenario!(a_datagram_without_connect_is_followed_under_a_socket_balancer, ROUTED)
         .once()
         .on_every_kernel(),
+    scenario!(counts_stay_exact_when_two_endpoints_want_one_lane, ROUTED).once().on_every_kernel(),
+    scenario!(a_query_is_counted_and_retraced_when_snat_changes_its_port, ROUTED).once().on_every_kernel(),
     scenario!(a_trace_counts_what_it_does_not_follow, ROUTED).once(),
     scenario!(what_a_socket_sends_elsewhere_is_not_blamed_on_dns, ROUTED).once(),
     scenario!(real_coredns_is_followed_to_its_upstream, ROUTED).not_in_guests(),
@@ -136,6 +139,55 @@ fn ask(lab: &Lab, queries: u16) -> Result<UdpSocket> {
         socket.recv(&mut [0; 64])?;
     }
     Ok(socket)
+}
+
+/// An endpoint's first answers are counted by its key. Then it gets a lane, unless another has that.
+fn counts_stay_exact_when_two_endpoints_want_one_lane(lab: &mut Lab) -> Result<()> {
+    let first = lab.at.resolver();
+    let lane = |ip| {
+        let IpAddr::V4(ip) = ip else { return None };
+        let endpoint = Endpoint { address: [0, 0, 0, ip.to_bits().to_be()], port: 53, protocol: UDP.into() };
+        Some(Board::lane_of(&Way { dialled: endpoint, endpoint }).0)
+    };
+    let ip = (128..255).map(|host| lab.at.vpc(host)).find(|ip| lane(*ip) == lane(first.ip()));
+    let second = SocketAddr::new(ip.context("no address shares the lane")?, 53);
+    lab.vpc(&format!("ip address add {} dev lo", second.ip()))?;
+    lab.servers.dns("vpc", second, Resolver::Rcode(3))?;
+    let _daemon = lab.start_probe(&["daemon"])?;
+    let mut sockets = Vec::new();
+    for total in [40, 80] {
+        for (endpoint, outcome) in [(first, "noerror"), (second, "nxdomain")] {
+            lab.dns_endpoint(endpoint)?;
+            // A port that was used again would keep its endpoint.
+            sockets.push(ask(lab, 40)?);
+            counted(endpoint, outcome, total)?;
+        }
+    }
+    lab.dns_endpoint(first)?;
+    lab.servers.behaviour().delay = Duration::from_millis(110);
+    ask(lab, 2)?;
+    counted(first, "noerror", 82)?;
+    let bucket = |seconds, count| {
+        format!(
+            "probe_dns_duration_seconds_bucket{{resolver=\"{first}\",target=\"dns\",le=\"{seconds}\"}} {count}\n"
+        )
+    };
+    shows("/metrics", &[&bucket("0.1", 80), &bucket("2", 82)])
+}
+
+fn a_query_is_counted_and_retraced_when_snat_changes_its_port(lab: &mut Lab) -> Result<()> {
+    let resolver = lab.at.resolver();
+    lab.node("$IPTABLES -t nat -I POSTROUTING -p udp -o ens5 -j MASQUERADE --to-ports 1100-1199")?;
+    let mut daemon = lab.start_probe(&["daemon"])?;
+    ask(lab, 3)?;
+    counted(resolver, "noerror", 3)?;
+    lab.security_group(resolver.ip(), true)?;
+    lab.fails(Dns)?;
+    Finding(daemon.next_finding()?)
+        .has("/cause", "no-reply")?
+        .has("/client/ip", lab.client.ip.to_string())?
+        .has("/address", lab.address(Dns).to_string())?;
+    counted(resolver, "silent", 1)
 }
 
 fn a_trace_counts_what_it_does_not_follow(lab: &mut Lab) -> Result<()> {

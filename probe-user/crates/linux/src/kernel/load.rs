@@ -16,7 +16,7 @@ use nix::{
     },
     time::{ClockId, clock_getres},
 };
-use probe_ebpf::layout::{ABSENT, Field, Layout};
+use probe_ebpf::layout::{ABSENT, Field, Layout, UNLINKED_CAST, kernel_call};
 use probe_model::{event::Namespace, exchange::Mode};
 
 use super::{
@@ -49,6 +49,8 @@ pub fn load(node: Namespace, mode: Mode, watches_ranges: bool) -> Result<(Hooks,
     let file = read_btf().map_err(LoadError::NoBtf)?;
     let btf = Btf::parse(&file)?;
     let ((mut layout, reasons), attach_points) = (inspect(&btf)?, btf.attach_points(hooks::attach_points()));
+    let cast = btf.function_id("bpf_rdonly_cast");
+    layout[Field::CanCast as usize] = cast.is_some().into();
     drop(file);
 
     if let Ok(pids) = fs::metadata("/proc/self/ns/pid") {
@@ -64,7 +66,7 @@ pub fn load(node: Namespace, mode: Mode, watches_ranges: bool) -> Result<(Hooks,
         .verifier_log_level(VerifierLogLevel::DEBUG)
         .override_global("LAYOUT", &layout[..], true)
         .override_global("AYA_LOG_LEVEL", &log_level, true)
-        .load(aya::include_bytes_aligned!("programs.bpf.o"))
+        .load(bytemuck::cast_slice(&linked_object(cast)))
         .map_err(LoadError::refused)?;
     let board = Arc::new(Board::map(&ebpf).map_err(LoadError::refused)?);
     board.node.store(node.0, Ordering::Relaxed);
@@ -86,6 +88,14 @@ pub fn load(node: Namespace, mode: Mode, watches_ranges: bool) -> Result<(Hooks,
     let decoder = Decoder::new(node, reasons, symbols, jiffy);
     let events = Events::new(&mut ebpf, board.clone(), node, decoder).map_err(LoadError::refused)?;
     Ok((hooks.keep(ebpf, board, attach_points), events))
+}
+
+/// The verifier allows a call to function 0 where it is dead code.
+fn linked_object(cast: Option<u32>) -> Vec<u64> {
+    const OBJECT: &[u8] = include_bytes!("programs.bpf.o");
+    const { assert!(OBJECT.len().is_multiple_of(8)) };
+    let link = |word| if word == UNLINKED_CAST { kernel_call(cast.unwrap_or(0)) } else { word };
+    OBJECT.chunks_exact(8).map(bytemuck::pod_read_unaligned).map(link).collect()
 }
 
 /// aya's loader parses all of the kernel's BTF when it is made, for relocations that Rust does not have: 30 MiB

@@ -2,6 +2,7 @@
 
 mod board;
 mod btf;
+mod counters;
 mod decode;
 mod ends;
 mod error;

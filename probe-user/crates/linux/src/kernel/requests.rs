@@ -1,7 +1,7 @@
-//! Reads what the kernel keeps to itself: the requests that have waited too long, and its counts.
+//! Takes from the kernel the requests that have waited too long.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::BTreeMap,
     net::SocketAddr,
     sync::{Arc, atomic::Ordering::Relaxed},
     time::Duration,
@@ -10,11 +10,10 @@ use std::{
 use anyhow::{Context, Result};
 use aya::{
     Ebpf,
-    maps::{Array, MapData, PerCpuHashMap},
+    maps::{Array, MapData},
 };
-use probe_ebpf::requests::{self, Request, Way};
+use probe_ebpf::requests::{self, Request};
 use probe_model::{
-    counts::{Counted, Counts},
     event::{
         Entry, Event, Fate, Kept, Message, Namespace, Packet, Protocol, Role, Tracking, Tuple, What, Wrapper,
     },
@@ -24,41 +23,29 @@ use probe_model::{
 
 use super::{
     board::Board,
+    counters::Counters,
     ends::{address, protocol, tuple},
 };
 
 /// A SYN's slot is read when it is first retransmitted. One that is older had no socket here.
 const SYN_KEPT_FOR: Duration = Duration::from_secs(3);
-/// An endpoint that has gone makes room in the kernel's map after this.
-const COUNTS_KEPT_FOR: Duration = Duration::from_secs(60);
-
-type WayKey = [u8; size_of::<Way>()];
-type Words = [u64; size_of::<requests::Counts>() / 8];
 
 pub struct Requests {
     board: Arc<Board>,
     node: Namespace,
     slots: Array<MapData, [u8; size_of::<Request>()]>,
-    counts: PerCpuHashMap<MapData, WayKey, Words>,
-    /// The totals at the last reading, and when they last changed.
-    known: HashMap<WayKey, (Words, Time)>,
+    counters: Counters,
 }
 
 impl Requests {
     pub fn new(ebpf: &mut Ebpf, board: Arc<Board>, node: Namespace) -> Result<Self> {
-        let mut take = |name| ebpf.take_map(name).with_context(|| format!("no {name} map"));
-        Ok(Self {
-            board,
-            node,
-            slots: take("REQUESTS")?.try_into()?,
-            counts: take("COUNTS")?.try_into()?,
-            known: HashMap::new(),
-        })
+        let slots = ebpf.take_map("REQUESTS").context("no REQUESTS map")?.try_into()?;
+        Ok(Self { board, node, slots, counters: Counters::new(ebpf)? })
     }
 
     /// Takes the queries that failed, and those that have waited for `hold`: or for `timeout`, if they are onward.
     pub fn sweep(&mut self, now: Time, timeout: Duration, hold: Duration, inputs: &mut Vec<Input>) {
-        self.read_counts(now, inputs);
+        self.counters.read(&self.board, now, inputs);
         let mut alike = BTreeMap::new();
         for (index, slot) in self.board.waiting_since.iter().enumerate() {
             let since = slot.load(Relaxed);
@@ -85,55 +72,6 @@ impl Requests {
             }
         }
         inputs.extend(alike.into_values().map(|(request, count)| kept(&request, self.node, count)));
-    }
-
-    fn read_counts(&mut self, now: Time, inputs: &mut Vec<Input>) {
-        if self.board.has_counted.swap(0, Relaxed) == 0 {
-            return;
-        }
-        let mut stale = Vec::new();
-        for (key, per_cpu) in self.counts.iter().flatten() {
-            let total: Words = std::array::from_fn(|index| {
-                per_cpu.iter().map(|words| words[index]).fold(0, u64::wrapping_add)
-            });
-            let (before, changed) = self.known.entry(key).or_insert((Words::default(), now));
-            if total == *before {
-                stale.extend((now.since(*changed) > COUNTS_KEPT_FOR).then_some(key));
-                continue;
-            }
-            let rise: Words = std::array::from_fn(|index| total[index].wrapping_sub(before[index]));
-            (*before, *changed) = (total, now);
-            let last_answer =
-                per_cpu.iter().map(|words| bytemuck::cast::<_, requests::Counts>(*words).last_answer).max();
-            let requests::Counts { answers, latencies, nanoseconds, unfollowed, dropped, untracked, .. } =
-                bytemuck::cast(rise);
-            let last_answer = Time(last_answer.unwrap_or_default());
-            let counts = Counts {
-                answers,
-                latencies,
-                nanoseconds,
-                unfollowed,
-                silent: 0,
-                dropped,
-                untracked,
-                last_answer,
-            };
-            let Way { dialled, endpoint } = bytemuck::pod_read_unaligned(&key);
-            inputs.push(Input::Counted(match protocol(&dialled) {
-                Protocol::Udp => {
-                    Counted::Queries { dialled: address(&dialled), endpoint: address(&endpoint), counts }
-                }
-                Protocol::Tcp => Counted::Connections {
-                    address: address(&dialled),
-                    prefix_length: endpoint.port as u8,
-                    counts,
-                },
-            }));
-        }
-        for key in stale {
-            _ = self.counts.remove(&key);
-            self.known.remove(&key);
-        }
     }
 }
 
