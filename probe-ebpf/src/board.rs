@@ -16,12 +16,10 @@ pub mod switch {
     pub const TRACING: u32 = 1;
     /// Every DNS query is reported, however many a client sends.
     pub const EVERY_QUERY: u32 = 1 << 1;
-    /// Some target is a range.
-    pub const RANGES: u32 = 1 << 2;
     /// A resolver may be on this node, so queries to other addresses may be its own.
-    pub const ONWARD: u32 = 1 << 3;
+    pub const ONWARD: u32 = 1 << 2;
     /// The hooks that see where a datagram was meant to go are attached.
-    pub const BALANCER: u32 = 1 << 4;
+    pub const BALANCER: u32 = 1 << 3;
 }
 
 /// The only value of the `BOARD` map.

@@ -74,13 +74,13 @@ pub fn endpoint(address: &SocketAddress, protocol: u16) -> Option<Endpoint> {
 /// Clients try IPv6 where there is none, and go on with IPv4, so only the latter must have a route.
 #[inline(always)]
 fn must_reach_range(end: &Endpoint) -> bool {
-    is_on(switch::RANGES) && end.protocol == u16::from(TCP) && end.address[0] == 0 && ranges::covers(end)
+    ranges::are_watched() && end.protocol == u16::from(TCP) && end.address[0] == 0 && ranges::covers(end)
 }
 
 #[inline(always)]
 pub fn dialling(socket: Pointer, address: &SocketAddress) {
     let may_be_wanted =
-        |end: &Endpoint| filter::may_be_target(end.folded(), end.port) || is_on(switch::RANGES);
+        |end: &Endpoint| filter::may_be_target(end.folded(), end.port) || ranges::are_watched();
     let Some(mut target) = endpoint(address, 0).filter(may_be_wanted) else { return };
     let sock = socket.follow(Field::SocketSock);
     target.protocol = sock.get(Field::SockProtocol);

@@ -3,14 +3,13 @@
 use bytemuck::Pod;
 use probe_ebpf::{
     Endpoint, PortUse, TCP, UDP,
-    board::switch,
     records::{self, Headers, Packet, method},
 };
 
 use crate::{
-    board::is_on,
     filter,
     kernel::{blurred, mapped},
+    ranges,
 };
 
 pub const ETH_P_IP: u16 = 0x0800;
@@ -56,7 +55,7 @@ pub fn has_idle_ends(bytes: &impl Bytes, ether_type: u16) -> bool {
 #[inline(always)]
 pub fn may_greet_a_range(bytes: &impl Bytes, ether_type: u16) -> bool {
     let has_syn = |control: u8| u16::from(control) & filter::SYN != 0;
-    is_on(switch::RANGES)
+    ranges::are_watched()
         && bytes.read(if ether_type == ETH_P_IP { 20 + 13 } else { 40 + 13 }).is_some_and(has_syn)
 }
 

@@ -20,7 +20,7 @@ use crate::{
     caller,
     conntrack::Conntrack,
     filter::{self, ACK, Match},
-    kernel::{Pointer, now},
+    kernel::{Pointer, layout, now},
     ring,
     seen::{Seen, site},
     slots::{self, Slot},
@@ -36,6 +36,12 @@ static CONNECTING: LruHashMap<u64, Caller> = LruHashMap::with_max_entries(1, 0);
 /// A caller is too large for the stack.
 #[map]
 static DRAFT: PerCpuArray<Caller> = PerCpuArray::with_max_entries(1, 0);
+
+/// A constant, so that without a range the verifier skips all of this.
+#[inline(always)]
+pub fn are_watched() -> bool {
+    layout(Field::HasRanges) == 1
+}
 
 #[inline(always)]
 fn range_of(end: &Endpoint) -> Option<&'static Way> {
@@ -107,7 +113,7 @@ pub fn stream_looks_wrong(sock: Pointer) {
 
 #[inline(never)]
 pub fn note_handshake(seen: &mut Seen) {
-    if !seen.is_at(site::IN_NODE) || !crate::board::is_on(probe_ebpf::board::switch::RANGES) {
+    if !seen.is_at(site::IN_NODE) {
         return;
     }
     let is_answer = seen.headers.control & ACK != 0;
@@ -131,7 +137,7 @@ pub fn note_handshake(seen: &mut Seen) {
 /// Recognises the drop of a SYN or a SYN-ACK that no other test has.
 #[inline(always)]
 pub fn by_dropped_handshake(seen: &mut Seen) -> Option<Match> {
-    if seen.headers.control & filter::SYN == 0 {
+    if !are_watched() || seen.headers.control & filter::SYN == 0 {
         return None;
     }
     let reply = seen.headers.control & ACK != 0;

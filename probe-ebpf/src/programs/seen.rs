@@ -146,7 +146,7 @@ impl Seen {
     pub fn is_settled_in_kernel(&mut self) -> bool {
         let is_settled = match self.flags & (records::DNS | records::QUOTED) {
             records::DNS => queries::note(self),
-            0 if self.headers.control & crate::filter::SYN != 0 => {
+            0 if ranges::are_watched() && self.headers.control & crate::filter::SYN != 0 => {
                 ranges::note_handshake(self);
                 false
             }

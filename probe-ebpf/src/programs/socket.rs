@@ -4,13 +4,11 @@ use aya_ebpf::helpers::generated::bpf_jiffies64;
 use bytemuck::Zeroable;
 use probe_ebpf::{
     Endpoint, PortUse, TCP,
-    board::switch,
     layout::Field,
     records::{self, Packet, Socket, kind},
 };
 
 use crate::{
-    board::is_on,
     filter,
     kernel::{AF_INET6, Pointer, Typed, mapped},
     ranges, ring,
@@ -66,7 +64,7 @@ pub fn describe_sender(sock: Pointer, packet: &mut Packet) {
 
 #[inline(always)]
 pub fn state_changed(sock: Typed, old: u32, new: u32) {
-    if is_on(switch::RANGES) {
+    if ranges::are_watched() {
         match (old as u8, new as u8) {
             (_, SYN_SENT) => ranges::connecting(sock.opaque()),
             (SYN_SENT, ESTABLISHED) => ranges::established(sock.opaque()),
@@ -82,7 +80,7 @@ pub fn state_changed(sock: Typed, old: u32, new: u32) {
 #[inline(always)]
 pub fn retransmitted(sock: Typed) {
     let state = sock.load(Field::SockState);
-    if is_on(switch::RANGES) {
+    if ranges::are_watched() {
         if state == SYN_SENT {
             ranges::handshake_looks_wrong(sock.opaque());
         } else if state == ESTABLISHED && sock.get::<u8>(Field::TcpTimeouts) > 0 {
@@ -107,7 +105,7 @@ pub fn may_be_targets(sock: Typed) -> bool {
 #[inline(always)]
 fn report(sock: Typed, kind: u32, old_state: u8, new_state: u8) {
     let may_be_followed =
-        || is_on(switch::RANGES) && filter::port_had_client(u16::from_be(sock.get(Field::SockLocalPort)));
+        || ranges::are_watched() && filter::port_had_client(u16::from_be(sock.get(Field::SockLocalPort)));
     if !may_be_targets(sock) && !may_be_followed() {
         return;
     }

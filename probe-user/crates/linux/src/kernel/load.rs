@@ -51,6 +51,7 @@ pub fn load(node: Namespace, mode: Mode, watches_ranges: bool) -> Result<(Hooks,
     let ((mut layout, reasons), attach_points) = (inspect(&btf)?, btf.attach_points(hooks::attach_points()));
     let cast = btf.function_id("bpf_rdonly_cast");
     layout[Field::CanCast as usize] = cast.is_some().into();
+    layout[Field::HasRanges as usize] = watches_ranges.into();
     drop(file);
 
     if let Ok(pids) = fs::metadata("/proc/self/ns/pid") {

@@ -76,11 +76,11 @@ pub fn set_targets(ebpf: &mut Ebpf, board: &Board, targets: &[Target]) -> Result
         give_role(ebpf, 53, PortUse::DNS)?;
     }
     board.switch(switch::ONWARD, has_own_resolver);
-    set_ranges(ebpf, board, targets)
+    set_ranges(ebpf, targets)
 }
 
 /// Ranges come only from flags, so none is ever taken away.
-fn set_ranges(ebpf: &mut Ebpf, board: &Board, targets: &[Target]) -> Result<()> {
+fn set_ranges(ebpf: &mut Ebpf, targets: &[Target]) -> Result<()> {
     let mut trie: LpmTrie<_, [u8; size_of::<RangeKey>()], [u8; size_of::<Way>()]> =
         map(ebpf, "RANGES")?.try_into()?;
     let mut insert = |range: IpNet, port: u16, way: Way| {
@@ -99,7 +99,6 @@ fn set_ranges(ebpf: &mut Ebpf, board: &Board, targets: &[Target]) -> Result<()> 
         {
             insert(loopback, target.address.port(), Way::zeroed())?;
         }
-        board.switch(switch::RANGES, true);
     }
     Ok(())
 }
