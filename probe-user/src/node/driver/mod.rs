@@ -207,8 +207,9 @@ impl Driver {
                 match &self.events {
                     Some(_) if self.is_behind => tokio::task::yield_now().await,
                     Some(events) => {
+                        let ready = events.readable().await;
                         sleep_until(self.last_drain + BATCH).await;
-                        _ = events.readable().await.map(|mut ready| ready.clear_ready());
+                        _ = ready.map(|mut ready| ready.clear_ready());
                     }
                     None => pending().await,
                 }
