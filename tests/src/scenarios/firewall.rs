@@ -1,12 +1,17 @@
 //! Rules and policies, in each hook and backend.
 
+use std::process::Command;
+
 use anyhow::{Result, ensure};
+use probe_linux::node::ruleset::Ruleset;
+use probe_netfilter::rule::RuleSource;
 
 use super::{BRIDGED, EVERYWHERE, PODS, ROUTED, Scenario, scenario};
 use crate::lab::{
     Finding, Lab,
     Target::{self, Api, Dns, Imds},
     rules::{Backend, Rule},
+    within,
 };
 
 pub const ALL: &[Scenario] = &[
@@ -24,6 +29,7 @@ pub const ALL: &[Scenario] = &[
     scenario!(the_default_drops_the_hosts_requests_and_then_its_replies, &[crate::lab::Wiring::Host])
         .ipv4_only(),
     scenario!(another_rule_is_no_repeat, ROUTED).once(),
+    scenario!(base_chains_are_followed_as_they_come_and_go, ROUTED).once().on_every_kernel(),
     scenario!(the_rule_is_found_among_ten_thousand_services, ROUTED),
 ];
 
@@ -82,6 +88,27 @@ fn another_rule_is_no_repeat(lab: &mut Lab) -> Result<()> {
         std::thread::sleep(std::time::Duration::from_millis(1100));
     }
     lab.stop_trace()?.expect(1, &["firewall-drop"; 2])
+}
+
+fn base_chains_are_followed_as_they_come_and_go(_: &mut Lab) -> Result<()> {
+    let changes = [
+        "ip link add spare type veth peer name spare2; nft add table netdev edge",
+        "nft 'add chain netdev edge guard { type filter hook ingress device spare priority 0; }'",
+        "true",
+        "nft 'add chain netdev edge guard { policy drop; }'",
+        // This is no commit.
+        "ip link del spare",
+    ];
+    within("node", || {
+        let mut kept = Ruleset::default();
+        changes.iter().try_for_each(|change| {
+            ensure!(Command::new("sh").args(["-ec", change]).status()?.success(), "`{change}` failed");
+            kept.forget();
+            let (ours, fresh) = (kept.read_whole()?.base_chains(), Ruleset::default().base_chains());
+            ensure!(ours == fresh, "after `{change}`: {ours:?}, and not {fresh:?}");
+            Ok(())
+        })
+    })
 }
 
 fn a_rule_drops_requests(lab: &mut Lab) -> Result<()> {

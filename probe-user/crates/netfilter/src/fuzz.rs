@@ -100,7 +100,7 @@ pub fn ruleset(bytes: &[u8]) {
     let mut info = [0; 84];
     info[32] = 1 << Hook::Forward as u8;
     _ = [Family::Ip, Family::Ip6].map(|family| legacy::parse(family, "filter", &info, bytes.to_vec()));
-    _ = (nftables::rule(bytes), nftables::base_chain(bytes));
+    _ = (nftables::rule(bytes), nftables::base_chain(bytes), nftables::generation(bytes));
     let Ok(mut ruleset) = build(&mut Unstructured::new(bytes), &info) else { return };
     let ends: [SocketAddr; 2] =
         [([192, 0, 2, 1], 443).into(), ([0x2001, 0xdb8, 0, 0, 0, 0, 0, 1], 53).into()];

@@ -59,7 +59,9 @@ impl Node {
             };
             deliver(lookup, answer);
         }
-        self.rulesets.clear();
+        // A pod's namespace may have gone, and another have its number.
+        self.rulesets.retain(|namespace, _| *namespace == node);
+        self.rulesets.values_mut().for_each(Ruleset::forget);
         self.answered = None;
     }
 

@@ -19,9 +19,23 @@ const FAMILIES: [(u8, Family); 5] = [
 
 /// Asks for the chain or set `name` in the table of `base`. The two requests use the same numbers.
 pub fn request(base: &BaseChain, name: &str) -> Vec<u8> {
+    in_table_of(base, text_attribute(rule::CHAIN, name))
+}
+
+/// Asks for this base chain itself.
+pub fn chain_request(base: &BaseChain) -> Vec<u8> {
+    in_table_of(base, text_attribute(chain::NAME, &base.name))
+}
+
+fn in_table_of(base: &BaseChain, name: Vec<u8>) -> Vec<u8> {
     let family = FAMILIES.iter().find(|(_, known)| *known == base.family).map_or(0, |(number, _)| *number);
-    [vec![family, 0, 0, 0], text_attribute(rule::TABLE, &base.table), text_attribute(rule::CHAIN, name)]
-        .concat()
+    [vec![family, 0, 0, 0], text_attribute(rule::TABLE, &base.table), name].concat()
+}
+
+/// The number that each commit raises.
+pub fn generation(message: &[u8]) -> Option<u64> {
+    const NFTA_GEN_ID: u16 = 1;
+    Attributes::after(message, HEADER_BYTES).big(NFTA_GEN_ID)
 }
 
 pub fn base_chain(message: &[u8]) -> Option<BaseChain> {

@@ -18,6 +18,7 @@ type Key = (Backend, Family, String, String);
 /// Keeps what it has read.
 #[derive(Default)]
 pub struct Ruleset {
+    nftables_bases: nftables::BaseChains,
     bases: Option<Rc<[BaseChain]>>,
     chains: HashMap<Key, Option<Rc<[Rule]>>>,
     sets: HashMap<Key, Option<Rc<[Element]>>>,
@@ -34,6 +35,11 @@ impl Ruleset {
     pub fn read_whole(&mut self) -> io::Result<&mut Self> {
         self.base_chains();
         self.failure.clone().map_or(Ok(self), |failure| Err(io::Error::other(failure)))
+    }
+
+    /// What is asked next is read from the kernel again.
+    pub fn forget(&mut self) {
+        *self = Self { nftables_bases: std::mem::take(&mut self.nftables_bases), ..Self::default() };
     }
 
     fn noting_failure<T>(&mut self, what: &str, result: io::Result<T>) -> Option<T> {
@@ -63,7 +69,8 @@ impl RuleSource for Ruleset {
         if let Some(bases) = &self.bases {
             return bases.clone();
         }
-        let mut bases = self.noting_failure("nftables", nftables::base_chains()).unwrap_or_default();
+        let bases = self.nftables_bases.read();
+        let mut bases = self.noting_failure("nftables", bases).unwrap_or_default();
         // A legacy table comes only as a whole.
         for (family, name) in legacy::table_names() {
             let table = legacy::table(family, &name, &mut self.turn);
