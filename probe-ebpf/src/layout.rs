@@ -119,6 +119,7 @@ fields! {
     SkbType = Id("sk_buff"),
     EntryType = Id("nf_conn"),
     CanCast = Loader,
+    CanLoadUntyped = Loader,
     HasRanges = Loader,
     HasDropReason = Loader,
     RegisterArg0 = Loader,

@@ -120,14 +120,29 @@ impl Conntrack {
         let words: [u32; REPLY + 2 * END] =
             reader.moved_to(self.original().plus(layout(Field::TupleSource))).fetch();
         let is_idle = |at: usize| {
-            filter::is_idle(words[at] ^ words[at + 3], (u32::from_be(words[at + 4]) >> 16) as u16)
+            filter::is_idle(|| words[at] ^ words[at + 3], (u32::from_be(words[at + 4]) >> 16) as u16)
         };
-        matches!(words[END + 4].to_ne_bytes()[2], TCP | UDP)
-            && is_idle(0)
-            && is_idle(END)
-            && is_idle(REPLY)
-            && is_idle(REPLY + END)
+        all_ends(words[END + 4].to_ne_bytes()[2], is_idle)
     }
+
+    /// The same where the verifier must know the type that is loaded from.
+    #[inline(always)]
+    pub fn has_idle_ends_by_cast(self) -> bool {
+        let entry = Typed::cast(self.entry().0, Field::EntryType);
+        let start = layout(Field::EntryTuples) + layout(Field::TupleSource);
+        let is_idle = |word: usize| {
+            let at = start + 4 * word as u32;
+            let address = || entry.load_at::<u32>(at) ^ entry.load_at::<u32>(at + 12);
+            filter::is_idle(address, u16::from_be(entry.load_at(at + 16)))
+        };
+        all_ends(entry.load_at(layout(Field::EntryTuples) + layout(Field::TupleProtocol)), is_idle)
+    }
+}
+
+/// `test` gets the word at which an end starts.
+#[inline(always)]
+fn all_ends(protocol: u8, test: impl Fn(usize) -> bool) -> bool {
+    matches!(protocol, TCP | UDP) && test(0) && test(END) && test(REPLY) && test(REPLY + END)
 }
 
 #[inline(never)]

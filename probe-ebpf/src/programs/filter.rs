@@ -83,13 +83,13 @@ pub fn may_be_target(address: u32, port: u16) -> bool {
     board().is_some_and(|board| board.ends[word] & bit != 0)
 }
 
-/// Whether this end is certainly of no interest.
+/// Whether this end is certainly of no interest. Most ports say so without the folded address.
 #[inline(always)]
-pub fn is_idle(address: u32, port: u16) -> bool {
+pub fn is_idle(address: impl FnOnce() -> u32, port: u16) -> bool {
     PORTS.get(u32::from(port)).is_none_or(|used| {
         used.roles | used.client_until == 0
             || (used.roles & (PortUse::TUNNEL | PortUse::DNS) | used.client_until == 0
-                && !may_be_target(address, port))
+                && !may_be_target(address(), port))
     })
 }
 

@@ -48,7 +48,7 @@ pub fn has_idle_ends(bytes: &impl Bytes, ether_type: u16) -> bool {
     };
     let Some((TCP | UDP, source, destination, ports)) = found else { return false };
     let ports = u32::from_be(ports);
-    filter::is_idle(destination, ports as u16) && filter::is_idle(source, (ports >> 16) as u16)
+    filter::is_idle(|| destination, ports as u16) && filter::is_idle(|| source, (ports >> 16) as u16)
 }
 
 /// Whether a packet with idle ends is part of a handshake that may be with a range.

@@ -52,7 +52,7 @@ fn probe_drop(context: BtfTracePointContext) -> i32 {
     0
 }
 
-// The same, but quicker, for kernels that allow `kernel::Loads`.
+// The same, but quicker, for kernels that allow `Typed::cast`.
 
 #[btf_tracepoint(function = "net_dev_queue")]
 fn probe_q_xmit(context: BtfTracePointContext) -> i32 {

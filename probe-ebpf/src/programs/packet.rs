@@ -43,15 +43,15 @@ impl<R: Reader> Bytes for Linear<R> {
 }
 
 #[inline(always)]
-pub fn crossed<const KIND: u32, const BY_LOADS: bool>(context: &BtfTracePointContext) {
-    if !is_plainly_unrelated::<BY_LOADS>(context.as_ptr()) {
+pub fn crossed<const KIND: u32, const IS_QUICK: bool>(context: &BtfTracePointContext) {
+    if !is_plainly_unrelated::<IS_QUICK>(context.as_ptr()) {
         report_crossing::<KIND>(context.as_ptr());
     }
 }
 
 #[inline(always)]
-pub fn dropped<const BY_LOADS: bool>(context: &BtfTracePointContext) {
-    if !is_plainly_unrelated::<BY_LOADS>(context.as_ptr()) {
+pub fn dropped<const IS_QUICK: bool>(context: &BtfTracePointContext) {
+    if !is_plainly_unrelated::<IS_QUICK>(context.as_ptr()) {
         // Before 5.17 there is no third argument. The constant makes the read dead code there.
         let reason = if layout(Field::HasDropReason) == 1 { context.arg::<u32>(2) } else { 0 };
         report_drop(context.as_ptr(), context.arg(1), reason);
@@ -123,8 +123,16 @@ fn conntrack_of(skb: Typed) -> Conntrack {
 }
 
 #[inline(always)]
-fn is_plainly_unrelated<const BY_LOADS: bool>(context: *mut c_void) -> bool {
-    if BY_LOADS { has_idle_ends::<Loads>(context) } else { has_idle_ends_by_helper(context) }
+fn is_plainly_unrelated<const IS_QUICK: bool>(context: *mut c_void) -> bool {
+    if IS_QUICK && layout(Field::CanLoadUntyped) == 1 {
+        return has_idle_ends::<Loads>(context);
+    }
+    let skb = Typed(BtfTracePointContext::new(context).arg(0));
+    // Only the headers tell a handshake with a range.
+    if IS_QUICK && !ranges::are_watched() && conntrack_of(skb).has_entry() {
+        return conntrack_of(skb).has_idle_ends_by_cast();
+    }
+    has_idle_ends_by_helper(context)
 }
 
 /// As a function of its own, its buffers do not add to the stack of the rest.

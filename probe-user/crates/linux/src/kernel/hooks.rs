@@ -50,8 +50,10 @@ const STANDING: [&str; 4] = ["kfree_skb", "inet_sock_set_state", "tcp_retransmit
 
 const UPLINK_FILTER: &str = "uplink_filter";
 const SIGN_OF_TCX: &str = "tcx_prog_attach";
-/// It came in the same release as the loads of the quicker programs.
-const SIGN_OF_LOADS: &str = "bpf_features";
+/// The function that the quicker programs and those for tcx call.
+pub const CAST: &str = "bpf_rdonly_cast";
+/// It came in the same release as loads from untyped pointers.
+pub const SIGN_OF_LOADS: &str = "bpf_features";
 
 /// The names in BTF of all that is attached to.
 pub fn attach_points() -> Vec<String> {
@@ -61,7 +63,7 @@ pub fn attach_points() -> Vec<String> {
     tracepoints
         .map(|name| format!("btf_trace_{name}"))
         .chain(functions)
-        .chain([SIGN_OF_TCX, SIGN_OF_LOADS].map(str::to_owned))
+        .chain([SIGN_OF_TCX, CAST, SIGN_OF_LOADS].map(str::to_owned))
         .collect()
 }
 
@@ -143,9 +145,8 @@ impl Hooks {
         };
         let always =
             [("probe_drop", STANDING[0]), (state, STANDING[1]), ("probe_resend", STANDING[2]), PER_PACKET[0]];
-        let always = always.map(|(name, tracepoint)| {
-            (quicker(name).filter(|_| btf.has(SIGN_OF_LOADS)).unwrap_or(name), tracepoint)
-        });
+        let always = always
+            .map(|(name, tracepoint)| (quicker(name).filter(|_| btf.has(CAST)).unwrap_or(name), tracepoint));
         preload(ebpf, btf, &[&always[..], &at_exits].concat());
         let mut standing = |name, tracepoint| attach_for_good(ebpf, btf, name, tracepoint);
         let drops = standing("probe_drop", "kfree_skb");

@@ -49,8 +49,9 @@ pub fn load(node: Namespace, mode: Mode, watches_ranges: bool) -> Result<(Hooks,
     let file = read_btf().map_err(LoadError::NoBtf)?;
     let btf = Btf::parse(&file)?;
     let ((mut layout, reasons), attach_points) = (inspect(&btf)?, btf.attach_points(hooks::attach_points()));
-    let cast = btf.function_id("bpf_rdonly_cast");
+    let cast = btf.function_id(hooks::CAST);
     layout[Field::CanCast as usize] = cast.is_some().into();
+    layout[Field::CanLoadUntyped as usize] = attach_points.has(hooks::SIGN_OF_LOADS).into();
     layout[Field::HasRanges as usize] = watches_ranges.into();
     drop(file);
 
