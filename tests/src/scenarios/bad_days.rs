@@ -31,7 +31,22 @@ pub const ALL: &[Scenario] = &[
     scenario!(idle_connections_blind_no_pod, ROUTED).alone(),
     scenario!(a_paused_trace_raises_nothing, ROUTED).alone(),
     scenario!(a_large_legacy_table_fits_in_memory, ROUTED).alone(),
+    scenario!(the_daemon_takes_the_cheapest_hooks_of_its_kernel, ROUTED).once().on_every_kernel(),
 ];
+
+/// If the verifier refused them, dearer ones would take over, and every other test would pass.
+fn the_daemon_takes_the_cheapest_hooks_of_its_kernel(lab: &mut Lab) -> Result<()> {
+    let release = lab.node("uname -r")?;
+    let version: Vec<u32> = release.split(['.', '-', '+']).take(2).flat_map(str::parse).collect();
+    let daemon = lab.start_probe(&["daemon"])?;
+    let links = daemon.usage().tcx_links()?;
+    ensure!(links == if version[..] >= [6, 6][..] { 2 } else { 0 }, "{links} tcx links on {release}");
+    ensure!(
+        version[..] < [6, 2][..] || daemon.usage().has_program("probe_q_drop")?,
+        "no quick twin on {release}"
+    );
+    Ok(())
+}
 
 /// Each of `pods` asks once a second for `span`, and the node drops that.
 pub fn blocked_queries(lab: &Lab, pods: &[Client], span: Duration) -> Result<JoinHandle<()>> {
