@@ -50,9 +50,10 @@ fn hash(address: u32, port: u16) -> usize {
     ((u32::from_be(address) ^ u32::from(port) << 16).wrapping_mul(0x9e37_79b9) >> 16) as usize
 }
 
+/// With its protocol, not even the address and port of `any` look like an empty place.
 #[inline(always)]
 fn packed(end: &Endpoint) -> u64 {
-    u64::from(end.folded()) << 16 | u64::from(end.port)
+    u64::from(end.protocol) << 48 | u64::from(end.folded()) << 16 | u64::from(end.port)
 }
 
 impl Board {
