@@ -11,6 +11,7 @@ use anyhow::Result;
 use super::{
     judge,
     traffic::{Load, Traffic},
+    turns::{self, Cost},
     watchers::Watcher::{self, Bpftrace, Daemon, DaemonOnKprobes, Floor, Tcpdump, Trace, Verbose},
 };
 use crate::lab::{
@@ -33,34 +34,23 @@ const FAILING_FOR: Duration = Duration::from_secs(60);
 fn compare<const N: usize>(
     lab: &Lab,
     traffic: &Traffic,
-    watchers: [Watcher; N],
-    rounds: usize,
+    watchers: [(Watcher, usize); N],
 ) -> Result<Vec<[f64; N]>> {
-    let mut least = [(f64::MAX, [f64::MAX; N]); LOADS.len()];
-    for _ in 0..rounds {
-        for ((load, ..), (bare, _)) in LOADS.iter().zip(&mut least) {
-            *bare = bare.min(traffic.time(*load)?);
-        }
-        for (column, watcher) in watchers.into_iter().enumerate() {
-            let running = watcher.start(lab)?;
-            for ((load, ..), (_, watched)) in LOADS.iter().zip(&mut least) {
-                watched[column] = watched[column].min(traffic.time(*load)?);
-            }
-            running.stop()?;
-        }
-    }
-    println!("| Load | No watcher | {} |", watchers.map(|watcher| format!("{watcher:?}")).join(" | "));
-    let row = |((load, ..), (bare, watched)): (&(Load, _, _), (f64, [f64; N]))| {
-        let shares = watched.map(|time| format!("{:+.1}%", 100.0 * (time / bare - 1.0)));
+    let costs = turns::take(lab, traffic, &watchers, &LOADS.map(|(load, ..)| load))?;
+    println!("| Load | No watcher | {} |", watchers.map(|(watcher, _)| format!("{watcher:?}")).join(" | "));
+    let row = |((load, ..), Cost { bare, added }): (&(Load, _, _), Cost)| {
+        let shares: Vec<_> = added.iter().map(|share| format!("{:+.1}%", 100.0 * share)).collect();
         println!("| {load:?} | {:.1} µs | {} |", bare / 1000.0, shares.join(" | "));
-        watched.map(|time| (time - bare) / (watched[0] - bare))
+        std::array::from_fn(|column| added[column] / added[0])
     };
-    Ok(LOADS.iter().zip(least).map(row).collect())
+    Ok(LOADS.iter().zip(costs).map(row).collect())
 }
 
 pub fn measure(lab: &mut Lab) -> Result<()> {
     let traffic = Traffic::new(lab)?;
-    let ratios = compare(lab, &traffic, [Tcpdump, Daemon, Trace, Verbose, Floor, Bpftrace], 25)?;
+    // What adds much shows in few turns.
+    let watchers = [(Tcpdump, 100), (Daemon, 100), (Trace, 50), (Verbose, 10), (Floor, 100), (Bpftrace, 10)];
+    let ratios = compare(lab, &traffic, watchers)?;
     for ((load, for_daemon, for_trace), [_, daemon, trace, ..]) in LOADS.iter().zip(&ratios) {
         judge(&format!("daemon / tcpdump, {load:?}"), *daemon, *for_daemon);
         for_trace.inspect(|most| judge(&format!("trace / tcpdump, {load:?}"), *trace, *most));
@@ -83,7 +73,8 @@ pub fn measure(lab: &mut Lab) -> Result<()> {
 
 /// The guest's clock counts instructions, so a microsecond there is a thousand of them.
 pub fn measure_in_guest(lab: &Lab) -> Result<()> {
-    compare(lab, &Traffic::new(lab)?, [Tcpdump, Daemon, DaemonOnKprobes, Trace], 3).map(drop)
+    compare(lab, &Traffic::new(lab)?, [Tcpdump, Daemon, DaemonOnKprobes, Trace].map(|watcher| (watcher, 3)))
+        .map(drop)
 }
 
 /// While the client asks `target` without pause.

@@ -6,6 +6,7 @@ mod fleet;
 pub mod floor;
 mod footprint;
 mod traffic;
+mod turns;
 mod watchers;
 
 use anyhow::{Result, bail};

@@ -19,7 +19,7 @@ use crate::{
     lab::{Lab, Target, rules::Rule, within},
 };
 
-const BATCHES: usize = 200;
+const BATCHES: usize = 50;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Load {
@@ -144,7 +144,7 @@ impl Traffic {
                 batches.push(started.elapsed().as_nanos() as f64 / f64::from(each));
             }
             batches.sort_unstable_by(f64::total_cmp);
-            Ok(batches[BATCHES / 50])
+            Ok(batches[BATCHES / 10])
         })
     }
 }
