@@ -61,6 +61,14 @@ pub mod method {
     pub const PUT: u16 = 2;
 }
 
+/// The parts of [`Headers::fragment`]. The high half has the low half of the datagram's id.
+pub mod fragment {
+    /// More fragments follow.
+    pub const MORE: u32 = 1;
+    /// Where it starts in its datagram, in bytes.
+    pub const OFFSET: u32 = 0xfff8;
+}
+
 /// The start of every record.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -97,6 +105,8 @@ pub struct Headers {
     pub control: u16,
     /// Where the IP header starts, counted from the outermost one.
     pub offset: u32,
+    /// 0 for a whole packet. For a fragment: see [`fragment`].
+    pub fragment: u32,
 }
 
 /// A conntrack entry.

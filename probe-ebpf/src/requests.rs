@@ -23,6 +23,15 @@ pub const ANSWERED: u16 = 1 << 4;
 pub const DROPPED: u16 = 1 << 5;
 /// In [`Request::flags`]: it came in from another node, which only a shared kernel shows beforehand.
 pub const FOREIGN: u16 = 1 << 6;
+/// In [`Request::flags`]: a fragment of its answer came that was not the last.
+pub const PARTIAL: u16 = 1 << 7;
+/// In [`Request::flags`]: the client sent it again after it was [`OVERDUE`], so an answer may be to that.
+pub const RESENT: u16 = 1 << 8;
+
+/// In place of a slot's time: userspace is to take it at its next sweep.
+pub const HANDED_OVER: u64 = 1;
+/// In place of a slot's time: userspace has reported it as silent, and wants to hear of an answer.
+pub const OVERDUE: u64 = 2;
 
 /// A DNS query, or a SYN to a range.
 #[repr(C, align(8))]

@@ -4,6 +4,7 @@ mod bench;
 mod demo;
 mod guest;
 mod lab;
+mod mutation;
 mod recordings;
 mod scenarios;
 mod seal;
@@ -31,6 +32,17 @@ enum Command {
         /// Keep the recordings of one variant of each in this folder
         #[arg(long)]
         record: Option<PathBuf>,
+    },
+    /// Break a healthy node in one place for each seed, and judge what probe says
+    Mutate {
+        first: u64,
+        count: u64,
+        /// Only the seeds whose names contain this
+        #[arg(default_value = "")]
+        filter: String,
+        /// Show the findings
+        #[arg(short)]
+        verbose: bool,
     },
     /// Measure probe beside its peers
     Bench {
@@ -67,6 +79,10 @@ fn main() -> Result<ExitCode> {
             bench::NAMES.into_iter().filter(is_wanted).try_for_each(show)?
         }
         Command::Test { filter, record } => return Ok(test(scenarios::cases(), filter, record.as_deref())),
+        Command::Mutate { first, count, filter, verbose } => {
+            let is_right = mutation::survey(first..first.saturating_add(count), &filter, verbose, threads())?;
+            return Ok(if is_right { ExitCode::SUCCESS } else { ExitCode::FAILURE });
+        }
         Command::Guest { set: guest::Set::Pwru, .. } => {
             guest::main(|| show(bench::IN_GUEST).inspect_err(|error| println!("{error:#}")).is_ok())?
         }
@@ -84,6 +100,7 @@ fn main() -> Result<ExitCode> {
             };
             match cases.into_iter().find(|case| case.name == name) {
                 Some(case) => case.run(proof)?,
+                None if name.starts_with(mutation::PREFIX) => mutation::run(&name, proof)?,
                 None if name.starts_with("bench-") => bench::run(&name, proof)?,
                 None => demo::show(&name, proof)?,
             }
@@ -102,41 +119,40 @@ fn show(name: &str) -> Result<()> {
     Ok(())
 }
 
+/// The scenarios mostly wait, but a machine with no time to spare makes healthy clients time out.
+fn threads() -> usize {
+    std::thread::available_parallelism().map_or(2, |cores| (cores.get() * 2).min(8))
+}
+
 fn test(cases: Vec<Case>, filter: Option<String>, record: Option<&Path>) -> ExitCode {
-    // The scenarios mostly wait, but a machine with no time to spare makes healthy clients time out.
-    let threads = std::thread::available_parallelism().map_or(2, |cores| (cores.get() * 2).min(8));
     // In a guest they change the whole machine, and their order matters.
-    let (alone, together) = cases.into_iter().partition(|case| guest::is_guest() || case.runs_alone());
-    let passed = [(together, threads), (alone, 1)]
-        .map(|(cases, threads)| passes(cases, threads, filter.clone(), record));
+    let (alone, together): (Vec<_>, _) =
+        cases.into_iter().partition(|case| guest::is_guest() || case.runs_alone());
+    let of_case = |case: Case| trial(case.name, record.filter(|_| case.is_sample).map(Path::to_owned));
+    let mutants =
+        mutation::first_round().filter(|_| !guest::is_guest()).map(|seed| trial(mutation::name(seed), None));
+    let together = together.into_iter().map(of_case).chain(mutants).collect();
+    let passed = [(together, threads()), (alone.into_iter().map(of_case).collect(), 1)]
+        .map(|(trials, threads)| passes(trials, threads, filter.clone()));
     if passed == [true; 2] { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
-fn passes(cases: Vec<Case>, threads: usize, filter: Option<String>, record: Option<&Path>) -> bool {
-    if cases.is_empty() {
-        return true;
-    }
-    let trials = cases.into_iter().map(|case| {
-        let record = record.filter(|_| case.is_sample).map(Path::to_owned);
-        let name = case.name.clone();
-        let run = move || {
-            let mut lab = seal::command(&name)?;
-            if let Some(folder) = record {
-                std::fs::create_dir_all(&folder)?;
-                lab.env(recordings::VARIABLE, folder);
-            }
-            watchdog::run(lab)
-        };
-        Trial::test(case.name, || Ok(run().map_err(|error| format!("{error:#}"))?))
-    });
-    !libtest_mimic::run(
-        &Arguments {
-            filter,
-            test_threads: Some(threads),
-            color: guest::is_guest().then_some(libtest_mimic::ColorSetting::Never),
-            ..Arguments::default()
-        },
-        trials.collect(),
-    )
-    .has_failed()
+/// Its recordings are kept in `record`.
+fn trial(name: String, record: Option<PathBuf>) -> Trial {
+    let own = name.clone();
+    let run = move || {
+        let mut lab = seal::command(&own)?;
+        if let Some(folder) = record {
+            std::fs::create_dir_all(&folder)?;
+            lab.env(recordings::VARIABLE, folder);
+        }
+        watchdog::run(lab)
+    };
+    Trial::test(name, || Ok(run().map_err(|error| format!("{error:#}"))?))
+}
+
+fn passes(trials: Vec<Trial>, threads: usize, filter: Option<String>) -> bool {
+    let color = guest::is_guest().then_some(libtest_mimic::ColorSetting::Never);
+    let arguments = Arguments { filter, test_threads: Some(threads), color, ..Arguments::default() };
+    trials.is_empty() || !libtest_mimic::run(&arguments, trials).has_failed()
 }

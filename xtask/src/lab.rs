@@ -48,6 +48,25 @@ impl Selection {
     }
 }
 
+#[derive(clap::Args)]
+pub struct Seeds {
+    /// Only the seeds whose names contain this
+    filter: Option<String>,
+    #[arg(long, default_value_t = 0)]
+    first: u64,
+    #[arg(long, default_value_t = 200)]
+    count: u64,
+    /// Show the findings
+    #[arg(short)]
+    verbose: bool,
+}
+
+pub fn mutate(shell: &Shell, Seeds { filter, first, count, verbose }: &Seeds) -> Result<()> {
+    machine::install(shell, &[PACKAGES, &["conntrack"]].concat())?;
+    let seeds = [first, count].map(u64::to_string);
+    Ok(lab(shell, "mutate")?.args(seeds).args(filter).args(verbose.then_some("-v")).run()?)
+}
+
 pub fn demo(shell: &Shell) -> Result<()> {
     machine::install(shell, PACKAGES)?;
     Ok(lab(shell, "demo")?.quiet().run()?)

@@ -29,6 +29,8 @@ enum Task {
     Demo,
     /// Run all tests
     Test(lab::Selection),
+    /// Break a healthy node in one place for each seed, and judge what probe says
+    Mutate(lab::Seeds),
     /// Measure probe beside tcpdump, bpftrace and pwru; run nothing else meanwhile
     Bench {
         /// Only cost, any, crowd, fleet, start, pods, services, connections or pwru
@@ -91,6 +93,7 @@ fn run(task: Task) -> Result<()> {
             let test = if selection.includes_other_tests() { test_everything } else { lab::test };
             test(&shell, &selection)
         }
+        Task::Mutate(seeds) => lab::mutate(&shell, &seeds),
         Task::Bench { filter } => lab::bench(&shell, filter.as_deref()),
         Task::Dist => dist::make(&shell, &ARCHITECTURES).map(drop),
         Task::Fuzz(selection) => fuzz::run(&shell, &selection),

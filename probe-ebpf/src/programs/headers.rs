@@ -3,7 +3,7 @@
 use bytemuck::Pod;
 use probe_ebpf::{
     Endpoint, PortUse, TCP, UDP,
-    records::{self, Headers, Packet, method},
+    records::{self, Headers, Packet, fragment, method},
 };
 
 use crate::{
@@ -16,6 +16,9 @@ pub const ETH_P_IP: u16 = 0x0800;
 pub const ETH_P_IPV6: u16 = 0x86dd;
 /// The first byte of an IPv4 header without options.
 const PLAIN_IPV4: u8 = 0x45;
+// In the second word of an IPv4 header.
+const IPV4_OFFSET: u32 = 0x1fff;
+const IPV4_MORE_FRAGMENTS: u32 = 0x2000;
 
 const ICMP: u8 = 1;
 const IP_IN_IP: u8 = 4;
@@ -40,7 +43,10 @@ pub trait Bytes {
 #[inline(always)]
 pub fn has_idle_ends(bytes: &impl Bytes, ether_type: u16) -> bool {
     let found = if ether_type == ETH_P_IP {
-        let plain = bytes.read::<[u32; 6]>(0).filter(|words| words[0].to_ne_bytes()[0] == PLAIN_IPV4);
+        let has_ports = |words: &[u32; 6]| {
+            words[0].to_ne_bytes()[0] == PLAIN_IPV4 && u32::from_be(words[1]) & IPV4_OFFSET == 0
+        };
+        let plain = bytes.read(0).filter(has_ports);
         plain.map(|words| (words[2].to_ne_bytes()[1], words[3], words[4], words[5]))
     } else {
         let words = bytes.read::<[u32; 10]>(4);
@@ -65,7 +71,9 @@ pub fn may_greet_a_range(bytes: &impl Bytes, ether_type: u16) -> bool {
 pub fn parse_plain_datagram(bytes: &impl Bytes, headers: &mut Headers) -> Option<u32> {
     let words: [u32; 8] = bytes.read(0)?;
     let [first, second, third, ports] = [0, 1, 2, 5].map(|index| u32::from_be(words[index]));
-    let is_plain = (first >> 24) as u8 == PLAIN_IPV4 && second & 0x1fff == 0 && (third >> 16) as u8 == UDP;
+    let is_plain = (first >> 24) as u8 == PLAIN_IPV4
+        && second & (IPV4_OFFSET | IPV4_MORE_FRAGMENTS) == 0
+        && (third >> 16) as u8 == UDP;
     if !is_plain || filter::port_has(ports as u16, PortUse::TUNNEL) {
         return None;
     }
@@ -73,22 +81,25 @@ pub fn parse_plain_datagram(bytes: &impl Bytes, headers: &mut Headers) -> Option
     (headers.source, headers.destination) =
         (end(words[3], (ports >> 16) as u16), end(words[4], ports as u16));
     (headers.length, headers.header_length, headers.offset) = (first & 0xffff, 28, 0);
-    (headers.ttl, headers.control) = ((third >> 24) as u16, 0);
+    (headers.ttl, headers.control, headers.fragment) = ((third >> 24) as u16, 0, 0);
     Some(u32::from_be(words[7]))
 }
 
-/// Fills `headers` from the IP header at `offset`. Later fragments have no ports, and give `None`.
+/// Fills `headers` from the IP header at `offset`. A later fragment has no ports, and gets zeros.
 #[inline(never)]
 pub fn parse(bytes: &impl Bytes, offset: u32, headers: &mut Headers) -> Option<()> {
     // One read covers all that is needed of most packets: plain IPv4 and both ports.
-    let words: [u32; 7] = bytes.read(offset)?;
+    let words: [u32; 7] = bytes.read(offset).or_else(|| {
+        // The last fragment may hold a single byte.
+        let [a, b, c, d, e] = bytes.read::<[u32; 5]>(offset)?;
+        (u32::from_be(a) >> 28 == 4 && u32::from_be(b) & IPV4_OFFSET != 0).then_some([a, b, c, d, e, 0, 0])
+    })?;
     let first = u32::from_be(words[0]);
     let (protocol, network_length) = match first >> 28 {
         4 => {
-            if u32::from_be(words[1]) & 0x1fff != 0 {
-                return None;
-            }
-            let third = u32::from_be(words[2]);
+            let (second, third) = (u32::from_be(words[1]), u32::from_be(words[2]));
+            let place = (second & IPV4_OFFSET) << 3 | (second & IPV4_MORE_FRAGMENTS) >> 13;
+            headers.fragment = if place == 0 { 0 } else { second & 0xffff_0000 | place };
             headers.length = first & 0xffff;
             headers.ttl = (third >> 24) as u16;
             headers.source.address = mapped(words[3]);
@@ -101,12 +112,17 @@ pub fn parse(bytes: &impl Bytes, offset: u32, headers: &mut Headers) -> Option<(
             headers.ttl = (second & 0xff) as u16;
             headers.source.address = [words[2], words[3], words[4], words[5]];
             headers.destination.address = bytes.read(offset + 24)?;
-            skip_extensions(bytes, offset, (second >> 8) as u8)?
+            headers.fragment = 0;
+            skip_extensions(bytes, offset, (second >> 8) as u8, headers)?
         }
         _ => return None,
     };
     let (protocol, network_length) = (blurred(protocol.into()) as u8, blurred(network_length));
-    let ports = if network_length == 20 { words[5] } else { bytes.read(offset + network_length)? };
+    let ports = match network_length {
+        _ if blurred(headers.fragment & fragment::OFFSET) != 0 => 0,
+        20 => words[5],
+        _ => bytes.read(offset + network_length)?,
+    };
     let ports = u32::from_be(ports);
     headers.offset = offset;
     headers.control = 0;
@@ -119,7 +135,12 @@ pub fn parse(bytes: &impl Bytes, offset: u32, headers: &mut Headers) -> Option<(
 }
 
 #[inline(always)]
-fn skip_extensions(bytes: &impl Bytes, offset: u32, mut next: u8) -> Option<(u8, u32)> {
+fn skip_extensions(
+    bytes: &impl Bytes,
+    offset: u32,
+    mut next: u8,
+    headers: &mut Headers,
+) -> Option<(u8, u32)> {
     let mut length = 40;
     for _ in 0..MAX_EXTENSION_HEADERS {
         if !matches!(next, HOP_BY_HOP | ROUTING | FRAGMENT | AUTHENTICATION | DESTINATION_OPTIONS) {
@@ -128,8 +149,15 @@ fn skip_extensions(bytes: &impl Bytes, offset: u32, mut next: u8) -> Option<(u8,
         let word = u32::from_be(bytes.read(offset + length)?);
         let units = word >> 16 & 0xff;
         let size = match next {
-            FRAGMENT if word & 0xfff8 != 0 => return None,
-            FRAGMENT => 8,
+            // What follows it in a later fragment is no header, and in a first one is all but always the last.
+            FRAGMENT => {
+                let (id, place) = (
+                    u32::from_be(bytes.read(offset + length + 4)?),
+                    word & (fragment::OFFSET | fragment::MORE),
+                );
+                headers.fragment = if place == 0 { 0 } else { id << 16 | place };
+                return Some(((word >> 24) as u8, length + 8));
+            }
             AUTHENTICATION => (units + 2) * 4,
             _ => (units + 1) * 8,
         };

@@ -8,6 +8,7 @@ mod caller;
 mod conntrack;
 mod datagrams;
 mod filter;
+mod fragments;
 mod headers;
 mod kernel;
 mod packet;

@@ -198,6 +198,7 @@ fn locate(skb: Typed, seen: &mut Seen) {
 #[inline(always)]
 fn recognise<const KIND: u32>(context: &BtfTracePointContext, skb: Typed, seen: &mut Seen) -> Option<()> {
     let (bytes, is_drop) = (linear_part::<Pointer>(skb), KIND == kind::DROP);
+    seen.conntrack = conntrack_of(skb);
     seen.parse(&bytes, &bytes)?;
     if !seen.is_wrapped() && seen.headers.header_length > bytes.length {
         debug!(context, "a transport header lies outside the linear data");

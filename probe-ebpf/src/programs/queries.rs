@@ -6,7 +6,7 @@ use probe_ebpf::{
     Endpoint, PortUse,
     board::switch,
     records,
-    requests::{ANSWERED, DROPPED, FOLLOWED, FOREIGN, IN_NODE, LEFT, ONWARD, Request, Way},
+    requests::{ANSWERED, DROPPED, FOLLOWED, FOREIGN, IN_NODE, LEFT, ONWARD, PARTIAL, RESENT, Request, Way},
     watched,
 };
 
@@ -118,6 +118,9 @@ fn note_query(seen: &mut Seen) -> u32 {
         let may_start = seen.is_at(site::AT_SOCKET | site::IN_NODE) && !seen.is_at(site::FROM_OUTSIDE);
         return if may_start && !seen.is_wrapped() { start(seen) } else { kept::NOT };
     };
+    if slot.is_overdue() && !seen.is_at(site::DROP) {
+        slot.request.flags |= RESENT;
+    }
     if seen.is_at(site::FROM_OUTSIDE) && !slot.has(IN_NODE) {
         slot.request.flags |= FOREIGN;
     } else if seen.is_at(site::IN_NODE) && !slot.has(FOREIGN) {
@@ -227,7 +230,10 @@ fn note_answer(seen: &mut Seen) -> u32 {
 
     // What lies beyond the exits shows only where one kernel serves several nodes.
     let is_in_sight = seen.is_at(site::IN_NODE) || flags & LEFT == 0;
-    if slot.is_waiting() && flags & (ANSWERED | DROPPED) == 0 && is_in_sight {
+    let is_awaited = slot.is_waiting() && flags & (ANSWERED | DROPPED) == 0 && is_in_sight;
+    if is_awaited && seen.headers.fragment & records::fragment::MORE != 0 && !seen.is_at(site::DROP) {
+        slot.request.flags = flags | PARTIAL;
+    } else if is_awaited {
         (slot.request.flags, slot.request.rcode) = (flags | ANSWERED, rcode as u16);
         if flags & IN_NODE == 0 && seen.is_at(site::IN_NODE) && seen.conntrack.has_entry() {
             learn_endpoint(slot.request, seen);
@@ -243,7 +249,9 @@ fn note_answer(seen: &mut Seen) -> u32 {
             );
         }
         quotas::note_answered(&slot.request.client);
-        if is_error && flags & (FOLLOWED | FOREIGN) == 0 && may_show_failure(&slot.request.client) {
+        if slot.is_overdue()
+            || (is_error && flags & (FOLLOWED | FOREIGN) == 0 && may_show_failure(&slot.request.client))
+        {
             slot.hand_over();
         } else {
             slot.free();

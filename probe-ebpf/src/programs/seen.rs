@@ -3,12 +3,13 @@
 use aya_ebpf::{macros::map, maps::PerCpuArray};
 use probe_ebpf::{
     Endpoint, TCP, UDP,
-    records::{self, Headers, Packet},
+    records::{self, Headers, Packet, fragment},
     requests::Way,
 };
 
 use crate::{
     conntrack::{self, Conntrack},
+    fragments,
     headers::{self, Bytes},
     queries, ranges,
 };
@@ -79,7 +80,12 @@ impl Seen {
     pub fn parse(&mut self, start: &impl Bytes, bytes: &impl Bytes) -> Option<()> {
         match headers::parse_plain_datagram(start, &mut self.headers) {
             Some(word) => (self.dns, self.flags) = (word, records::DNS),
-            None => self.parse_any(bytes)?,
+            None => {
+                self.parse_any(bytes)?;
+                if self.headers.fragment != 0 {
+                    self.name_fragment()?;
+                }
+            }
         }
         self.blur();
         Some(())
@@ -89,7 +95,9 @@ impl Seen {
     fn parse_any(&mut self, bytes: &impl Bytes) -> Option<()> {
         headers::parse(bytes, 0, &mut self.headers)?;
         self.blur();
-        if let Some((offset, wrapping)) = headers::inner_packet(bytes, &mut self.headers) {
+        if !self.is_later_fragment()
+            && let Some((offset, wrapping)) = headers::inner_packet(bytes, &mut self.headers)
+        {
             (self.outer, self.flags) = (self.headers, wrapping);
             headers::parse(bytes, offset, &mut self.headers)?;
         }
@@ -97,15 +105,31 @@ impl Seen {
         if !matches!(self.headers.source.protocol as u8, TCP | UDP) {
             return None;
         }
-        headers::parse_transport(bytes, &mut self.headers);
-        self.blur();
-        if self.is_udp()
-            && let Some(word) = bytes.read::<u32>(self.headers.offset + self.headers.header_length)
-        {
-            (self.dns, self.flags) = (u32::from_be(word), self.flags | records::DNS);
+        if !self.is_later_fragment() {
+            headers::parse_transport(bytes, &mut self.headers);
+            self.blur();
+            if self.is_udp()
+                && let Some(word) = bytes.read::<u32>(self.headers.offset + self.headers.header_length)
+            {
+                (self.dns, self.flags) = (u32::from_be(word), self.flags | records::DNS);
+            }
         }
         self.blur();
         Some(())
+    }
+
+    #[inline(always)]
+    fn is_later_fragment(&self) -> bool {
+        self.headers.fragment & fragment::OFFSET != 0
+    }
+
+    /// Only UDP is followed through its fragments. Of anything else, the first stands for the whole.
+    #[inline(always)]
+    fn name_fragment(&mut self) -> Option<()> {
+        if self.is_udp() && self.flags & records::QUOTED == 0 {
+            return fragments::complete(self, self.conntrack.has_entry());
+        }
+        (!self.is_later_fragment()).then(|| self.headers.fragment = 0)
     }
 
     /// Fills `original` with the client and what it asked for, as the packet's entry has them. Without an

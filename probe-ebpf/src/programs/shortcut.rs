@@ -89,7 +89,7 @@ fn note_query<const BY_CAST: bool>(
 #[inline(always)]
 fn note_answer(headers: &Headers, word: u32) -> Option<()> {
     let (mut slot, rcode) = (Slot::find(key(word, headers.destination.port))?, word & 0xf);
-    if !slot.is_waiting() || slot.request.flags != IN_NODE | LEFT || is_error(rcode) {
+    if !slot.is_waiting() || slot.is_overdue() || slot.request.flags != IN_NODE | LEFT || is_error(rcode) {
         return None;
     }
     (slot.request.flags, slot.request.rcode) = (IN_NODE | LEFT | ANSWERED, rcode as u16);

@@ -99,7 +99,12 @@ impl Slot {
     /// Makes userspace take it at its next sweep.
     #[inline(always)]
     pub fn hand_over(&mut self) {
-        *self.waiting_since = 1;
+        *self.waiting_since = requests::HANDED_OVER;
+    }
+
+    #[inline(always)]
+    pub fn is_overdue(&self) -> bool {
+        *self.waiting_since == requests::OVERDUE
     }
 
     #[inline(always)]

@@ -62,7 +62,7 @@ impl ClusterFlags {
 
 pub fn take_findings(report: &mut Report, examination: &Examination) {
     for finding in &examination.findings {
-        report.take(&Effect::Finding { finding: Box::new(finding.clone()), repeat: false });
+        report.take(&Effect::finding(finding.clone(), false));
     }
 }
 

@@ -115,8 +115,8 @@ async fn show_several(members: &[Member], options: &Options) -> Result<Found> {
     for Joined { side, failure, .. } in joined {
         let tally = &mut nodes[side].side.tally;
         if let Some(finding) = failure.finding {
-            let repeat = tally.listed.iter().any(|(known, _)| Finding::is_repeated_by(known, &finding));
-            tally.count(&Effect::Finding { finding: Box::new(finding), repeat });
+            let repeat = tally.listed.iter().any(|known| Finding::is_repeated_by(&known.finding, &finding));
+            tally.count(&Effect::finding(finding, repeat));
         }
         tally.count(&Effect::Connection(Box::new(failure.connection)));
     }
@@ -127,7 +127,7 @@ async fn show_several(members: &[Member], options: &Options) -> Result<Found> {
         .filter_map(|node| node.ready.as_ref())
         .for_each(|ready| report.print(|| json::ready(ready), |_| String::new()));
     let groups = fleet::group(&nodes);
-    report.print(|| fleet::json(&groups), |style| fleet::text(&groups, style));
+    report.print(|| fleet::json(&groups), |style| fleet::text(&groups, style, options.verbose));
     report.skip_list();
     nodes.iter().for_each(|node| report.tally.absorb(&node.side.tally));
     let count = |wanted: fn(&State) -> bool| nodes.iter().filter(|node| wanted(&node.state())).count();

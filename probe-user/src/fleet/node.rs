@@ -88,8 +88,8 @@ impl Node {
         let causes = tally
             .listed
             .iter()
-            .filter(|(finding, _)| !finding.expected)
-            .map(|(finding, _)| finding.diagnosis.cause().id());
+            .filter(|listed| !listed.finding.expected)
+            .map(|listed| listed.finding.diagnosis.cause().id());
         let undiagnosed = (tally.with_outcome(Outcome::Undiagnosed) > 0).then_some(Outcome::Undiagnosed.id());
         let faults: BTreeSet<String> =
             causes.chain(undiagnosed).map(str::to_owned).chain(self.other_faults.clone()).collect();

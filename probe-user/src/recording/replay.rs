@@ -1,19 +1,27 @@
 //! Runs the engine on a recording's inputs.
 
-use std::{collections::HashMap, time::Duration};
+use std::{
+    collections::{HashMap, VecDeque},
+    time::Duration,
+};
 
 use anyhow::{Context, Result};
 use probe_core::Engine;
 use probe_model::{
+    event::{Event, What},
     exchange::{Effect, Input, Settings},
     lookup::{Answer, Lookup},
+    recording::FORMAT,
     time::Time,
 };
 
 use super::Recording;
 
-/// The probe that made a recording of format 1 asked less. What it left open for this long, it never asked.
+/// The probe that made a recording of an older format asked less. What has no answer for this long, it never asked.
 const NEVER_ASKED_AFTER: Duration = Duration::from_secs(5);
+const MAX_READ_AHEAD: usize = 65_536;
+/// A request that begins this long after the last answer has its own look-ups, of a node that may have changed.
+const END_OF_BURST: Duration = Duration::from_millis(150);
 
 /// What is wanted beyond the findings; see [`Settings`].
 #[derive(Clone, Copy, Default)]
@@ -31,9 +39,11 @@ pub enum Heard<'a> {
 struct Replay<F> {
     engine: Engine,
     take: F,
-    is_format_1: bool,
+    is_older: bool,
+    /// The inputs that were read ahead, with their places.
+    ahead: VecDeque<(usize, Input)>,
     now: Time,
-    unanswered: Vec<(Time, Lookup)>,
+    unanswered: Vec<Lookup>,
     /// Of an excerpt: every answer, with its place among the inputs.
     answers: Option<HashMap<Lookup, Vec<(usize, Answer)>>>,
     place: usize,
@@ -41,35 +51,49 @@ struct Replay<F> {
 
 impl<F: FnMut(Heard)> Replay<F> {
     fn step(&mut self, input: Input) {
-        let mut next = Some(input);
-        while let Some(input) = next {
+        let mut inputs = VecDeque::from([input]);
+        while let Some(input) = inputs.pop_front() {
             if let Input::Answer(lookup, _) = &input {
-                self.unanswered.retain(|(_, other)| other != &**lookup);
+                self.unanswered.retain(|other| other != &**lookup);
             }
             (self.take)(Heard::Input(&input));
             for effect in self.engine.step(input) {
                 (self.take)(Heard::Effect(&effect));
-                self.unanswered.extend(if let Effect::Lookup(lookup) = effect {
-                    Some((self.now, lookup))
-                } else {
-                    None
-                });
+                let Effect::Lookup(lookup) = effect else { continue };
+                match self.answer_at_once(&lookup) {
+                    Some(answer) => inputs.push_back(Input::Answer(Box::new(lookup), answer)),
+                    None => self.unanswered.push(lookup),
+                }
             }
-            next = self.unanswered.iter().find_map(|(asked, lookup)| {
-                Some(Input::Answer(Box::new(lookup.clone()), self.answer_at_once(*asked, lookup)?))
-            });
         }
     }
 
     /// `None` where the recording's own answer is still to come.
-    fn answer_at_once(&self, asked: Time, lookup: &Lookup) -> Option<Answer> {
+    fn answer_at_once(&self, lookup: &Lookup) -> Option<Answer> {
         if let Some(answers) = &self.answers {
             let all = answers.get(lookup).map_or(&[][..], Vec::as_slice);
             let nearest = all.iter().find(|(place, _)| *place >= self.place).or(all.last());
             return Some(nearest.map_or(Answer::Unrecorded, |(_, answer)| answer.clone()));
         }
-        let was_never_asked = lookup.is_newer_than_format_1() || self.now.since(asked) > NEVER_ASKED_AFTER;
-        (self.is_format_1 && was_never_asked).then_some(Answer::Unrecorded)
+        (self.is_older && !self.is_upcoming(lookup)).then_some(Answer::Unrecorded)
+    }
+
+    fn is_upcoming(&self, lookup: &Lookup) -> bool {
+        let (mut now, mut last_answer) = (self.now, self.now);
+        for (_, input) in &self.ahead {
+            match input {
+                Input::Answer(answered, _) if **answered == *lookup => return true,
+                Input::Answer(..) => last_answer = now,
+                Input::Tick(at) => now = now.max(*at),
+                Input::Event(Event { at, what: What::Connect(_), .. })
+                    if at.since(last_answer) > END_OF_BURST && !lookup.is_urgent() =>
+                {
+                    break;
+                }
+                _ => {}
+            }
+        }
+        false
     }
 }
 
@@ -77,12 +101,13 @@ impl Recording {
     /// Gives each input and effect to `take`, and says how long the recorded run was.
     pub fn replay(mut self, Detail { paths, passages }: Detail, take: impl FnMut(Heard)) -> Result<Duration> {
         let engine = Engine::new(Settings { paths, passages, ..self.header.settings.clone() });
-        let (is_format_1, is_excerpt, path) =
-            (self.header.probe_recording == 1, self.header.is_excerpt, self.path.clone());
+        let (is_older, is_excerpt, path) =
+            (self.header.probe_recording < FORMAT, self.header.is_excerpt, self.path.clone());
         let mut replay = Replay {
             engine,
             take,
-            is_format_1,
+            is_older,
+            ahead: VecDeque::new(),
             now: Time(0),
             unanswered: Vec::new(),
             answers: None,
@@ -105,8 +130,22 @@ impl Recording {
             inputs = Box::new(others.into_iter());
         }
         let (mut first, mut finished) = (None, false);
-        for (place, input) in inputs {
-            let input = input?;
+        let (mut horizon, mut inputs) = (Time(0), inputs.fuse());
+        loop {
+            let is_short = |ahead: &VecDeque<_>, horizon: Time, now| {
+                ahead.is_empty()
+                    || (is_older && ahead.len() < MAX_READ_AHEAD && horizon.since(now) < NEVER_ASKED_AFTER)
+            };
+            while is_short(&replay.ahead, horizon, replay.now)
+                && let Some((place, input)) = inputs.next()
+            {
+                let input = input?;
+                if let Input::Tick(at) = input {
+                    horizon = horizon.max(at);
+                }
+                replay.ahead.push_back((place, input));
+            }
+            let Some((place, input)) = replay.ahead.pop_front() else { break };
             if let Input::Tick(at) | Input::Finish(at) = input {
                 (first, replay.now) = (first.or(Some(at)), replay.now.max(at));
             }
@@ -118,7 +157,7 @@ impl Recording {
             replay.step(Input::Finish(replay.now));
         }
         // The run was killed before these were answered, or an older probe did not ask them.
-        while let Some((_, lookup)) = replay.unanswered.pop() {
+        while let Some(lookup) = replay.unanswered.pop() {
             replay.step(Input::Answer(Box::new(lookup), Answer::Unrecorded));
         }
         Ok(replay.now.since(first.unwrap_or_default()))

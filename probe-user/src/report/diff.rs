@@ -79,7 +79,7 @@ impl Side {
     }
 
     fn findings(&self) -> impl Iterator<Item = &Finding> {
-        self.tally.listed.iter().map(|(finding, _)| finding)
+        self.tally.listed.iter().map(|listed| &listed.finding)
     }
 }
 
@@ -164,10 +164,7 @@ impl<'a> Comparison<'a> {
         for Finding { diagnosis, .. } in &self.news {
             text += &format!(
                 "\n{}",
-                paragraph(
-                    &format!("Why {} on BAD: ", diagnosis.cause().id()),
-                    diagnosis.cause().text().summary
-                )
+                paragraph(&format!("Why {} on BAD: ", diagnosis.cause().id()), &diagnosis.summary())
             );
             let differing = lines(Some(diagnosis.cause()));
             text += if differing.is_empty() {

@@ -2,10 +2,10 @@
 
 use probe_model::{
     finding::Outcome,
-    words::{Cause, ERROR_STRINGS, Origin, Text},
+    words::{Cause, KNOWN_ERRORS, KnownError, Origin, Text},
 };
 
-use super::layout::paragraph;
+use super::{layout::paragraph, log_line};
 
 fn causes() -> impl Iterator<Item = &'static Text> {
     Cause::ALL.iter().map(|cause| cause.text())
@@ -17,9 +17,10 @@ fn origins() -> impl Iterator<Item = &'static Text> {
 
 pub fn list() -> String {
     let entry = |text: &Text| paragraph(&format!("  {:25}", text.id), text.summary);
-    let errors = ERROR_STRINGS.iter().map(|(error, causes)| {
+    let errors = KNOWN_ERRORS.iter().map(|KnownError { texts, causes }| {
         format!(
-            "  {error}\n{}",
+            "{}{}",
+            paragraph("  ", &texts.join(" | ")),
             paragraph("      ", &causes.iter().map(|cause| cause.id()).collect::<Vec<_>>().join(", "))
         )
     });
@@ -31,27 +32,31 @@ pub fn list() -> String {
     )
 }
 
-/// The likely causes of an error message, by the most specific pattern that it fits.
+/// The likely causes of an error message, and the command that tells which it is.
 fn of_error(message: &str) -> Option<String> {
-    let message = message.split_whitespace().collect::<Vec<_>>().join(" ").to_lowercase();
-    let fits = |pattern: &str| {
-        let pattern = pattern.to_lowercase();
-        pattern
-            .split("...")
-            .try_fold(message.as_str(), |rest, part| Some(rest.split_once(part.trim())?.1))
-            .is_some()
+    let message = message.split_whitespace().collect::<Vec<_>>().join(" ");
+    let Some((error, text)) = log_line::recognise(&message) else {
+        let command = log_line::check_command(&message)?;
+        return Some(format!(
+            "probe does not know this error. To see whether the network is at fault, run this on the client's node:\n\n  {command}\n"
+        ));
     };
-    let (pattern, causes) =
-        ERROR_STRINGS.iter().filter(|(pattern, _)| fits(pattern)).max_by_key(|(pattern, _)| pattern.len())?;
-    let entries = causes.iter().map(|cause| paragraph(&format!("  {:25}", cause.id()), cause.text().summary));
+    let entries =
+        error.causes.iter().map(|cause| paragraph(&format!("  {:25}", cause.id()), cause.text().summary));
+    let usual = if error.causes.iter().all(|cause| cause.is_of_cluster()) {
+        "probe check --cluster"
+    } else {
+        "probe check"
+    };
     Some(format!(
-        "{pattern}\n\nThe likeliest causes come first.\n{}\n`probe check` on the pod's node tells which it is, and \
-         `probe explain ID` says more.\n",
-        entries.collect::<String>()
+        "{text}\n\nThe likeliest causes come first, and `probe explain ID` says more of each.\n{}\n\
+         To tell which it is, run this on the client's node:\n\n  {}\n",
+        entries.collect::<String>(),
+        log_line::check_command(&message).unwrap_or(usual.to_owned())
     ))
 }
 
-/// The long text of an id, an Event's reason, an outcome or an error message; or else the ids that it resembles.
+/// The long text of an id, an Event's reason, an outcome or an error message; or else the ids that it is a part of.
 pub fn one(id: &str) -> Result<String, Vec<&'static str>> {
     let letters = |text: &str| text.replace(|c: char| !c.is_alphanumeric(), "").to_lowercase();
     if let Some(outcome) = Outcome::ALL.iter().find(|outcome| letters(outcome.id()) == letters(id)) {
@@ -62,7 +67,8 @@ pub fn one(id: &str) -> Result<String, Vec<&'static str>> {
             return Ok(text);
         }
         let resembles = |known: &&str| {
-            id.split(['-', '_', ' ']).any(|word| word.len() > 2 && known.contains(&word.to_lowercase()))
+            let is_part = |word: &str| known.split('-').any(|own| own.eq_ignore_ascii_case(word));
+            id.split(['-', '_', ' ']).all(is_part)
         };
         return Err(causes().chain(origins()).map(|text| text.id).filter(resembles).collect());
     };
@@ -81,8 +87,12 @@ mod tests {
 
     fn markdown() -> String {
         let link = |cause: &Cause| format!("[`{0}`](#{0})", cause.id());
-        let row = |(error, causes): &(&str, &[Cause])| {
-            format!("| `{error}` | {} |\n", causes.iter().map(link).collect::<Vec<_>>().join(", "))
+        let row = |KnownError { texts, causes }: &KnownError| {
+            format!(
+                "| `{}` | {} |\n",
+                texts.join("`, `"),
+                causes.iter().map(link).collect::<Vec<_>>().join(", ")
+            )
         };
         let entry = |text: &Text| {
             let verdict = paragraph("", &format!("**{}** {}", text.summary, text.background));
@@ -92,7 +102,7 @@ mod tests {
             "<!-- Made from probe-user/crates/model/src/words. To update: UPDATE_DOCS=1 cargo test -->\n# Causes\n\n\
              `probe explain ID` prints the same texts. A finding adds its evidence, and commands for its node.\n\n\
              ## From an error to its likely causes\n\n| The log says | Likeliest first |\n|---|---|\n{}\n## How requests die\n{}\n## Origins: who set the node up that way\n{}",
-            ERROR_STRINGS.iter().map(row).collect::<String>(),
+            KNOWN_ERRORS.iter().map(row).collect::<String>(),
             causes().map(entry).collect::<String>(),
             origins().map(entry).collect::<String>(),
         )
@@ -130,7 +140,8 @@ mod tests {
     }
 
     #[test]
-    fn an_unknown_id_gets_suggestions() {
-        assert_eq!(one("hop_limit"), Err(vec!["imds-hop-limit", "extra-hop"]));
+    fn only_an_id_that_has_all_the_words_is_suggested() {
+        assert_eq!(one("hop_limit"), Err(vec!["imds-hop-limit"]));
+        assert_eq!(one("node is not ready"), Err(vec![]));
     }
 }

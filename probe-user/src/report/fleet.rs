@@ -134,7 +134,7 @@ fn working<'a, 'b>(groups: &'a [Group<'b>]) -> Option<&'a Group<'b>> {
     groups.iter().find(|group| group.state == State::Works)
 }
 
-pub fn text(groups: &[Group], style: Style) -> String {
+pub fn text(groups: &[Group], style: Style, verbose: bool) -> String {
     let mut text = style.strong("Nodes  Outcome") + "\n";
     for group in groups {
         let why = if let State::Unseen(why) = &group.state { format!(": {why}") } else { String::new() };
@@ -150,7 +150,7 @@ pub fn text(groups: &[Group], style: Style) -> String {
                 .tally
                 .groups()
                 .iter()
-                .map(|alike| text::finding(alike[0], &alike[1..], style)),
+                .map(|alike| text::finding(alike[0], &alike[1..], style, verbose)),
         );
     }
     if let Some((bad, good)) =
@@ -164,7 +164,8 @@ pub fn text(groups: &[Group], style: Style) -> String {
 
 pub fn json(groups: &[Group]) -> String {
     let nodes = groups.iter().flat_map(|group| &group.nodes);
-    let findings = nodes.flat_map(|node| &node.side.tally.listed).map(|(finding, _)| json::finding(finding));
+    let findings =
+        nodes.flat_map(|node| &node.side.tally.listed).map(|listed| json::finding(&listed.finding));
     let row = |group: &Group| {
         let (outcome, causes, reason) = match &group.state {
             State::Fails(causes) => ("failed", Vec::from_iter(causes), None),

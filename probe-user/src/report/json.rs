@@ -9,7 +9,7 @@ use probe_model::{
 };
 use serde_json::{Value, json};
 
-use super::Tally;
+use super::{Listed, Tally};
 
 const SCHEMA: u32 = 1;
 
@@ -75,10 +75,12 @@ pub fn finding_fields(finding: &Finding) -> Value {
         "confidence": diagnosis.confidence,
         "expected": finding.expected,
         "client": finding.client,
-        "summary": text.summary,
+        "server": diagnosis.server,
+        "summary": diagnosis.summary(),
         "details": diagnosis.details(),
         "path": finding.path,
         "evidence": diagnosis.evidence,
+        "trail": diagnosis.trail_lines().collect::<Vec<_>>(),
         "fix": fix.join("\n"),
         "commands": commands(&diagnosis.steps),
         "steps": diagnosis.steps,
@@ -128,15 +130,29 @@ pub fn note(text: &str) -> String {
     line("note", &json!({ "text": text }))
 }
 
+/// The note about a late answer.
+pub fn answered(text: &str, withdrawn: Option<&Finding>) -> String {
+    line("note", &json!({ "text": text, "withdraws": withdrawn.map(identity) }))
+}
+
+/// What tells a finding from the others.
+fn identity(finding: &Finding) -> Value {
+    json!({
+        "cause": finding.diagnosis.cause().id(),
+        "target": finding.target,
+        "address": finding.address,
+        "client": finding.client,
+    })
+}
+
 pub fn summary(tally: &Tally) -> String {
-    let count = |(finding, count): &(Finding, u64)| {
-        json!({
-            "cause": finding.diagnosis.cause().id(),
-            "target": finding.target,
-            "address": finding.address,
-            "client": finding.client,
-            "count": count,
-        })
+    let count = |listed: &Listed| {
+        let mut fields = identity(&listed.finding);
+        fields["count"] = listed.count.into();
+        fields["first_seen"] = timestamp(listed.first_seen).into();
+        fields["last_seen"] = timestamp(listed.last_seen).into();
+        fields["worked_since"] = timestamp(listed.worked_since).into();
+        fields
     };
     let fields = json!({
         "connections": tally.connections(),

@@ -5,7 +5,7 @@ pub mod explain;
 pub mod fleet;
 pub mod json;
 pub mod layout;
-
+mod log_line;
 pub mod output;
 pub mod pcap;
 pub mod recent;
@@ -20,6 +20,7 @@ use probe_model::{
     finding::CheckResult,
     recording::{Conclusion, Ready},
     text::printable,
+    words::say,
 };
 
 use self::{
@@ -27,7 +28,7 @@ use self::{
     output::{Output, Stream},
 };
 
-pub use self::tally::Tally;
+pub use self::tally::{Listed, Tally};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {
@@ -38,7 +39,7 @@ pub enum Format {
 
 #[cfg(any(test, feature = "fuzz"))]
 pub fn in_both_formats(finding: &probe_model::finding::Finding) -> String {
-    text::finding(finding, &[], Style::default()) + &json::finding(finding)
+    text::finding(finding, &[], Style::default(), true) + &json::finding(finding)
 }
 
 pub struct Report {
@@ -84,6 +85,7 @@ impl Report {
     }
 
     pub fn take(&mut self, effect: &Effect) {
+        let verbose = self.verbose;
         let is_held = self.groups_findings && !self.tally.is_full();
         if let Effect::Blind(why) = effect
             && self.tally.is_new_blind_spot(why)
@@ -93,9 +95,19 @@ impl Report {
         }
         self.tally.count(effect);
         match effect {
-            Effect::Finding { .. } if is_held => {}
-            Effect::Finding { finding, repeat: false } => {
-                self.print(|| json::finding(finding), |style| text::finding(finding, &[], style))
+            Effect::Finding { .. } | Effect::Announced(_) | Effect::Answered { is_withdrawn: true, .. }
+                if is_held => {}
+            Effect::Answered { finding, after, is_withdrawn } => {
+                let words = if *is_withdrawn {
+                    say::withdrawn(finding, *after)
+                } else {
+                    say::overcome(finding, *after)
+                };
+                let (words, withdrawn) = (words.to_string(), is_withdrawn.then_some(finding.as_ref()));
+                self.print(|| json::answered(&words, withdrawn), |style| text::note(&words, style))
+            }
+            Effect::Announced(finding) | Effect::Finding { finding, repeat: false, is_announced: false } => {
+                self.print(|| json::finding(finding), |style| text::finding(finding, &[], style, verbose))
             }
             Effect::Connection(connection) if self.verbose => {
                 self.print(|| json::connection(connection), |style| text::connection(connection, style))
@@ -110,7 +122,7 @@ impl Report {
 
     pub fn results(&mut self, results: &[CheckResult]) {
         self.has_table = !results.is_empty();
-        let explained = |group: &Vec<_>| text::finding(group[0], &group[1..], self.style);
+        let explained = |group: &Vec<_>| text::finding(group[0], &group[1..], self.style, self.verbose);
         let groups: String = if self.groups_findings {
             self.tally.groups().iter().map(explained).collect()
         } else {

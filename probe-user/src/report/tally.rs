@@ -1,22 +1,70 @@
 //! Counts what happened, for the summary and the exit status.
 
-use std::collections::BTreeMap;
+use std::{
+    collections::{BTreeMap, HashMap},
+    net::{IpAddr, SocketAddr},
+    time::SystemTime,
+};
 
 use probe_model::{
+    event::Namespace,
     exchange::Effect,
-    finding::{Client, Finding, Outcome},
+    finding::{Client, Connection, Finding, Outcome},
     target::{Target, TargetName},
+    words::Fault,
 };
 
 /// Findings beyond this are counted, and printed when they occur, but not listed in the summary.
 const MAX_LISTED: usize = 1024;
 const MAX_BLIND_SPOTS: usize = 16;
+const MAX_SUCCESSES: usize = 2048;
+
+/// A client, and the address that it asks.
+type Pair = (Namespace, IpAddr, SocketAddr);
+
+/// A distinct finding, with its repeats.
+#[derive(Clone)]
+pub struct Listed {
+    pub finding: Finding,
+    pub count: u64,
+    pub first_seen: Option<SystemTime>,
+    pub last_seen: Option<SystemTime>,
+    /// When a request of that client to that address worked, after the last failure.
+    pub worked_since: Option<SystemTime>,
+}
+
+/// When a request that worked began, and who answered it.
+#[derive(Clone, Copy)]
+struct Success {
+    started: SystemTime,
+    endpoint: SocketAddr,
+}
+
+fn pair(finding: &Finding) -> Option<Pair> {
+    finding
+        .client
+        .as_ref()
+        .zip(finding.address)
+        .map(|(client, address)| (client.namespace, client.ip, address))
+}
+
+impl Listed {
+    fn note(&mut self, Success { started, endpoint }: Success) {
+        // The Service's other endpoints have answered all along.
+        let is_another =
+            matches!(&self.finding.diagnosis.fault, Fault::EndpointDead(dead) if dead.endpoint != endpoint);
+        if !is_another && self.last_seen.is_some_and(|failed| failed < started) {
+            self.worked_since.get_or_insert(started);
+        }
+    }
+}
 
 #[derive(Default)]
 pub struct Tally {
     pub outcomes: BTreeMap<TargetName, BTreeMap<Outcome, u64>>,
-    /// Each distinct finding, and how often it occurred.
-    pub listed: Vec<(Finding, u64)>,
+    pub listed: Vec<Listed>,
+    /// The latest of each. A failure may be counted seconds after it, and so after a request that began later.
+    successes: HashMap<Pair, Success>,
     pub findings: u64,
     pub expected: u64,
     pub lost: u64,
@@ -36,9 +84,7 @@ impl Tally {
 
     pub fn count(&mut self, effect: &Effect) {
         match effect {
-            Effect::Connection(connection) => {
-                self.add(&connection.target, connection.outcome, connection.count)
-            }
+            Effect::Connection(connection) => self.count_connection(connection),
             Effect::Counted { target, counts, .. } if counts.unfollowed > 0 => {
                 self.add(target, Outcome::Ok, counts.unfollowed)
             }
@@ -47,23 +93,53 @@ impl Tally {
                 None if self.imds_v1.len() < MAX_LISTED => self.imds_v1.push((client.clone(), 1)),
                 None => self.imds_v1_unlisted += 1,
             },
-            Effect::Finding { finding, repeat: false } => {
-                *(if finding.expected { &mut self.expected } else { &mut self.findings }) += 1;
-                if self.listed.len() < MAX_LISTED {
-                    self.listed.push(((**finding).clone(), 1));
-                }
-            }
-            Effect::Finding { finding, repeat: true } => {
-                if let Some((_, count)) =
-                    self.listed.iter_mut().rfind(|(first, _)| first.is_repeated_by(finding))
-                {
-                    *count += 1;
-                }
-            }
+            Effect::Finding { finding, repeat, .. } => self.count_finding(finding, *repeat),
             Effect::Lost(count) => self.lost += count,
             Effect::Blind(why) if self.is_new_blind_spot(why) => self.blind_spots.push(why.clone()),
             _ => {}
         }
+    }
+
+    fn count_connection(&mut self, connection: &Connection) {
+        let Connection { target, client, outcome, .. } = connection;
+        if let (Some(earlier), Some(counts)) = (connection.replaces, self.outcomes.get_mut(target)) {
+            counts.entry(earlier).and_modify(|count| *count -= 1);
+            counts.retain(|_, count| *count > 0);
+        }
+        self.add(target, *outcome, connection.count);
+        let has_worked = matches!(outcome, Outcome::Ok | Outcome::Slow) && connection.cause.is_none();
+        let Some(started) = connection.started.filter(|_| has_worked) else { return };
+        let (key, success) = (
+            (client.namespace, client.ip, connection.address),
+            Success { started, endpoint: connection.endpoint },
+        );
+        let open = self.listed.iter_mut().filter(|listed| listed.worked_since.is_none());
+        open.filter(|listed| pair(&listed.finding) == Some(key)).for_each(|listed| listed.note(success));
+        if self.successes.len() >= MAX_SUCCESSES {
+            self.successes.clear();
+        }
+        self.successes.insert(key, success);
+    }
+
+    fn count_finding(&mut self, finding: &Finding, repeat: bool) {
+        let listed = if repeat {
+            self.listed.iter_mut().rfind(|listed| listed.finding.is_repeated_by(finding))
+        } else {
+            *(if finding.expected { &mut self.expected } else { &mut self.findings }) += 1;
+            let (first_seen, last_seen) = (finding.time, finding.time);
+            let new =
+                || Listed { finding: finding.clone(), count: 0, first_seen, last_seen, worked_since: None };
+            (!self.is_full()).then(|| self.listed.push_mut(new()))
+        };
+        let Some(listed) = listed else { return };
+        listed.count += 1;
+        (listed.first_seen, listed.last_seen) =
+            (listed.first_seen.min(finding.time), listed.last_seen.max(finding.time));
+        listed.worked_since.take_if(|worked| Some(*worked) <= finding.time);
+        pair(finding)
+            .and_then(|key| self.successes.get(&key))
+            .into_iter()
+            .for_each(|success| listed.note(*success));
     }
 
     /// Adds another node's.
@@ -82,6 +158,9 @@ impl Tally {
     }
 
     fn add(&mut self, target: &TargetName, outcome: Outcome, count: u64) {
+        if count == 0 {
+            return;
+        }
         let total = self.outcomes.entry(target.clone()).or_default().entry(outcome).or_default();
         // A recording may hold any number.
         *total = total.saturating_add(count).min(u64::MAX >> 16);
@@ -106,7 +185,7 @@ impl Tally {
     /// The findings by fault.
     pub fn groups(&self) -> Vec<Vec<&Finding>> {
         let mut groups: Vec<Vec<&Finding>> = Vec::new();
-        for (finding, _) in &self.listed {
+        for Listed { finding, .. } in &self.listed {
             match groups.iter_mut().find(|group| group[0].is_like(finding)) {
                 Some(group) => group.push(finding),
                 None => groups.push(vec![finding]),

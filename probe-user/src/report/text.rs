@@ -4,7 +4,7 @@ use std::{borrow::Cow, time::Duration};
 
 use probe_model::{
     diagnosis::Confidence,
-    finding::{Client, Connection, Finding, Outcome},
+    finding::{Client, Connection, Finding, Outcome, Server},
     recording::Ready,
     step::{Site, Step},
     text::{counted, listed, printable},
@@ -12,7 +12,7 @@ use probe_model::{
 };
 
 use super::{
-    Tally,
+    Listed, Tally,
     json::timestamp,
     layout::{self, Style, WIDTH, paragraph},
 };
@@ -124,13 +124,13 @@ fn likewise(others: &[&Finding]) -> String {
 }
 
 /// `others` are the same fault, met by other clients or on the way to other targets.
-pub fn finding(finding: &Finding, others: &[&Finding], style: Style) -> String {
+pub fn finding(finding: &Finding, others: &[&Finding], style: Style, with_trail: bool) -> String {
     let group = || [finding].into_iter().chain(others.iter().copied()).map(|member| &member.diagnosis);
-    let (diagnosis, about) = (&finding.diagnosis, finding.diagnosis.cause().text());
+    let diagnosis = &finding.diagnosis;
     let mut text = headline(&verdict(finding, style), &subject(finding), &cause_label(finding), style);
     let hedge =
         if diagnosis.confidence == Confidence::Inferred { " (Inferred from the proof below.)" } else { "" };
-    text += &(paragraph(INDENT, &format!("{}{hedge}", about.summary)) + "\n");
+    text += &(paragraph(INDENT, &format!("{}{hedge}", diagnosis.summary())) + "\n");
     if let Some(time) = timestamp(finding.time) {
         let node = finding.node.as_ref().map(|name| format!(" on {name}")).unwrap_or_default();
         text += &paragraph(&label("when"), &format!("{time}{node}"));
@@ -141,6 +141,18 @@ pub fn finding(finding: &Finding, others: &[&Finding], style: Style) -> String {
             &process.as_ref().map_or(ip.to_string(), |process| format!("{process} at {ip}")),
         );
     }
+    if let Some(Server { ip, port, pod, process, .. }) = &diagnosis.server {
+        let names: Vec<&str> = [pod, process].into_iter().flatten().map(String::as_str).collect();
+        let address = std::net::SocketAddr::new(*ip, *port);
+        text += &paragraph(
+            &label("server"),
+            &if names.is_empty() {
+                address.to_string()
+            } else {
+                format!("{} at {address}", names.join(", "))
+            },
+        );
+    }
     if !others.is_empty() {
         text += &paragraph(&label("likewise"), &likewise(others));
     }
@@ -148,6 +160,15 @@ pub fn finding(finding: &Finding, others: &[&Finding], style: Style) -> String {
         text += &layout::path(&label("path"), &finding.path);
     }
     text += &section("proof", &lines(&diagnosis.evidence), paragraph);
+    for (index, line) in diagnosis.trail_lines().filter(|_| with_trail).enumerate() {
+        let start = format!(
+            "{}{} {:10}",
+            label(if index == 0 { "trail" } else { "" }),
+            if line.culprit { '>' } else { ' ' },
+            line.kind
+        );
+        text += &paragraph(&start, &line.text.to_string());
+    }
     if let Some(origin) = &diagnosis.origin {
         text += &section(
             "origin",
@@ -217,11 +238,15 @@ pub fn summary(
     style: Style,
 ) -> String {
     let mut text = String::new();
-    for (finding, count) in tally.listed.iter().take(if has_table { 0 } else { MAX_FINDINGS_LISTED }) {
+    for Listed { finding, count, worked_since, .. } in
+        tally.listed.iter().take(if has_table { 0 } else { MAX_FINDINGS_LISTED })
+    {
+        let over =
+            timestamp(*worked_since).and_then(|time| Some(format!(", over since {}", time.get(11..19)?)));
         text += &headline(
             &verdict(finding, style),
             &subject(finding),
-            &format!("{} (x{count})", cause_label(finding)),
+            &format!("{} (x{count}{})", cause_label(finding), over.unwrap_or_default()),
             style,
         );
     }
@@ -260,9 +285,9 @@ pub fn summary(
         }),
     ];
     text.extend(remarks.iter().flatten().chain(&tally.blind_spots).map(|remark| paragraph("", remark)));
-    let unexpected = tally.listed.iter().filter(|(finding, _)| !finding.expected);
+    let unexpected = tally.listed.iter().map(|listed| &listed.finding).filter(|finding| !finding.expected);
     let causes: std::collections::BTreeSet<&str> =
-        unexpected.map(|(finding, _)| finding.diagnosis.cause().id()).collect();
+        unexpected.map(|finding| finding.diagnosis.cause().id()).collect();
     let causes =
         if causes.is_empty() { String::new() } else { format!(" ({})", listed(&Vec::from_iter(causes))) };
     let last = format!(

@@ -168,6 +168,16 @@ impl Probe {
         self.next_where(|line| line["type"] == "finding")
     }
 
+    /// Returns at the next finding, or when none has come for `patience`.
+    pub fn await_finding(&mut self, patience: Duration) {
+        while let Ok(line) = self.lines.recv_timeout(patience) {
+            self.text += &format!("{line}\n");
+            if line.starts_with(r#"{"type":"finding""#) {
+                break;
+            }
+        }
+    }
+
     pub fn stop(self, signal: Signal) -> Result<Transcript> {
         self.child.signal(signal)?;
         self.wait()

@@ -31,6 +31,14 @@ impl Finding {
         self.node_steps().into_iter().filter_map(|step| step[field].as_str()).collect()
     }
 
+    pub fn node_script(&self) -> String {
+        self.lines("run").join("\n")
+    }
+
+    pub fn changes_the_node(&self) -> bool {
+        !self.lines("undo").is_empty()
+    }
+
     /// What holds for every step of every finding.
     pub(super) fn has_sound_steps(&self, client: &Client) -> Result<()> {
         for part in [&self.0, &self.0["origin"]].into_iter().filter(|part| !part.is_null()) {
@@ -82,7 +90,7 @@ impl Lab {
 
     /// The second time a step may refuse, as `ip rule add` does.
     fn run_twice(&self, finding: &Finding) -> Result<()> {
-        let script = finding.lines("run").join("\n");
+        let script = finding.node_script();
         self.node(&script)?;
         let once = self.state()?;
         self.node(&format!("set +e\n{script}\ntrue"))?;
@@ -106,7 +114,7 @@ impl Lab {
 
     /// The finding's steps make the request work. Guests are too slow to try all the rest each time.
     pub fn cure(&mut self, finding: &Finding, target: Target) -> Result<()> {
-        let script = finding.lines("run").join("\n");
+        let script = finding.node_script();
         ensure!(!script.is_empty(), "no steps in {:#}", finding.0);
         if crate::guest::is_guest() {
             self.node(&script)?;
@@ -132,7 +140,7 @@ impl Lab {
     pub fn only_looks(&mut self, finding: &Finding, target: Target) -> Result<()> {
         if !crate::guest::is_guest() {
             let before = self.state()?;
-            self.node(&finding.lines("run").join("\n"))?;
+            self.node(&finding.node_script())?;
             self.is_unchanged(&before, "a step went around it")?;
             // Unwatched, or its diagnosis would race with whatever the scenario changes next.
             let watched = self.probe.is_some().then(|| self.stop_trace()).transpose()?;

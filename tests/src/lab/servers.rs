@@ -36,6 +36,8 @@ pub struct Behaviour {
 pub enum Resolver {
     Answers,
     Rcode(u8),
+    /// Pads each answer to this many bytes.
+    Padded(usize),
 }
 
 pub struct Servers {
@@ -164,8 +166,9 @@ let (status, body) = match behaviour.refusal {
         let (socket, behaviour) =
             (within(namespace, || Ok(UdpSocket::bind(address)?))?, self.behaviour.clone());
         thread::spawn(move || {
-            let mut message = [0; 512];
-            while let Ok((length, peer)) = socket.recv_from(&mut message) {
+            let mut message = [0; 8192];
+            while let Ok((asked, peer)) = socket.recv_from(&mut message) {
+                let length = if let Resolver::Padded(length) = resolver { length } else { asked };
                 thread::sleep(behaviour.lock().map(|own| own.delay).unwrap_or_default());
                 (message[2], message[3]) =
                     (0x81, 0x80 | if let Resolver::Rcode(rcode) = resolver { rcode } else { 0 });

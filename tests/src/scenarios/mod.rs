@@ -19,6 +19,7 @@ mod likenesses;
 mod monitoring;
 mod oracle;
 mod origins;
+mod outcomes;
 mod pods;
 mod policies;
 mod privileges;
@@ -215,6 +216,7 @@ fn anywhere() -> impl Iterator<Item = Vec<Case>> {
         two_nodes::ALL,
         workstation::ALL,
         bad_days::ALL,
+        outcomes::ALL,
     ];
     families.concat().into_iter().enumerate().map(|(index, scenario)| variants(index, scenario))
 }

@@ -99,7 +99,7 @@ fn two_pods_have_one_address(lab: &mut Lab) -> Result<()> {
 
 fn an_ipv6_node_has_no_route_to_the_services(lab: &mut Lab) -> Result<()> {
     lab.node("$IP route del default")?;
-    lab.explains(Api, "no-route")?.mentions(&format!("covers {}", lab.at.api))?;
+    lab.explains(Api, "no-route")?.mentions(&format!("no route to {}", lab.at.api))?;
     lab.node("ip route add default via $GATEWAY")?;
     lab.cured(Api)
 }
@@ -207,7 +207,7 @@ fn proxy_arp_does_not_answer_for_the_gateway(lab: &mut Lab) -> Result<()> {
     lab.node("ip route add unreachable $POD_GATEWAY")?;
     lab.sh("pod", "ip neigh flush dev eth0")?;
     let finding = lab.explains(Api, "neighbour-unresolved")?;
-    lab.cure(finding.mentions("proxy ARP needs a route")?, Api)
+    lab.cure(finding.mentions("which proxy ARP needs")?, Api)
 }
 
 /// canonical/microk8s, issue 1692.
@@ -276,5 +276,5 @@ fn a_network_manager_takes_the_veth_off_its_bridge(lab: &mut Lab) -> Result<()> 
     lab.sh("pod", "sysctl -qw net.ipv4.neigh.eth0.retrans_time_ms=100")?;
     lab.node("ip link set $LINK nomaster")?;
     let finding = lab.explains(Api, "veth-down")?;
-    lab.cure(finding.mentions("is no port of cni0")?, Api)
+    lab.cure(finding.mentions("is no port of the bridge cni0")?, Api)
 }

@@ -1,14 +1,21 @@
 //! The network works, and the far end does not.
 
-use std::{io::Write, net::SocketAddr, time::Duration};
+use std::{
+    io::Write,
+    net::{SocketAddr, UdpSocket},
+    time::Duration,
+};
 
 use anyhow::{Context, Result, ensure};
+use nix::libc;
+use socket2::{SockFilter, SockRef};
 
 use super::{EVERYWHERE, ROUTED, Scenario, scenario};
 use crate::lab::{
     Lab,
     Target::{Api, Dns, Imds},
     servers::Resolver,
+    within,
 };
 
 pub const ALL: &[Scenario] = &[
@@ -58,8 +65,15 @@ fn the_resolver_answers_after_its_client_has_gone(lab: &mut Lab) -> Result<()> {
 }
 
 fn a_drop_without_a_cause_of_its_own_gets_its_reasons_meaning(lab: &mut Lab) -> Result<()> {
-    lab.sh("pod", "sysctl -qw net.ipv4.ip_default_ttl=1")?;
-    lab.explains(Dns, "kernel-drop")?.mentions("its TTL ran out")?.mentions("routing loop").map(drop)
+    let endpoint = SocketAddr::new(lab.routed_pod("resolver", lab.at.pod(53))?.ip, 53);
+    let socket = within("resolver", || Ok(UdpSocket::bind(endpoint)?))?;
+    let take_nothing = SockFilter::new((libc::BPF_RET | libc::BPF_K) as u16, 0, 0, 0);
+    SockRef::from(&socket).attach_filter(&[take_nothing])?;
+    lab.dns_endpoint(endpoint)?;
+    lab.explains(Dns, "kernel-drop")?
+        .detail("reason", "SOCKET_FILTER")?
+        .mentions("a BPF program on the socket")
+        .map(drop)
 }
 
 fn the_server_accepts_and_hangs(lab: &mut Lab) -> Result<()> {

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 
 use super::{PODS, ROUTED, Scenario, scenario, wiring::change_mac};
 use crate::lab::{
-    Lab,
+    Finding, Lab,
     Target::{self, Api, Imds},
     Wiring,
 };
@@ -18,8 +18,7 @@ fn hide_btf(lab: &Lab) -> Result<()> {
     lab.node("mount -t tmpfs none /sys/kernel/btf").map(drop)
 }
 
-/// Gives the commands that mend it.
-fn proves(lab: &Lab, target: Target, cause: &str) -> Result<String> {
+fn proves(lab: &Lab, target: Target, cause: &str) -> Result<Finding> {
     let transcript = lab.check(&[])?;
     let found = transcript
         .of_type("finding")
@@ -30,7 +29,7 @@ fn proves(lab: &Lab, target: Target, cause: &str) -> Result<String> {
         "wanted {cause}:\n{}",
         transcript.text
     );
-    crate::lab::Finding(found.unwrap_or_default()).script("/commands")
+    Ok(Finding(found.unwrap_or_default()))
 }
 
 fn without_ebpf_the_nodes_state_still_tells(lab: &mut Lab) -> Result<()> {
@@ -44,15 +43,19 @@ fn without_ebpf_the_nodes_state_still_tells(lab: &mut Lab) -> Result<()> {
 
     let needed = if lab.variant.wiring == Wiring::Nested { 3 } else { 2 };
     lab.servers.behaviour().hop_limit = needed - 1;
-    ensure!(proves(lab, Imds, "imds-hop-limit")?.ends_with(&format!("limit {needed}")), "wrong limit");
+    ensure!(
+        proves(lab, Imds, "imds-hop-limit")?.script("/commands")?.ends_with(&format!("limit {needed}")),
+        "wrong limit"
+    );
     lab.services(None, None)?;
     proves(lab, Api, "service-not-translated")?;
+    lab.api_endpoint(lab.at.api_server())?;
     lab.node("sysctl -qw $FORWARDING=0")?;
-    proves(lab, Api, "forwarding-disabled")?;
+    lab.node(&proves(lab, Api, "forwarding-disabled")?.script("/commands")?)?;
     change_mac(lab)?;
-    proves(lab, Imds, "veth-mac-stale")?;
+    lab.node(&proves(lab, Imds, "veth-mac-stale")?.script("/commands")?)?;
     lab.node("ip link set $LINK down")?;
-    proves(lab, Api, "veth-down").map(drop)
+    proves(lab, Api, "veth-down")?.script("/commands").map(drop)
 }
 
 fn without_ebpf_a_drop_is_left_undiagnosed(lab: &mut Lab) -> Result<()> {

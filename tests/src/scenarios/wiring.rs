@@ -95,7 +95,20 @@ fn stacked_faults_are_named_one_by_one(lab: &mut Lab) -> Result<()> {
     lab.node("sysctl -qw $FORWARDING=0")?;
     lab.drop_by_default("forward")?;
     lab.flush("node", "nat", "postrouting")?;
-    for cause in ["veth-mac-stale", "forwarding-disabled", "firewall-drop", "snat-missing"] {
+    let mend_mac = "ip -n pod neigh replace $POD_GATEWAY lladdr 02:5e:11:22:33:44 dev eth0 nud permanent";
+    // A step that would not cure the request is not given, and the proof names the next fault instead.
+    for (cause, next, mend) in [
+        ("veth-mac-stale", "is 0 on the node", mend_mac),
+        ("forwarding-disabled", "is drop", "sysctl -qw $FORWARDING=1"),
+    ] {
+        let finding = lab.explains(Api, cause)?;
+        finding
+            .mentions("would still not get through")?
+            .mentions(next)?
+            .has("/commands", serde_json::json!([]))?;
+        lab.node(mend)?;
+    }
+    for cause in ["firewall-drop", "snat-missing"] {
         let finding = lab.explains(Api, cause)?;
         lab.node(&finding.script("/commands")?)?;
     }

@@ -9,8 +9,14 @@ use probe_model::{
 
 const KEPT_FOR: Duration = Duration::from_secs(5);
 
-/// A rule cannot go on until this is answered. It is then run again from its start.
-pub struct Pending(pub Box<Lookup>);
+/// A rule cannot go on until these are answered. It is then run again from its start.
+pub struct Pending(pub Vec<Lookup>);
+
+impl Pending {
+    pub fn on(question: impl Into<Lookup>) -> Self {
+        Self(vec![question.into()])
+    }
+}
 
 #[derive(Default)]
 pub struct Facts {
@@ -28,7 +34,7 @@ impl Facts {
             {
                 Ok(Q::extract(answer))
             }
-            _ => Err(Pending(Box::new(lookup))),
+            _ => Err(Pending::on(lookup)),
         }
     }
 
@@ -45,10 +51,18 @@ impl Facts {
     /// `Unknown` or `Unrecorded`, if asking again would not help a rule that began at `since`.
     pub fn failure(&self, lookup: &Lookup, since: Time) -> Option<&Answer> {
         match self.answers.get(lookup)? {
-            (asked, answer @ Answer::Unknown(_)) if *asked >= since => Some(answer),
-            (_, answer @ Answer::Unrecorded) => Some(answer),
+            (asked, answer @ (Answer::Unknown(_) | Answer::Unrecorded)) if *asked >= since => Some(answer),
             _ => None,
         }
+    }
+
+    /// The look-up that stops a rule for good, with its answer.
+    pub fn first_failure<'a>(
+        &'a self,
+        pending: &'a Pending,
+        since: Time,
+    ) -> Option<(&'a Lookup, &'a Answer)> {
+        pending.0.iter().find_map(|lookup| Some((lookup, self.failure(lookup, since)?)))
     }
 
     pub fn is_waiting(&self) -> bool {

@@ -7,7 +7,7 @@ use std::{
 
 use probe_model::{
     event::{Namespace, Packet, Protocol, Tracking, Tuple},
-    network::{Link, MAIN_TABLE, Mac, Neighbour, NeighbourState, Network, Route, RouteKind},
+    network::{Link, MAIN_TABLE, Mac, Neighbour, NeighbourState, Network, Route},
     node::{Attachment, Place},
 };
 
@@ -45,7 +45,7 @@ pub fn link(index: u32, name: &str, kind: &str, address: Option<&str>) -> Link {
 
 pub fn route(destination: &str, device: u32, gateway: Option<[u8; 4]>) -> Route {
     let (destination, gateway) = (destination.parse().unwrap(), gateway.map(IpAddr::from));
-    Route { destination, kind: RouteKind::Unicast, table: MAIN_TABLE, device: Some(device), gateway }
+    Route::new(destination, MAIN_TABLE, device, gateway)
 }
 
 pub fn node() -> Network {

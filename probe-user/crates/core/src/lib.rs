@@ -1,6 +1,7 @@
 //! From events to findings: `step(input) -> effects`.
 //!
-//! `flows` joins events into stories and says when one shows a symptom; `explain` says why. There is no I/O
+//! `flows` joins events into stories and says when one shows a symptom; `trail` rebuilds what the kernel did;
+//! `explain` blames one decision of that and names it. There is no I/O
 //! and no clock here, so the same inputs always give the same findings.
 
 #![forbid(unsafe_code)]
@@ -15,5 +16,6 @@ pub mod join;
 mod memory;
 mod recent;
 mod story;
+mod trail;
 
 pub use self::{explain::cluster::diagnose as diagnose_cluster, flows::Engine};

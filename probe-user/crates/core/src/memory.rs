@@ -22,7 +22,7 @@ const LOSSES_KEPT_FOR: Duration = Duration::from_secs(600);
 pub type ClientKey = (Namespace, IpAddr);
 
 pub fn client_key(story: &Story) -> ClientKey {
-    (story.place.namespace, story.tuple.source.ip())
+    (story.place().namespace, story.tuple.source.ip())
 }
 
 #[derive(Default)]
@@ -69,7 +69,7 @@ impl Memory {
             let since = self.failing.get(&key).map_or(story.started, |(_, since)| story.started.min(*since));
             self.failing.insert(key, now, since);
         }
-        if story.place.is_node() {
+        if story.place().is_node() {
             self.host_unanswered.insert(key.1, now, ());
         }
     }
@@ -77,7 +77,7 @@ impl Memory {
     pub fn note_answer(&mut self, story: &Story, at: Time) {
         let device = story.departure.as_ref().map(|left| left.sighting.packet.device);
         self.note_endpoint_alive((story.target.address, story.endpoint()), at, device);
-        if story.place.is_node() {
+        if story.place().is_node() {
             self.host_unanswered.remove(&story.endpoint());
         }
     }

@@ -11,6 +11,7 @@ use probe_model::{
     finding::Client,
     host::Reply,
     node::Place,
+    path::Zone,
     target::Target,
     time::Time,
 };
@@ -56,6 +57,14 @@ pub enum Symptom {
         bytes: u32,
         idle: Duration,
     },
+    /// A reset answered a request on a connection that had worked, and then idled for this long.
+    Reset {
+        idle: Duration,
+    },
+    /// A part of a fragmented answer came, and the rest did not.
+    Fragmentary,
+    /// Data of the reply was seen, and the client gave up without it.
+    Undelivered,
     HttpStatus(u16),
     DnsError(u8),
     /// A request of `check` failed, and no hook could show how.
@@ -73,13 +82,22 @@ pub enum Sight {
     Lossy,
 }
 
+/// Which end of a flow is on this node for certain. The story's `pod` is that end's.
+#[derive(Clone, Debug)]
+pub enum Ends {
+    /// Its trail tells whether the server is local too.
+    Outbound { client: Arc<Place> },
+    /// The client is far, and the destination of the story's `tuple` is the server's own address.
+    Inbound { server: Arc<Place> },
+}
+
 #[derive(Clone, Debug)]
 pub struct Story {
     pub target: Arc<Target>,
     pub protocol: Protocol,
     /// The socket's own view.
     pub tuple: Tuple,
-    pub place: Arc<Place>,
+    pub ends: Ends,
     pub process: Process,
     pub pod: Option<String>,
     pub started: Time,
@@ -100,8 +118,6 @@ pub struct Story {
     /// The latest IMDS request bore a token.
     pub token: Option<bool>,
     pub sight: Sight,
-    /// It came from another node. `place` and `pod` are then its server's, and so is the destination of `tuple`.
-    pub is_inbound: bool,
 }
 
 impl Story {
@@ -117,7 +133,7 @@ impl Story {
             target,
             protocol,
             tuple,
-            place,
+            ends: Ends::Outbound { client: place },
             process: Process::default(),
             pod: None,
             started,
@@ -132,7 +148,27 @@ impl Story {
             status: None,
             token: None,
             sight: Sight::Traced,
-            is_inbound: false,
+        }
+    }
+
+    /// That of its local end.
+    pub fn place(&self) -> &Arc<Place> {
+        let (Ends::Outbound { client: place } | Ends::Inbound { server: place }) = &self.ends;
+        place
+    }
+
+    pub fn has_far_client(&self) -> bool {
+        matches!(self.ends, Ends::Inbound { .. })
+    }
+
+    /// What `namespace` is to this flow.
+    pub fn zone(&self, namespace: Namespace, node: Namespace) -> Zone {
+        match self.place().attachment_of(namespace) {
+            _ if namespace == node => Zone::Node,
+            Some(_) if self.has_far_client() => Zone::Server,
+            Some(attachment) if attachment.parent == node => Zone::Pod,
+            Some(_) => Zone::Container,
+            None => Zone::OtherPod,
         }
     }
 
@@ -151,28 +187,23 @@ impl Story {
 
     pub fn client(&self) -> Client {
         let bound = self.tuple.source.ip();
-        if self.is_inbound {
+        if self.has_far_client() {
             return Client {
                 pod: None,
                 host_network: false,
                 is_remote: true,
-                ..Client::at(&self.place, bound)
+                ..Client::at(self.place(), bound)
             };
         }
         // A socket that found no route has no address yet.
         let fallback =
-            self.place.addresses.iter().copied().find(|ip| ip.is_ipv4() == self.target.address.is_ipv4());
+            self.place().addresses.iter().copied().find(|ip| ip.is_ipv4() == self.target.address.is_ipv4());
         Client {
             ip: if bound.is_unspecified() { fallback.unwrap_or(bound) } else { bound },
             pod: self.pod.clone(),
             process: self.process.name.clone(),
-            ..Client::at(&self.place, bound)
+            ..Client::at(self.place(), bound)
         }
-    }
-
-    /// Where the packets of this node's own end go.
-    pub fn far_end(&self) -> IpAddr {
-        if self.is_inbound { self.tuple.source.ip() } else { self.target.address.ip() }
     }
 
     pub fn requests(&self) -> impl DoubleEndedIterator<Item = &Sighting> {
@@ -195,10 +226,10 @@ impl Story {
     /// The request's source address as it came into `namespace`, after any NAT in the namespaces inside. For one
     /// that came in it is the server's, which is then the end that the node has to serve.
     pub fn source_on_entering(&self, namespace: Namespace) -> IpAddr {
-        if self.is_inbound {
+        if self.has_far_client() {
             return self.tuple.destination.ip();
         }
-        let inner = self.place.attachments.iter().find(|attachment| attachment.parent == namespace);
+        let inner = self.place().attachments.iter().find(|attachment| attachment.parent == namespace);
         let leaving = inner.and_then(|inner| self.requests().rfind(|stop| stop.namespace == inner.namespace));
         let tracked = self.entry_in(namespace).map(|entry| entry.original.source);
         tracked.or(leaving.map(|stop| stop.packet.tuple.source)).unwrap_or(self.tuple.source).ip()
@@ -206,11 +237,11 @@ impl Story {
 
     /// Whether its SYN could have `source` in `namespace`. Only a nested container's is translated before.
     pub fn could_appear_as(&self, namespace: Namespace, source: SocketAddr) -> bool {
-        let inner = self.place.attachments.iter().position(|veth| veth.parent == namespace);
+        let inner = self.place().attachments.iter().position(|veth| veth.parent == namespace);
         let is_own =
             self.tuple.source.ip() == source.ip() && [0, source.port()].contains(&self.tuple.source.port());
         inner.is_some_and(|depth| depth > 0)
-            || (is_own && (inner.is_some() || self.place.namespace == namespace))
+            || (is_own && (inner.is_some() || self.place().namespace == namespace))
     }
 
     /// Where the request was last seen heading.
@@ -224,9 +255,9 @@ impl Story {
     /// Whether `sighting` is the last step before the client's socket.
     pub fn is_delivery(&self, sighting: &Sighting) -> bool {
         let packet = &sighting.packet;
-        match self.place.attachments.first() {
+        match self.place().attachments.first() {
             _ if !packet.reply || packet.wrapper.is_some() => false,
-            _ if sighting.namespace == self.place.namespace => packet.drop_site().is_none(),
+            _ if sighting.namespace == self.place().namespace => packet.drop_site().is_none(),
             // The parent device hands it straight to the pod.
             Some(link) if link.shared => {
                 (sighting.namespace, packet.device) == (link.parent, link.parent_device)
@@ -251,7 +282,7 @@ impl Story {
                 .then(|| first.packet.ttl.saturating_sub(last.packet.ttl))
         };
         let outbound = || {
-            let first = self.requests().find(|stop| stop.namespace == self.place.namespace)?;
+            let first = self.requests().find(|stop| stop.namespace == self.place().namespace)?;
             Some(first.packet.ttl.saturating_sub(self.departure.as_ref()?.sighting.packet.ttl))
         };
         inbound().or_else(outbound)

@@ -1,15 +1,17 @@
 //! How a request died, and who set the node up that way.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use serde::Serialize;
 use serde_json::Value;
 
 use crate::{
+    finding::Server,
     host::sysctl_name,
     node::NodeInfo,
     step::Step,
-    words::{Cause, Fault, Origin, Sentence, fault},
+    trail::Trail,
+    words::{Cause, Fault, Origin, Sentence, fault, say},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -26,6 +28,10 @@ pub enum Confidence {
 pub struct Diagnosis {
     pub fault: Fault,
     pub confidence: Confidence,
+    /// The verdict, where the cause's general one would not be true or not say enough.
+    pub summary: Option<Sentence>,
+    pub trail: Arc<Trail>,
+    pub server: Option<Server>,
     pub sysctl: Option<Setting>,
     /// A retransmission got through later.
     pub recovered: bool,
@@ -82,10 +88,15 @@ impl Attribution {
 }
 
 impl Diagnosis {
+    pub const MAX_PROOF_LINES: usize = 12;
+
     pub fn observed(fault: impl Into<Fault>) -> Self {
         Self {
             fault: fault.into(),
             confidence: Confidence::Observed,
+            summary: None,
+            trail: Arc::default(),
+            server: None,
             sysctl: None,
             recovered: false,
             evidence: vec![],
@@ -135,8 +146,20 @@ impl Diagnosis {
     }
 
     pub fn proofs(mut self, lines: impl IntoIterator<Item = Sentence>) -> Self {
-        self.evidence.extend(lines);
+        for line in lines {
+            if self.evidence.len() < Self::MAX_PROOF_LINES && !self.evidence.contains(&line) {
+                self.evidence.push(line);
+            }
+        }
         self
+    }
+
+    pub fn summed_up(self, summary: Sentence) -> Self {
+        Self { summary: Some(summary), ..self }
+    }
+
+    pub fn summary(&self) -> String {
+        self.summary.as_ref().map_or(self.cause().text().summary.to_owned(), Sentence::to_string)
     }
 
     pub fn step(self, step: Step) -> Self {
@@ -150,6 +173,10 @@ impl Diagnosis {
 
     pub fn advise(self, advice: impl Into<Option<Sentence>>) -> Self {
         Self { advice: advice.into(), ..self }
+    }
+
+    pub fn only_inferred(self) -> Self {
+        Self { confidence: Confidence::Inferred, ..self }
     }
 
     pub fn deliberate(self) -> Self {
@@ -176,7 +203,8 @@ impl Diagnosis {
     }
 
     pub fn particulars(&self) -> Particulars {
-        const NAMES: [&str; 15] = [
+        const NAMES: [&str; 16] = [
+            "culprit",
             "fell_back_to_v1",
             "endpoint",
             "interface",
@@ -211,4 +239,25 @@ impl Particulars {
     pub fn agree_with(&self, other: &Self) -> bool {
         self.0.iter().all(|(name, value)| other.0.get(name).is_none_or(|theirs| theirs == value))
     }
+}
+
+impl Diagnosis {
+    /// The trail, as it is shown.
+    pub fn trail_lines(&self) -> impl Iterator<Item = TrailLine> {
+        let pod = self.server.as_ref().and_then(|server| server.pod.as_deref());
+        self.trail.decisions.iter().enumerate().map(move |(index, decision)| TrailLine {
+            zone: decision.zone.id(),
+            kind: decision.what.kind(),
+            text: say::decision(decision).naming_server(pod),
+            culprit: self.trail.culprit == Some(index),
+        })
+    }
+}
+
+#[derive(Serialize)]
+pub struct TrailLine {
+    pub zone: &'static str,
+    pub kind: &'static str,
+    pub text: Sentence,
+    pub culprit: bool,
 }

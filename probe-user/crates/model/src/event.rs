@@ -1,6 +1,6 @@
 //! What the kernel showed, with its addresses and numbers turned into names.
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{net::SocketAddr, ops::Range, sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
@@ -50,14 +50,19 @@ pub enum Fate {
     /// With the rcode, for DNS.
     Answered(u8),
     Dropped,
+    /// A first fragment of the answer came, and the last did not.
+    Partial,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Role {
     Unfollowed,
-    /// Its packets were reported too, so it is only to be counted.
-    Followed,
+    /// It was reported before, so it is only to be counted.
+    #[serde(rename = "followed")]
+    Known,
+    /// It was reported as silent, and has been answered since.
+    Late,
     /// It was not for a target, and may be a resolver's own.
     Onward,
 }
@@ -255,6 +260,16 @@ pub struct Packet {
     /// The earlier packets of its request were not reported.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub unfollowed: bool,
+    /// It is a part of a datagram. A later part has the ports and the message of the first.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fragment: Option<Fragment>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Fragment {
+    /// In bytes.
+    pub offset: u16,
+    pub is_last: bool,
 }
 
 impl Packet {
@@ -288,6 +303,7 @@ impl Packet {
             idle_ms: 0,
             busy: false,
             unfollowed: false,
+            fragment: None,
         }
     }
 
@@ -332,7 +348,17 @@ impl Packet {
         if let Some(Wrapper::Tunnel(outer)) = self.wrapper { Some(outer) } else { None }
     }
 
+    /// The bytes of its datagram that a fragment holds, counted from the UDP header.
+    pub fn fragment_span(&self) -> Option<Range<u32>> {
+        const UDP_HEADER: u32 = 8;
+        let start = u32::from(self.fragment?.offset);
+        Some(start..self.payload.saturating_add(if start == 0 { UDP_HEADER } else { start }))
+    }
+
     pub fn noun(&self) -> &'static str {
+        if self.fragment.is_some() {
+            return if self.reply { "fragment of the reply" } else { "fragment of the query" };
+        }
         match (self.reply, self.has(Self::SYN), self.protocol) {
             (false, true, _) => "SYN",
             (true, true, _) => "SYN-ACK",

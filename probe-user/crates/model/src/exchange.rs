@@ -60,6 +60,8 @@ impl Settings {
 
 /// Shorter than a drop is held, since silence is examined only afterwards, which may mean reading a large ruleset.
 pub const SILENCE_HOLD: Duration = Duration::from_secs(2);
+/// How long a DNS query's answer is awaited. The common resolvers give up or ask again after 5 s.
+pub const LONGEST_DNS_WAIT: Duration = Duration::from_secs(6);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -120,9 +122,19 @@ pub enum Effect {
     Lookup(Lookup),
     /// Attach the per-packet hooks, or detach them.
     Lease(bool),
+    /// Silence that the client is still waiting out. It is shown now, and counts only if a `Finding` follows.
+    Announced(Box<Finding>),
     Finding {
         finding: Box<Finding>,
         repeat: bool,
+        is_announced: bool,
+    },
+    /// A request got its answer after its finding was shown.
+    Answered {
+        finding: Box<Finding>,
+        after: Duration,
+        /// The finding was only announced, and is wrong. Otherwise packets were really lost.
+        is_withdrawn: bool,
     },
     Connection(Box<Connection>),
     Drop {
@@ -147,6 +159,11 @@ pub enum Effect {
 }
 
 impl Effect {
+    /// One that was not announced before.
+    pub fn finding(finding: Finding, repeat: bool) -> Self {
+        Self::Finding { finding: Box::new(finding), repeat, is_announced: false }
+    }
+
     pub fn unwatched(exit: &str, reason: &str) -> Self {
         Self::Blind(format!("probe cannot watch {exit}, so replies may go unseen: {reason}."))
     }

@@ -60,6 +60,17 @@ impl fmt::Display for Client {
     }
 }
 
+/// A server on a node that was seen.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Server {
+    pub ip: IpAddr,
+    pub port: u16,
+    pub pod: Option<String>,
+    pub process: Option<String>,
+    #[serde(skip)]
+    pub namespace: Namespace,
+}
+
 #[derive(Clone, Debug)]
 pub struct Finding {
     pub diagnosis: Diagnosis,
@@ -195,7 +206,10 @@ pub struct Connection {
     /// How many like it this stands for.
     pub count: u64,
     pub outcome: Outcome,
+    /// The outcome that it was counted under while it still worked.
+    pub replaces: Option<Outcome>,
     pub cause: Option<Cause>,
+    pub started: Option<SystemTime>,
     /// From the SYN to the SYN-ACK, or from a query to its answer.
     pub latency: Option<Duration>,
     /// For a metadata service: its latest request and status, as far as they were seen.

@@ -23,4 +23,5 @@ pub mod step;
 pub mod target;
 pub mod text;
 pub mod time;
+pub mod trail;
 pub mod words;

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     event::{Namespace, Protocol, Tuple},
     host::{Dataplane, ModuleState, Quote, Topic},
-    network::{IpsecPolicy, Network, Route, TcFilter},
+    network::{BoundSocket, ForwardingEntry, IpsecPolicy, Mac, Network, Qdisc, Route, SourcePorts, TcFilter},
     node::Place,
 };
 
@@ -101,8 +101,17 @@ questions! {
     /// The netfilter queues that have a listener, and how many packets await its verdict.
     QueuesIn { namespace: Namespace } -> Vec<(u16, u32)>;
     IpsecPolicies { namespace: Namespace } -> Vec<IpsecPolicy>;
-    /// The kinds of a device's queueing disciplines, the root first.
-    QdiscsOf { namespace: Namespace, device: u32 } -> Vec<String>;
+    /// A device's queueing disciplines, the root first.
+    QdiscsOf { namespace: Namespace, device: u32 } -> Vec<Qdisc>;
+    /// The pod at the other end of this veth of the node.
+    PodBehind { device: u32 } -> Place;
+    BridgeEntry { namespace: Namespace, bridge: u32, mac: Mac } -> ForwardingEntry;
+    SocketsOn { namespace: Namespace, protocol: Protocol, port: u16 } -> Vec<BoundSocket>;
+    /// The name of a process that has this socket.
+    ProcessWith { namespace: Namespace, inode: u64 } -> String;
+    SourcePortsFor { namespace: Namespace, protocol: Protocol, destination: SocketAddr } -> SourcePorts;
+    /// The namespace's counters of what its sockets refused, where they are not 0.
+    SocketErrorsIn { namespace: Namespace } -> BTreeMap<String, u64>;
     /// Where kube-proxy's rules serve this Service.
     ClusterIpsOf {
         #[serde(alias = "kind", deserialize_with = "crate::target::service_or_built_in")]
@@ -123,35 +132,23 @@ impl Lookup {
         matches!(self, Self::PlaceOf(_) | Self::OwnerOf(_) | Self::PodNamed(_))
     }
 
-    /// No recording of format 1 has an answer to it.
-    pub fn is_newer_than_format_1(&self) -> bool {
-        use Lookup::*;
-        match self {
-            HostSetting(question) => matches!(
-                question.topic,
-                Topic::TunnelMacPolicy { .. } | Topic::ClusterDns | Topic::PodRange(_) | Topic::EniTable(_)
-            ),
-            PodsAt(_) | ListenersIn(_) | QueuesIn(_) | IpsecPolicies(_) | QdiscsOf(_) | ClusterIpsOf(_)
-            | ProxyProcess(_) | EndpointsOf(_) => true,
-            _ => false,
-        }
-    }
-
     /// What is being read, for a person.
     pub fn subject(&self) -> &'static str {
         use Lookup::*;
         match self {
-            PlaceOf(_) | OwnerOf(_) | PodNamed(_) | PodsAt(_) => "the pods' network namespaces",
-            NetworkOf(_) | RouteFor(_) => "links and routes",
+            PlaceOf(_) | OwnerOf(_) | PodNamed(_) | PodsAt(_) | PodBehind(_) => {
+                "the pods' network namespaces"
+            }
+            NetworkOf(_) | RouteFor(_) | BridgeEntry(_) => "links and routes",
             Sysctl(_) => "a sysctl",
             CountersOf(_) | HolderOf(_) | PrecedentsFor(_) => "conntrack",
             RulesFor(_) | ClusterIpsOf(_) | DataplaneNow(_) | QueuesIn(_) => "the netfilter rules",
             TcFilters(_) | QdiscsOf(_) | ChecksumOffload(_) => "a device's settings",
             HostSetting(_) | ModuleNamed(_) => "the host's files",
             VirtualServer(_) => "the IPVS table",
-            ListenersIn(_) => "the listening sockets",
+            ListenersIn(_) | SocketsOn(_) | SourcePortsFor(_) | SocketErrorsIn(_) => "the sockets",
             IpsecPolicies(_) => "the IPsec policies",
-            ProxyProcess(_) => "the node's processes",
+            ProxyProcess(_) | ProcessWith(_) => "the node's processes",
             EndpointsOf(_) => "the Service's EndpointSlices",
         }
     }

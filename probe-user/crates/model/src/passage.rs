@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 
 use crate::{
     event::{Protocol, Sighting, Tuple},
+    finding::Finding,
     path::Hop,
     time::Time,
 };
@@ -27,6 +28,7 @@ pub struct Passage {
     pub reply_path: Vec<Hop>,
     /// Of one that failed: the first packet at each device, and the one that was dropped.
     pub packets: Vec<Sighting>,
+    pub finding: Option<Finding>,
 }
 
 #[derive(Clone, Debug)]

@@ -12,6 +12,8 @@ pub enum Zone {
     /// A namespace within its pod.
     Container,
     OtherPod,
+    /// The pod of its server.
+    Server,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -19,6 +21,8 @@ pub enum Hop {
     /// The zone and the TTL are given where they change.
     Device {
         zone: Option<Zone>,
+        /// Stands in for the zone.
+        pod: Option<String>,
         name: String,
         ttl: Option<u8>,
     },

@@ -1,6 +1,14 @@
 //! One command of a remedy. docs/reference.md gives the rules that every step keeps.
 
+use std::net::IpAddr;
+
+use probe_netfilter::chains::{BaseChain, Ending};
 use serde::Serialize;
+
+use crate::{
+    event::Namespace,
+    network::{Link, Neighbour, PolicyRule, Route},
+};
 
 /// Where a step is run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -12,18 +20,41 @@ pub enum Site {
     Workstation,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+/// What a step does to the state that a trail reads, so that it can be rehearsed.
+#[derive(Clone, Debug)]
+pub enum Change {
+    Sysctl(String, i64),
+    Route(Route),
+    PolicyRule(PolicyRule),
+    Neighbour(Neighbour),
+    /// The device as it is afterwards.
+    Link(Link),
+    /// The packet no longer ends there.
+    Accept(Box<(BaseChain, Ending)>),
+    /// What goes to this address is masqueraded, ahead of every other NAT rule.
+    Masquerade(IpAddr),
+    /// NOTRACK no longer applies.
+    Track,
+    /// The flow's conntrack entry is deleted.
+    ForgetEntry,
+    /// It lifts a limit that the trail does not model, so the rehearsal shows only that nothing else is in the way.
+    Limit,
+}
+
+#[derive(Clone, Debug, Serialize)]
 pub struct Step {
     pub run: String,
     pub on: Site,
     /// It survives a reboot.
     pub lasts: bool,
     pub undo: Option<String>,
+    #[serde(skip)]
+    pub changes: Vec<(Namespace, Change)>,
 }
 
 impl Step {
     pub fn on_node(run: impl Into<String>) -> Self {
-        Self { run: run.into(), on: Site::Node, lasts: false, undo: None }
+        Self { run: run.into(), on: Site::Node, lasts: false, undo: None, changes: Vec::new() }
     }
 
     pub fn on_workstation(run: impl Into<String>) -> Self {
@@ -34,6 +65,11 @@ impl Step {
         Self { undo: Some(undo.into()), ..self }
     }
 
+    pub fn making(mut self, namespace: Namespace, change: Change) -> Self {
+        self.changes.push((namespace, change));
+        self
+    }
+
     pub fn lasting(self) -> Self {
         Self { lasts: true, ..self }
     }
@@ -42,4 +78,11 @@ impl Step {
 /// Stands for a value that is not known. No tool takes it, and no shell reads it as a redirection.
 pub fn placeholder(name: &str) -> String {
     format!("'<{name}>'")
+}
+
+/// Steps that run the same do the same.
+impl PartialEq for Step {
+    fn eq(&self, other: &Self) -> bool {
+        (&self.run, self.on, &self.undo) == (&other.run, other.on, &other.undo)
+    }
 }

@@ -1,6 +1,6 @@
 //! A packet as netfilter sees it, and what a ruleset may do with it.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
@@ -59,11 +59,12 @@ pub enum Family {
     Inet,
     Bridge,
     Netdev,
+    Arp,
 }
 
 impl Family {
     pub fn id(self) -> &'static str {
-        ["ip", "ip6", "inet", "bridge", "netdev"][self as usize]
+        ["ip", "ip6", "inet", "bridge", "netdev", "arp"][self as usize]
     }
 }
 
@@ -92,9 +93,23 @@ pub struct Subject {
     pub tracking: Tracking,
     pub source_is_local: bool,
     pub destination_is_local: bool,
+    /// It is ARP or neighbour discovery between the addresses of `tuple`, whose ports then mean nothing.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub discovery: Option<Discovery>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Discovery {
+    Question,
+    Answer,
 }
 
 impl Subject {
+    pub fn is_arp(&self) -> bool {
+        self.discovery.is_some() && self.tuple.source.is_ipv4()
+    }
+
     /// The addresses that `base` saw. The packet was dropped later, maybe after NAT in the same hook.
     pub fn tuple_at(&self, base: &BaseChain) -> Tuple {
         let Some(entry) = self.tracking.entry().filter(|_| !self.bridged) else { return self.tuple };
@@ -168,6 +183,10 @@ impl Action {
         matches!(self, Self::Drop | Self::Reject)
     }
 
+    pub fn translates(self) -> bool {
+        matches!(self, Self::Dnat(_) | Self::Snat)
+    }
+
     pub fn may_discard(self) -> bool {
         self.discards() || matches!(self, Self::Queue(_) | Self::Tproxy)
     }
@@ -185,12 +204,19 @@ pub struct RuleRef {
     /// The range that it demands the source to be in.
     #[serde(default)]
     pub source: Option<IpNet>,
+    /// In the syntax of the tool that manages its chain.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub listing: Option<String>,
 }
 
 // Recordings keep only a rule's description, so what rules need to know of it is told from that, here.
 impl RuleRef {
     pub fn drops_everything(&self) -> bool {
         self.text == "drop"
+    }
+
+    pub fn tests_the_mark(&self) -> bool {
+        self.text.match_indices("mark ").any(|(at, _)| !self.text[at..].starts_with("mark set"))
     }
 
     pub fn tests_the_route_back(&self) -> bool {
@@ -215,6 +241,50 @@ pub struct Ending {
     /// Since that jump: the comments of the jumps taken, and of the first rule of each chain entered.
     #[serde(default)]
     pub trail: Vec<String>,
+    /// The address that an SNAT gives. Masquerading has none of its own.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub snat_to: Option<IpAddr>,
+}
+
+/// What a rule does to a packet, short of a verdict. `None` is a value that cannot be worked out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Act {
+    Mark,
+    Notrack,
+    Zone(Option<u16>),
+    Ttl(Option<u8>),
+    Address {
+        source: bool,
+        to: Option<IpAddr>,
+    },
+    Port {
+        source: bool,
+        to: Option<u16>,
+    },
+    /// It rewrites another field that the receiver relies on.
+    Field,
+    /// It sends the packet out of a device of its own choice.
+    Forward,
+    /// It skips the rest of a NAT chain.
+    Return,
+    /// It changes nothing that decides the packet's way, such as its DSCP.
+    Other,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Acted {
+    pub act: Act,
+    pub rule: RuleRef,
+    /// Otherwise it hangs on a test that cannot be decided.
+    pub is_certain: bool,
+}
+
+/// A rule of a NAT chain that kept the packet from a later translation.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Shadow {
+    pub by: RuleRef,
+    pub hidden: Ending,
 }
 
 impl Ending {
@@ -240,6 +310,21 @@ pub struct Walk {
     /// The chains with rules in them that this packet may have entered.
     #[serde(default)]
     pub entered: Vec<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub acts: Vec<Acted>,
+    /// The packet's mark afterwards, if all of it is known.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mark: Option<u32>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub shadow: Option<Box<Shadow>>,
+}
+
+impl Walk {
+    /// One that has no other way to end.
+    pub fn ending_at(base: BaseChain, ending: Ending) -> Self {
+        let (jumps, entered, acts) = Default::default();
+        Self { base, endings: vec![ending], complete: true, jumps, entered, acts, mark: None, shadow: None }
+    }
 }
 
 /// `nft` parses its arguments again, so a name with its syntax in it cannot be quoted safely.

@@ -1,6 +1,6 @@
 //! Puts a rule into words, close to those of `nft list`, so that its owner recognises it.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
 
@@ -8,7 +8,7 @@ use crate::{
     chains::Action,
     decode::bytes::from_c,
     fields::{ESTABLISHED, INVALID, NEW},
-    packet::Protocol,
+    packet::{Protocol, ip_from},
     rule::{Comparison, Field, Rule, Step, Test, Verdict},
 };
 
@@ -20,8 +20,13 @@ pub fn is_random_choice(rule: &Rule) -> bool {
 }
 
 pub fn rule(rule: &Rule, ipv4: bool) -> String {
+    phrases(rule, ipv4).join(" ")
+}
+
+/// One for each test, such as `dport != 443`, and for each thing that the rule does.
+pub fn phrases(rule: &Rule, ipv4: bool) -> Vec<String> {
     let (mut words, mut loaded, mut mask) = (Vec::new(), Vec::<&Field>::new(), None);
-    let mut is_swapped = false;
+    let (mut is_swapped, mut xor) = (false, None::<&[u8]>);
     let not = |inverted: bool| if inverted { "!= " } else { "" };
     for step in &rule.steps {
         let subject = loaded.iter().map(|field| name(field, ipv4)).collect::<Vec<_>>().join(" . ");
@@ -37,8 +42,8 @@ pub fn rule(rule: &Rule, ipv4: bool) -> String {
                 loaded.push(field);
                 continue;
             }
-            Step::Mask { mask: bits, .. } => {
-                mask = Some(bits);
+            Step::Mask { mask: bits, xor: flipped, .. } => {
+                (mask, xor) = (Some(bits), Some(flipped.as_slice()));
                 continue;
             }
             Step::Swap { .. } => {
@@ -70,7 +75,39 @@ pub fn rule(rule: &Rule, ipv4: bool) -> String {
                 format!("{} {}ipset {name}", sides.join(","), not(*inverted))
             }
             Step::Undecidable(name) => format!("{name} ..."),
-            Step::Dnat { .. } | Step::Verdict(Verdict::End(Action::Dnat(_))) => "dnat".to_owned(),
+            Step::Dnat { .. } => format!("dnat{}", nat_target(&loaded)),
+            Step::Verdict(Verdict::End(Action::Dnat(Some(to)))) if to.port() == 0 => {
+                format!("dnat to {}", to.ip())
+            }
+            Step::Verdict(Verdict::End(Action::Dnat(Some(to)))) => format!("dnat to {to}"),
+            Step::Verdict(Verdict::End(Action::Dnat(None))) => "redirect".to_owned(),
+            Step::Snat { address: None, .. } => "masquerade".to_owned(),
+            Step::Snat { .. } => format!("snat{}", nat_target(&loaded)),
+            Step::Store { field, .. } => match (field, loaded.last(), xor) {
+                (Field::Network { offset: 8, length: 2 }, _, Some([ttl, _])) if ipv4 => {
+                    format!("ttl set {ttl}")
+                }
+                (Field::Network { offset: 7, length: 1 }, Some(Field::Constant(ttl)), _) if !ipv4 => {
+                    format!("ttl set {}", value(field, ipv4, ttl, None))
+                }
+                (_, Some(Field::Constant(bytes)), _) => {
+                    format!("{} set {}", name(field, ipv4), value(field, ipv4, bytes, None))
+                }
+                _ => format!("{} set ...", name(field, ipv4)),
+            },
+            Step::SetMark(value, mask) => format!("mark set {value:#x}/{mask:#x}"),
+            Step::SetMarkFrom(_) => match (loaded.last(), mask.zip(xor)) {
+                (Some(Field::Constant(bytes)), _) => {
+                    format!("mark set {}", value(&Field::Mark, ipv4, bytes, None))
+                }
+                (Some(Field::Mark), Some((and, xor))) => {
+                    format!("mark set {:#x}/{:#x}", native(xor), !native(and))
+                }
+                _ => format!("mark set {subject}"),
+            },
+            Step::ForgetMark(1..) => "mark set ...".to_owned(),
+            Step::Act(_, words) => words.clone(),
+            Step::Verdict(Verdict::Return) => "return".to_owned(),
             Step::Verdict(Verdict::End(Action::Queue(number))) => {
                 number.map_or("queue".to_owned(), |number| format!("queue to {number}"))
             }
@@ -79,10 +116,27 @@ pub fn rule(rule: &Rule, ipv4: bool) -> String {
             Step::Verdict(Verdict::Goto(chain)) => format!("goto {chain}"),
             _ => continue,
         });
-        (loaded, mask, is_swapped) = (Vec::new(), None, false);
+        (loaded, mask, xor, is_swapped) = (Vec::new(), None, None, false);
     }
     words.truncate(MAX_WORDS);
-    words.join(" ")
+    words
+}
+
+/// From the constants that a NAT statement has loaded: an address, and maybe a port.
+fn nat_target(loaded: &[&Field]) -> String {
+    match loaded {
+        [Field::Constant(address), rest @ ..] if let Some(ip) = ip_from(address) => match rest {
+            [Field::Constant(port)] if let Some(port) = port.first_chunk() => {
+                format!(" to {}", SocketAddr::new(ip, u16::from_be_bytes(*port)))
+            }
+            _ => format!(" to {ip}"),
+        },
+        _ => String::new(),
+    }
+}
+
+fn native(bytes: &[u8]) -> u32 {
+    bytes.first_chunk().map_or(0, |word| u32::from_ne_bytes(*word))
 }
 
 /// The range that the rule demands the source to be in.
@@ -134,7 +188,9 @@ fn name(field: &Field, ipv4: bool) -> String {
         Field::InterfaceIndex { output } | Field::InterfaceName { output } => {
             if output { "oif" } else { "iif" }.to_owned()
         }
-        Field::State | Field::Status | Field::Direction => format!("ct {field:?}").to_lowercase(),
+        Field::State | Field::Status | Field::Direction | Field::Zone => {
+            format!("ct {field:?}").to_lowercase()
+        }
         Field::EntryAddress { source, .. } => format!("ct {}", side(source, "addr")),
         Field::EntryPort { source, .. } => format!("ct {}", side(source, "port")),
         Field::AddressType { source } => format!("{} type", side(source, "addr")),
@@ -145,7 +201,6 @@ fn name(field: &Field, ipv4: bool) -> String {
 }
 
 fn value(field: &Field, ipv4: bool, bytes: &[u8], mask: Option<&Vec<u8>>) -> String {
-    let native = |bytes: &[u8]| bytes.first_chunk().map_or(0, |word| u32::from_ne_bytes(*word));
     match (field, bytes) {
         _ if address_side(field, ipv4).is_some() => {
             prefix(bytes, mask.map_or(&vec![0xff; bytes.len()], |mask| mask), ipv4)
@@ -154,6 +209,7 @@ fn value(field: &Field, ipv4: bool, bytes: &[u8], mask: Option<&Vec<u8>>) -> Str
         (Field::EntryAddress { .. }, _) => {
             prefix(bytes, mask.map_or(&[0xff; 16][..bytes.len().min(16)], Vec::as_slice), ipv4)
         }
+        (Field::Zone, &[low, high, ..]) => u16::from_ne_bytes([low, high]).to_string(),
         (Field::Family, &[number]) => if number == 2 { "ipv4" } else { "ipv6" }.to_owned(),
         (Field::InterfaceName { .. }, _) => interface(bytes),
         (Field::Transport { offset: TCP_FLAGS_AT, length: 1 }, &[flags]) => {
@@ -230,5 +286,6 @@ fn test(test: &Test) -> (String, String) {
             (name(&Field::AddressType { source }, true), format!("{mask:#x}"))
         }
         Test::Length(low, high) => ("length".into(), format!("{low}-{high}")),
+        Test::Ttl(low, high) => ("ttl".into(), format!("{low}-{high}")),
     }
 }

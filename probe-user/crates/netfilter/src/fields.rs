@@ -3,9 +3,9 @@
 use std::net::SocketAddr;
 
 use crate::{
-    chains::{BaseChain, Interface, Subject},
+    chains::{Act, BaseChain, Discovery, Interface, Subject},
     mark::Mark,
-    packet::{Entry, Protocol, Tracking, Tuple, octets},
+    packet::{Entry, Protocol, Tracking, Tuple, ip_from, octets},
     rule::{Field, Test},
 };
 
@@ -16,6 +16,7 @@ const NFT_UNTRACKED: u16 = 1 << 6;
 const XT_SNAT: u16 = 1 << 6;
 const XT_DNAT: u16 = 1 << 7;
 const XT_UNTRACKED: u16 = 1 << 8;
+const ICMP6: u8 = 58;
 const RTN_UNICAST: u32 = 1;
 const RTN_LOCAL: u32 = 2;
 
@@ -60,6 +61,59 @@ impl<'a> View<'a> {
         self.subject.protocol
     }
 
+    /// ARP has none.
+    fn protocol_number(&self) -> Option<u8> {
+        match self.subject.discovery {
+            None => Some(self.subject.protocol.number()),
+            Some(_) => (!self.is_ipv4()).then_some(ICMP6),
+        }
+    }
+
+    /// What writing `bytes` to `field` does. `None` if the packet has them there already.
+    pub fn stored(&self, field: &Field, bytes: &[Option<u8>]) -> Option<Act> {
+        let (header, offset, length) = match *field {
+            Field::Zone => {
+                return Some(Act::Zone(
+                    bytes
+                        .first()
+                        .copied()
+                        .flatten()
+                        .zip(bytes.get(1).copied().flatten())
+                        .map(|pair| u16::from_ne_bytes(pair.into())),
+                ));
+            }
+            Field::Network { offset, length } => (&self.network, offset, length),
+            Field::Transport { offset, length } => (&self.transport, offset, length),
+            _ => return Some(Act::Field),
+        };
+        let written = offset..offset.saturating_add(length);
+        // The outer `None` is a field that stays as it is.
+        let new = |start: usize, width: usize| {
+            let byte =
+                |at: usize| if written.contains(&at) { *bytes.get(at - offset)? } else { *header.get(at)? };
+            let is_changed = (start..start + width)
+                .any(|at| written.contains(&at) && (byte(at).is_none() || Some(&byte(at)) != header.get(at)));
+            is_changed.then(|| (start..start + width).map(byte).collect::<Option<Vec<u8>>>())
+        };
+        let is_transport = matches!(field, Field::Transport { .. });
+        let (ttl_at, source_at, width) = if self.is_ipv4() { (8, 12, 4) } else { (7, 8, 16) };
+        let by_side = |source: bool| match is_transport {
+            true => new(if source { 0 } else { 2 }, 2).map(|to| Act::Port {
+                source,
+                to: to.and_then(|to| Some(u16::from_be_bytes(*to.first_chunk()?))),
+            }),
+            false => new(source_at + if source { 0 } else { width }, width)
+                .map(|to| Act::Address { source, to: to.as_deref().and_then(ip_from) }),
+        };
+        let ttl = || new(ttl_at, 1).filter(|_| !is_transport).map(|to| Act::Ttl(to.map(|to| to[0])));
+        // The first bytes of an IP header hold the DSCP.
+        let other = if !is_transport && offset < 2 { Act::Other } else { Act::Field };
+        by_side(true)
+            .or_else(|| by_side(false))
+            .or_else(ttl)
+            .or_else(|| new(offset, length.min(64)).map(|_| other))
+    }
+
     fn interface(&self, output: bool) -> Option<&Interface> {
         if output { self.subject.output.as_ref() } else { self.subject.input.as_ref() }
     }
@@ -93,9 +147,10 @@ impl<'a> View<'a> {
             Field::Network { offset, length } => slice(&self.network, offset, length),
             Field::Transport { offset, length } => slice(&self.transport, offset, length),
             Field::Length => maybe(self.subject.length.map(u32::to_ne_bytes)),
+            Field::EtherType if self.subject.is_arp() => known([0x08, 0x06]),
             Field::EtherType => known(if self.is_ipv4() { [0x08, 0x00] } else { [0x86, 0xdd] }),
             Field::Family => known([if self.is_ipv4() { 2 } else { 10 }]),
-            Field::Protocol => known([self.subject.protocol.number()]),
+            Field::Protocol => known([self.protocol_number()?]),
             Field::Mark => mark.bytes(),
             Field::InterfaceIndex { output } => {
                 maybe(self.interface(output).map(|interface| interface.index.to_ne_bytes()))
@@ -104,7 +159,7 @@ impl<'a> View<'a> {
             Field::AddressType { source } => known(self.address_type(source).to_ne_bytes()),
             Field::State => maybe(self.state(NFT_UNTRACKED).map(|state| u32::from(state).to_ne_bytes())),
             Field::Constant(ref value) => known(value.iter().copied()),
-            Field::Opaque(_) => vec![None; WIDEST],
+            Field::Opaque(_) | Field::Zone => vec![None; WIDEST],
             _ if self.tracking == Tracking::Unknown => vec![None; WIDEST],
             Field::Status => known(self.tracking.entry()?.status.to_ne_bytes()),
             Field::Direction => known([self.tracking.entry().map(|_| self.subject.reply.into())?]),
@@ -122,7 +177,7 @@ impl<'a> View<'a> {
             Test::Interface { output, ref prefix } => {
                 padded_name(self.interface(output)?).starts_with(prefix)
             }
-            Test::Protocol(number) => self.subject.protocol.number() == number,
+            Test::Protocol(number) => self.protocol_number() == Some(number),
             Test::Fragment => false,
             Test::Ports { source, destination, ref ranges } => {
                 let within =
@@ -140,6 +195,7 @@ impl<'a> View<'a> {
             }
             Test::AddressType { source, mask } => mask >> self.address_type(source) & 1 == 1,
             Test::Length(low, high) => (low.into()..=high.into()).contains(&self.subject.length?),
+            Test::Ttl(low, high) => (low..=high).contains(&self.subject.ttl?),
         })
     }
 }
@@ -150,6 +206,9 @@ fn padded_name(interface: &Interface) -> [u8; 16] {
 
 /// Rebuilds the bytes of the IP and transport headers, as far as they are known.
 fn headers(subject: &Subject, tuple: Tuple) -> (Bytes, Bytes) {
+    if let Some(discovery) = subject.discovery {
+        return discovery_headers(tuple, discovery == Discovery::Answer);
+    }
     let (protocol, ttl) = (Some(subject.protocol.number()), subject.ttl);
     let length =
         |less: u32| maybe(subject.length.map(|length| (length.saturating_sub(less) as u16).to_be_bytes()));
@@ -165,4 +224,17 @@ fn headers(subject: &Subject, tuple: Tuple) -> (Bytes, Bytes) {
         transport.push(Some(subject.tcp_flags));
     }
     ([fixed, known(octets(tuple.source.ip())), known(octets(tuple.destination.ip()))].concat(), transport)
+}
+
+fn discovery_headers(tuple: Tuple, is_answer: bool) -> (Bytes, Bytes) {
+    const NEIGHBOUR_SOLICITATION: u8 = 135;
+    let (source, destination) = (known(octets(tuple.source.ip())), known(octets(tuple.destination.ip())));
+    if tuple.source.is_ipv4() {
+        let fixed = known([0, 1, 8, 0, 6, 4, 0, 1 + u8::from(is_answer)]);
+        return ([fixed, vec![None; 6], source, vec![None; 6], destination].concat(), Vec::new());
+    }
+    (
+        [vec![None; 6], known([ICMP6, u8::MAX]), source, destination].concat(),
+        known([NEIGHBOUR_SOLICITATION + u8::from(is_answer), 0]),
+    )
 }

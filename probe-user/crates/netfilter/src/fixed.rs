@@ -50,6 +50,7 @@ pub fn syn(tuple: Tuple) -> Subject {
         tracking: Tracking::Unknown,
         source_is_local: false,
         destination_is_local: false,
+        discovery: None,
     }
 }
 

@@ -15,8 +15,10 @@ mod fixed;
 #[cfg(feature = "fuzz")]
 pub mod fuzz;
 pub mod kube_proxy;
+mod listing;
 mod mark;
 pub mod packet;
+mod registers;
 pub mod rule;
 mod sets;
 #[cfg(test)]

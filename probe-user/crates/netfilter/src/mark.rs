@@ -12,6 +12,10 @@ impl Mark {
         value.map_or_else(Self::default, |value| Self { value, known: u32::MAX })
     }
 
+    pub fn value(self) -> Option<u32> {
+        (self.known == u32::MAX).then_some(self.value)
+    }
+
     /// `self & and ^ xor`.
     pub fn masked(self, and: u32, xor: u32) -> Self {
         let known = self.known | !and;

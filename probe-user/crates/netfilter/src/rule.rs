@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use crate::{
-    chains::{Action, BaseChain},
+    chains::{Act, Action, BaseChain},
     packet::{Protocol, Tuple},
 };
 
@@ -97,6 +97,18 @@ pub enum Step {
         port: Option<usize>,
         ipv6: bool,
     },
+    /// Without an address it is a masquerade.
+    Snat {
+        address: Option<usize>,
+        ipv6: bool,
+    },
+    /// Writes a register into a header, or into the conntrack zone.
+    Store {
+        field: Field,
+        register: usize,
+    },
+    /// With the words that describe it.
+    Act(Act, String),
     Verdict(Verdict),
     Nothing,
 }
@@ -118,6 +130,7 @@ pub enum Field {
     Direction,
     EntryAddress { reply: bool, source: bool },
     EntryPort { reply: bool, source: bool },
+    Zone,
     Constant(Vec<u8>),
     Opaque(String),
 }
@@ -166,6 +179,7 @@ pub enum Test {
         mask: u16,
     },
     Length(u16, u16),
+    Ttl(u8, u8),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -1,16 +1,15 @@
 //! Follows a packet through a hook's chains.
 
-use std::{
-    cmp::Ordering,
-    net::{IpAddr, SocketAddr},
-};
+use std::net::IpAddr;
 
 use crate::{
-    chains::{Action, BaseChain, Ending, Family, Hook, RuleRef, Subject, Walk},
+    chains::{Act, Acted, Action, BaseChain, Ending, Family, Hook, RuleRef, Shadow, Subject, Walk},
     describe,
     fields::View,
+    listing::listing,
     mark::Mark,
     packet::Entry,
+    registers::Registers,
     rule::{Comparison, Field, Rule, RuleSource, Step, Verdict},
     sets,
 };
@@ -21,18 +20,49 @@ const MAX_RULES_VISITED: usize = 1_000_000;
 const MAX_ENDINGS: usize = 256;
 const MAX_JUMPS: usize = 64;
 const MAX_TRAIL: usize = 32;
-const REGISTER_BYTES: usize = 80;
+const MAX_ACTS: usize = 32;
+const MAX_SHADOWS_TRIED: usize = 4;
 
 /// What each base chain at the subject's hook may do with it, in the order in which they run.
 pub fn walk_hook(source: &mut impl RuleSource, subject: &Subject) -> Vec<Walk> {
     let mut bases: Vec<BaseChain> =
         source.base_chains().iter().filter(|base| sees(base, subject)).cloned().collect();
     bases.sort_by_key(|base| base.priority);
-    bases.into_iter().map(|base| walk(source, base, subject)).collect()
+    let mut mark = Mark::new(subject.mark);
+    bases
+        .into_iter()
+        .map(|base| {
+            let (mut walked, after) = walk(source, &base, subject, mark, None);
+            walked.shadow = shadow(source, &walked, subject, mark);
+            mark = after;
+            walked
+        })
+        .collect()
+}
+
+/// Walks a NAT chain again without each rule that ended it or returned from it, to see what that rule hides.
+fn shadow(source: &mut impl RuleSource, walked: &Walk, subject: &Subject, mark: Mark) -> Option<Box<Shadow>> {
+    let [only] = &walked.endings[..] else { return None };
+    let returns = walked
+        .acts
+        .iter()
+        .filter(|acted| acted.act == Act::Return && acted.is_certain)
+        .map(|acted| &acted.rule);
+    // kube-proxy returns early for every packet that it has not marked.
+    let returns = returns.filter(|rule| !rule.tests_the_mark());
+    returns.chain(&only.rule).filter(|_| walked.base.nat).take(MAX_SHADOWS_TRIED).find_map(|rule| {
+        let (without, _) = walk(source, &walked.base, subject, mark, Some(rule));
+        let differs = |ending: &Ending| {
+            ending.action.translates() && (ending.action, ending.snat_to) != (only.action, only.snat_to)
+        };
+        Some(Box::new(Shadow { by: rule.clone(), hidden: without.endings.into_iter().find(differs)? }))
+    })
 }
 
 fn sees(base: &BaseChain, subject: &Subject) -> bool {
     let family = match base.family {
+        Family::Arp => subject.is_arp() && !subject.bridged,
+        Family::Ip | Family::Inet if subject.is_arp() => false,
         Family::Ip => subject.tuple.source.is_ipv4() && !subject.bridged,
         Family::Ip6 => subject.tuple.source.is_ipv6() && !subject.bridged,
         Family::Inet | Family::Netdev => !subject.bridged,
@@ -47,15 +77,23 @@ fn sees(base: &BaseChain, subject: &Subject) -> bool {
     base.hook == subject.hook && family && on_device && (is_first || !base.nat)
 }
 
-fn walk(source: &mut impl RuleSource, base: BaseChain, subject: &Subject) -> Walk {
-    let rules = source.chain(&base, &base.name).unwrap_or_default();
+fn walk(
+    source: &mut impl RuleSource,
+    base: &BaseChain,
+    subject: &Subject,
+    mark: Mark,
+    skipped: Option<&RuleRef>,
+) -> (Walk, Mark) {
+    let rules = source.chain(base, &base.name).unwrap_or_default();
     let jumps = rules.iter().flat_map(Rule::jumps).cloned();
-    let view = View::new(subject, &base);
+    let view = View::new(subject, base);
     let mut walker = Walker {
         source,
-        base: &base,
+        base,
         view,
-        mark: Mark::new(subject.mark),
+        mark,
+        skipped,
+        acts: vec![],
         via: vec![],
         entry: None,
         trail: vec![],
@@ -66,10 +104,23 @@ fn walk(source: &mut impl RuleSource, base: BaseChain, subject: &Subject) -> Wal
         complete: true,
     };
     if walker.chain(&base.name, true) {
-        walker.end(if base.drops_by_default { Action::Drop } else { Action::Accept }, None, 0);
+        walker.end(if base.drops_by_default { Action::Drop } else { Action::Accept }, None, None, 0);
     }
-    let Walker { endings, complete, entered, .. } = walker;
-    Walk { jumps: jumps.take(MAX_JUMPS).collect(), base, endings, complete, entered }
+    let Walker { endings, complete, entered, acts, mark, .. } = walker;
+    let jumps = jumps.take(MAX_JUMPS).collect();
+    (
+        Walk {
+            jumps,
+            base: base.clone(),
+            endings,
+            complete,
+            entered,
+            acts,
+            mark: mark.value(),
+            shadow: None,
+        },
+        mark,
+    )
 }
 
 struct Walker<'a, S> {
@@ -77,6 +128,8 @@ struct Walker<'a, S> {
     base: &'a BaseChain,
     view: View<'a>,
     mark: Mark,
+    skipped: Option<&'a RuleRef>,
+    acts: Vec<Acted>,
     via: Vec<String>,
     entry: Option<Box<RuleRef>>,
     trail: Vec<String>,
@@ -92,11 +145,12 @@ struct Walker<'a, S> {
 struct Choice {
     verdict: Verdict,
     map: Option<(String, Option<String>)>,
+    snat_to: Option<IpAddr>,
 }
 
 impl<S: RuleSource> Walker<'_, S> {
     /// `since` is how long the trail was when the rule's chain was entered.
-    fn end(&mut self, action: Action, rule: Option<RuleRef>, since: usize) {
+    fn end(&mut self, action: Action, rule: Option<RuleRef>, snat_to: Option<IpAddr>, since: usize) {
         if self.endings.len() >= MAX_ENDINGS {
             self.complete = false;
         } else if !self.endings.iter().any(|ending| ending.action == action && ending.rule == rule) {
@@ -107,7 +161,29 @@ impl<S: RuleSource> Walker<'_, S> {
                 catch_all: self.unconditional,
                 entry: self.entry.clone(),
                 trail: self.trail[since..].iter().take(MAX_TRAIL).cloned().collect(),
+                snat_to,
             });
+        }
+    }
+
+    fn reference(&self, chain: &str, index: usize, rule: &Rule) -> RuleRef {
+        let ipv4 = self.view.is_ipv4();
+        RuleRef {
+            chain: chain.to_owned(),
+            position: index + 1,
+            handle: rule.handle,
+            text: describe::rule(rule, ipv4),
+            comment: rule.comment.clone(),
+            packets: rule.packets,
+            source: describe::source_range(rule, ipv4),
+            listing: Some(listing(rule, self.base, ipv4)),
+        }
+    }
+
+    fn note(&mut self, act: Act, rule: RuleRef, is_certain: bool) {
+        // A rule that has counted no packet has not met this one.
+        if self.acts.len() < MAX_ACTS && (is_certain || rule.packets != Some(0)) {
+            self.acts.push(Acted { act, rule, is_certain });
         }
     }
 
@@ -137,27 +213,35 @@ impl<S: RuleSource> Walker<'_, S> {
         );
         let mut may_return = false;
         for (index, rule) in rules.iter().enumerate() {
-            let (choices, mut may_go_on) = self.rule(rule, sure);
+            if self.skipped.is_some_and(|skipped| skipped.position == index + 1 && skipped.chain == name) {
+                continue;
+            }
+            let mut acts = Vec::new();
+            let (choices, mut may_go_on) = self.rule(rule, sure, &mut acts);
+            for (act, is_certain) in acts {
+                self.note(act, self.reference(name, index, rule), is_certain);
+            }
             let only_way = choices.len() == 1 && !may_go_on;
-            for Choice { verdict, map } in choices {
+            for Choice { verdict, map, snat_to } in choices {
                 let depth = self.via.len();
                 let (map, element_comment) = map.unzip();
                 self.via.extend(map);
-                let reference = RuleRef {
-                    chain: name.to_owned(),
-                    position: index + 1,
-                    handle: rule.handle,
-                    text: describe::rule(rule, self.view.is_ipv4()),
-                    comment: element_comment.flatten().or(rule.comment.clone()),
-                    packets: rule.packets,
-                    source: describe::source_range(rule, self.view.is_ipv4()),
-                };
+                let mut reference = self.reference(name, index, rule);
+                reference.comment = element_comment.flatten().or(reference.comment);
                 self.unconditional = entered_unconditionally
-                    && rule.steps.iter().all(|step| matches!(step, Step::Verdict(_) | Step::Nothing));
+                    && rule
+                        .steps
+                        .iter()
+                        .all(|step| matches!(step, Step::Verdict(_) | Step::Act(..) | Step::Nothing));
                 match verdict {
-                    Verdict::End(action) => self.end(action, Some(reference), since),
+                    Verdict::End(action) => self.end(action, Some(reference), snat_to, since),
                     Verdict::Continue => may_go_on = true,
-                    Verdict::Return => may_return = true,
+                    Verdict::Return => {
+                        may_return = true;
+                        if self.base.nat {
+                            self.note(Act::Return, reference, sure && only_way);
+                        }
+                    }
                     Verdict::Jump(ref next) | Verdict::Goto(ref next) => {
                         self.via.push(next.clone());
                         self.trail.extend(reference.comment.clone());
@@ -181,17 +265,36 @@ impl<S: RuleSource> Walker<'_, S> {
         true
     }
 
-    /// The verdicts that a rule may give, and whether it may give none.
-    fn rule(&mut self, rule: &Rule, sure: bool) -> (Vec<Choice>, bool) {
-        let mut registers = Registers { bytes: [None; REGISTER_BYTES], mark: None };
+    /// The verdicts that a rule may give, and whether it may give none. `acts` gets what else it does.
+    fn rule(&mut self, rule: &Rule, sure: bool, acts: &mut Vec<(Act, bool)>) -> (Vec<Choice>, bool) {
+        let mut registers = Registers::default();
         let mut may_fail = false;
-        let plain = |verdict, may_fail| (vec![Choice { verdict, map: None }], may_fail);
+        let plain = |verdict, may_fail| (vec![Choice { verdict, map: None, snat_to: None }], may_fail);
         for step in &rule.steps {
             let passes = match step {
                 Step::Verdict(verdict) => return plain(verdict.clone(), may_fail),
                 &Step::Dnat { address, port, ipv6 } => {
                     let to = registers.destination(address, port, ipv6);
                     return plain(Verdict::End(Action::Dnat(to)), may_fail);
+                }
+                &Step::Snat { address, ipv6 } => {
+                    let snat_to = registers.destination(address, None, ipv6).map(|to| to.ip());
+                    return (
+                        vec![Choice { verdict: Verdict::End(Action::Snat), map: None, snat_to }],
+                        may_fail,
+                    );
+                }
+                Step::Act(act, _) => {
+                    acts.push((*act, sure && !may_fail));
+                    Some(true)
+                }
+                Step::Store { field, register } => {
+                    acts.extend(
+                        self.view
+                            .stored(field, registers.from(*register))
+                            .map(|act| (act, sure && !may_fail)),
+                    );
+                    Some(true)
                 }
                 Step::Lookup { set, register, into, inverted } => {
                     let Some(elements) = self.source.set(self.base, set) else {
@@ -203,7 +306,11 @@ impl<S: RuleSource> Walker<'_, S> {
                     if *into == Some(0) {
                         let map = |comment: &Option<String>| Some((format!("@{set}"), comment.clone()));
                         let choices = possible.iter().filter_map(|element| {
-                            Some(Choice { verdict: element.verdict.clone()?, map: map(&element.comment) })
+                            Some(Choice {
+                                verdict: element.verdict.clone()?,
+                                map: map(&element.comment),
+                                snat_to: None,
+                            })
                         });
                         // kube-proxy picks an endpoint with a map that covers every value of `numgen`.
                         let (choices, exhaustive): (Vec<_>, _) =
@@ -238,6 +345,7 @@ impl<S: RuleSource> Walker<'_, S> {
                         Step::ForgetMark(bits) => self.mark.without(bits),
                         _ => self.mark,
                     };
+                    acts.extend((new != self.mark).then_some((Act::Mark, sure && !may_fail)));
                     self.mark = if sure && !may_fail { new } else { new.or(self.mark) };
                     Some(true)
                 }
@@ -298,57 +406,5 @@ impl<S: RuleSource> Walker<'_, S> {
             Step::Undecidable(_) => None,
             _ => Some(true),
         }
-    }
-}
-
-struct Registers {
-    bytes: [Option<u8>; REGISTER_BYTES],
-    /// The register that holds the mark, whose known bits need not fill a byte.
-    mark: Option<(usize, Mark)>,
-}
-
-impl Registers {
-    fn mark_in(&self, register: usize) -> Option<Mark> {
-        self.mark.filter(|(holder, _)| *holder == register).map(|(_, mark)| mark)
-    }
-
-    fn from(&self, register: usize) -> &[Option<u8>] {
-        self.bytes.get(register..).unwrap_or_default()
-    }
-
-    /// As in the kernel, a value is padded with zeros to a multiple of four bytes.
-    fn store(&mut self, register: usize, mut bytes: Vec<Option<u8>>) {
-        bytes.resize(bytes.len().next_multiple_of(4), Some(0));
-        self.mark.take_if(|(holder, _)| *holder == register);
-        self.bytes.iter_mut().skip(register).zip(bytes).for_each(|(slot, byte)| *slot = byte);
-    }
-
-    fn known<const N: usize>(&self, register: usize) -> Option<[u8; N]> {
-        self.from(register).get(..N)?.iter().copied().collect::<Option<Vec<u8>>>()?.try_into().ok()
-    }
-
-    fn compare(&self, register: usize, comparison: Comparison, value: &[u8]) -> Option<bool> {
-        let mut orders =
-            self.from(register).iter().zip(value).map(|(byte, wanted)| byte.map(|byte| byte.cmp(wanted)));
-        let differs = orders.clone().flatten().any(Ordering::is_ne);
-        let order = orders.find(|order| *order != Some(Ordering::Equal)).unwrap_or(Some(Ordering::Equal));
-        Some(match comparison {
-            Comparison::Equal => !differs && order?.is_eq(),
-            Comparison::NotEqual => differs || order?.is_ne(),
-            Comparison::Less => order?.is_lt(),
-            Comparison::AtMost => order?.is_le(),
-            Comparison::Greater => order?.is_gt(),
-            Comparison::AtLeast => order?.is_ge(),
-        })
-    }
-
-    /// Port 0 stands for "unchanged".
-    fn destination(&self, address: Option<usize>, port: Option<usize>, ipv6: bool) -> Option<SocketAddr> {
-        let ip = if ipv6 {
-            IpAddr::from(self.known::<16>(address?)?)
-        } else {
-            IpAddr::from(self.known::<4>(address?)?)
-        };
-        Some(SocketAddr::new(ip, port.map_or(Some(0), |port| self.known(port).map(u16::from_be_bytes))?))
     }
 }

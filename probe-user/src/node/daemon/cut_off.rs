@@ -49,7 +49,7 @@ impl CutOff {
                 }
             }
             Effect::Connection(connection)
-                if connection.outcome == Outcome::Ok
+                if matches!(connection.outcome, Outcome::Ok | Outcome::Slow)
                     && !connection.client.host_network
                     && !connection.client.is_remote =>
             {

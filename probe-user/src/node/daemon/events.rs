@@ -77,7 +77,7 @@ impl Announcer {
 /// Evidence quotes the node's rules and files, which a pod's owner is not shown.
 fn message(finding: &Finding, for_node: bool) -> String {
     let (diagnosis, text) = (&finding.diagnosis, finding.diagnosis.cause().text());
-    let mut parts = vec![format!("{} ({}): {}", text.id, finding.subject(), text.summary)];
+    let mut parts = vec![format!("{} ({}): {}", text.id, finding.subject(), diagnosis.summary())];
     if let Fault::ImdsHopLimit(fault) = &diagnosis.fault {
         parts.push(format!("It needs hop limit {}.", fault.needed_hop_limit));
     }

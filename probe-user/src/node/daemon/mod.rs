@@ -202,9 +202,8 @@ pub async fn run(
 /// What the last examination of the cluster found too is a repeat.
 fn as_effects(found: Vec<Finding>, standing: &mut Vec<Finding>) -> Vec<Effect> {
     let before = std::mem::replace(standing, found);
-    let effect = |finding: &Finding| Effect::Finding {
-        repeat: before.iter().any(|known| known.is_repeated_by(finding)),
-        finding: Box::new(finding.clone()),
+    let effect = |finding: &Finding| {
+        Effect::finding(finding.clone(), before.iter().any(|known| known.is_repeated_by(finding)))
     };
     standing.iter().map(effect).collect()
 }

@@ -184,8 +184,10 @@ impl Driver {
     pub fn feed(&mut self, input: Input) {
         self.recorder.record(&input);
         for effect in self.engine.step(input) {
-            if let (Effect::Finding { finding, repeat: false }, Recording::Excerpts(excerpts)) =
-                (&effect, &mut self.recorder)
+            if let (
+                Effect::Announced(finding) | Effect::Finding { finding, repeat: false, is_announced: false },
+                Recording::Excerpts(excerpts),
+            ) = (&effect, &mut self.recorder)
             {
                 excerpts.note_finding(finding.diagnosis.cause());
             }

@@ -4,7 +4,8 @@ use probe_model::{
     diagnosis::Diagnosis,
     event::{Entry, Namespace, Packet, Protocol, Tracking},
     lookup::{ConntrackCounters, CountersOf, HolderOf},
-    step::Step,
+    step::{Change, Step},
+    trail::Bypass,
     words::{fault, say},
 };
 use probe_netfilter::chains::Hook;
@@ -67,7 +68,7 @@ impl Inquiry<'_> {
                     to.ip()
                 ),
             };
-            self.add_first(at.namespace, "nat", Hook::Postrouting, &rule)
+            self.add_first(at.namespace, "nat", Hook::Postrouting, &rule, Change::Limit)
         });
         Ok(Some(
             Diagnosis::observed(fault::ConntrackInsertFailed::new())
@@ -113,7 +114,7 @@ impl Inquiry<'_> {
             iptables: format!("-s {source} -d {target} -j CT"),
             nft: format!("{0} saddr {source} {0} daddr {target} ct zone set 0", self.family()),
         };
-        let track = self.add_first(at.namespace, "raw", self.entrance(at.namespace), &rule)?;
+        let track = self.add_first(at.namespace, "raw", self.entrance(at.namespace), &rule, Change::Track)?;
         Ok(Some(diagnosis.proof(say::request_untracked()).step(track)))
     }
 
@@ -142,46 +143,54 @@ impl Inquiry<'_> {
             Diagnosis::observed(fault::ConntrackStale::new(entry.reply.source))
                 .proof(say::entry_pins(entry))
                 .proof(say::todays_endpoints(&today))
-                .step(Step::on_node(format!(
-                    "conntrack -D -p {} -s {} --sport {} -d {} --reply-src {}",
-                    story.protocol.name(),
-                    source.ip(),
-                    source.port(),
-                    destination.ip(),
-                    entry.reply.source.ip()
-                ))),
+                .step(
+                    Step::on_node(format!(
+                        "conntrack -D -p {} -s {} --sport {} -d {} --reply-src {}",
+                        story.protocol.name(),
+                        source.ip(),
+                        source.port(),
+                        destination.ip(),
+                        entry.reply.source.ip()
+                    ))
+                    .making(self.node(), Change::ForgetEntry),
+                ),
         ))
     }
 
-    pub(super) fn wrong_source(&self, at: &Sighting) -> Result<Diagnosis, Pending> {
-        let (story, node) = (self.story, self.node());
-        let key = if at.packet.tuple.source.is_ipv4() {
-            "net/bridge/bridge-nf-call-iptables"
-        } else {
-            "net/bridge/bridge-nf-call-ip6tables"
-        };
-        let proof = say::came_from_stranger(&at.packet, story.tuple.destination);
-        let diagnosis = Diagnosis::observed(fault::ReplyNotTranslated::new()).proof(proof.clone());
-        let port = self
-            .network(node)?
-            .zip(story.place.attachments.last())
-            .and_then(|(network, veth)| network.link(veth.parent_device));
-        let setting = self.sysctl(node, key)?;
-        if port.is_some_and(|port| port.master.is_some()) && setting != Some(1) {
-            let state = setting.map_or_else(say::br_netfilter_not_loaded, |value| say::sysctl_is(key, value));
-            let load = setting
-                .is_none()
-                .then(|| Step::on_node("modprobe br_netfilter").undone_by("modprobe -r br_netfilter"));
-            let diagnosis = diagnosis.proof(state).steps(load).advise(say::load_br_netfilter());
-            return self.needing_sysctl(diagnosis, node, key, 1);
-        }
-        if let Some(on_node) = [at]
+    pub(super) fn bridged_past_conntrack(&self, bypass: &Bypass) -> Result<Diagnosis, Pending> {
+        let load = bypass
+            .setting
+            .is_none()
+            .then(|| Step::on_node("modprobe br_netfilter").undone_by("modprobe -r br_netfilter"));
+        let diagnosis = Diagnosis::observed(fault::ReplyNotTranslated::new())
+            .steps(load)
+            .advise(say::show_bridge_to_conntrack(bypass));
+        self.needing_sysctl(diagnosis, self.node(), bypass.key, 1)
+    }
+
+    /// Whether conntrack has called the reply INVALID, on the node or where it was dropped.
+    pub(super) fn invalid_reply(&self) -> Ruling {
+        let replies = self
+            .dropped()
             .into_iter()
-            .chain(story.replies())
-            .find(|stop| stop.namespace == node && stop.packet.tracking == Tracking::Absent)
-        {
-            first_of!(self.invalid(on_node).map(|found| found.map(|invalid| invalid.proof(proof))));
-        }
-        Ok(diagnosis)
+            .chain(self.story.replies())
+            .filter(|at| at.packet.reply && at.packet.tracking == Tracking::Absent);
+        replies
+            .min_by_key(|at| at.namespace != self.node())
+            .filter(|_| self.story.protocol == Protocol::Tcp)
+            .map_or(Ok(None), |at| self.invalid(at))
+    }
+
+    /// The client got its reply from an address that it had not asked, and no decision on the way says why.
+    pub(super) fn wrong_source(&self, at: &Sighting) -> Result<Diagnosis, Pending> {
+        let proof = say::came_from_stranger(&at.packet, self.story.tuple.destination);
+        first_of!(self.invalid_reply().map(|found| found.map(|invalid| invalid.proof(proof.clone()))));
+        let diagnosis = Diagnosis::observed(fault::ReplyNotTranslated::new()).proof(proof);
+        Ok(match self.story.redirect() {
+            Some(_) => diagnosis,
+            None => diagnosis
+                .summed_up(say::answered_from_elsewhere())
+                .advise(say::answer_from_the_asked_address()),
+        })
     }
 }

@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use probe_model::{
     diagnosis::Diagnosis,
-    event::DropSite,
     finding::Outcome,
     node::Cloud,
     step::{Step, placeholder},
@@ -46,17 +45,14 @@ impl Inquiry<'_> {
             .deliberate()
     }
 
-    pub(super) fn hop_limit(&self, at: &Sighting, site: &DropSite) -> Result<Verdict, Pending> {
+    pub(super) fn hop_limit(&self, at: &Sighting) -> Result<Verdict, Pending> {
         let story = self.story;
         let remembered = self.memory.hops.get(&client_key(story)).map(|(_, hops)| *hops);
         let arrived = story.arrived_ttl.or((at.namespace == self.node()).then_some(at.packet.ttl));
         let (Some(arrived), Some(hops)) = (arrived, story.hops().or(remembered)) else {
             return Ok(Verdict::Undecided);
         };
-        Ok(self
-            .hop_limit_diagnosis(arrived, hops.max(arrived).saturating_add(1))
-            .proof(self.fate(at, site))
-            .into())
+        Ok(self.hop_limit_diagnosis(arrived, hops.max(arrived).saturating_add(1)).into())
     }
 
     /// Other clouds' metadata services have no tokens, refuse AWS's requests, and hold long polls.

@@ -1,22 +1,24 @@
-//! The rules that turn a symptom into a cause, by family.
+//! From a symptom to a diagnosis, in three steps: `trail` observes, `blame` picks the decision that turned the
+//! packet from a working way, and `name` gives that decision a cause, its words and its steps.
 //!
-//! A rule asks for what it needs with `?`: if the answer is not in yet, the engine fetches it and runs the
-//! rules again. A look-up that failed stops the rule in the same way, so "unknown" never reads as "absent".
-//! Rules are tried in the order in which a packet meets things, so the first fault is named.
+//! What names a cause asks for anything more with `?`: if the answer is not in yet, the engine fetches it and
+//! starts again. A look-up that failed stops it in the same way, so "unknown" never reads as "absent".
 
+mod blame;
 pub mod cluster;
 mod conntrack;
-mod drops;
+mod devices;
 mod firewall;
 mod imds;
-mod inbound;
-mod ipsec;
 mod misrouting;
 mod mtu;
+mod name;
 mod neighbours;
 mod origins;
+mod other;
 pub mod path;
 mod pods;
+mod proof;
 mod rehearsal;
 mod remedy;
 mod resolver;
@@ -27,27 +29,29 @@ mod silence;
 mod sysctls;
 #[cfg(test)]
 mod tests;
+mod today;
 mod untraced;
-mod wiring;
 
-pub use self::drops::{is_routine_drop, is_unawaited, may_be_repeated_syn};
+use std::net::IpAddr;
 
 use probe_model::{
     diagnosis::Diagnosis,
     event::Namespace,
     exchange::Settings,
     finding::Outcome,
-    lookup::{Lookup, NetworkOf, Question, Sysctl},
+    lookup::{Answer, Lookup, NetworkOf, Question, Sysctl},
     network::Network,
     path::Zone,
     time::Time,
     words::say,
 };
 
+use self::blame::Blame;
 use crate::{
     facts::{Facts, Pending},
     memory::Memory,
     story::{Story, Symptom},
+    trail::{self, Evidence, Observation},
 };
 
 #[derive(Clone, Debug)]
@@ -60,10 +64,10 @@ pub enum Verdict {
     Undecided,
 }
 
-/// The answer of one rule: its cause, or that it does not apply.
+/// A cause, or that it does not apply.
 type Ruling = Result<Option<Diagnosis>, Pending>;
 
-/// Returns with the first rule that applies.
+/// Returns with the first cause that applies.
 macro_rules! first_of {
     ($($rule:expr),+ $(,)?) => {
         $(if let Some(diagnosis) = $rule? {
@@ -79,69 +83,73 @@ impl From<Diagnosis> for Verdict {
     }
 }
 
-pub struct Inquiry<'a> {
-    pub story: &'a Story,
-    pub settings: &'a Settings,
-    pub memory: &'a Memory,
-    pub facts: &'a Facts,
+struct Inquiry<'a> {
+    evidence: Evidence<'a>,
+    story: &'a Story,
+    settings: &'a Settings,
+    memory: &'a Memory,
+    facts: &'a Facts,
     /// Only answers from this time on count.
-    pub since: Time,
+    since: Time,
+    trail: &'a Observation,
+}
+
+/// Gives the look-ups that failed too, with their reasons.
+pub fn diagnose(
+    evidence: Evidence,
+    settings: &Settings,
+    memory: &Memory,
+) -> Result<(Verdict, Vec<(Lookup, String)>), Pending> {
+    let Evidence { story, symptom, facts, since, .. } = evidence;
+    let trail = &trail::observe(evidence)?;
+    let inquiry = Inquiry { evidence, story, settings, memory, facts, since, trail };
+    let mut unread = trail.unread.clone();
+    let verdict = match inquiry.conclude() {
+        Ok(verdict) => verdict,
+        Err(pending) => match (facts.first_failure(&pending, since), symptom) {
+            (None, _) => return Err(pending),
+            (Some((lookup, Answer::Unknown(reason))), _) => {
+                unread.push((lookup.clone(), reason.clone()));
+                inquiry.by_reason().map_or(Verdict::Undecided, |diagnosis| {
+                    diagnosis.proof(say::unread(lookup, reason)).into()
+                })
+            }
+            _ => Verdict::Undecided,
+        },
+    };
+    Ok((verdict, unread))
 }
 
 impl<'a> Inquiry<'a> {
-    pub fn diagnose(&self, symptom: &Symptom) -> Result<Verdict, Pending> {
-        let mut diagnosis = match self.cause(symptom)? {
+    fn conclude(&self) -> Result<Verdict, Pending> {
+        if self.is_torn_down()? {
+            return Ok(Verdict::Harmless(Outcome::Abandoned));
+        }
+        let blame = Blame::of(self.trail, self.story, self.evidence.symptom, self.memory);
+        let mut diagnosis = match self.name(&blame)? {
             Verdict::Found(diagnosis) => diagnosis,
             other => return Ok(other),
         };
-        if let Some(Some(stale)) = self.unless_unknown(self.stale_rules(&diagnosis))? {
+        if let Some(stale) = self.if_known(self.stale_rules(&diagnosis))? {
             diagnosis = stale;
         }
         if diagnosis.origin.is_none() {
             diagnosis.origin = self.unless_unknown(self.origin_of(&diagnosis))?.flatten();
         }
-        Ok(diagnosis.into())
+        Ok(self.with_proof(self.rehearsed(diagnosis)?, &blame)?.into())
     }
 
-    /// What can still be said when a rule was stopped by a look-up that failed for this `reason`.
-    pub fn despite(&self, symptom: &Symptom, lookup: &Lookup, reason: &str) -> Verdict {
-        let Symptom::Dropped(at, site) = symptom else { return Verdict::Undecided };
-        self.by_reason(at, site).proof(say::unread(lookup, reason)).into()
-    }
-
-    fn cause(&self, symptom: &Symptom) -> Result<Verdict, Pending> {
-        // A pod that is torn down takes its connections with it, which is nobody's fault. A container in
-        // it may well have exited because of the failure, so that excuses only a drop.
-        let attachments = &self.story.place.attachments;
-        let excuse = match symptom {
+    /// A pod that is torn down takes its connections with it, which is nobody's fault. A container in it may well
+    /// have exited because of the failure, so that excuses only a drop.
+    fn is_torn_down(&self) -> Result<bool, Pending> {
+        let attachments = &self.story.place().attachments;
+        let veth = match self.evidence.symptom {
             Symptom::HttpStatus(_) | Symptom::DnsError(_) => None,
             Symptom::Dropped(..) => attachments.first(),
             _ => attachments.last(),
         };
-        if excuse.map(|attachment| self.is_unplugged(attachment)).transpose()? == Some(true) {
-            return Ok(Verdict::Harmless(Outcome::Abandoned));
-        }
-        match symptom {
-            Symptom::Dropped(sighting, site) => self.dropped(sighting, site),
-            Symptom::ConnectFailed(errno) => self.connect_failed(*errno),
-            Symptom::ReplyLeft(sighting) => self.reply_left(sighting),
-            Symptom::WrongSource(sighting) => Ok(self.wrong_source(sighting)?.into()),
-            Symptom::Untraced(reply) => self.untraced(reply),
-            Symptom::Unfilled => Ok(self.unfilled()?.into()),
-            Symptom::Silence if self.story.is_inbound => self.unanswered_here(),
-            Symptom::Silence => self.silence(),
-            Symptom::Refused => Ok(self.refused(say::reset_answered())?.into()),
-            // Only the path shows whether the router was asked for the ClusterIP itself.
-            Symptom::Icmp(..) if !self.story.is_traced() && self.story.target.cluster_ip => {
-                Ok(Verdict::Undecided)
-            }
-            Symptom::Icmp(from, error) => Ok(self.icmp(*from, *error)?.into()),
-            Symptom::HttpStatus(status) => Ok(self.http_status(*status)),
-            Symptom::DnsError(rcode) => Ok(self.dns_error(*rcode)?.into()),
-            Symptom::HungUp { .. } | Symptom::Mute | Symptom::Gap(_) | Symptom::Unacknowledged { .. } => {
-                self.stuck(symptom)
-            }
-        }
+        let Some(veth) = veth else { return Ok(false) };
+        Ok(self.network(veth.namespace)?.is_none_or(|inside| inside.link(veth.device).is_none()))
     }
 
     /// `None` means that there is no such thing.
@@ -152,9 +160,14 @@ impl<'a> Inquiry<'a> {
     /// For what only adds to a finding: `None` if a look-up that it needs has failed.
     fn unless_unknown<T>(&self, result: Result<T, Pending>) -> Result<Option<T>, Pending> {
         match result {
-            Err(Pending(lookup)) if self.facts.failure(&lookup, self.since).is_some() => Ok(None),
+            Err(pending) if self.facts.first_failure(&pending, self.since).is_some() => Ok(None),
             result => result.map(Some),
         }
+    }
+
+    /// For a cause that only sharpens another: it does not apply if a look-up that it needs has failed.
+    fn if_known(&self, ruling: Ruling) -> Ruling {
+        Ok(self.unless_unknown(ruling)?.flatten())
     }
 
     /// Nothing may be concluded from `None`.
@@ -174,22 +187,23 @@ impl<'a> Inquiry<'a> {
         self.settings.namespace
     }
 
-    /// Whether the client's requests pass through `namespace` on their way out.
+    /// Whether the packets of the flow's local end pass through `namespace` on their way out.
     fn is_on_the_way(&self, namespace: Namespace) -> bool {
-        namespace == self.node() || self.story.place.attachment_of(namespace).is_some()
+        namespace == self.node() || self.story.place().attachment_of(namespace).is_some()
     }
 
     fn zone(&self, namespace: Namespace) -> Zone {
-        path::zone(&self.story.place, namespace, self.node())
+        let known = self.trail.decisions.iter().rfind(|decision| decision.namespace == namespace);
+        known.map_or_else(|| self.story.zone(namespace, self.node()), |decision| decision.zone)
     }
 
     /// The client's address as the node sees it.
-    fn client_address(&self) -> std::net::IpAddr {
+    fn client_address(&self) -> IpAddr {
         self.story.source_on_entering(self.node())
     }
 
     /// Whether the client's packets go straight to a device of the node, past its routes and rules.
     fn skips_the_node(&self) -> bool {
-        self.story.place.attachments.last().is_some_and(|attachment| attachment.shared)
+        self.story.place().attachments.last().is_some_and(|attachment| attachment.shared)
     }
 }

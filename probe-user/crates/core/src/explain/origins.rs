@@ -9,7 +9,7 @@ use probe_model::{
     host::{MODULES, ModuleState, ProxyMode, Quote, Topic},
     lookup::{ChecksumOffload, DataplaneNow, HostSetting, ModuleNamed},
     network::PolicyRule,
-    step::Step,
+    step::{Change, Step},
     text::shell_word,
     words::{Fault, Origin, Sentence, fault, say},
 };
@@ -58,7 +58,9 @@ impl<'a> Inquiry<'a> {
             Fault::SnatMissing(_) => {
                 self.missing_module(&[MODULES[0], MODULES[1], MODULES[6]], say::masquerading_lacks)
             }
-            Fault::ServiceNotTranslated(_) if !self.skips_the_node() => self.service_origin(),
+            Fault::ServiceNotTranslated(_) if !self.skips_the_node() && !diagnosis.deliberate => {
+                self.service_origin()
+            }
             Fault::NoReply(_) => self.checksum_offload(),
             Fault::ImdsHopLimit(fault) if fault.needed_hop_limit > 2 => Ok(self.extra_hop()),
             _ => self.sysctl_override(diagnosis),
@@ -187,12 +189,13 @@ impl<'a> Inquiry<'a> {
                 self.node(),
                 &offload("off"),
                 &offload("on"),
+                Change::Limit,
             )])
         }))
     }
 
     fn extra_hop(&self) -> Option<Attribution> {
-        let depth = self.story.place.attachments.len();
+        let depth = self.story.place().attachments.len();
         if depth > 1 {
             return Some(self.claim(Origin::ExtraHop, say::nested(depth)));
         }

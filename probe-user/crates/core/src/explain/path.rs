@@ -2,34 +2,25 @@
 
 use probe_model::{
     event::{Namespace, Packet, Point, Tuple},
-    node::Place,
+    finding::Server,
     path::{End, Hop, Zone},
 };
 
 use crate::story::{Sighting, Story, Symptom};
 
-pub fn zone(client: &Place, namespace: Namespace, node: Namespace) -> Zone {
-    match client.attachment_of(namespace) {
-        _ if namespace == node => Zone::Node,
-        Some(attachment) if attachment.parent == node => Zone::Pod,
-        Some(_) => Zone::Container,
-        None => Zone::OtherPod,
-    }
-}
-
-pub fn one_way(story: &Story, reply: bool, node: Namespace) -> Vec<Hop> {
-    hops(story, story.stops.iter().filter(|stop| stop.packet.reply == reply), node)
+pub fn one_way(story: &Story, reply: bool, node: Namespace, server: Option<&Server>) -> Vec<Hop> {
+    hops(story, story.stops.iter().filter(|stop| stop.packet.reply == reply), node, server)
 }
 
 /// The way of the packet that shows the symptom, and how it ended.
-pub fn to_symptom(story: &Story, symptom: &Symptom, node: Namespace) -> Vec<Hop> {
+pub fn to_symptom(story: &Story, symptom: &Symptom, node: Namespace, server: Option<&Server>) -> Vec<Hop> {
     let (last, ending) = match symptom {
         Symptom::Dropped(sighting, site) => (sighting, End::Dropped(site.clone())),
         Symptom::ReplyLeft(sighting) => (sighting, End::LeftTheNode),
         Symptom::WrongSource(sighting) => (sighting, End::StillFrom(sighting.packet.tuple.source)),
         Symptom::ConnectFailed(_) => return Vec::new(),
         _ => {
-            let mut hops = one_way(story, false, node);
+            let mut hops = one_way(story, false, node, server);
             hops.extend(
                 (matches!(symptom, Symptom::Silence) && !hops.is_empty())
                     .then_some(Hop::End(End::Unanswered)),
@@ -40,7 +31,8 @@ pub fn to_symptom(story: &Story, symptom: &Symptom, node: Namespace) -> Vec<Hop>
     let fatal = &last.packet;
     let mut stops: Vec<Sighting> =
         story.stops.iter().filter(|stop| stop.packet.reply == fatal.reply).cloned().collect();
-    // The stops are those of the first packet each way, which may have got further than this one.
+    // The stops are those of the first packet at each device. One that was sent later may have got further.
+    stops.retain(|stop| stop.at <= last.at);
     let reached =
         stops.iter().position(|stop| (stop.namespace, stop.packet.device) == (last.namespace, fatal.device));
     stops.truncate(reached.map_or(stops.len(), |index| index + 1));
@@ -50,12 +42,17 @@ pub fn to_symptom(story: &Story, symptom: &Symptom, node: Namespace) -> Vec<Hop>
         let lower_by = first.packet.ttl.saturating_sub(arrived);
         stops.iter_mut().for_each(|stop| stop.packet.ttl = stop.packet.ttl.saturating_sub(lower_by));
     }
-    let mut hops = hops(story, stops.iter().chain([&**last]), node);
+    let mut hops = hops(story, stops.iter().chain([&**last]), node, server);
     hops.push(Hop::End(ending));
     hops
 }
 
-fn hops<'a>(story: &Story, stops: impl Iterator<Item = &'a Sighting>, node: Namespace) -> Vec<Hop> {
+fn hops<'a>(
+    story: &Story,
+    stops: impl Iterator<Item = &'a Sighting>,
+    node: Namespace,
+    server: Option<&Server>,
+) -> Vec<Hop> {
     let (mut hops, mut previous) = (Vec::new(), None::<&Sighting>);
     for stop in stops {
         let packet = &stop.packet;
@@ -63,15 +60,21 @@ fn hops<'a>(story: &Story, stops: impl Iterator<Item = &'a Sighting>, node: Name
         // The client's own namespace may have translated the request before any device saw it.
         let former = before
             .map(Packet::as_request)
-            .or((!packet.reply && stop.namespace == story.place.namespace).then_some(story.tuple));
+            .or((!packet.reply && stop.namespace == story.place().namespace).then_some(story.tuple));
         hops.extend(former.into_iter().flat_map(|former| translations(former, packet)));
         let moved = previous.is_none_or(|previous| previous.namespace != stop.namespace);
         let is_same_device = !moved && before.is_some_and(|before| before.device == packet.device);
         if !(is_same_device || matches!(packet.point, Point::Drop(_)) && packet.device == 0 && !moved) {
             // Of a request that the kernel kept to itself, the TTL is not known.
+            let server = server.filter(|server| {
+                server.namespace == stop.namespace
+                    && !matches!(story.zone(stop.namespace, node), Zone::Node | Zone::Pod)
+            });
             let has_ttl = packet.reply || packet.ttl != 0;
             hops.push(Hop::Device {
-                zone: moved.then(|| zone(&story.place, stop.namespace, node)),
+                zone: moved
+                    .then(|| if server.is_some() { Zone::Server } else { story.zone(stop.namespace, node) }),
+                pod: server.and_then(|server| server.pod.clone()).filter(|_| moved),
                 name: packet.device_name.clone(),
                 ttl: (has_ttl && before.is_none_or(|before| before.ttl != packet.ttl)).then_some(packet.ttl),
             });

@@ -6,7 +6,9 @@ use probe_model::{
     diagnosis::Diagnosis,
     event::Namespace,
     lookup::PodsAt,
+    network::Link,
     node::{Attachment, Place},
+    step::Change,
     text::shell_word,
     words::{fault, say},
 };
@@ -18,7 +20,7 @@ use crate::story::Sighting;
 impl Inquiry<'_> {
     /// Whether `reply` went to another pod that has the client's address.
     pub(super) fn duplicate_address(&self, reply: &Sighting) -> Ruling {
-        let (address, Some(veth)) = (self.client_address(), self.story.place.attachments.last()) else {
+        let (address, Some(veth)) = (self.client_address(), self.story.place().attachments.last()) else {
             return Ok(None);
         };
         let (Some(pods), Some(network)) = (self.try_ask(PodsAt { address })?, self.network(self.node())?)
@@ -56,7 +58,7 @@ impl Inquiry<'_> {
         let (node, address) = (self.node(), self.client_address());
         let Some(veth) = self
             .story
-            .place
+            .place()
             .attachments
             .last()
             .filter(|_| heading.ip() == address && heading != self.story.target.address)
@@ -65,7 +67,7 @@ impl Inquiry<'_> {
         };
         let port = self.network(node)?.and_then(|network| network.link(veth.parent_device));
         let closed = port.filter(|port| port.hairpin == Some(false) && namespace == node);
-        let leaving = self.rehearse(node, Hook::Postrouting, heading)?;
+        let leaving = self.walks_today(node, Hook::Postrouting, heading)?;
         let came_back_unchanged = namespace == veth.namespace;
         if closed.is_none() && !came_back_unchanged {
             return Ok(None);
@@ -77,8 +79,12 @@ impl Inquiry<'_> {
         .proof(say::translated_to_itself(self.story.target.address, heading));
         if let Some(port) = closed {
             let set = |state| format!("bridge link set dev {} hairpin {state}", shell_word(&port.name));
-            diagnosis =
-                diagnosis.proof(say::hairpin_off(port)).step(self.change(node, &set("on"), &set("off")));
+            diagnosis = diagnosis.step(self.change(
+                node,
+                &set("on"),
+                &set("off"),
+                Change::Link(Link { hairpin: Some(true), ..port.clone() }),
+            ));
         }
         if came_back_unchanged
             || !leaving.iter().flat_map(|walk| &walk.endings).any(|ending| ending.action == Action::Snat)
@@ -92,6 +98,7 @@ impl Inquiry<'_> {
                 "nat",
                 Hook::Postrouting,
                 &rule,
+                Change::Masquerade(address),
             )?);
         }
         Ok(Some(diagnosis))

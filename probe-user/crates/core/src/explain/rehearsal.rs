@@ -1,101 +1,95 @@
-//! What netfilter would do now with a new connection from the client.
-
-use std::net::SocketAddr;
+//! Walks the trail again as the steps would leave the node, and keeps them only if the packet then gets through.
 
 use probe_model::{
-    event::{Entry, Namespace, Packet, Protocol, Tracking, Tuple},
-    lookup::{RulesFor, VirtualServer},
-    network::Link,
+    diagnosis::Diagnosis,
+    lookup::Lookup,
+    step::{Change, Site, Step},
+    trail::{Decided, Decision, Left, Leg},
+    words::{Sentence, say},
 };
-use probe_netfilter::chains::{Action, Hook, Interface, Subject, Walk};
 
-use super::Inquiry;
-use crate::facts::Pending;
+use super::{Inquiry, blame::Blame};
+use crate::{
+    facts::Pending,
+    story::Symptom,
+    trail::{self, End, Observation},
+};
 
-impl<'a> Inquiry<'a> {
-    /// The hook by which the client's packets enter the stack of `namespace`.
-    pub(super) fn entrance(&self, namespace: Namespace) -> Hook {
-        let is_parent = self.story.place.attachments.iter().any(|veth| veth.parent == namespace);
-        if is_parent { Hook::Prerouting } else { Hook::Output }
-    }
+fn departure(trail: &Observation) -> Option<(&Decision, &Left)> {
+    trail.decisions.iter().find_map(|decision| match &decision.what {
+        Decided::Left(left) if decision.leg == Leg::Request => Some((decision, left.as_ref())),
+        _ => None,
+    })
+}
 
-    /// The chains at `hook` for a first packet that DNAT has sent to `destination` by then.
-    pub(super) fn rehearse(
-        &self,
-        namespace: Namespace,
-        hook: Hook,
-        destination: SocketAddr,
-    ) -> Result<&'a [Walk], Pending> {
-        let story = self.story;
-        let source = SocketAddr::new(story.source_on_entering(namespace), story.tuple.source.port());
-        let tuple = Tuple { source, destination };
-        let network = self.network(namespace)?;
-        let inward = story.place.attachments.iter().find(|veth| veth.parent == namespace);
-        let ingress =
-            network.zip(inward).and_then(|(network, veth)| network.routing_link(veth.parent_device));
-        let interface = |link: &Link| Interface { index: link.index, name: link.name.clone() };
-        let output = match hook {
-            Hook::Output => None,
-            Hook::Prerouting | Hook::Input => Some(Interface::default()),
-            _ => {
-                let device =
-                    self.route_to(namespace, destination.ip())?.and_then(|route| route.as_ref().ok()?.device);
-                network.zip(device).and_then(|(network, device)| network.link(device)).map(interface)
-            }
+impl Inquiry<'_> {
+    pub(super) fn rehearsed(&self, mut diagnosis: Diagnosis) -> Result<Diagnosis, Pending> {
+        let steps = diagnosis.steps.iter().chain(diagnosis.origin.iter().flat_map(|origin| &origin.steps));
+        let changes: Vec<_> = steps.flat_map(|step| step.changes.clone()).collect();
+        if changes.is_empty() {
+            return Ok(diagnosis);
+        }
+        let after = trail::rehearse(self.evidence, &changes)?;
+        let Some(why) =
+            self.remaining_fault(&after, &changes.into_iter().map(|(_, change)| change).collect::<Vec<_>>())?
+        else {
+            return Ok(diagnosis);
         };
-        let original = Tuple { destination: story.target.address, ..tuple };
-        let subject = Subject {
-            hook,
-            bridged: false,
-            protocol: story.protocol,
-            tuple,
-            reply: false,
-            tcp_flags: if story.protocol == Protocol::Tcp { Packet::SYN } else { 0 },
-            ttl: None,
-            length: None,
-            mark: hook.is_entrance().then_some(0),
-            input: Some(ingress.map(interface).unwrap_or_default()),
-            output,
-            tracking: Tracking::Entry(Entry { original, reply: tuple.reversed(), status: 0 }),
-            source_is_local: inward.is_none(),
-            destination_is_local: network.is_some_and(|network| network.owner_of(destination.ip()).is_some()),
+        let only_looks = |step: &Step| {
+            step.on == Site::Workstation || (step.changes.is_empty() && step.undo.is_none() && !step.lasts)
         };
-        Ok(self.ask(RulesFor { namespace, subject: Box::new(subject) })?.map_or(&[], Vec::as_slice))
+        diagnosis.steps.retain(only_looks);
+        if let Some(origin) = &mut diagnosis.origin {
+            origin.steps.retain(|step| step.on == Site::Workstation);
+        }
+        let advice = say::no_step_cures(diagnosis.cause());
+        Ok(diagnosis.proof(why).advise(advice))
     }
 
-    /// The NAT chains that it would meet on entering `namespace`.
-    pub(super) fn nat_walks(&self, namespace: Namespace) -> Result<Vec<&'a Walk>, Pending> {
-        let walks = self.rehearse(namespace, self.entrance(namespace), self.story.target.address)?;
-        Ok(walks.iter().filter(|walk| walk.base.nat).collect())
-    }
-
-    pub(super) fn always_translates(&self, namespace: Namespace) -> Result<bool, Pending> {
-        let translates =
-            |walk: &&Walk| walk.endings.iter().all(|ending| matches!(ending.action, Action::Dnat(_)));
-        Ok(self.nat_walks(namespace)?.iter().any(translates))
-    }
-
-    /// Where a DNAT sends it. The inner `None` is an address that cannot be worked out.
-    pub(super) fn translation(&self, action: Action) -> Option<Option<SocketAddr>> {
-        let Action::Dnat(to) = action else { return None };
-        let port = self.story.target.address.port();
-        Some(to.map(|to| if to.port() == 0 { SocketAddr::new(to.ip(), port) } else { to }))
-    }
-
-    /// Where the node would send a new connection now; `None` if that cannot be told.
-    pub(super) fn todays_endpoints(&self) -> Result<Option<Vec<SocketAddr>>, Pending> {
-        // Its own node has chosen the endpoint of a request that came in.
-        if self.story.is_inbound {
+    /// `None` if the packet gets through.
+    fn remaining_fault(&self, after: &Observation, changes: &[Change]) -> Result<Option<Sentence>, Pending> {
+        // A recording of an older format keeps the steps that it gave when it was made.
+        if after.has_gaps {
             return Ok(None);
         }
-        let address = self.story.target.address;
-        if let Some(destinations) = self.ask(VirtualServer { protocol: self.story.protocol, address })? {
-            return Ok(Some(destinations.clone()));
+        if let Some((lookup, reason)) = after
+            .unread
+            .iter()
+            .find(|(lookup, _)| matches!(lookup, Lookup::RulesFor(_) | Lookup::NetworkOf(_)))
+        {
+            return Ok(Some(say::unread(lookup, reason)));
         }
-        let walks = self.nat_walks(self.node())?;
-        let endings = walks.iter().flat_map(|walk| &walk.endings);
-        let translations: Option<Vec<_>> =
-            endings.filter_map(|ending| self.translation(ending.action)).collect();
-        Ok(translations.filter(|_| walks.iter().all(|walk| walk.complete)))
+        let is_netfilters = |change: &Change| matches!(change, Change::Masquerade(_) | Change::Track);
+        let unseen = self.trail.decisions.iter().find(|decision| {
+            matches!(decision.what, Decided::Unseen(_)) && decision.namespace == self.node()
+        });
+        if let Some(unseen) =
+            unseen.filter(|_| changes.iter().any(is_netfilters) && self.story.entry_in(self.node()).is_none())
+        {
+            return Ok(Some(say::skips_netfilter(unseen)));
+        }
+        if let Some((decision, left)) = departure(after) {
+            let is_as_before = self.trail.end == End::Left
+                && self.trail.decisions.last().is_some_and(|last| last.leg == Leg::Request)
+                && !changes.iter().any(|change| matches!(change, Change::Limit))
+                && departure(self.trail).is_some_and(|(_, old)| {
+                    (old.link.index, old.tuple.source.ip(), old.tuple.destination, old.next_hop)
+                        == (left.link.index, left.tuple.source.ip(), left.tuple.destination, left.next_hop)
+                });
+            if is_as_before
+                || (left.tuple.destination == self.story.target.address && self.needs_translation()?)
+            {
+                return Ok(Some(say::even_so(decision)));
+            }
+        }
+        let blame = Blame::of(after, self.story, &Symptom::Silence, self.memory);
+        let goes_round = |last: &Decision| matches!(&last.what, Decided::Left(left) if self.story.place().is_node() && left.tuple.destination.ip() == self.story.tuple.source.ip());
+        Ok(match (after.end, blame.culprit().map(|index| &after.decisions[index])) {
+            // A policy rule has it leave on purpose, to come back by another device.
+            (End::Left, _) if after.decisions.last().is_some_and(goes_round) => None,
+            (End::Stopped(_) | End::Left, Some(culprit)) => Some(say::even_so(culprit)),
+            (End::Unknown, _) => after.unread.first().map(|(lookup, reason)| say::unread(lookup, reason)),
+            _ => None,
+        })
     }
 }

@@ -7,8 +7,8 @@ use probe_model::{
     event::Namespace,
     host::Topic,
     lookup::HostSetting,
-    network::RouteKind,
-    step::{Step, placeholder},
+    network::{Link, MAIN_TABLE, PolicyRule, Route, RouteKind, table_name},
+    step::{Change, Step, placeholder},
     text::shell_word,
 };
 use probe_netfilter::chains::{Action, Backend, BaseChain, Hook, RuleRef, plain};
@@ -32,6 +32,18 @@ impl NewRule {
     }
 }
 
+/// As `ip rule add` takes it. Its ranges are single addresses.
+pub fn rule_words(rule: &PolicyRule) -> String {
+    let words = [
+        rule.from.map(|from| format!("from {}", from.addr())),
+        rule.to.map(|to| format!("to {}", to.addr())),
+        rule.mark.map(|(value, mask)| format!("fwmark {value:#x}/{mask:#x}")),
+        Some(format!("lookup {}", table_name(rule.table))),
+        rule.suppresses.map(|length| format!("suppress_prefixlength {length}")),
+    ];
+    words.into_iter().flatten().collect::<Vec<_>>().join(" ")
+}
+
 /// Each purpose has a file of its own, so that writing it again changes nothing.
 pub fn write_file(path: &str, lines: &[&str]) -> Step {
     let lines: Vec<_> = lines.iter().map(|line| shell_word(line)).collect();
@@ -44,7 +56,7 @@ pub fn write_file(path: &str, lines: &[&str]) -> Step {
 impl Inquiry<'_> {
     /// Makes one simple command run in `namespace`.
     pub(super) fn run_in(&self, namespace: Namespace, command: &str) -> String {
-        match self.story.place.attachment_of(namespace) {
+        match self.veths().find(|veth| veth.namespace == namespace) {
             Some(attachment) => format!("nsenter --net={} {command}", shell_word(&attachment.handle)),
             None if namespace == self.node() => command.to_owned(),
             None => {
@@ -58,8 +70,10 @@ impl Inquiry<'_> {
         Step::on_node(self.run_in(namespace, command))
     }
 
-    pub(super) fn change(&self, namespace: Namespace, command: &str, undo: &str) -> Step {
-        Step::on_node(self.run_in(namespace, command)).undone_by(self.run_in(namespace, undo))
+    pub(super) fn change(&self, namespace: Namespace, command: &str, undo: &str, change: Change) -> Step {
+        Step::on_node(self.run_in(namespace, command))
+            .undone_by(self.run_in(namespace, undo))
+            .making(namespace, change)
     }
 
     /// `ip` or `ip -6`.
@@ -72,15 +86,31 @@ impl Inquiry<'_> {
         if self.story.target.address.is_ipv4() { "ip" } else { "ip6" }
     }
 
-    pub(super) fn add_route(&self, namespace: Namespace, route: &str) -> Step {
-        let ip = self.ip();
-        self.change(namespace, &format!("{ip} route replace {route}"), &format!("{ip} route del {route}"))
+    /// `link` is the route's device.
+    pub(super) fn add_route(&self, namespace: Namespace, route: Route, link: &Link) -> Step {
+        let via = route.gateway.map(|gateway| format!(" via {gateway}")).unwrap_or_default();
+        let table = if route.table == MAIN_TABLE { String::new() } else { format!(" table {}", route.table) };
+        let command = |verb| {
+            format!(
+                "ip{} route {verb} {}{via} dev {}{table}",
+                if route.destination.addr().is_ipv4() { "" } else { " -6" },
+                route.destination.addr(),
+                shell_word(&link.name)
+            )
+        };
+        self.change(namespace, &command("replace"), &command("del"), Change::Route(route.clone()))
     }
 
     /// The kernel refuses a second rule that is the same, priority and all.
-    pub(super) fn add_policy_rule(&self, namespace: Namespace, rule: &str, priority: u32) -> Step {
-        let command = |verb| format!("{} rule {verb} {rule} priority {priority}", self.ip());
-        self.change(namespace, &command("add"), &command("del"))
+    pub(super) fn add_policy_rule(&self, namespace: Namespace, rule: PolicyRule, priority: u32) -> Step {
+        let command = |verb| format!("{} rule {verb} {} priority {priority}", self.ip(), rule_words(&rule));
+        let (add, delete) = (command("add"), command("del"));
+        self.change(
+            namespace,
+            &add,
+            &delete,
+            Change::PolicyRule(PolicyRule { priority, ipv6: self.story.target.address.is_ipv6(), ..rule }),
+        )
     }
 
     pub(super) fn node_name(&self) -> String {
@@ -135,6 +165,7 @@ impl Inquiry<'_> {
         table: &str,
         hook: Hook,
         rule: &NewRule,
+        change: Change,
     ) -> Result<Step, Pending> {
         let mut walks = self.unless_unknown(self.nat_walks(namespace))?.unwrap_or_default();
         walks.sort_by_key(|walk| !walk.endings.iter().any(|ending| matches!(ending.action, Action::Dnat(_))));
@@ -144,13 +175,15 @@ impl Inquiry<'_> {
         });
         if let Some(tool) = walks.iter().find_map(|walk| walk.base.iptables_tool()).or(in_use) {
             let chain = hook.id().to_uppercase();
-            return Ok(self.add_with_iptables(
-                namespace,
-                &format!("{tool} -t {table}"),
-                &chain,
-                &format!("-I {chain}"),
-                rule,
-            ));
+            return Ok(self
+                .add_with_iptables(
+                    namespace,
+                    &format!("{tool} -t {table}"),
+                    &chain,
+                    &format!("-I {chain}"),
+                    rule,
+                )
+                .making(namespace, change));
         }
         let (kind, priority) = match table {
             "nat" => ("nat", 99),
@@ -169,12 +202,13 @@ impl Inquiry<'_> {
             namespace,
             &format!("nft -- {}", words.join(" ")),
             &format!("nft delete table {table}"),
+            change,
         ))
     }
 
     /// The narrowest range of pod addresses that the node shows to hold the client's.
     pub(super) fn pod_range(&self) -> Result<Option<IpNet>, Pending> {
-        let (address, Some(veth)) = (self.client_address(), self.story.place.attachments.last()) else {
+        let (address, Some(veth)) = (self.client_address(), self.story.place().attachments.last()) else {
             return Ok(None);
         };
         let fits = |range: &IpNet| {
@@ -191,7 +225,7 @@ impl Inquiry<'_> {
         ranges.extend(configured.and_then(|quote| quote.value.parse::<IpNet>().ok()));
         if !ranges.iter().any(fits) {
             let leaving =
-                self.unless_unknown(self.rehearse(self.node(), Hook::Postrouting, self.story.endpoint()))?;
+                self.unless_unknown(self.walks_today(self.node(), Hook::Postrouting, self.story.endpoint()))?;
             let masquerades = leaving
                 .into_iter()
                 .flatten()

@@ -5,16 +5,19 @@ use std::net::IpAddr;
 use probe_model::{
     diagnosis::{Diagnosis, Setting},
     errno::Errno,
-    event::{DropSite, Namespace},
-    lookup::RouteFor,
-    network::{Route, RouteKind},
+    event::Namespace,
+    lookup::{PodsAt, Sysctl},
+    network::{IpsecPolicy, Link, MAIN_TABLE, Route, Selector, SourcePorts},
+    node::Attachment,
     step::Step,
+    target::is_link_local,
     text::shell_word,
+    trail::{Decided, Decision, Device, DeviceState, Leg, PassedOver, ReversePath, Routing},
     words::{Sentence, fault, say},
 };
 
-use super::{Inquiry, Ruling, Verdict, first_of, sysctls::IPV6_FORWARDING};
-use crate::{facts::Pending, story::Sighting};
+use super::{Inquiry, Ruling, first_of};
+use crate::{facts::Pending, story::Sighting, trail::fib};
 
 impl<'a> Inquiry<'a> {
     /// The route that a local sender in `namespace` would get.
@@ -22,217 +25,322 @@ impl<'a> Inquiry<'a> {
         &self,
         namespace: Namespace,
         destination: IpAddr,
-    ) -> Result<Option<&'a Result<Route, i32>>, Pending> {
-        self.ask(RouteFor { namespace, source: None, destination, ingress: 0, mark: 0 })
+    ) -> Result<Option<Routing>, Pending> {
+        let packet = Selector {
+            source: self.story.source_on_entering(namespace),
+            destination,
+            transport: None,
+            mark: Some(0),
+            input: "lo",
+        };
+        Ok(self.network(namespace)?.map(|network| fib::likeliest(network, &packet)))
     }
 
-    pub(super) fn connect_failed(&self, errno: i32) -> Result<Verdict, Pending> {
-        let (namespace, target, errno) =
-            (self.story.place.namespace, self.story.target.address, Errno(errno));
-        let proof = say::connect_failed(target, errno);
-        first_of!(self.wiring(self.node()));
-        // Without function hooks the errno of a failed route is a guess, and the look-up's is not.
-        if let Some(Err(errno)) = self.route_to(namespace, target.ip())? {
-            let proof = say::connect_failed(target, Errno(*errno));
-            return Ok(self.no_route(namespace, target.ip(), proof)?.into());
-        }
-        if errno == Errno::EPERM
-            && let Some(diagnosis) = self.ipsec(namespace, self.story.client().ip, target.ip())?
-        {
-            return Ok(diagnosis.proof(proof).into());
-        }
+    /// `connect` failed, although the state lets it through.
+    pub(super) fn connect_refused(&self, errno: Option<Errno>) -> Result<Diagnosis, Pending> {
         let by_balancer =
-            matches!(errno, Errno::EPERM | Errno::ECONNREFUSED | Errno::EHOSTUNREACH | Errno::ENXIO);
+            matches!(errno, Some(Errno::EPERM | Errno::ECONNREFUSED | Errno::EHOSTUNREACH | Errno::ENXIO));
         if by_balancer && self.story.target.cluster_ip {
-            let diagnosis = Diagnosis::inferred(fault::ServiceNoEndpoints::new())
-                .proof(proof)
-                .proof(say::connect_hook_refused());
-            return Ok(self.list_endpoints(diagnosis).into());
+            return Ok(self.no_endpoints().proof(say::connect_hook_refused()).only_inferred());
         }
-        let reason = errno.name().map(str::to_owned);
+        let place = self.story.place();
+        if !place.addresses.iter().any(|own| own.is_ipv4() == self.story.target.address.is_ipv4()) {
+            return Ok(Diagnosis::observed(fault::NoRoute::new())
+                .proof(say::has_no_address(self.zone(place.namespace)))
+                .only_inferred());
+        }
+        let reason = errno.and_then(Errno::name).map(str::to_owned);
         let refused = |advice: Sentence| {
             Diagnosis::observed(fault::KernelDrop::new(reason.clone(), None)).advise(advice)
         };
         let diagnosis = match errno {
-            // Without an address of that family there is no source to choose.
-            Errno::EADDRNOTAVAIL if self.story.client().ip.is_unspecified() => {
-                Diagnosis::observed(fault::NoRoute::new())
+            Some(Errno::EADDRNOTAVAIL | Errno::EADDRINUSE | Errno::EAGAIN) => {
+                refused(say::count_source_ports())
             }
-            Errno::EADDRNOTAVAIL | Errno::EADDRINUSE | Errno::EAGAIN => refused(say::count_source_ports()),
-            Errno::EPERM | Errno::EACCES => refused(say::see_cgroup_programs()).deliberate(),
-            _ => Diagnosis::observed(fault::UnexplainedDrop::new(reason, None)),
+            Some(Errno::EPERM | Errno::EACCES) => refused(say::see_cgroup_programs()).deliberate(),
+            _ => {
+                Diagnosis::observed(fault::UnexplainedDrop::new(reason, None)).advise(say::trace_the_errno())
+            }
         };
-        Ok(diagnosis.proof(proof).into())
+        Ok(diagnosis.summed_up(say::connect_fails()))
     }
 
-    /// A drop at the routing decision.
-    pub(super) fn unroutable(&self, at: &Sighting, site: &DropSite) -> Ruling {
-        let tuple = at.packet.tunnel().unwrap_or(at.packet.tuple);
-        let destination = tuple.destination.ip();
-        if !self.is_on_the_way(at.namespace)
-            && !at.packet.reply
-            && self.network(at.namespace)?.is_some_and(|network| network.owner_of(destination).is_none())
+    pub(super) fn ports_exhausted(&self, at: &Decision, ports: &SourcePorts) -> Diagnosis {
+        Diagnosis::observed(fault::PortsExhausted::new(ports.range.0, ports.range.1, ports.taken))
+            .advise((ports.usable == 0).then(|| say::unreserve_ports(ports)))
+            .step(self.look(
+                at.namespace,
+                &format!(
+                    "ss -anp{} dst {}",
+                    &self.story.protocol.name()[..1],
+                    shell_word(&self.story.target.address.to_string())
+                ),
+            ))
+    }
+
+    pub(super) fn ipsec(&self, at: &Decision, policy: &IpsecPolicy) -> Diagnosis {
+        Diagnosis::observed(fault::XfrmDrop::new(policy.to_string()))
+            .step(self.look(at.namespace, "ip xfrm policy"))
+            .deliberate()
+    }
+
+    pub(super) fn looped(&self) -> Diagnosis {
+        let route = self
+            .last(|decision| if let Decided::Route(routing) = &decision.what { Some(routing) } else { None });
+        let fault = fault::Misrouted {
+            interface: route.and_then(|routing| routing.device.clone()),
+            ..fault::Misrouted::new()
+        };
+        Diagnosis::observed(fault).summed_up(say::routed_in_a_loop()).advise(say::correct_the_route())
+    }
+
+    pub(super) fn not_forwarded(
+        &self,
+        at: &Decision,
+        interface: &str,
+        key: &str,
+    ) -> Result<Diagnosis, Pending> {
+        let is_parent = at.namespace == self.node() || self.veths().any(|veth| veth.parent == at.namespace);
+        if is_parent {
+            return self.needing_sysctl(
+                Diagnosis::observed(fault::ForwardingDisabled::new(interface)),
+                at.namespace,
+                key,
+                1,
+            );
+        }
+        // A pod is no router, so the packet was not meant to come here, or the pod has lost its address.
+        let sent = self.last(|decision| match &decision.what {
+            Decided::Route(routing) if decision.namespace == self.node() => Some(routing),
+            _ => None,
+        });
+        if let (Some(routing), Some(network)) = (sent, self.network(self.node())?)
+            && let Some(used) = routing.output().and_then(|device| network.link(device))
         {
-            let proof = say::went_into_another_pod(destination);
-            return Ok(Some(
-                Diagnosis::observed(fault::Misrouted::new()).proof(self.fate(at, site)).proof(proof),
-            ));
+            first_of!(self.pod_sought_on(routing.destination, used, 0));
         }
-        first_of!(self.address_is_hosts(at));
-        let is_reverse_path = site.reason_is(&["IP_RPFILTER"])
-            || (site.reason.is_none() && site.location_is(&["ip_rcv_finish_core"]));
-        if is_reverse_path || site.location_is(&["br_nf_pre_routing_finish"]) {
-            first_of!(self.reverse_path(at, site));
-        }
-        first_of!(self.forwarding_off(at));
-        if site.location_is(&["ip_rcv_finish_core"]) {
-            return Ok(None);
-        }
-        self.no_route(at.namespace, destination, self.fate(at, site)).map(Some)
+        let destination = self.dropped().map_or(self.story.endpoint(), |at| at.packet.tuple.destination).ip();
+        Ok(Diagnosis::observed(fault::Misrouted::new())
+            .summed_up(say::went_into_wrong_pod())
+            .proof(say::lacks_address(destination, at.zone))
+            .advise(say::correct_the_route()))
     }
 
-    /// A local sender's packet is routed again after DNAT, and a failure then counts as netfilter's drop.
-    pub(super) fn unroutable_after_nat(&self, at: &Sighting, site: &DropSite) -> Ruling {
-        let destination = at.packet.tuple.destination.ip();
-        if self.route_to(at.namespace, destination)?.is_none_or(Result::is_ok) {
-            return Ok(None);
-        }
-        self.no_route(at.namespace, destination, self.fate(at, site)).map(Some)
-    }
-
-    pub(super) fn forwarding_off(&self, at: &Sighting) -> Ruling {
-        let Some(ingress) =
-            self.network(at.namespace)?.and_then(|network| network.routing_link(at.packet.device))
-        else {
-            return Ok(None);
-        };
-        let diagnosis = self.forwarding_off_on(at.namespace, &ingress.name)?;
-        Ok(diagnosis.map(|diagnosis| diagnosis.proofs(at.packet.drop_site().map(|site| self.fate(at, site)))))
-    }
-
-    pub(super) fn forwarding_off_on(&self, namespace: Namespace, interface: &str) -> Ruling {
-        let (local, global) = if self.story.target.address.is_ipv4() {
-            (format!("net/ipv4/conf/{interface}/forwarding"), "net/ipv4/ip_forward")
-        } else {
-            (IPV6_FORWARDING.to_owned(), IPV6_FORWARDING)
-        };
-        if self.sysctl(namespace, &local)? != Some(0) {
-            return Ok(None);
-        }
-        let key = if self.sysctl(namespace, global)? == Some(0) { global } else { &local };
-        let diagnosis = Diagnosis::observed(fault::ForwardingDisabled::new(interface))
-            .proof(say::sysctl_is_off(key, self.zone(namespace)));
-        self.needing_sysctl(diagnosis, namespace, key, 1).map(Some)
-    }
-
-    fn reverse_path(&self, at: &Sighting, site: &DropSite) -> Ruling {
-        let Some(network) = self.network(at.namespace)? else { return Ok(None) };
-        let Some(ingress) = network.routing_link(at.packet.device) else { return Ok(None) };
+    pub(super) fn reverse_path(&self, at: &Decision, filter: &ReversePath) -> Result<Diagnosis, Pending> {
+        let ReversePath { ingress, own_value, all_value, back } = filter;
         let (local, all) =
             (format!("net/ipv4/conf/{}/rp_filter", ingress.name), "net/ipv4/conf/all/rp_filter");
-        let (own_value, all_value) =
-            (self.sysctl(at.namespace, &local)?.unwrap_or(0), self.sysctl(at.namespace, all)?.unwrap_or(0));
-        let source = at.packet.tunnel().unwrap_or(at.packet.tuple).source.ip();
-        let back = self.route_to(at.namespace, source)?.and_then(|route| route.as_ref().ok()?.device);
-        if site.reason.is_none() && (own_value.max(all_value) == 0 || back == Some(ingress.index)) {
-            return Ok(None);
-        }
-        let way_back = match back {
-            None => say::no_route_back(source, ingress),
-            Some(device) if device == ingress.index => say::rules_pick_another_way_back(source, ingress),
-            Some(device) => say::route_back_uses(source, ingress, &network.name_of(device)),
-        };
-        let strict = if own_value >= all_value { &local } else { all };
-        let sysctl = Some(Setting { key: strict.to_owned(), needed: None });
-        let diagnosis = Diagnosis { sysctl, ..Diagnosis::observed(fault::RpFilter::new(&ingress.name)) }
-            .proof(self.fate(at, site))
-            .proof(way_back)
-            .proof(say::rp_filter_is(own_value, ingress, all_value));
+        let diagnosis = Diagnosis::observed(fault::RpFilter::new(&ingress.name));
         // On a pod's own veth the filter is what stops forged addresses, and the replies need the route anyway.
-        if let Some(restore) =
-            self.route_to_client(at.namespace, source)?.filter(|_| back != Some(ingress.index))
+        if let Some(link) =
+            self.link_to_pod(at.namespace, back.destination)?.filter(|link| link.index == ingress.index)
         {
-            return Ok(Some(diagnosis.advise(say::restore_pod_route()).step(restore)));
+            return Ok(diagnosis.advise(say::restore_pod_route(link)).steps(self.restore_route(
+                at.namespace,
+                back,
+                link,
+            )));
         }
+        let strict = if own_value >= all_value { &local } else { all };
+        let diagnosis =
+            Diagnosis { sysctl: Some(Setting { key: strict.to_owned(), needed: None }), ..diagnosis };
         // Loose mode needs some route back, and an interface with an address.
-        Ok(Some(if back.is_some() && !ingress.addresses.is_empty() && own_value.max(all_value) == 1 {
+        Ok(if back.output().is_some() && !ingress.addresses.is_empty() && *own_value.max(all_value) == 1 {
             let step = self.set_sysctl(at.namespace, &local, 2)?;
-            let diagnosis = self.needing_sysctl(diagnosis, at.namespace, strict, 2)?;
-            Diagnosis { steps: vec![step], ..diagnosis }
-        } else if all_value == 0 {
-            let advice = say::turn_rp_filter_off(ingress);
-            self.needing_sysctl(diagnosis.advise(advice), at.namespace, &local, 0)?
+            Diagnosis { steps: vec![step], ..self.needing_sysctl(diagnosis, at.namespace, strict, 2)? }
+        } else if *all_value == 0 {
+            self.needing_sysctl(diagnosis.advise(say::turn_rp_filter_off(filter)), at.namespace, &local, 0)?
         } else {
-            diagnosis.advise(say::restore_route_back())
-        }))
+            diagnosis.advise(say::restore_route_back(filter))
+        })
     }
 
-    fn no_route(
+    /// A netfilter rule did what the reverse-path filter does.
+    pub(super) fn without_route_back(
         &self,
-        namespace: Namespace,
-        destination: IpAddr,
-        proof: Sentence,
+        diagnosis: Diagnosis,
+        at: &Sighting,
     ) -> Result<Diagnosis, Pending> {
-        let (mut diagnosis, place) =
-            (Diagnosis::observed(fault::NoRoute::new()).proof(proof), self.zone(namespace));
-        let endpoints = self.unless_unknown(self.todays_endpoints())?.flatten().unwrap_or_default();
-        if let Some(endpoint) = endpoints.iter().find(|endpoint| endpoint.ip() == destination) {
-            diagnosis = diagnosis
-                .of(fault::NoRoute::new().endpoint(*endpoint))
-                .proof(say::translated(self.story.target.address, *endpoint));
-        }
-        let Some(network) = self.network(namespace)? else { return Ok(diagnosis) };
-        let restore = self.route_to_client(namespace, destination)?;
-        let covering = || network.routes.iter().filter(|route| route.destination.contains(&destination));
-        let discarding = covering().filter_map(|route| Some((route, route.kind.discard_word()?)));
-        if let Some((route, kind)) = discarding.max_by_key(|(route, _)| route.destination.prefix_len()) {
-            let diagnosis = diagnosis.proof(say::route_discards(place, kind, route));
-            let listing =
-                self.look(namespace, &format!("{} route show table all match {destination}", self.ip()));
-            // A CNI may keep a blackhole for its whole range, below the pods' own routes.
-            let is_block = route.destination.prefix_len() < route.destination.max_prefix_len();
-            return Ok(match restore {
-                Some(restore) if is_block => diagnosis.advise(say::restore_pod_route()).step(restore),
-                _ if is_block && route.destination.contains(&self.client_address()) => {
-                    diagnosis.step(listing).advise(say::correct_endpoint_in_block())
-                }
-                _ => diagnosis.advise(say::ask_why_it_discards()).step(listing).deliberate(),
-            });
-        }
-        let selector = self.selector(namespace, network, destination, 0);
-        if let Some(rule) =
-            network.rules.iter().find(|rule| rule.discards.is_some() && rule.may_match(&selector))
-        {
-            let listing = self.look(namespace, &format!("{} rule", self.ip()));
-            return Ok(diagnosis
-                .proof(say::policy_rule_discards(rule, place))
-                .advise(say::ask_why_it_discards())
-                .step(listing)
-                .deliberate());
-        }
-        let mut tables: Vec<u32> =
-            covering().filter(|route| route.kind == RouteKind::Unicast).map(|route| route.table).collect();
-        tables.dedup();
-        Ok(diagnosis.steps(restore).proof(match tables.is_empty() {
-            true => say::no_route_covers(place, destination),
-            false => say::route_unused(destination, &tables),
-        }))
+        let Some(back) = self.route_to(at.namespace, at.packet.tuple.source.ip())? else {
+            return Ok(diagnosis);
+        };
+        let diagnosis = diagnosis.proof(say::tests_the_way_back(&back, self.zone(at.namespace)));
+        Ok(
+            match self
+                .link_to_pod(at.namespace, back.destination)?
+                .filter(|link| back.output() != Some(link.index))
+            {
+                Some(link) => diagnosis.advise(say::restore_pod_route(link)).steps(self.restore_route(
+                    at.namespace,
+                    &back,
+                    link,
+                )),
+                None => diagnosis.advise(say::make_the_way_symmetric(&back)).deliberate(),
+            },
+        )
     }
 
-    /// The step that gives `namespace` a route to the client, if `address` is the client's there.
-    pub(super) fn route_to_client(
+    pub(super) fn no_route(&self, at: &Decision, routing: &Routing) -> Result<Diagnosis, Pending> {
+        let (namespace, destination) = (at.namespace, routing.destination);
+        first_of!(self.lost_with_its_device(at, destination));
+        let endpoint = self.heading().filter(|to| {
+            to.ip() == destination && at.leg == Leg::Request && *to != self.story.target.address
+        });
+        let diagnosis = Diagnosis::observed(fault::NoRoute { endpoint });
+        let link = self.link_to_pod(namespace, destination)?;
+        let restore = link.and_then(|link| {
+            Some((say::restore_pod_route(link), self.restore_route(namespace, routing, link)?))
+        });
+        let listing = |what: String| self.look(namespace, &format!("{} {what}", self.ip()));
+        let routes = listing(format!("route show table all match {destination}"));
+        Ok(match (&routing.route, routing.kind(), restore) {
+            (.., Some((advice, step))) => diagnosis.advise(advice).step(step),
+            (Some(route), ..)
+                if !route.is_for_one_address()
+                    && route.destination.prefix_len() > 0
+                    && route.destination.contains(&self.client_address())
+                    && namespace == self.node() =>
+            {
+                diagnosis.step(routes).advise(say::correct_endpoint_in_block(route))
+            }
+            (Some(_), ..) => diagnosis.advise(say::ask_why_it_discards(routing)).step(routes).deliberate(),
+            (None, Some(_), _) => diagnosis
+                .advise(say::ask_why_it_discards(routing))
+                .step(listing("rule".to_owned()))
+                .deliberate(),
+            (None, None, _) if matches!(routing.passed_over, Some(PassedOver::Throw(_))) => {
+                diagnosis.advise(say::ask_why_it_discards(routing)).step(routes).deliberate()
+            }
+            (None, None, _) if routing.passed_over.is_some() || !routing.unused_tables.is_empty() => {
+                diagnosis.advise(say::look_the_table_up(routing)).step(listing("rule".to_owned()))
+            }
+            (None, None, _) if namespace == self.node() => diagnosis,
+            (None, None, _) => {
+                let lacks = self.network(namespace)?.is_some_and(|network| {
+                    !network.links.iter().filter(|link| !link.loopback).flat_map(|link| &link.addresses).any(
+                        |own| own.addr().is_ipv4() == destination.is_ipv4() && !is_link_local(own.addr()),
+                    )
+                });
+                diagnosis
+                    .proofs(lacks.then(|| say::has_no_address(at.zone)))
+                    .advise(say::restore_route_in(at.zone))
+            }
+        })
+    }
+
+    /// A device that goes down takes its routes with it.
+    fn lost_with_its_device(&self, at: &Decision, destination: IpAddr) -> Ruling {
+        let Some(network) = self.network(at.namespace)? else { return Ok(None) };
+        for veth in self.veths().filter(|veth| veth.namespace == at.namespace && !veth.shared) {
+            first_of!(self.unplugged(veth));
+        }
+        first_of!(self.pod_is_cut_off(at.namespace, destination));
+        let is_its_way = |link: &&Link| {
+            let is_own = self.veths().any(|veth| (veth.namespace, veth.device) == (at.namespace, link.index));
+            let was_exit = at.namespace == self.node()
+                && !link.addresses.is_empty()
+                && !link.is_bridge()
+                && link.kind != "dummy"
+                && network.uplinks().next().is_none();
+            is_own || was_exit || link.addresses.iter().any(|subnet| subnet.contains(&destination))
+        };
+        let down = || network.links.iter().filter(|link| !link.up);
+        if let Some(link) = down().find(is_its_way) {
+            return self.device_is(at.namespace, link, DeviceState::Down).map(Some);
+        }
+        let is_own = |link: &&Link| {
+            self.veths().any(|veth| (veth.namespace, veth.device) == (at.namespace, link.index))
+        };
+        let may_be_uplink = |link: &&Link| {
+            !link.loopback
+                && !link.is_tunnel()
+                && link.master.is_none()
+                && !matches!(link.kind.as_str(), "bridge" | "dummy" | "ifb")
+        };
+        let has_no_uplink = at.namespace == self.node() && network.uplinks().next().is_none();
+        let exits = self
+            .evidence
+            .exits
+            .iter()
+            .filter(|_| at.namespace == self.node())
+            .filter_map(|exit| network.link(exit.index));
+        for link in network.links.iter().filter(is_own).chain(exits) {
+            first_of!(self.ipv6_is_off(at.namespace, link));
+        }
+        // It takes its IPv6 addresses with it too, so nothing shows that it was the uplink.
+        match down().filter(may_be_uplink).collect::<Vec<_>>()[..] {
+            [only] if has_no_uplink && destination.is_ipv6() => {
+                Ok(Some(self.device_is(at.namespace, only, DeviceState::Down)?.only_inferred()))
+            }
+            _ => Ok(None),
+        }
+    }
+
+    fn ipv6_is_off(&self, namespace: Namespace, link: &Link) -> Ruling {
+        let is_off = self.story.target.address.is_ipv6()
+            && self.try_ask(Sysctl { namespace, key: link.ipv6_switch() })? == Some(&1);
+        is_off.then(|| self.device_is(namespace, link, DeviceState::Ipv6Off)).transpose()
+    }
+
+    /// For a fault of a device that the packet never got to.
+    fn device_is(&self, namespace: Namespace, link: &Link, state: DeviceState) -> Result<Diagnosis, Pending> {
+        let what = Decided::Device(Box::new(Device { link: link.clone(), state }));
+        let fault = Decision { namespace, zone: self.zone(namespace), leg: Leg::Request, what };
+        Ok(self.path_broken(&fault, &fault)?.proof(say::decision(&fault)))
+    }
+
+    /// A pod of `namespace` has `address`, and its veth or its bridge is out of order.
+    pub(super) fn pod_is_cut_off(&self, namespace: Namespace, address: IpAddr) -> Ruling {
+        let Some(veth) = self.veth_to_pod(namespace, address)? else { return Ok(None) };
+        first_of!(self.unplugged(veth));
+        match self.network(namespace)?.and_then(|network| network.routing_link(veth.parent_device)) {
+            Some(bridge) if !bridge.up => self.device_is(namespace, bridge, DeviceState::Down).map(Some),
+            link => link.map_or(Ok(None), |link| self.ipv6_is_off(namespace, link)),
+        }
+    }
+
+    fn veth_to_pod(&self, namespace: Namespace, address: IpAddr) -> Result<Option<&'a Attachment>, Pending> {
+        let own = self
+            .story
+            .place()
+            .attachments
+            .iter()
+            .find(|veth| veth.parent == namespace && address == self.story.source_on_entering(namespace));
+        let veth = match own {
+            None if namespace == self.node() => self
+                .try_ask(PodsAt { address })?
+                .filter(|pods| pods.len() == 1)
+                .and_then(|pods| pods[0].attachments.first()),
+            own => own,
+        };
+        Ok(veth.filter(|veth| !veth.shared))
+    }
+
+    /// The device by which `namespace` should route to `address`, if one of its pods has that.
+    pub(super) fn link_to_pod(
         &self,
         namespace: Namespace,
         address: IpAddr,
-    ) -> Result<Option<Step>, Pending> {
-        let mut attachments = self.story.place.attachments.iter();
-        let inward = attachments.find(|veth| {
-            veth.parent == namespace && !veth.shared && address == self.story.source_on_entering(namespace)
-        });
-        let link = self
+    ) -> Result<Option<&'a Link>, Pending> {
+        Ok(self
             .network(namespace)?
-            .zip(inward)
-            .and_then(|(network, veth)| network.routing_link(veth.parent_device));
-        Ok(link.map(|link| self.add_route(namespace, &format!("{address} dev {}", shell_word(&link.name)))))
+            .zip(self.veth_to_pod(namespace, address)?)
+            .and_then(|(network, veth)| network.routing_link(veth.parent_device)))
+    }
+
+    /// A CNI may keep a blackhole for its whole range, below the pods' own routes. Anything narrower is meant.
+    fn restore_route(&self, namespace: Namespace, present: &Routing, link: &Link) -> Option<Step> {
+        let is_narrow = |route: &Route| route.is_for_one_address() || route.table != MAIN_TABLE;
+        let discards = present.output().is_none() && present.kind().is_some();
+        let is_meant = (discards && present.route.as_ref().is_none_or(is_narrow))
+            || present.passed_over.is_some()
+            || present.unused_tables.contains(&MAIN_TABLE);
+        (!is_meant).then(|| {
+            self.add_route(
+                namespace,
+                Route::new(present.destination.into(), MAIN_TABLE, link.index, None),
+                link,
+            )
+        })
     }
 }

@@ -4,15 +4,17 @@ use std::net::{IpAddr, SocketAddr};
 
 use probe_model::{
     diagnosis::Diagnosis,
-    event::{IcmpError, Namespace},
+    event::{IcmpError, Namespace, Protocol},
     finding::Outcome,
     lookup::{ListenersIn, PodsAt},
     step::Step,
+    target::BuiltIn,
+    trail::{Decided, Decision, Leg, Listener, ListenerState, RuleAct, RuleEffect},
     words::{Sentence, fault, say},
 };
 use probe_netfilter::chains::Action;
 
-use super::{Inquiry, Ruling, Verdict, first_of};
+use super::{Inquiry, Verdict, first_of};
 use crate::{
     facts::Pending,
     story::{Sighting, Symptom},
@@ -47,7 +49,11 @@ impl Inquiry<'_> {
             *listener == endpoint || (listener.ip().is_unspecified() && listener.port() == endpoint.port())
         };
         let listeners = self.try_ask(ListenersIn { namespace, protocol: self.story.protocol })?;
-        Ok(listeners.map(Vec::as_slice).filter(|all| !all.iter().any(takes_it)))
+        // The trail knows which families a socket takes.
+        let has_none = self.last(|decision| {
+            if let Decided::Listener(listener) = &decision.what { Some(&listener.state) } else { None }
+        }) == Some(&ListenerState::NoSocket);
+        Ok(listeners.map(Vec::as_slice).filter(|all| has_none || !all.iter().any(takes_it)))
     }
 
     fn with_listeners(&self, diagnosis: Diagnosis, endpoint: SocketAddr) -> Result<Diagnosis, Pending> {
@@ -60,9 +66,12 @@ impl Inquiry<'_> {
                 .proof(say::open_only_at(endpoint, &same_port))
                 .advise(say::listen_there_too(endpoint)),
             (_, false) => {
-                let advice =
-                    if self.story.target.cluster_ip { say::correct_target_port } else { say::correct_port };
-                diagnosis.proof(say::what_listens(protocol, listeners)).advise(advice())
+                let advice = match self.translating_rule() {
+                    Some((_, rule)) if rule.is_kube_proxys() => say::correct_target_port(rule),
+                    _ if endpoint != self.story.target.address => say::correct_translated_port(),
+                    _ => say::correct_port(),
+                };
+                diagnosis.proof(say::what_listens(protocol, listeners)).advise(advice)
             }
             _ => diagnosis.proof(say::nothing_listens(protocol)),
         })
@@ -75,23 +84,77 @@ impl Inquiry<'_> {
         ))
     }
 
-    pub(super) fn no_socket(&self, at: &Sighting) -> Ruling {
-        let packet = &at.packet;
-        if !packet.reply {
-            return self.refused(say::nothing_listens_at(packet, self.zone(at.namespace))).map(Some);
+    /// The packet got to its namespace, and no socket took it.
+    pub(super) fn not_taken(&self, at: &Decision, listener: &Listener) -> Result<Diagnosis, Pending> {
+        let endpoint = listener.tuple.destination;
+        match &listener.state {
+            ListenerState::Full if self.story.protocol == Protocol::Tcp && at.leg == Leg::Request => {
+                let (queued, options) = (
+                    listener.socket.as_ref().map(|socket| socket.queued),
+                    listener.socket.as_ref().and_then(|socket| socket.options),
+                );
+                let diagnosis = Diagnosis::observed(fault::AcceptQueueFull {
+                    endpoint,
+                    queued,
+                    limit: options.map(|options| options.limit),
+                })
+                .step(self.look(at.namespace, "ss -lntp"));
+                Ok(if options.is_some() || self.trail.is_witnessed {
+                    diagnosis
+                } else {
+                    diagnosis.only_inferred()
+                })
+            }
+            ListenerState::Full | ListenerState::Refuses(_) if let Some(by_reason) = self.by_reason() => {
+                Ok(by_reason)
+            }
+            ListenerState::NoSocket | ListenerState::BoundTo(..) if at.leg == Leg::Request => {
+                first_of!(self.address_is_hosts(at.namespace, endpoint.ip()));
+                let diagnosis = self.refused(say::decision(at))?;
+                Ok(if matches!(listener.state, ListenerState::BoundTo(..)) {
+                    diagnosis.advise(say::unbind_from_device(listener))
+                } else {
+                    diagnosis
+                })
+            }
+            ListenerState::Unasked(_)
+                if let Some(reply) = self.dropped().or(self.story.replies().next_back()) =>
+            {
+                self.wrong_source(reply)
+            }
+            ListenerState::NoSocket => {
+                first_of!(self.address_is_hosts(at.namespace, endpoint.ip()));
+                first_of!(
+                    self.invalid_reply()
+                        .map(|found| found.map(|invalid| invalid.proof(say::reset_untranslated(at.zone))))
+                );
+                self.by_reason().map_or_else(|| self.path_broken(at, at), Ok)
+            }
+            _ => self.path_broken(at, at),
         }
-        if at.namespace == self.story.place.namespace && packet.tuple.source != self.story.tuple.destination {
-            return Ok(Some(self.invalid(at)?.map_or_else(|| self.wrong_source(at), Ok)?));
-        }
-        first_of!(self.address_is_hosts(at));
-        let proof = say::reset_untranslated(self.zone(at.namespace));
-        Ok(self.invalid(at)?.map(|invalid| invalid.proof(proof)))
+    }
+
+    /// The rule that chose the endpoint, if a rule did.
+    fn translating_rule(&self) -> Option<(&Decision, &RuleAct)> {
+        self.last(|decision| match &decision.what {
+            Decided::Rule(rule) if matches!(rule.effect, RuleEffect::Dnat { .. }) => {
+                Some((decision, rule.as_ref()))
+            }
+            _ => None,
+        })
+    }
+
+    fn stays_in(&self, namespace: Namespace, to: SocketAddr) -> Result<bool, Pending> {
+        Ok(to.ip().is_loopback()
+            || self.network(namespace)?.is_some_and(|network| network.owner_of(to.ip()).is_some()))
     }
 
     pub(super) fn refused(&self, proof: Sentence) -> Result<Diagnosis, Pending> {
         let story = self.story;
         match story.redirect() {
-            Some((namespace, to)) if story.place.attachment_of(namespace).is_some() => {
+            Some((namespace, to))
+                if story.place().attachment_of(namespace).is_some() && self.stays_in(namespace, to)? =>
+            {
                 self.sidecar_blocked(namespace, Some(to), proof)
             }
             Some((namespace, to)) if story.target.is_metadata() && story.departure.is_none() => {
@@ -103,8 +166,13 @@ impl Inquiry<'_> {
                 });
                 let only = rules.next().filter(|_| rules.next().is_none());
                 Ok(Diagnosis::observed(fault::ImdsRedirectDead::new(to))
-                    .proof(say::nat_sends(story.target.address, to))
-                    .proofs(only.map(|(base, ending)| say::rule(base, ending)))
+                    .proofs(
+                        self.translating_rule().is_none().then(|| say::nat_sends(story.target.address, to)),
+                    )
+                    .proofs(
+                        only.filter(|_| self.translating_rule().is_none())
+                            .map(|(base, ending)| say::rule(base, ending)),
+                    )
                     .proof(proof)
                     .steps(only.and_then(|(base, ending)| self.list_chain(namespace, base, ending)))
                     .deliberate())
@@ -112,8 +180,10 @@ impl Inquiry<'_> {
             _ => {
                 first_of!(self.stale_entry());
                 let endpoint = story.endpoint();
-                let translated = (endpoint != story.target.address && !story.is_inbound)
-                    .then(|| say::translated(story.target.address, endpoint));
+                let rule = self.translating_rule();
+                let translated =
+                    (endpoint != story.target.address && !story.has_far_client() && rule.is_none())
+                        .then(|| say::translated(story.target.address, endpoint));
                 // Where no hook showed the packet in the node, neither did one show its DNAT.
                 let was_followed = story.departure.is_some() || story.entry_in(self.node()).is_some();
                 let is_known = was_followed || endpoint != story.target.address || !story.target.cluster_ip;
@@ -122,7 +192,28 @@ impl Inquiry<'_> {
                 let is_service = story.target.cluster_ip || endpoint != story.target.address;
                 let diagnosis =
                     self.with_listeners(diagnosis.advise((!is_service).then(say::start_server)), endpoint)?;
+                let is_nodes =
+                    self.network(self.node())?.is_some_and(|node| node.owner_of(endpoint.ip()).is_some());
                 Ok(match () {
+                    () if let Some((at, rule)) =
+                        rule.filter(|(_, rule)| !rule.is_kube_proxys() && rule.hides.is_some()) =>
+                    {
+                        let hidden = rule
+                            .hides
+                            .as_ref()
+                            .map(|(base, ending)| say::would_have_met(&say::rule(base, ending)));
+                        diagnosis.proofs(hidden).advise(say::undo(at, true)).steps(self.list_chain_named(
+                            at.namespace,
+                            &rule.base,
+                            &rule.rule.chain,
+                        ))
+                    }
+                    () if let Some((at, _)) = rule.filter(|(_, rule)| matches!(rule.effect, RuleEffect::Dnat { from, to } if from.ip() == to.ip() && !is_nodes)) => {
+                        diagnosis.advise(say::undo(at, true))
+                    }
+                    () if is_nodes && is_service && story.target.name == BuiltIn::API.name => {
+                        self.list_endpoints(diagnosis.advise(say::api_advertises_own_address(endpoint)))
+                    }
                     () if story.target.is_agent() => {
                         diagnosis.advise(say::start_agent()).step(self.list_agents())
                     }
@@ -134,10 +225,14 @@ impl Inquiry<'_> {
     }
 
     pub(super) fn icmp(&self, from: IpAddr, error: IcmpError) -> Result<Diagnosis, Pending> {
-        first_of!(self.empty_virtual_server(), self.stale_entry());
+        first_of!(
+            self.empty_virtual_server(),
+            self.stale_entry(),
+            self.by_another_interface(),
+            self.not_translated(None)
+        );
         if let (Some(departure), Some(network)) = (&self.story.departure, self.network(self.node())?) {
             let left = &departure.sighting.packet;
-            first_of!(self.not_translated(departure, network));
             if let Some(used) = network.link(left.device).filter(|_| !self.skips_the_node()) {
                 first_of!(self.pod_sought_on(left.tuple.destination.ip(), used, left.mark));
             }
@@ -145,8 +240,12 @@ impl Inquiry<'_> {
         let proof = say::icmp_answered(from, error);
         match error {
             IcmpError::Refused => self.refused(proof),
-            IcmpError::TimeExceeded => Ok(Diagnosis::observed(fault::Misrouted::new()).proof(proof)),
+            IcmpError::TimeExceeded => Ok(Diagnosis::inferred(fault::Misrouted::new())
+                .summed_up(say::ttl_runs_out_beyond())
+                .proof(proof)
+                .advise(say::look_for_a_loop(from))),
             _ => Ok(Diagnosis::observed(fault::NoRoute::new().endpoint(self.story.endpoint()))
+                .summed_up(say::router_cannot_reach())
                 .proof(proof)
                 .advise(say::check_routers_routes(from))),
         }
@@ -172,7 +271,7 @@ impl Inquiry<'_> {
         let Some((namespace, proxy)) = story.redirect().filter(|_| story.departure.is_none()) else {
             return Ok(None);
         };
-        let in_pod = story.place.attachment_of(namespace).is_some();
+        let in_pod = story.place().attachment_of(namespace).is_some();
         if !in_pod && !story.target.is_metadata() {
             return Ok(None);
         }
@@ -187,6 +286,12 @@ impl Inquiry<'_> {
     /// An established connection that went no further.
     pub(super) fn stuck(&self, symptom: &Symptom) -> Result<Verdict, Pending> {
         let (story, endpoint) = (self.story, self.story.endpoint());
+        if let Symptom::Reset { idle } = *symptom {
+            let idle_seconds = idle.as_secs_f64().round() as u64;
+            return Ok(Diagnosis::observed(fault::ConnectionReset { endpoint, idle_seconds })
+                .proof(say::reset_after_idling(endpoint, idle.as_secs_f64()))
+                .into());
+        }
         let hung_up = matches!(symptom, Symptom::HungUp { .. });
         // All that IMDS sends shows at the uplink, also while the per-packet hooks are off.
         let is_watched = story.target.is_metadata()
@@ -220,7 +325,7 @@ impl Inquiry<'_> {
             Symptom::Unacknowledged { bytes, .. } if bytes >= LARGE_SEGMENT && is_young => {
                 too_big(None, say::first_bytes_unacknowledged(endpoint, bytes))?
             }
-            Symptom::Unacknowledged { bytes, idle } => self.stalled(bytes, idle.as_secs())?,
+            Symptom::Unacknowledged { bytes, idle } => self.stalled(bytes, idle.as_secs()),
             Symptom::Mute if story.target.is_metadata() && self.is_foreign_metadata() => {
                 return Ok(Verdict::Harmless(Outcome::Ok));
             }
@@ -230,11 +335,9 @@ impl Inquiry<'_> {
         Ok(diagnosis.into())
     }
 
-    fn stalled(&self, bytes: u32, idle_seconds: u64) -> Result<Diagnosis, Pending> {
-        first_of!(self.wiring(self.node()));
-
-        Ok(Diagnosis::inferred(fault::ConnectionStalled { idle_seconds })
+    fn stalled(&self, bytes: u32, idle_seconds: u64) -> Diagnosis {
+        Diagnosis::inferred(fault::ConnectionStalled { idle_seconds })
             .proof(say::unacknowledged(bytes, self.story.endpoint()))
-            .proofs((idle_seconds > 0).then(|| say::was_idle(idle_seconds))))
+            .proofs((idle_seconds > 0).then(|| say::was_idle(idle_seconds)))
     }
 }

@@ -4,43 +4,64 @@ use std::net::SocketAddr;
 
 use probe_model::{
     diagnosis::Diagnosis,
-    event::Tracking,
+    event::{Protocol, Tracking},
     host::Topic,
-    lookup::{ClusterIpsOf, EndpointsOf, HostSetting, ProxyProcess, VirtualServer},
-    network::Network,
+    lookup::{ClusterIpsOf, EndpointsOf, HostSetting, PodsAt, ProxyProcess, VirtualServer},
     step::Step,
     target::{BuiltIn, is_link_local},
     text::shell_word,
-    words::{Fault, fault, say},
+    trail::{Decision, RuleAct},
+    words::{Cause, Fault, fault, say},
 };
 use probe_netfilter::{
-    chains::{Ending, Walk},
+    chains::{Ending, Hook, Walk},
     kube_proxy::Service,
 };
 
 use super::{Inquiry, Ruling, first_of};
-use crate::{facts::Pending, story::Departure};
+use crate::facts::Pending;
 
 fn is_kube_proxys(walk: &Walk) -> bool {
     walk.base.table == "kube-proxy" || walk.jumps.iter().any(|chain| chain == "KUBE-SERVICES")
 }
 
 impl Inquiry<'_> {
-    pub(super) fn not_translated(&self, departure: &Departure, network: &Network) -> Ruling {
-        let (left, target) = (&departure.sighting.packet, &self.story.target);
-        let is_real_host = network.uplinks().any(|link| network.is_on_link(link, target.address.ip()))
-            || self.memory.answered.get(&(target.address, target.address)).is_some();
-        if left.tuple.destination != target.address || is_real_host {
+    /// Whether the target's address means nothing beyond this node.
+    pub(super) fn needs_translation(&self) -> Result<bool, Pending> {
+        Ok(self.story.target.cluster_ip && !self.is_real_host()?)
+    }
+
+    fn is_real_host(&self) -> Result<bool, Pending> {
+        let address = self.story.target.address;
+        let is_near = self
+            .network(self.node())?
+            .is_some_and(|network| network.uplinks().any(|link| network.is_on_link(link, address.ip())));
+        Ok(is_near || self.memory.answered.get(&(address, address)).is_some())
+    }
+
+    /// A request that left still addressed to its ClusterIP. `kept_by` is a rule that kept it from NAT.
+    pub(super) fn not_translated(&self, kept_by: Option<(&Decision, &RuleAct)>) -> Ruling {
+        let target = &self.story.target;
+        let left = self.story.departure.as_ref().map(|departure| &departure.sighting.packet);
+        let Some(left) = left.filter(|left| left.tuple.destination == target.address) else {
+            return Ok(None);
+        };
+        if self.is_real_host()? {
             return Ok(None);
         }
-        let proof = say::left_untranslated(left, target.address);
-        if let Some(diagnosis) = self.dns_elsewhere()? {
-            return Ok(Some(diagnosis.proof(proof)));
+        let diagnosis = Diagnosis::observed(fault::ServiceNotTranslated::new());
+        if let Some((decision, rule)) = kept_by.filter(|_| target.cluster_ip) {
+            let hidden =
+                rule.hides.as_ref().map(|(base, ending)| say::would_have_met(&say::rule(base, ending)));
+            let listing = self.list_chain_named(decision.namespace, &rule.base, &rule.rule.chain);
+            return Ok(Some(
+                diagnosis.proofs(hidden).advise(say::undo(decision, true)).steps(listing).deliberate(),
+            ));
         }
+        first_of!(self.dns_elsewhere());
         if !target.cluster_ip {
             return Ok(None);
         }
-        let diagnosis = Diagnosis::observed(fault::ServiceNotTranslated::new()).proof(proof);
         if self.skips_the_node() {
             return Ok(Some(diagnosis.proof(say::skips_nat(left)).advise(say::add_cluster_interface())));
         }
@@ -50,6 +71,82 @@ impl Inquiry<'_> {
             _ => None,
         };
         Ok(Some(diagnosis.proofs(why).step(self.list_node_pods())))
+    }
+
+    pub(super) fn no_endpoints(&self) -> Diagnosis {
+        self.list_endpoints(Diagnosis::observed(fault::ServiceNoEndpoints::new()))
+    }
+
+    /// An endpoint that kube-proxy's own rules give for `service`, and that a pod of this node has.
+    fn local_endpoint(&self, service: Option<Service>) -> Result<Option<SocketAddr>, Pending> {
+        let cluster_ips =
+            service.map(|service| self.try_ask(ClusterIpsOf { service })).transpose()?.flatten();
+        let Some(address) = cluster_ips
+            .into_iter()
+            .flatten()
+            .find(|address| address.is_ipv4() == self.story.target.address.is_ipv4())
+        else {
+            return Ok(None);
+        };
+        let walks = self
+            .unless_unknown(self.walks_for(self.node(), Hook::Prerouting, *address, *address))?
+            .unwrap_or_default();
+        for endpoint in walks
+            .iter()
+            .flat_map(|walk| &walk.endings)
+            .filter_map(|ending| self.translation(ending.action).flatten())
+        {
+            if self.try_ask(PodsAt { address: endpoint.ip() })?.is_some_and(|pods| !pods.is_empty()) {
+                return Ok(Some(endpoint));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Whether the endpoint has gone under a request that was on its way to it, as in a rolling update.
+    fn endpoint_gone(&self, failure: &Diagnosis) -> Ruling {
+        let (story, target) = (self.story, self.story.target.address);
+        let is_unanswered = matches!(
+            failure.cause(),
+            Cause::ConnectionStalled
+                | Cause::ConntrackStale
+                | Cause::NoReply
+                | Cause::EndpointDead
+                | Cause::NeighbourUnresolved
+                | Cause::NoRoute
+                | Cause::SnatMissing
+                | Cause::Misrouted
+                | Cause::ServerSilent
+        );
+        let Some(endpoint) = self.heading().filter(|to| {
+            is_unanswered && *to != target && !story.has_far_client() && !story.target.is_metadata()
+        }) else {
+            return Ok(None);
+        };
+        let has_left =
+            self.todays_endpoints()?.is_some_and(|today| !today.is_empty() && !today.contains(&endpoint));
+        let answered_here =
+            self.memory.answered.get(&(target, endpoint)).is_some_and(|(_, device)| device.is_none())
+                && story.protocol == Protocol::Tcp;
+        let was_here = answered_here
+            || (story.established.is_some() && story.departure.is_none() && story.replies().next().is_some())
+            || story.target.served.contains(&endpoint);
+        let is_nodes = self.network(self.node())?.is_some_and(|node| node.owner_of(endpoint.ip()).is_some());
+        let pod_is_gone = was_here
+            && !is_nodes
+            && !matches!(failure.cause(), Cause::ServerSilent)
+            && self.try_ask(PodsAt { address: endpoint.ip() })?.is_some_and(Vec::is_empty);
+        // A UDP socket keeps its entry for as long as it asks, which is a fault of its own.
+        let is_its_own_entry = story.protocol == Protocol::Tcp;
+        let is_gone = if has_left { is_its_own_entry } else { pod_is_gone && self.trail.pods.is_empty() };
+        Ok(is_gone.then(|| {
+            Diagnosis::inferred(fault::ServiceRulesStale::new(endpoint))
+                .summed_up(say::endpoint_went_first())
+                .proof(say::translated(target, endpoint))
+                .proofs(pod_is_gone.then(|| say::pod_is_gone(endpoint)))
+                .proofs(has_left.then(|| say::rule_is_gone(endpoint)))
+                .advise(say::outlive_the_rule())
+        }))
     }
 
     /// Whether the target is taken for the cluster's DNS, while kube-proxy serves that at another address.
@@ -92,8 +189,12 @@ impl Inquiry<'_> {
         let list_endpoints =
             |diagnosis| list_endpoints_of(self.story.target.service.as_ref().or(named.as_ref()), diagnosis);
         if all(|ending| ending.comment().ends_with("has no local endpoints")) {
+            let local = self.local_endpoint(named.clone())?;
+            let diagnosis = Diagnosis::observed(fault::ServiceNoEndpoints::new())
+                .summed_up(say::knows_no_local_endpoint())
+                .proofs(local.map(say::endpoint_is_local));
             return Ok(Some(list_endpoints(
-                Diagnosis::observed(fault::ServiceNoEndpoints::new()).advise(say::run_local_endpoint()),
+                diagnosis.advise(local.map_or_else(say::run_local_endpoint, say::correct_node_name)),
             )));
         }
         if all(|ending| {
@@ -123,6 +224,7 @@ impl Inquiry<'_> {
 
     /// Whether the endpoint that `failure` is about came from rules that are out of date.
     pub(super) fn stale_rules(&self, failure: &Diagnosis) -> Ruling {
+        first_of!(self.if_known(self.endpoint_gone(failure)));
         let target = &self.story.target;
         let dead = match failure.fault {
             Fault::NoReply(fault::NoReply { endpoint, .. })
@@ -132,8 +234,8 @@ impl Inquiry<'_> {
             | Fault::NoRoute(fault::NoRoute { endpoint }) => endpoint,
             _ => None,
         };
-        let Some(endpoint) =
-            dead.filter(|dead| *dead != target.address && !target.is_metadata() && !self.story.is_inbound)
+        let Some(endpoint) = dead
+            .filter(|dead| *dead != target.address && !target.is_metadata() && !self.story.has_far_client())
         else {
             return Ok(None);
         };
@@ -192,10 +294,9 @@ impl Inquiry<'_> {
     pub(super) fn empty_virtual_server(&self) -> Ruling {
         let address = self.story.target.address;
         let destinations = self.ask(VirtualServer { protocol: self.story.protocol, address })?;
-        let proof = say::ipvs_service_empty(address);
         Ok(destinations
             .filter(|all| all.is_empty())
-            .map(|_| self.list_endpoints(Diagnosis::observed(fault::ServiceNoEndpoints::new()).proof(proof))))
+            .map(|_| self.no_endpoints().proof(say::ipvs_service_empty(address))))
     }
 
     pub(super) fn list_endpoints(&self, diagnosis: Diagnosis) -> Diagnosis {

@@ -1,22 +1,26 @@
 //! A request that got no answer, although no drop was seen.
 
-use std::{net::SocketAddr, time::Duration};
+use std::{
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+    time::Duration,
+};
 
 use probe_model::{
     diagnosis::Diagnosis,
     event::{Packet, Point},
     finding::Outcome,
-    lookup::{CountersOf, PodsAt, PrecedentsFor},
-    network::{MAIN_TABLE, Network},
-    path::Zone,
+    lookup::{CountersOf, PrecedentsFor},
+    network::{Link, MAIN_TABLE, Network},
+    step::Change,
     target::is_link_local,
     text::shell_word,
+    trail::{Decided, Decision, Leg},
     words::{fault, say},
 };
 use probe_netfilter::chains::{Action, Hook, Walk};
 
 use super::{Inquiry, Ruling, Verdict, first_of, remedy::NewRule};
-use crate::{facts::Pending, story::Departure};
+use crate::{facts::Pending, story::Departure, trail::End};
 
 /// An endpoint that answered longer ago than this may have died since.
 const STILL_ALIVE: Duration = Duration::from_secs(60);
@@ -25,79 +29,63 @@ impl<'a> Inquiry<'a> {
     pub(super) fn silence(&self) -> Result<Verdict, Pending> {
         let story = self.story;
         if let Some(last) = story.replies().next_back() {
-            let client = story.source_on_entering(last.namespace);
-            if story.is_delivery(last) {
-                first_of!(Ok(self.late_answer(last)));
-            } else {
-                first_of!(self.unresolved(last.namespace, client), self.duplicate_address(last));
-            }
+            first_of!(Ok(self.late_answer(last).filter(|_| story.is_delivery(last))));
             // A datagram that a program redirected straight into the pod shows no delivery.
-            return Ok(if last.packet.dns_id().is_some() {
-                Verdict::Harmless(Outcome::Ok)
-            } else {
-                Verdict::Undecided
-            });
+            if last.packet.dns_id().is_some() && !story.has_far_client() {
+                return Ok(Verdict::Harmless(Outcome::Ok));
+            }
         }
-        if story.departure.is_none() {
-            first_of!(self.wiring(self.node()));
-        }
-        if !story.is_traced() {
+        let Some(last) =
+            self.trail.decisions.last().filter(|_| story.is_traced() && self.trail.end != End::Answered)
+        else {
             return Ok(Verdict::Undecided);
+        };
+        match (&last.what, &story.departure, self.network(self.node())?) {
+            (Decided::Left(_), _, _) if last.namespace != self.node() => {
+                let sent = story.requests().rfind(|stop| stop.namespace == last.namespace);
+                first_of!(sent.map_or(Ok(None), |sent| self.taken_by_vpn(last.namespace, &sent.packet)));
+            }
+            (_, Some(departure), Some(network)) if last.leg == Leg::Request => {
+                return self.left_in_vain(departure, network);
+            }
+            (Decided::Left(left), ..) if last.leg == Leg::Request => {
+                first_of!(self.pod_sought_on(left.tuple.destination.ip(), &left.link, 0))
+            }
+            _ => {}
         }
-        first_of!(self.stale_entry());
-        match (&story.departure, self.network(self.node())?) {
-            (Some(departure), Some(network)) => self.left_in_vain(departure, network),
-            _ => self.never_left(),
-        }
-    }
-
-    fn never_left(&self) -> Result<Verdict, Pending> {
-        let story = self.story;
-        let last = story.requests().next_back();
-        if let Some(last) =
-            last.filter(|last| last.namespace != self.node() && self.is_on_the_way(last.namespace))
-        {
-            first_of!(self.taken_by_vpn(last.namespace, &last.packet));
-        }
-        // After a transmission on a veth the packet is at its other end, whether or not that was seen.
-        let namespace =
-            last.map_or(story.place.namespace, |last| match story.place.attachment_of(last.namespace) {
-                Some(own) if last.packet.point == Point::Transmit && last.packet.device == own.device => {
-                    own.parent
-                }
-                _ => last.namespace,
-            });
-        let heading = last.map_or(story.tuple.destination, |last| last.packet.tuple.destination);
-        first_of!(self.unresolved(namespace, heading.ip()));
-        // It waits for its next hop after DNAT, which no hook has shown yet.
-        for endpoint in self.todays_endpoints()?.unwrap_or_default() {
-            first_of!(self.unresolved(namespace, endpoint.ip()));
-        }
-        first_of!(self.sent_inwards(), self.held_in_queue(namespace));
-        let reached =
-            self.network(namespace)?.is_some_and(|network| network.owner_of(heading.ip()).is_some());
+        first_of!(self.sent_inwards(), self.held_in_queue(last.namespace));
         if let Some(verdict) = self.behind_proxy(say::proxy_silent())? {
             return Ok(verdict);
         }
-        let place = match () {
-            () if reached => self.zone(namespace),
-            () if self.went_to_its_pod(heading)? => Zone::OtherPod,
-            () => return Ok(Verdict::Undecided),
+        if self.trail.end == End::Unanswered {
+            first_of!(self.dead_endpoint());
+            return Ok(self
+                .silent_server(say::reached_in_vain(self.heading().unwrap_or(story.endpoint()), last.zone))?
+                .into());
+        }
+        // A program or IPsec may have carried a query on unseen. Only a TCP socket knows that it got no answer.
+        let has_its_own_way = |decision: &Decision| {
+            matches!(decision.what, Decided::Program(_) | Decided::Ipsec(_) | Decided::Unseen(_))
         };
-        first_of!(self.dead_endpoint());
-        Ok(self.silent_server(say::reached_in_vain(heading, place))?.into())
+        if self.trail.decisions.iter().any(has_its_own_way)
+            || !self.trail.unread.is_empty()
+            || story.replies().next().is_some()
+        {
+            return Ok(Verdict::Undecided);
+        }
+        match &last.what {
+            Decided::Device(device) if !device.link.is_pair() || device.link.peer_namespace.is_none() => {
+                Ok(self.dead_end(&device.link).into())
+            }
+            _ => Ok(Verdict::Undecided),
+        }
     }
 
-    /// Whether the node last handed the request to the veth of the pod that has `heading`, or to its bridge.
-    pub(super) fn went_to_its_pod(&self, heading: SocketAddr) -> Result<bool, Pending> {
-        let last = self.story.requests().next_back();
-        let Some(sent) =
-            last.filter(|last| last.namespace == self.node() && last.packet.point == Point::Transmit)
-        else {
-            return Ok(false);
-        };
-        let pods = self.try_ask(PodsAt { address: heading.ip() })?.map_or(&[][..], Vec::as_slice);
-        Ok(pods.iter().flat_map(|pod| &pod.attachments).any(|veth| veth.parent_device == sent.packet.device))
+    /// A route took it to a device behind which there is nobody.
+    fn dead_end(&self, link: &Link) -> Diagnosis {
+        Diagnosis::inferred(fault::Misrouted::new().interface(&link.name))
+            .proof(say::leads_nowhere(link))
+            .advise(say::correct_the_route())
     }
 
     /// Whether the node sent the request to one of its own devices for want of a better route.
@@ -117,13 +105,12 @@ impl<'a> Inquiry<'a> {
             return Ok(Diagnosis::inferred(
                 fault::NoReply::new(left.tuple.destination).interface(&left.device_name),
             )
-            .proof(say::left_in_vain(left))
             .proof(say::agent_address_left(left.tuple.destination.ip()))
             .advise(say::start_agent())
             .step(self.list_agents())
             .into());
         }
-        first_of!(self.not_translated(departure, network), self.wrong_way_out(left, network));
+        first_of!(self.by_another_interface(), self.not_translated(None), self.wrong_way_out(left, network));
         if !departure.tunnel {
             first_of!(self.snat_missing(left, network));
         }
@@ -135,17 +122,17 @@ impl<'a> Inquiry<'a> {
             tunnel_peer: peer.map(|peer| peer.ip()),
             tunnel_port: peer.map(|peer| peer.port()),
         };
-        let diagnosis = Diagnosis::inferred(fault).proof(say::left(left)).proofs(peer.map(say::tunnelled));
+        let diagnosis = Diagnosis::inferred(fault).proofs(peer.map(say::tunnelled));
         let advice = if self.story.target.is_metadata() {
             Some(say::check_metadata_service())
         } else if departure.tunnel {
             Some(say::open_tunnel_both_ways())
-        } else if (self.is_unknown_outside(left, network) && !self.pods_are_routed(left))
-            || self.is_routed_to_a_peer(left, network)
-        {
+        } else if self.is_routed_to_a_peer(left, network) {
             Some(say::let_pod_addresses_through())
+        } else if self.is_unknown_outside(left, network) && !self.pods_are_routed(left) {
+            Some(say::route_or_let_through(left))
         } else {
-            None
+            Some(say::look_beyond(left, self.settings.node.cloud))
         };
         let diagnosis = diagnosis.proof(say::nothing_followed());
         Ok(diagnosis.advise(advice).into())
@@ -193,10 +180,14 @@ impl<'a> Inquiry<'a> {
         {
             return Ok(None);
         }
-        // A ClusterIP stands for any address that is far away.
-        let elsewhere =
-            self.unless_unknown(self.rehearse(self.node(), Hook::Postrouting, story.target.address))?;
-        let here = self.unless_unknown(self.rehearse(self.node(), Hook::Postrouting, endpoint))?;
+        // A ClusterIP stands for any address that is far away, and so does the dummy address of each family.
+        let far_away = match story.target.address {
+            service if service != endpoint => service,
+            SocketAddr::V4(_) => (Ipv4Addr::new(192, 0, 0, 8), endpoint.port()).into(),
+            SocketAddr::V6(_) => (Ipv6Addr::new(0x100, 0, 0, 1, 0, 0, 0, 1), endpoint.port()).into(),
+        };
+        let elsewhere = self.unless_unknown(self.walks_today(self.node(), Hook::Postrouting, far_away))?;
+        let here = self.unless_unknown(self.walks_today(self.node(), Hook::Postrouting, endpoint))?;
         let masquerade = |walks: &'a [Walk]| {
             walks.iter().find_map(|walk| {
                 Some((walk, walk.endings.iter().find(|ending| ending.action == Action::Snat)?))
@@ -208,6 +199,10 @@ impl<'a> Inquiry<'a> {
             let rule = say::rule(&walk.base, ending);
             say::exempt_from_masquerading(endpoint, &rule)
         });
+        // The node leaves a far address unmasqueraded only if it takes that for another node's pod.
+        if exempt.is_some() && !is_on_link && !story.target.is_metadata() {
+            return Ok(None);
+        }
         let (pods, to) = (pods.unwrap_or(source.into()), endpoint.ip());
         let rule = NewRule {
             iptables: format!("-s {pods} -d {to} -j MASQUERADE"),
@@ -215,10 +210,15 @@ impl<'a> Inquiry<'a> {
         };
         Ok(Some(
             Diagnosis::inferred(fault::SnatMissing::new(&left.device_name))
-                .proof(say::left_in_vain(left))
                 .proof(say::source_unknown_outside(source))
                 .proofs(exempt)
-                .step(self.add_first(self.node(), "nat", Hook::Postrouting, &rule)?),
+                .step(self.add_first(
+                    self.node(),
+                    "nat",
+                    Hook::Postrouting,
+                    &rule,
+                    Change::Masquerade(to),
+                )?),
         ))
     }
 
@@ -241,7 +241,6 @@ impl<'a> Inquiry<'a> {
         let left = &departure.sighting.packet;
         Ok((rise > 0).then(|| {
             Diagnosis::inferred(fault::AllowanceExceeded::new(name))
-                .proof(say::left_unanswered(left))
                 .proof(say::counter_rose(name, rise))
                 .step(self.look(
                     self.node(),

@@ -5,7 +5,7 @@ use probe_model::{
     event::Namespace,
     host::{Topic, sysctl_name},
     lookup::Sysctl,
-    step::Step,
+    step::{Change, Step},
     text::shell_word,
     words::{Origin, say},
 };
@@ -13,7 +13,7 @@ use probe_model::{
 use super::{Inquiry, origins::Claim, remedy::write_file};
 use crate::facts::Pending;
 
-pub const IPV6_FORWARDING: &str = "net/ipv6/conf/all/forwarding";
+const IPV6_FORWARDING: &str = "net/ipv6/conf/all/forwarding";
 const LATE_PREFIX: &str = "zz-kubernetes";
 
 impl Inquiry<'_> {
@@ -25,7 +25,8 @@ impl Inquiry<'_> {
             )
         };
         let before = self.try_ask(Sysctl { namespace, key: key.to_owned() })?;
-        Ok(Step { undo: before.map(|before| set(*before)), ..Step::on_node(set(value)) })
+        Ok(Step { undo: before.map(|before| set(*before)), ..Step::on_node(set(value)) }
+            .making(namespace, Change::Sysctl(key.to_owned(), value)))
     }
 
     /// Says that `key` must be `needed`, and adds the steps for that.
@@ -105,7 +106,7 @@ impl Inquiry<'_> {
 
     /// A pod's veth goes with its pod, so a file names all that are called like it.
     fn lasting_name(&self, key: &str) -> Result<String, Pending> {
-        let wiring = self.story.place.attachments.last().zip(self.network(self.node())?);
+        let wiring = self.story.place().attachments.last().zip(self.network(self.node())?);
         let veth = wiring.and_then(|(veth, network)| network.link(veth.parent_device));
         Ok(sysctl_name(&veth.map_or(key.to_owned(), |veth| {
             let stem: String = veth.name.chars().take(3).collect();

@@ -2,8 +2,7 @@
 //! proxy answered, whose status no hook can read.
 
 use probe_model::{
-    diagnosis::{Confidence, Diagnosis},
-    errno::Errno,
+    diagnosis::Diagnosis,
     finding::Outcome,
     host::{ProxyMode, Reply},
     lookup::DataplaneNow,
@@ -22,21 +21,11 @@ impl Inquiry<'_> {
             (_, Some(status)) => return self.refused_with(status),
             _ => {}
         }
-        if reply.errno == Some(Errno::ENETUNREACH.0)
-            && self.route_to(story.place.namespace, story.target.address.ip())?.is_some_and(Result::is_err)
-        {
-            return self.connect_failed(Errno::ENETUNREACH.0);
-        }
         if reply.connected {
             return Ok(self.ttl_too_low(reply).map_or(Verdict::Undecided, Verdict::Found));
         }
-        first_of!(
-            self.wiring(self.node()),
-            self.forwarding_off_on_the_way(),
-            self.empty_virtual_server(),
-            self.no_service_rule()
-        );
-        Ok(if story.target.is_default() && story.place.is_node() {
+        first_of!(self.no_service_rule());
+        Ok(if story.target.is_default() && story.place().is_node() {
             Verdict::Harmless(Outcome::NotOffered)
         } else {
             Verdict::Undecided
@@ -46,7 +35,7 @@ impl Inquiry<'_> {
     /// The status may be a local proxy's, and must then not be blamed on IMDS.
     fn refused_with(&self, status: u16) -> Result<Verdict, Pending> {
         let story = self.story;
-        for namespace in story.place.attachments.iter().map(|veth| veth.namespace).chain([self.node()]) {
+        for namespace in story.place().attachments.iter().map(|veth| veth.namespace).chain([self.node()]) {
             if !self.always_translates(namespace)? {
                 continue;
             }
@@ -70,29 +59,12 @@ impl Inquiry<'_> {
 
     /// Each namespace on the way routes the reply, and takes one off.
     fn ttl_too_low(&self, reply: &Reply) -> Option<Diagnosis> {
-        let hops = self.story.place.attachments.iter().filter(|attachment| !attachment.shared).count() as u8;
+        let hops =
+            self.story.place().attachments.iter().filter(|attachment| !attachment.shared).count() as u8;
         let arrived = reply.host_token_ttl.filter(|ttl| *ttl <= hops && self.story.target.is_metadata())?;
         let diagnosis =
             self.hop_limit_diagnosis(arrived, hops.saturating_add(1)).proof(say::ttl_seen_by_host());
-        Some(Diagnosis { confidence: Confidence::Inferred, ..diagnosis })
-    }
-
-    fn forwarding_off_on_the_way(&self) -> Ruling {
-        for attachment in self.story.place.attachments.iter().filter(|attachment| !attachment.shared) {
-            let Some(network) = self.network(attachment.parent)? else { continue };
-            // A request to the node itself, as to a local DNS cache, needs no forwarding.
-            if network.owner_of(self.story.target.address.ip()).is_some() {
-                break;
-            }
-            let only_uplink = network
-                .uplinks()
-                .next()
-                .filter(|_| network.uplinks().count() == 1 && self.story.target.is_metadata());
-            for link in network.routing_link(attachment.parent_device).into_iter().chain(only_uplink) {
-                first_of!(self.forwarding_off_on(attachment.parent, &link.name));
-            }
-        }
-        Ok(None)
+        Some(diagnosis.only_inferred())
     }
 
     fn no_service_rule(&self) -> Ruling {

@@ -48,9 +48,9 @@ pub struct Likeness {
 impl Likeness {
     pub fn of(story: &Story, symptom: &Symptom) -> Self {
         let personal = matches!(symptom, Symptom::HttpStatus(401))
-            || story.redirect().is_some_and(|(place, _)| story.place.attachment_of(place).is_some());
+            || story.redirect().is_some_and(|(place, _)| story.place().attachment_of(place).is_some());
         Self {
-            client: (story.place.namespace, story.tuple.source.ip()),
+            client: (story.place().namespace, story.tuple.source.ip()),
             target: story.target.address,
             endpoint: story.endpoint(),
             left_as: story
@@ -86,7 +86,7 @@ impl Likeness {
 #[expect(clippy::large_enum_variant, reason = "nearly every case is decided")]
 pub enum Progress {
     Runnable,
-    Awaiting(Box<Lookup>),
+    Awaiting(Vec<Lookup>),
     Decided(Verdict),
 }
 
@@ -147,12 +147,13 @@ impl Cases {
     }
 
     pub fn wake(&mut self, answered: &Lookup) {
-        for case in self
-            .all
-            .values_mut()
-            .filter(|case| matches!(&case.progress, Progress::Awaiting(own) if **own == *answered))
-        {
-            case.progress = Progress::Runnable;
+        for case in self.all.values_mut() {
+            if let Progress::Awaiting(lookups) = &mut case.progress {
+                lookups.retain(|lookup| lookup != answered);
+                if lookups.is_empty() {
+                    case.progress = Progress::Runnable;
+                }
+            }
         }
     }
 

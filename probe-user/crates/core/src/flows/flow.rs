@@ -4,14 +4,15 @@ use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use probe_model::{
     event::{IcmpError, Message, Method, Packet, Point, Protocol, Socket, SocketChange, SocketId, Wrapper},
+    finding::Outcome,
     node::Exit,
     time::Time,
 };
 
-use super::{cases::CaseId, stream::Stream};
+use super::{cases::CaseId, follow_up::OpenFailure, fragments::Fragments, stream::Stream};
 use crate::{
-    explain::is_unawaited,
     story::{Departure, Sighting, Story, Symptom},
+    trail::stage::is_unawaited,
 };
 
 pub const SERVFAIL: u8 = 2;
@@ -80,6 +81,9 @@ pub struct Flow {
     pub closed: Option<(Time, Socket)>,
     pub peer_closed: Option<Time>,
     pub stream: Stream,
+    pub fragments: Fragments,
+    /// Since when the client has awaited what it lacks, where that is not its start.
+    pub waiting_since: Option<Time>,
     pub loss: Option<Loss>,
     /// A lost ACK or keepalive, which matters only if the connection then fails.
     pub minor_loss: Option<Symptom>,
@@ -90,8 +94,12 @@ pub struct Flow {
     /// The sequence number that it last sent again, and how often.
     pub resent: Option<(u32, u32)>,
     pub case: Option<CaseId>,
+    pub failure: Option<Box<OpenFailure>>,
+    pub counted_as: Option<Outcome>,
     /// How many like it this stands for.
     pub count: u64,
+    /// It stood for more than itself at first.
+    pub is_batch: bool,
     /// Where the latest IMDS request ends that was looked at for a token.
     pub audited: Option<u32>,
 }
@@ -116,8 +124,13 @@ impl Flow {
             retransmitted: None,
             resent: None,
 
+            fragments: Fragments::default(),
+            waiting_since: None,
             case: None,
+            failure: None,
+            counted_as: None,
             count: 1,
+            is_batch: false,
             audited: None,
             story,
         }
@@ -208,7 +221,7 @@ impl Flow {
             return;
         }
         self.note_entry(&sighting);
-        if self.story.is_inbound {
+        if self.story.has_far_client() {
             return self.on_inbound_packet(sighting, exit);
         }
         if packet.busy {
@@ -306,6 +319,7 @@ impl Flow {
             self.replied.get_or_insert(at);
         }
         self.note_rcode(at, packet);
+        self.fragments.note(packet);
         // A program that redirects straight into the pod leaves no trace of the delivery.
         if packet.protocol == Protocol::Tcp
             && packet.has(Packet::ACK)
@@ -317,15 +331,23 @@ impl Flow {
         if !self.story.is_delivery(sighting) {
             return;
         }
-        if !self.story.place.is_node() && self.comes_from_a_stranger(packet) {
+        if !self.story.place().is_node() && self.comes_from_a_stranger(packet) {
             self.note_loss(sighting.clone(), Symptom::WrongSource(Arc::new(sighting.clone())));
-        } else if packet.payload > 0 && self.closed.is_none() && packet.protocol == Protocol::Udp {
+        } else if packet.payload > 0 && packet.protocol == Protocol::Udp && self.completes_the_answer(packet)
+        {
             self.story.answered.get_or_insert(at);
         }
     }
 
+    fn completes_the_answer(&self, reply: &Packet) -> bool {
+        let has_lost_a_part = self.loss.as_ref().is_some_and(|loss| loss.sighting.packet.fragment.is_some());
+        reply
+            .fragment
+            .is_none_or(|fragment| fragment.is_last && !has_lost_a_part && !self.fragments.lacks_some())
+    }
+
     fn comes_from_a_stranger(&self, reply: &Packet) -> bool {
-        let translated = self.story.entry_in(self.story.place.namespace).map(|entry| entry.reply.source);
+        let translated = self.story.entry_in(self.story.place().namespace).map(|entry| entry.reply.source);
         reply.tuple.source != self.story.tuple.destination && Some(reply.tuple.source) != translated
     }
 

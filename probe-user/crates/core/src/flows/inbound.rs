@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     facts::Pending,
-    story::{Sight, Sighting, Story, Symptom},
+    story::{Ends, Sight, Sighting, Story, Symptom},
 };
 
 fn is_first_exchange(packet: &Packet) -> bool {
@@ -56,7 +56,7 @@ impl Engine {
         let server = self.scope.owner(tuple.destination.ip(), self.now)?.unwrap_or_else(|| place.clone());
         let story =
             Story::new(target.clone(), packet.protocol, Tuple { source, ..tuple }, server.clone(), at);
-        let mut story = Story { is_inbound: true, pod: server.pod.clone(), ..story };
+        let mut story = Story { pod: server.pod.clone(), ends: Ends::Inbound { server }, ..story };
         story.sight = match () {
             () if self.losses.touch(&story, self.settings.namespace) => Sight::Lossy,
             () if self.tracing => Sight::Traced,
@@ -88,7 +88,7 @@ impl Flow {
         if packet.reply && packet.point == Point::Transmit && exit.is_some() {
             if is_refusal {
                 self.rejection.get_or_insert((at, Symptom::Refused));
-            } else {
+            } else if packet.fragment.is_none_or(|fragment| fragment.is_last) {
                 self.note_rcode(at, packet);
                 self.story.established = (packet.protocol == Protocol::Tcp).then_some(at);
                 self.story.answered.get_or_insert(at);

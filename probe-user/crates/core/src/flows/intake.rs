@@ -22,10 +22,10 @@ use super::{
     table::FlowId,
 };
 use crate::{
-    explain::{is_routine_drop, may_be_repeated_syn},
     facts::Pending,
     memory::client_key,
     story::{Sight, Sighting, Story, Symptom},
+    trail::stage::{is_routine_drop, may_be_repeated_syn},
 };
 
 /// A little less than TCP waits for the answer to its first SYN.
@@ -102,7 +102,7 @@ impl Engine {
         if wanted {
             self.lease.connecting(story, self.now);
         }
-        self.make_room(story.place.namespace);
+        self.make_room(story.place().namespace);
         let id = self.flows.insert(flow);
         match id {
             Some(id) if !wanted => self.flows.finish(id),
@@ -221,6 +221,9 @@ impl Engine {
         // A resolver may ask again with the same port and id.
         let asks_again =
             packet.protocol == Protocol::Udp && packet.own_socket && packet.point == Point::Transmit;
+        if let Some(id) = id.filter(|_| asks_again && !packet.reply) {
+            self.settle(id);
+        }
         if id.is_none()
             || (asks_again && id.and_then(|id| self.flows.get(id)).is_some_and(|flow| flow.is_done()))
         {

@@ -1,6 +1,9 @@
 //! Takes flows from a symptom through a diagnosis to a finding.
 
-use std::{mem::discriminant, time::UNIX_EPOCH};
+use std::{
+    mem::discriminant,
+    time::{SystemTime, UNIX_EPOCH},
+};
 
 use probe_model::{
     diagnosis::Diagnosis,
@@ -8,7 +11,6 @@ use probe_model::{
     exchange::Effect,
     expectation::Expectation,
     finding::{Client, Finding, Outcome},
-    lookup::Answer,
     node::{Cloud, Place},
     target::TargetName,
     time::Time,
@@ -19,17 +21,16 @@ use super::{
     Engine,
     cases::Progress,
     flow::{Loss, LossStage},
-    review::{Clock, Review, is_in_doubt, review},
+    review::{Clock, Review, awaited, is_in_doubt, review},
+    shown::Status,
     table::FlowId,
 };
 use crate::{
-    explain::{Inquiry, Verdict, path},
+    explain::{Verdict, diagnose, path},
     facts::Pending,
     story::Symptom,
+    trail::Evidence,
 };
-
-/// How many ways of failing are told apart for one client, cause and address.
-const MAX_VARIANTS: usize = 32;
 
 impl Engine {
     pub(super) fn review_flows(&mut self) {
@@ -37,6 +38,9 @@ impl Engine {
         let mut due = Vec::new();
         // Those that worked come first, since they are evidence for those that did not.
         for id in self.flows.awake.clone() {
+            if self.follow_up(id) {
+                continue;
+            }
             let Some(flow) = self.flows.get(id) else { continue };
             if let Some(loss) = flow.loss.as_mut().filter(|loss| loss.stage == LossStage::MadeUp) {
                 if self.memory.note_lone_loss(&flow.story, clock.now) {
@@ -55,6 +59,7 @@ impl Engine {
                 Review::Waiting => {}
                 Review::Ill { symptom, due: is_due } => {
                     flow.slow_down();
+                    flow.waiting_since = awaited(flow).map(|(since, _)| since);
                     if matches!(symptom, Symptom::Silence) && flow.story.is_traced() {
                         self.memory.note_silence(&flow.story, clock.now);
                     }
@@ -95,27 +100,17 @@ impl Engine {
     pub(super) fn run_cases(&mut self) {
         let mut questions = Vec::new();
         for case in self.cases.all.values_mut().filter(|case| matches!(case.progress, Progress::Runnable)) {
-            let inquiry = Inquiry {
-                story: &case.story,
-                settings: &self.settings,
-                memory: &self.memory,
-                facts: &self.facts,
-                since: case.opened,
-            };
-            case.progress = match inquiry.diagnose(&case.symptom) {
-                Ok(verdict) => Progress::Decided(verdict),
-                Err(Pending(lookup)) if let Some(failure) = self.facts.failure(&lookup, case.opened) => {
-                    Progress::Decided(match failure {
-                        Answer::Unknown(reason) => {
-                            self.effects.push(Effect::unread(&lookup, reason));
-                            inquiry.despite(&case.symptom, &lookup, reason)
-                        }
-                        _ => Verdict::Undecided,
-                    })
+            let (story, symptom, node) = (&case.story, &case.symptom, self.settings.namespace);
+            let evidence =
+                Evidence { story, symptom, node, exits: &self.exits, facts: &self.facts, since: case.opened };
+            case.progress = match diagnose(evidence, &self.settings, &self.memory) {
+                Ok((verdict, unread)) => {
+                    self.effects.extend(unread.iter().map(|(lookup, reason)| Effect::unread(lookup, reason)));
+                    Progress::Decided(verdict)
                 }
-                Err(Pending(lookup)) => {
-                    questions.push(Pending(lookup.clone()));
-                    Progress::Awaiting(lookup)
+                Err(Pending(lookups)) => {
+                    questions.push(Pending(lookups.clone()));
+                    Progress::Awaiting(lookups)
                 }
             };
         }
@@ -143,13 +138,13 @@ impl Engine {
                     // A client whose events overflow the ring would only lose more under a lease.
                     self.lease.missed(&flow.story, self.now);
                 }
-                self.conclude(id, Outcome::Undiagnosed, None);
+                self.fail(id, symptom, None);
             }
         }
     }
 
     fn report(&mut self, id: FlowId, symptom: &Symptom, mut diagnosis: Diagnosis) {
-        let Some(flow) = self.flows.get(id) else { return };
+        let Some(flow) = self.flows.peek(id) else { return };
         let (story, client) = (&flow.story, flow.story.client());
         let is_absent = matches!(
             diagnosis.cause(),
@@ -160,63 +155,42 @@ impl Engine {
             && !is_promised
             && story.target.is_default()
             && story.process.is_check
-            && story.place.is_node()
+            && story.place().is_node()
         {
             return self.conclude(id, Outcome::NotOffered, None);
         }
-        let key = |cause| {
-            (
-                cause,
-                story.target.address,
-                client.namespace,
-                client.ip,
-                client.pod.clone().filter(|_| client.host_network),
-            )
+        if flow.loss.as_ref().is_some_and(Loss::is_recovered) {
+            diagnosis = Diagnosis { recovered: true, ..diagnosis }.proof(say::got_through_later());
+        }
+        let failed_at = flow.loss.as_ref().map_or(flow.last_seen, |loss| loss.sighting.at);
+        let finding = |diagnosis| Finding {
+            address: Some(story.target.address),
+            ..self.finding(diagnosis, story.target.name.clone(), client.clone(), failed_at)
         };
-        let particulars = diagnosis.particulars();
-        let is_reported = |cause| {
-            self.reported
-                .get(&key(cause))
-                .is_some_and(|(_, known)| known.iter().any(|earlier| earlier.agree_with(&particulars)))
-        };
+        let mut found = finding(diagnosis);
         // A cause is never printed and then replaced.
-        if let Fault::EndpointDead(dead) = &diagnosis.fault
-            && is_reported(Cause::NoReply)
+        if let Fault::EndpointDead(dead) = &found.diagnosis.fault
+            && self.shown.status(Cause::NoReply, &found).is_some()
         {
-            diagnosis.fault = fault::NoReply::new(dead.endpoint).into();
+            let fault = fault::NoReply::new(dead.endpoint);
+            found = finding(found.diagnosis.of(fault));
         }
-        let repeat = is_reported(diagnosis.cause());
-        let (cause, recovered) = (diagnosis.cause(), flow.loss.as_ref().is_some_and(Loss::is_recovered));
-        if recovered {
-            diagnosis = Diagnosis { recovered, ..diagnosis }.proof(say::got_through_later());
+        if self.settings.passages
+            || self.shown.status(found.diagnosis.cause(), &found) != Some(Status::Counted)
+        {
+            found.path =
+                path::to_symptom(story, symptom, self.settings.namespace, found.diagnosis.server.as_ref());
         }
-        let mut known = self.reported.remove(&key(cause)).unwrap_or_default();
-        let repeat = repeat || known.len() >= MAX_VARIANTS;
-        known.extend((!repeat).then_some(particulars));
-        self.reported.insert(key(cause), self.now, known);
         if story.is_traced() {
             self.lease.explained(story, self.now);
         } else {
             self.lease.explained_untraced(story, self.now);
         }
-        let path = if repeat && !self.settings.passages {
-            Vec::new()
-        } else {
-            path::to_symptom(story, symptom, self.settings.namespace)
-        };
-        let failed_at = flow.loss.as_ref().map_or(flow.last_seen, |loss| loss.sighting.at);
-        let (target, address) = (story.target.name.clone(), Some(story.target.address));
-        let finding = Finding { address, path, ..self.finding(diagnosis, target, client, failed_at) };
-        let expected = finding.expected;
-        self.effects.push(Effect::Finding { finding: Box::new(finding), repeat });
-        let outcome = if expected {
-            Outcome::Expected
-        } else if recovered {
-            Outcome::Slow
-        } else {
-            Outcome::Failed
-        };
-        self.conclude(id, outcome, Some(cause));
+        self.fail(id, symptom, Some(found));
+    }
+
+    pub(super) fn time_of_day(&self, at: Time) -> Option<SystemTime> {
+        UNIX_EPOCH.checked_add(self.booted?.saturating_add(at.since(Time(0))))
     }
 
     fn finding(&self, diagnosis: Diagnosis, target: TargetName, client: Client, at: Time) -> Finding {
@@ -224,9 +198,7 @@ impl Engine {
             |expectation: &Expectation| expectation.covers(diagnosis.cause(), &target, client.pod.as_deref());
         Finding {
             expected: self.settings.expectations.iter().any(covers),
-            time: self
-                .booted
-                .and_then(|booted| UNIX_EPOCH.checked_add(booted.saturating_add(at.since(Time(0))))),
+            time: self.time_of_day(at),
             node: self.settings.node.name.clone(),
             diagnosis,
             target,
@@ -246,6 +218,6 @@ impl Engine {
         let diagnosis = Diagnosis::observed(fault::NameNotFound::new(name, tuple.destination))
             .proof(say::name_unknown(name, tuple.destination));
         let finding = self.finding(diagnosis, target.clone(), Client::at(place, tuple.source.ip()), self.now);
-        self.effects.push(Effect::Finding { finding: Box::new(finding), repeat: false });
+        self.effects.push(Effect::finding(finding, false));
     }
 }

@@ -57,6 +57,10 @@ impl Engine {
             );
             return Ok(());
         }
+        if kept.role == Role::Late {
+            self.take_late_answer(at, kept);
+            return Ok(());
+        }
         let known = self.flows.of_packet(self.settings.namespace, packet);
         if packet.protocol == Protocol::Tcp {
             known.into_iter().for_each(|id| self.retrace(id, at, kept));
@@ -70,8 +74,8 @@ impl Engine {
         let mut connect = anonymous(Protocol::Udp, kept.tuple);
         connect.process.is_check = self.is_checks_query(kept.tuple, packet);
         let story = place.map(|place| self.story(at, place, &connect)).transpose()?.flatten();
-        if let (Some(target), Fate::Silent, 1..) =
-            (self.target(kept.tuple.destination, Protocol::Udp), kept.fate, kept.count)
+        if let (Some(target), Fate::Silent | Fate::Partial, Role::Known, 1..) =
+            (self.target(kept.tuple.destination, Protocol::Udp), kept.fate, kept.role, kept.count)
             && (story.is_some() || packet.device != 0)
         {
             let counts = Box::new(Counts { silent: kept.count, ..Counts::default() });
@@ -87,10 +91,15 @@ impl Engine {
         let mut flow = Flow {
             dns_id: packet.dns_id(),
             count: kept.count.max(1),
+            is_batch: kept.count > 1,
             ..Flow::new(story, Seen::FromItsStart)
         };
-        if let Fate::Answered(rcode @ (SERVFAIL | REFUSED)) = kept.fate {
-            flow.rejection = Some((at, Symptom::DnsError(rcode)));
+        match kept.fate {
+            Fate::Answered(rcode @ (SERVFAIL | REFUSED)) => {
+                flow.rejection = Some((at, Symptom::DnsError(rcode)))
+            }
+            Fate::Partial => flow.fragments.note_first(),
+            _ => {}
         }
         self.start(flow).into_iter().for_each(|id| self.retrace(id, at, kept));
         Ok(())
@@ -99,8 +108,8 @@ impl Engine {
     /// The caller may be in a container behind the address that its drop showed.
     pub(super) fn name_caller(&mut self, id: FlowId, caller: Story) {
         let Some(known) = self.flows.peek(id).filter(|flow| !flow.is_done()).cloned() else { return };
-        let Story { place, tuple, process, pod, .. } = caller;
-        let story = Story { place, tuple, process, pod, ..known.story };
+        let Story { ends, tuple, process, pod, .. } = caller;
+        let story = Story { ends, tuple, process, pod, ..known.story };
         self.flows.remove(id);
         if let Some(id) = self.start(Flow { story, aliases: Vec::new(), case: None, ..known }) {
             known.aliases.into_iter().for_each(|alias| self.flows.alias(id, alias));
@@ -111,7 +120,7 @@ impl Engine {
     fn retrace(&mut self, id: FlowId, at: Time, kept: &Kept) {
         self.flows.alias(id, kept.packet.tuple.source);
         let Some(flow) = self.flows.get(id).filter(|flow| !flow.is_done()) else { return };
-        let (mut packet, place) = (kept.packet.clone(), flow.story.place.clone());
+        let (mut packet, place) = (kept.packet.clone(), flow.story.place().clone());
         if let Some(veth) = place.attachments.first() {
             let mut first = Packet { device: veth.device, ..Packet::bare(packet.protocol, kept.tuple) };
             // It was not seen in the node, but its answer may have shown the entry.

@@ -23,7 +23,7 @@ impl Losses {
     /// Also true of a flow whose first event is read only after the loss is known.
     pub fn touch(&self, story: &Story, node: Namespace) -> bool {
         let mut addresses = vec![story.tuple.source.ip(), story.source_on_entering(node)];
-        addresses.extend(story.place.addresses.iter().filter(|_| !story.place.is_node()));
+        addresses.extend(story.place().addresses.iter().filter(|_| !story.place().is_node()));
         let own = addresses.iter().filter_map(|address| Some(self.by_client.get(address)?.0));
         own.chain(self.anyones_until).any(|until| story.started <= until)
     }

@@ -2,6 +2,8 @@
 
 mod cases;
 mod flow;
+mod follow_up;
+mod fragments;
 mod inbound;
 mod intake;
 mod judge;
@@ -13,30 +15,35 @@ mod outcomes;
 mod passage;
 mod review;
 mod scope;
+mod shown;
 mod stream;
 mod table;
 #[cfg(test)]
 mod tests;
 
 use std::{
-    collections::VecDeque,
+    collections::{BTreeSet, VecDeque},
     net::{IpAddr, SocketAddr},
     sync::Arc,
     time::Duration,
 };
 
 use probe_model::{
-    diagnosis::Particulars,
     event::{Connect, Namespace},
     exchange::{Effect, Input, Mode, Settings},
     lookup::{Answer, CountersOf, Lookup},
     node::Exit,
     target::Target,
     time::Time,
-    words::Cause,
 };
 
-use self::{cases::Cases, lease::Lease, scope::Scope, table::Flows};
+use self::{
+    cases::Cases,
+    lease::Lease,
+    scope::Scope,
+    shown::Shown,
+    table::{FlowId, Flows},
+};
 use crate::{
     facts::{Facts, Pending},
     memory::Memory,
@@ -47,9 +54,6 @@ use crate::{
 /// Events that wait for a namespace to be placed.
 const MAX_BACKLOG: usize = 16_384;
 const HOUSEKEEPING: Duration = Duration::from_secs(5);
-
-/// Pods on the host's network share its address, so their name is part of the key.
-type FindingKey = (Cause, SocketAddr, Namespace, IpAddr, Option<String>);
 
 #[derive(Default)]
 pub struct Engine {
@@ -72,7 +76,9 @@ pub struct Engine {
     memory: Memory,
     lease: Lease,
     losses: losses::Losses,
-    reported: Recent<FindingKey, Vec<Particulars>>,
+    shown: Shown,
+    /// The flows whose failure may yet be answered, by their deadline.
+    open_failures: BTreeSet<(Time, FlowId)>,
     last_housekeeping: Option<Time>,
     effects: Vec<Effect>,
 }
@@ -109,7 +115,7 @@ impl Engine {
 
     /// Whether time alone could bring news.
     pub fn wants_ticks(&self) -> bool {
-        !self.flows.awake.is_empty() || self.lease.is_held()
+        !self.flows.awake.is_empty() || !self.open_failures.is_empty() || self.lease.is_held()
     }
 
     /// Whether events wait for a namespace to be placed.
@@ -136,6 +142,7 @@ impl Engine {
                     self.flows.awake.extend(open);
                 }
                 self.keep_house();
+                self.wake_overdue();
                 self.review_flows();
             }
             Input::Booted(booted) => self.booted = Some(*booted),
@@ -172,10 +179,9 @@ impl Engine {
         Ok(())
     }
 
-    fn ask(&mut self, Pending(lookup): Pending) {
-        if self.facts.ask(&lookup, self.now) {
-            self.effects.push(Effect::Lookup(*lookup));
-        }
+    fn ask(&mut self, Pending(lookups): Pending) {
+        let new = lookups.into_iter().filter(|lookup| self.facts.ask(lookup, self.now));
+        self.effects.extend(new.map(Effect::Lookup));
     }
 
     fn take_answer(&mut self, lookup: Lookup, answer: Answer) {
@@ -228,7 +234,7 @@ impl Engine {
         self.scope.forget(namespace);
         self.memory.forget(namespace);
         self.datagram_sockets.forget(|(place, _)| *place == namespace);
-        self.reported.forget(|(_, _, place, ..)| *place == namespace);
+        self.shown.forget(namespace);
     }
 
     fn keep_house(&mut self) {
@@ -246,9 +252,9 @@ impl Engine {
         self.losses.expire(self.now);
         self.datagram_sockets.expire(self.now, Duration::from_secs(60));
         if self.settings.mode == Mode::Daemon {
-            self.reported.expire(self.now, DAEMON_REPEATS_AFTER);
+            self.shown.expire(self.now, DAEMON_REPEATS_AFTER);
         }
         // A baseline, so that a later reading shows which counter rose.
-        self.ask(Pending(Box::new(CountersOf { namespace: self.settings.namespace }.into())));
+        self.ask(Pending::on(CountersOf { namespace: self.settings.namespace }));
     }
 }

@@ -5,7 +5,8 @@ use std::time::Duration;
 use probe_model::{
     event::{Namespace, Protocol},
     exchange::{Effect, Mode},
-    finding::{Connection, Outcome},
+    finding::{Connection, Finding, Outcome},
+    passage::Passage,
     words::Cause,
 };
 
@@ -23,7 +24,9 @@ impl Engine {
     /// An idle connection gives way to a new one. If it stalls later, it is taken up as one under way.
     pub(super) fn make_room(&mut self, namespace: Namespace) {
         if let Some(id) = self.flows.idlest_if_full(namespace) {
-            self.count_working(id);
+            if !self.settle(id) {
+                self.count_working(id);
+            }
             self.flows.remove(id);
         }
     }
@@ -33,7 +36,7 @@ impl Engine {
         self.flows.awake.remove(&id);
         let Some(flow) = self.flows.get(id) else { return };
         (flow.case, flow.minor_loss) = (None, None);
-        if flow.story.protocol == Protocol::Udp || flow.story.is_inbound || self.finishing {
+        if flow.story.protocol == Protocol::Udp || flow.story.has_far_client() || self.finishing {
             self.conclude_working(id);
         } else if flow.story.answered.is_some() {
             self.count_working(id);
@@ -44,8 +47,11 @@ impl Engine {
     pub(super) fn count_long_lived(&mut self) {
         const LONG: Duration = Duration::from_secs(30);
         let now = self.now;
-        let lasting =
-            |flow: &Flow| !flow.is_counted() && flow.story.established.is_some_and(|at| now.since(at) > LONG);
+        let lasting = |flow: &Flow| {
+            !flow.is_counted()
+                && flow.failure.is_none()
+                && flow.story.established.is_some_and(|at| now.since(at) > LONG)
+        };
         let ids: Vec<FlowId> =
             self.flows.unfinished().filter(|(_, flow)| lasting(flow)).map(|(id, _)| id).collect();
         for id in ids {
@@ -65,12 +71,14 @@ impl Engine {
         self.flows.finish(id);
     }
 
-    pub(super) fn conclude(&mut self, id: FlowId, outcome: Outcome, cause: Option<Cause>) {
-        self.count(id, outcome, cause);
+    pub(super) fn conclude(&mut self, id: FlowId, outcome: Outcome, finding: Option<Finding>) {
+        self.count(id, outcome, finding);
         self.flows.finish(id);
     }
 
-    fn count(&mut self, id: FlowId, outcome: Outcome, cause: Option<Cause>) {
+    fn count(&mut self, id: FlowId, outcome: Outcome, finding: Option<Finding>) {
+        let started = self.flows.peek(id).and_then(|flow| self.time_of_day(flow.story.started));
+        let cause = finding.as_ref().map(|finding| finding.diagnosis.cause());
         let Some(flow) = self.flows.get(id) else { return };
         let is_news = !flow.is_counted() || cause.is_some() || outcome == Outcome::Undiagnosed;
         if !flow.is_done() {
@@ -88,7 +96,12 @@ impl Engine {
         let (node, has_failed) =
             (self.settings.namespace, cause.is_some() || outcome == Outcome::Undiagnosed);
         let connection = Connection {
-            passage: self.settings.passages.then(|| Box::new(passage(flow, has_failed, node, &self.exits))),
+            replaces: flow.counted_as.replace(outcome),
+            started,
+            passage: self
+                .settings
+                .passages
+                .then(|| Box::new(Passage { finding, ..passage(flow, has_failed, node, &self.exits) })),
             ..connection(flow, outcome, cause, self.settings.paths.then_some(node))
         };
         let story = &flow.story;
@@ -120,9 +133,10 @@ impl Engine {
 
     pub(super) fn close_flows_of(&mut self, namespace: Namespace) {
         let clock = Clock::new(&self.settings, self.now, true);
-        let flows = self.flows.unfinished().filter(|(_, flow)| flow.story.place.namespace == namespace);
+        let flows = self.flows.unfinished().filter(|(_, flow)| flow.story.place().namespace == namespace);
         for (id, review) in flows.map(|(id, flow)| (id, review(flow, &clock))).collect::<Vec<_>>() {
             match review {
+                _ if self.flows.peek(id).is_some_and(|flow| flow.failure.is_some()) => {}
                 Review::Ill { symptom, .. } => {
                     let decided = self.flows.get(id).and_then(|flow| self.cases.all.get(&flow.case?));
                     match decided.map(|case| &case.progress) {
@@ -134,6 +148,7 @@ impl Engine {
                 Review::Over(outcome) => self.conclude(id, outcome, None),
                 Review::Waiting => self.conclude(id, Outcome::Abandoned, None),
             }
+            self.settle(id);
         }
         self.cases.forget(namespace);
     }
@@ -142,7 +157,7 @@ impl Engine {
 /// Whether a pod's request left by an uplink with no SNAT on the node.
 fn left_as_pod(story: &Story, node: Namespace) -> bool {
     let departure = story.departure.as_ref().filter(|departure| {
-        !departure.tunnel && story.place.attachments.last().is_some_and(|veth| !veth.shared)
+        !departure.tunnel && story.place().attachments.last().is_some_and(|veth| !veth.shared)
     });
     departure.is_some_and(|departure| {
         story.source_on_entering(node) == departure.sighting.packet.tuple.source.ip()
@@ -152,7 +167,7 @@ fn left_as_pod(story: &Story, node: Namespace) -> bool {
 fn connection(flow: &Flow, outcome: Outcome, cause: Option<Cause>, paths: Option<Namespace>) -> Connection {
     let story = &flow.story;
 
-    let path = |reply| paths.map(|node| path::one_way(story, reply, node)).unwrap_or_default();
+    let path = |reply| paths.map(|node| path::one_way(story, reply, node, None)).unwrap_or_default();
     Connection {
         target: story.target.name.clone(),
         address: story.target.address,
@@ -161,7 +176,9 @@ fn connection(flow: &Flow, outcome: Outcome, cause: Option<Cause>, paths: Option
         by_check: story.process.is_check,
         count: flow.count,
         outcome,
+        replaces: None,
         cause,
+        started: None,
         latency: story
             .established
             .or(story.answered)

@@ -14,8 +14,13 @@ use crate::{
 
 pub fn passage(flow: &Flow, has_failed: bool, node: Namespace, exits: &[Exit]) -> Passage {
     let story = &flow.story;
-    let path =
-        |reply| if has_failed || story.is_inbound { path::one_way(story, reply, node) } else { Vec::new() };
+    let path = |reply| {
+        if has_failed || story.has_far_client() {
+            path::one_way(story, reply, node, None)
+        } else {
+            Vec::new()
+        }
+    };
     let dropped = flow
         .loss
         .as_ref()
@@ -29,17 +34,19 @@ pub fn passage(flow: &Flow, has_failed: bool, node: Namespace, exits: &[Exit]) -
         request_path: path(false),
         reply_path: path(true),
         packets: story.stops.iter().chain(dropped).filter(|_| has_failed).cloned().collect(),
+        finding: None,
     }
 }
 
 fn crossing(flow: &Flow, node: Namespace, exits: &[Exit]) -> Option<Crossing> {
     let story = &flow.story;
     let is_sent_out = |stop: &&Sighting| {
-        (stop.namespace, &stop.packet.point, stop.packet.reply) == (node, &Point::Transmit, story.is_inbound)
+        (stop.namespace, &stop.packet.point, stop.packet.reply)
+            == (node, &Point::Transmit, story.has_far_client())
             && exits.iter().any(|exit| exit.index == stop.packet.device)
     };
     let sent = story.stops.iter().find(is_sent_out);
-    let tuple = if story.is_inbound { as_it_arrived(story, node) } else { sent?.packet.tuple };
+    let tuple = if story.has_far_client() { as_it_arrived(story, node) } else { sent?.packet.tuple };
     Some(Crossing {
         id: match story.protocol {
             Protocol::Tcp => RequestId::FirstSeq(flow.first_seq?),

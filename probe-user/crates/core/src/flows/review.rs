@@ -19,7 +19,7 @@ pub const HOLD: Duration = Duration::from_millis(2500);
 /// How much later than the time-out the kernel's sweep may tell of a resolver's own query.
 const SWEEP_MARGIN: Duration = Duration::from_millis(400);
 /// Lets the last events of a burst arrive: they come from several CPUs.
-const SETTLE: Duration = Duration::from_millis(20);
+pub const SETTLE: Duration = Duration::from_millis(20);
 /// A client that gives up sooner has changed its mind, as in Happy Eyeballs.
 pub const LEAST_PATIENCE: Duration = Duration::from_millis(200);
 const SUSPICIOUS_SILENCE: Duration = Duration::from_millis(150);
@@ -112,10 +112,11 @@ pub fn review(flow: &Flow, clock: &Clock) -> Review {
 }
 
 /// What the client is waiting for, and since when.
-fn awaited(flow: &Flow) -> Option<(Time, Symptom)> {
+pub fn awaited(flow: &Flow) -> Option<(Time, Symptom)> {
     let story = &flow.story;
     if story.established.is_none() && story.answered.is_none() {
-        return Some((story.started, Symptom::Silence));
+        let symptom = if flow.fragments.lacks_some() { Symptom::Fragmentary } else { Symptom::Silence };
+        return Some((story.started, symptom));
     }
     let stalled = if let Some((since, bytes)) = flow.stream.hole {
         Some((since, Symptom::Gap(bytes)))
@@ -141,7 +142,7 @@ fn expects_an_answer(story: &Story) -> bool {
 fn ended_too_soon(flow: &Flow, by_reset: bool) -> bool {
     let story = &flow.story;
     let is_proxied = |(namespace, _)| {
-        expects_an_answer(story) || (by_reset && story.place.attachment_of(namespace).is_some())
+        expects_an_answer(story) || (by_reset && story.place().attachment_of(namespace).is_some())
     };
     flow.is_whole()
         && story.answered.is_none()
@@ -213,8 +214,15 @@ fn review_closed(flow: &Flow, at: Time, socket: &Socket, clock: &Clock) -> Revie
     if (was_reset || flow.peer_closed.is_some()) && ended_too_soon(flow, was_reset) {
         return ill(Symptom::HungUp { reset: was_reset });
     }
-    // Ordinary loss is repaired within a round trip or two.
     let idle = Duration::from_millis(socket.idle_ms);
+    // A client that writes just as the server says goodbye with a reset had not paused.
+    let pause = flow.stream.outstanding.as_ref().map_or(idle, |waiting| waiting.idle);
+    let is_request_pending =
+        socket.was_open && socket.unacked != socket.send_next && flow.peer_closed.is_none();
+    if was_reset && is_request_pending && pause >= LEAST_PATIENCE {
+        return ill(Symptom::Reset { idle: pause });
+    }
+    // Ordinary loss is repaired within a round trip or two.
     if socket.out_of_order && idle >= LEAST_PATIENCE * 2 && flow.stream.hole.is_none() && story.is_lossless()
     {
         return ill(Symptom::Unfilled);
@@ -259,6 +267,12 @@ fn review_closed(flow: &Flow, at: Time, socket: &Socket, clock: &Clock) -> Revie
                 && story.asked.is_some_and(|asked| at.since(asked) >= LEAST_PATIENCE) =>
         {
             ill(symptom)
+        }
+        _ if !socket.has_received
+            && flow.is_whole()
+            && flow.replied.is_some_and(|replied| at.since(replied) >= LEAST_PATIENCE) =>
+        {
+            ill(Symptom::Undelivered)
         }
         Some(_) if story.answered.is_none() => Review::Over(Outcome::Abandoned),
         _ if !story.is_traced() => untraced_stall().map_or(Review::Over(Outcome::Ok), ill),

@@ -32,7 +32,7 @@ fn recall<T: Clone>(
         Some((at, value)) if now.since(at) < if value.is_some() { span } else { UNKNOWN_FOR } => {
             Ok(value.clone())
         }
-        _ => Err(Pending(Box::new(question.into()))),
+        _ => Err(Pending::on(question)),
     }
 }
 

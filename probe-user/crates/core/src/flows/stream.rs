@@ -46,6 +46,10 @@ pub struct Stream {
     blind_until: Time,
 }
 
+/// The highest acknowledgements from the server and from the client.
+#[derive(Clone, Copy, Debug)]
+pub struct Acknowledged(Option<u32>, Option<u32>);
+
 impl Stream {
     /// Packets will be missed, so nothing can be concluded from their absence.
     pub fn go_blind(&mut self, until: Time) {
@@ -68,6 +72,18 @@ impl Stream {
             self.hole = None;
         }
         raise(&mut self.contiguous, ack);
+    }
+
+    pub fn acknowledged(&self) -> Acknowledged {
+        Acknowledged(self.acked, self.client_ack)
+    }
+
+    /// Whether either side has got more, and nothing is missing any longer.
+    pub fn has_moved_since(&self, Acknowledged(server, client): Acknowledged) -> bool {
+        let rose = |before: Option<u32>, now: Option<u32>| {
+            before.zip(now).is_some_and(|(old, new)| is_after(new, old))
+        };
+        self.hole.is_none() && (rose(server, self.acked) || rose(client, self.client_ack))
     }
 
     /// Whether the other side has all of this packet's data.

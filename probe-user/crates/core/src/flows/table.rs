@@ -52,7 +52,10 @@ pub struct Flows {
 impl Flows {
     /// `None` if there is no room.
     pub fn insert(&mut self, flow: Flow) -> Option<FlowId> {
-        if self.open.get(&flow.story.place.namespace).is_some_and(|open| open.len() >= MAX_OPEN_PER_NAMESPACE)
+        if self
+            .open
+            .get(&flow.story.place().namespace)
+            .is_some_and(|open| open.len() >= MAX_OPEN_PER_NAMESPACE)
         {
             return None;
         }
@@ -62,7 +65,7 @@ impl Flows {
         }
         self.next += 1;
         let (id, client) = (self.next, flow.story.tuple.source);
-        self.open.entry(flow.story.place.namespace).or_default().insert(id);
+        self.open.entry(flow.story.place().namespace).or_default().insert(id);
         self.by_first_seq.extend(flow.first_seq.map(|seq| (seq, id)));
         self.unbound.extend(
             (flow.first_seq.is_none()
@@ -204,7 +207,7 @@ impl Flows {
 
     pub fn of_socket(&self, namespace: Namespace, tuple: Tuple) -> Option<FlowId> {
         let mut same = self.at((Protocol::Tcp, tuple.source, None));
-        same.find(|(_, flow)| flow.story.place.namespace == namespace && flow.story.tuple == tuple)
+        same.find(|(_, flow)| flow.story.place().namespace == namespace && flow.story.tuple == tuple)
             .map(|(id, _)| id)
     }
 
@@ -223,7 +226,7 @@ impl Flows {
         ];
         let by_address = tuples.into_iter().flatten().find_map(|tuple| {
             let fits = |(_, flow): &(FlowId, &Flow)| match packet.protocol {
-                _ if packet.own_socket && flow.story.place.namespace != namespace => false,
+                _ if packet.own_socket && flow.story.place().namespace != namespace => false,
                 // One socket may ask several resolvers with one id.
                 Protocol::Udp => !packet.own_socket || flow.has_server(tuple.destination),
                 Protocol::Tcp => {
@@ -234,7 +237,7 @@ impl Flows {
             // Containers in different pods can have the same address, so the nearer flow wins.
             let mut candidates = self.at((packet.protocol, tuple.source, packet.dns_id())).filter(fits);
             let near =
-                candidates.clone().find(|(_, flow)| flow.story.place.attachment_of(namespace).is_some());
+                candidates.clone().find(|(_, flow)| flow.story.place().attachment_of(namespace).is_some());
             near.or_else(|| candidates.next()).map(|(id, _)| id)
         });
         by_address.or_else(|| self.of_first_exchange(packet))
@@ -243,7 +246,7 @@ impl Flows {
     pub fn finish(&mut self, id: FlowId) {
         let Some(flow) = self.all.get_mut(&id).filter(|flow| !flow.is_done()) else { return };
         flow.finish();
-        let namespace = flow.story.place.namespace;
+        let namespace = flow.story.place().namespace;
         if self.open.get_mut(&namespace).is_some_and(|open| open.remove(&id) && open.is_empty()) {
             self.open.remove(&namespace);
         }

@@ -9,6 +9,7 @@ use probe_model::{
     network::{Link, Network},
     node::Place,
     target::{BuiltIn, Source},
+    words::Cause,
 };
 
 use super::*;
@@ -92,7 +93,10 @@ impl Bench {
                 Effect::Lookup(lookup) => {
                     self.feed(Input::Answer(Box::new(lookup.clone()), self.answer(&lookup)))
                 }
-                Effect::Finding { finding, repeat: false } => self.causes.push(finding.diagnosis.cause()),
+                Effect::Announced(finding)
+                | Effect::Finding { finding, repeat: false, is_announced: false } => {
+                    self.causes.push(finding.diagnosis.cause())
+                }
                 Effect::Connection(connection) => self.outcomes.push(connection.outcome),
                 Effect::Lost(count) => self.lost += count,
                 _ => {}

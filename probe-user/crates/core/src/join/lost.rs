@@ -5,10 +5,13 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use probe_model::{
     diagnosis::Diagnosis,
     event::{Protocol, Tuple},
+    finding::Finding,
+    network::Route,
     passage::Crossing,
-    path::Hop,
+    path::{Hop, Zone},
     step::{Step, placeholder},
     text::shell_word,
+    trail::{Decided, Decision},
     words::{fault, say},
 };
 
@@ -19,7 +22,24 @@ use super::{
 
 pub fn request(failure: &Failure, near: &Side, far: &Side) -> Failure {
     let Some((passage, crossing)) = failure.crossing() else { return failure.clone() };
-    let diagnosis = lost(("request", passage.protocol, crossing.tuple), crossing, near, far);
+    let mut diagnosis = lost(("request", passage.protocol, crossing.tuple), crossing, near, far);
+    if let Some(Finding { diagnosis: alone, .. }) = &failure.finding {
+        let is_last_route =
+            |decision: &&Decision| matches!(decision.what, Decided::Route(_)) && decision.zone == Zone::Node;
+        let route = alone.trail.decisions.iter().rfind(is_last_route);
+        diagnosis.evidence.splice(0..0, route.map(say::decision));
+        diagnosis.trail = alone.trail.clone();
+        // Only a router that knows the other node's pods can deliver what the default route gives it.
+        let is_by_default = |route: &Decision| matches!(&route.what, Decided::Route(routing) if routing.route.as_ref().is_some_and(Route::is_default));
+        if let Some(route) = route.filter(|route| is_by_default(route) && crossing.tunnel_peer.is_none()) {
+            diagnosis.advice = Some(say::route_to_the_other_node(
+                route,
+                crossing.tuple.destination.ip(),
+                &near.name,
+                &far.name,
+            ));
+        }
+    }
     failure.explained_by(
         near,
         diagnosis,

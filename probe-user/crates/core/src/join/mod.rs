@@ -46,7 +46,10 @@ pub fn join(sides: &[Side], ran_together: bool) -> Vec<Joined> {
                 joined.push(alone());
                 continue;
             };
-            let is_silence = matches!(failure.connection.cause, Some(Cause::NoReply | Cause::EndpointDead));
+            let is_silence = matches!(
+                failure.connection.cause,
+                Some(Cause::NoReply | Cause::EndpointDead | Cause::SnatMissing)
+            );
             let candidates = arrivals.get(&crossing.id).into_iter().flatten().filter(|(far, _)| *far != near);
             let arrival = candidates
                 .min_by_key(|(far, arrival)| clocks.distance((near, passage.started), (*far, arrival.at)));

@@ -63,8 +63,8 @@ pub struct Side {
     sees_arrivals: bool,
     now: Time,
     last_loss: Option<Time>,
-    /// It comes just before its connection.
-    finding: Option<Finding>,
+    /// Findings that were kept back. Each comes again with its connection.
+    awaited: usize,
 }
 
 impl Side {
@@ -108,9 +108,9 @@ impl Side {
         match effect {
             Effect::Lost(_) => self.last_loss = self.last_loss.max(Some(self.now)),
             Effect::Finding { finding, .. }
-                if finding.address.is_some() && self.failures.len() < MAX_KEPT =>
+                if finding.address.is_some() && self.failures.len() + self.awaited < MAX_KEPT =>
             {
-                self.finding = Some((**finding).clone());
+                self.awaited += 1;
                 return true;
             }
             Effect::Connection(connection) => return self.take_connection(connection),
@@ -120,9 +120,15 @@ impl Side {
     }
 
     fn take_connection(&mut self, connection: &Connection) -> bool {
-        let finding = self.finding.take();
-        let is_kept = (finding.is_some() || connection.outcome == Outcome::Undiagnosed)
-            && self.failures.len() < MAX_KEPT;
+        let mut connection = connection.clone();
+        let finding = connection
+            .passage
+            .as_mut()
+            .and_then(|passage| passage.finding.take())
+            .filter(|_| self.awaited > 0);
+        self.awaited -= usize::from(finding.is_some());
+        let is_kept = finding.is_some()
+            || (connection.outcome == Outcome::Undiagnosed && self.failures.len() < MAX_KEPT);
         if let Some((passage, crossing)) =
             connection.passage.as_ref().and_then(|passage| Some((passage, passage.crossing.clone()?)))
         {
@@ -142,9 +148,10 @@ impl Side {
                 self.last_loss = Some(self.now);
             }
         }
-        self.failures.extend(is_kept.then(|| Failure { finding, connection: connection.clone() }));
         // One that came in and worked is its own node's to count.
-        is_kept || connection.client.is_remote
+        let is_taken = is_kept || connection.client.is_remote;
+        self.failures.extend(is_kept.then_some(Failure { finding, connection }));
+        is_taken
     }
 
     pub fn time_of_day(&self, at: Time) -> Option<SystemTime> {

@@ -11,12 +11,12 @@ use std::{
 
 use probe_ebpf::{
     CHECK_THREAD,
-    records::{self, Head, Headers, kind, method},
+    records::{self, Head, Headers, fragment, kind, method},
 };
 use probe_model::{
     event::{
-        CLUSTER_THREAD, Connect, DropSite, Entry, Event, IcmpError, Message, Namespace, Packet, Point,
-        Process, Protocol, Socket, SocketChange, SocketId, Tracking, What, Wrapper,
+        CLUSTER_THREAD, Connect, DropSite, Entry, Event, Fragment, IcmpError, Message, Namespace, Packet,
+        Point, Process, Protocol, Socket, SocketChange, SocketId, Tracking, What, Wrapper,
     },
     exchange::Input,
     network::Mac,
@@ -26,7 +26,7 @@ use probe_netfilter::decode::bytes::from_c;
 
 use super::{
     ends::{address, protocol, tuple},
-    requests::kept,
+    requests::{kept, role},
     symbols::Symbols,
 };
 use crate::node::pods::uid_in_cgroup;
@@ -71,7 +71,8 @@ impl Decoder {
     pub(super) fn decode(&mut self, record: &[u8], inputs: &mut Vec<Input>) -> Option<()> {
         let head: Head = read(record)?;
         if head.kind == kind::KEPT {
-            inputs.push(kept(&read::<records::Kept>(record)?.request, self.node, 0));
+            let request = read::<records::Kept>(record)?.request;
+            inputs.push(kept(&request, self.node, role(&request), 0));
             return Some(());
         }
         let mut namespace = Namespace(head.namespace);
@@ -178,6 +179,10 @@ impl Decoder {
             idle_ms: self.milliseconds(record.idle_jiffies),
             busy: has(records::BUSY),
             unfollowed: has(records::UNFOLLOWED),
+            fragment: (headers.fragment != 0).then_some(Fragment {
+                offset: (headers.fragment & fragment::OFFSET) as u16,
+                is_last: headers.fragment & fragment::MORE == 0,
+            }),
         }
     }
 

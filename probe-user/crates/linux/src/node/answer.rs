@@ -5,16 +5,17 @@ use std::{collections::HashMap, io};
 use probe_model::{
     event::{Entry, Namespace},
     lookup::{
-        Answer, Counters, CountersOf, HolderOf, IpsecPolicies, ListenersIn, Lookup, NetworkOf, OwnerOf,
-        PlaceOf, PodNamed, PodsAt, PrecedentsFor, QdiscsOf, QueuesIn, RouteFor, RulesFor, Sysctl, TcFilters,
-        VirtualServer,
+        Answer, BridgeEntry, Counters, CountersOf, HolderOf, IpsecPolicies, ListenersIn, Lookup, NetworkOf,
+        OwnerOf, PlaceOf, PodBehind, PodNamed, PodsAt, PrecedentsFor, ProcessWith, QdiscsOf, QueuesIn,
+        RouteFor, RulesFor, SocketErrorsIn, SocketsOn, SourcePortsFor, Sysctl, TcFilters, VirtualServer,
     },
+    node::Place,
 };
 use probe_netfilter::{kube_proxy::services, walk::walk_hook};
 
 use super::{
     allowances::Allowances, conntrack, dataplane, ethtool, host::kernel_release, ipsec, ipvs, kubelet,
-    listeners, namespaces, network, pods, root::HostRoot, ruleset::Ruleset, tc, topology::Topology,
+    namespaces, network, pods, processes, root::HostRoot, ruleset::Ruleset, sockets, tc, topology::Topology,
 };
 
 /// Belongs to one thread, which it moves between namespaces.
@@ -78,10 +79,31 @@ impl Node {
                 Some(Answer::PodsAt(pods))
             }
             &Lookup::ListenersIn(ListenersIn { namespace, protocol }) => {
-                Some(Answer::ListenersIn(self.within(namespace, || listeners::sockets(protocol))?))
+                Some(Answer::ListenersIn(self.within(namespace, || sockets::listeners(protocol))?))
+            }
+            &Lookup::PodBehind(PodBehind { device }) => {
+                let is_behind = |place: &Place| matches!(&place.attachments[..], [veth] if veth.parent_device == device && !veth.shared);
+                self.topology.places_where(is_behind).pop().map(Answer::PodBehind)
+            }
+            &Lookup::BridgeEntry(BridgeEntry { namespace, bridge, mac }) => {
+                self.within(namespace, || network::forwarding_entry(bridge, mac))?.map(Answer::BridgeEntry)
+            }
+            &Lookup::SocketsOn(SocketsOn { namespace, protocol, port }) => {
+                Some(Answer::SocketsOn(self.within(namespace, || sockets::on_port(protocol, port))?))
+            }
+            &Lookup::ProcessWith(ProcessWith { namespace, inode }) => {
+                processes::with_socket(namespace, inode).map(Answer::ProcessWith)
+            }
+            &Lookup::SourcePortsFor(SourcePortsFor { namespace, protocol, destination }) => {
+                Some(Answer::SourcePortsFor(
+                    self.within(namespace, || sockets::source_ports(protocol, destination))?,
+                ))
+            }
+            &Lookup::SocketErrorsIn(SocketErrorsIn { namespace }) => {
+                Some(Answer::SocketErrorsIn(self.within(namespace, sockets::errors)?))
             }
             &Lookup::QueuesIn(QueuesIn { namespace }) => {
-                Some(Answer::QueuesIn(self.within(namespace, listeners::queues)?))
+                Some(Answer::QueuesIn(self.within(namespace, sockets::queues)?))
             }
             &Lookup::IpsecPolicies(IpsecPolicies { namespace }) => {
                 Some(Answer::IpsecPolicies(self.within(namespace, ipsec::policies)?))

@@ -11,7 +11,6 @@ pub mod host;
 mod ipsec;
 mod ipvs;
 pub mod kubelet;
-mod listeners;
 mod modules;
 pub mod namespaces;
 mod netlink;
@@ -22,6 +21,7 @@ pub mod root;
 pub mod ruleset;
 pub mod services;
 pub mod snapshot;
+mod sockets;
 mod tc;
 pub mod topology;
 

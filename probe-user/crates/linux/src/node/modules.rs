@@ -16,6 +16,8 @@ pub struct Module {
 pub static NFTABLES: Module = Module { name: "nf_tables", symbol: "nft_do_chain", built_in: OnceLock::new() };
 pub static XFRM: Module =
     Module { name: "xfrm_user", symbol: "xfrm_user_rcv_msg", built_in: OnceLock::new() };
+pub static TCP_DIAG: Module = Module { name: "tcp_diag", symbol: "tcp_diag_dump", built_in: OnceLock::new() };
+pub static UDP_DIAG: Module = Module { name: "udp_diag", symbol: "udp_diag_dump", built_in: OnceLock::new() };
 
 impl Module {
     pub fn is_present(&self) -> bool {

@@ -7,7 +7,10 @@ use std::{
 
 use ipnet::IpNet;
 use nix::{libc, sys::socket::SockProtocol};
-use probe_model::network::{Link, Mac, Neighbour, NeighbourState, Network, PolicyRule, Route, RouteKind};
+use probe_model::network::{
+    ForwardingEntry, Link, LinkFlags, Mac, Neighbour, NeighbourState, Network, PolicyRule, Route, RouteKind,
+    RouteOptions,
+};
 use probe_netfilter::{
     decode::bytes::{Attributes, attribute, native},
     packet::{ip_from, octets},
@@ -33,10 +36,24 @@ const FRA_SUPPRESS_PREFIXLEN: u16 = 14;
 const FRA_TABLE: u16 = 15;
 const FRA_FWMASK: u16 = 16;
 const FRA_OIFNAME: u16 = 17;
-/// The tunnel id, the VRF, the user, the protocol and the two ports.
-const FRA_OTHER_TESTS: [u16; 6] = [12, 19, 20, 22, 23, 24];
+const FRA_GOTO: u16 = 4;
+const FRA_IP_PROTO: u16 = 22;
+const FRA_SPORT_RANGE: u16 = 23;
+const FRA_DPORT_RANGE: u16 = 24;
+/// The tunnel id, the VRF, the user, the DSCP and the flow label.
+const FRA_OTHER_TESTS: [u16; 5] = [12, 19, 20, 25, 26];
 const FIB_RULE_INVERT: u32 = 2;
 const IFLA_BRPORT_MODE: u16 = 4;
+const IFLA_BRPORT_STATE: u16 = 1;
+const IFLA_BRPORT_UNICAST_FLOOD: u16 = 9;
+const IFLA_BRPORT_ISOLATED: u16 = 33;
+const BR_STATE_FORWARDING: u64 = 3;
+const IFLA_BR_VLAN_FILTERING: u16 = 7;
+const IFLA_BR_NF_CALL_IPTABLES: u16 = 36;
+const IFLA_XDP_PROG_ID: u16 = 4;
+const NDA_MASTER: u16 = 9;
+const RTAX_MTU: u16 = 2;
+const RTAX_HOPLIMIT: u16 = 10;
 
 pub fn dump<T>(kind: u16, header: &[u8], parse: impl FnMut(&[u8]) -> Option<T>) -> io::Result<Vec<T>> {
     Netlink::open(SockProtocol::NetlinkRoute)?.dump(kind, header, MAX_OBJECTS, parse)
@@ -56,8 +73,12 @@ pub fn wiring() -> io::Result<Network> {
             links[position].addresses.push(address);
         }
     }
-    let routes = dump(libc::RTM_GETROUTE, &[0; RTMSG], |message| Some(routes(message)))?;
-    let matters = |route: &Route| route.kind == RouteKind::Unicast || route.kind.discard_word().is_some();
+    // The addresses tell the local routes that the kernel makes for them, and IPVS has thousands.
+    let is_implied =
+        |message: &[u8]| matches!(message, [_, _, _, _, _, libc::RTPROT_KERNEL, _, libc::RTN_LOCAL, ..]);
+    let routes =
+        dump(libc::RTM_GETROUTE, &[0; RTMSG], |message| (!is_implied(message)).then(|| routes(message)))?;
+    let matters = |route: &Route| route.kind != RouteKind::Other;
     Ok(Network {
         links,
         routes: routes.into_iter().flatten().filter(matters).collect(),
@@ -99,6 +120,23 @@ pub fn route_for(
     }
 }
 
+/// The entry that `bridge` has for a MAC.
+pub fn forwarding_entry(bridge: u32, wanted: Mac) -> io::Result<Option<ForwardingEntry>> {
+    let mut header = [0; RTMSG];
+    header[0] = libc::AF_BRIDGE as u8;
+    let entries = dump(libc::RTM_GETNEIGH, &header, |message| {
+        let attributes = Attributes::after(message, RTMSG);
+        let state = u16::from_ne_bytes(*message.get(8..)?.first_chunk()?);
+        (attributes.native(NDA_MASTER) == Some(bridge)
+            && attributes.get(libc::NDA_LLADDR).and_then(mac) == Some(wanted))
+        .then_some(ForwardingEntry {
+            port: native(message, 4)?,
+            is_static: state & (libc::NUD_NOARP | libc::NUD_PERMANENT) != 0,
+        })
+    })?;
+    Ok(entries.first().copied())
+}
+
 fn mac(bytes: &[u8]) -> Option<Mac> {
     bytes.try_into().ok().map(Mac)
 }
@@ -110,6 +148,9 @@ fn link(message: &[u8]) -> Option<Link> {
     let port_attribute = [("vxlan", IFLA_VXLAN_PORT), ("geneve", IFLA_GENEVE_PORT)]
         .into_iter()
         .find(|(tunnel, _)| *tunnel == kind);
+    let is_port = info.text(libc::IFLA_INFO_SLAVE_KIND).as_deref() == Some("bridge");
+    let of_port = |id| info.nested(libc::IFLA_INFO_SLAVE_DATA).big(id).filter(|_| is_port);
+    let bridge_has = |id| kind == "bridge" && info.nested(libc::IFLA_INFO_DATA).big(id) == Some(1);
     Some(Link {
         index: native(message, 4)?,
         name: attributes.text(libc::IFLA_IFNAME)?,
@@ -124,8 +165,19 @@ fn link(message: &[u8]) -> Option<Link> {
             .and_then(|(_, id)| info.nested(libc::IFLA_INFO_DATA).big(id))
             .map(|port| port as u16),
         addresses: Vec::new(),
-        hairpin: (info.text(libc::IFLA_INFO_SLAVE_KIND).as_deref() == Some("bridge"))
-            .then(|| info.nested(libc::IFLA_INFO_SLAVE_DATA).big(IFLA_BRPORT_MODE) == Some(1)),
+        hairpin: of_port(IFLA_BRPORT_MODE).map(|mode| mode == 1),
+        flags: LinkFlags {
+            no_carrier: flags & libc::IFF_UP != 0 && flags & libc::IFF_LOWER_UP == 0,
+            no_arp: flags & libc::IFF_NOARP != 0,
+            xdp: attributes.nested(libc::IFLA_XDP).native(IFLA_XDP_PROG_ID),
+            port_state: of_port(IFLA_BRPORT_STATE)
+                .filter(|state| *state != BR_STATE_FORWARDING)
+                .map(|state| state as u8),
+            isolated: of_port(IFLA_BRPORT_ISOLATED) == Some(1),
+            no_flood: of_port(IFLA_BRPORT_UNICAST_FLOOD) == Some(0),
+            filters_vlans: bridge_has(IFLA_BR_VLAN_FILTERING),
+            calls_netfilter: bridge_has(IFLA_BR_NF_CALL_IPTABLES),
+        },
         kind,
     })
 }
@@ -139,6 +191,14 @@ fn address(message: &[u8]) -> Option<(u32, IpNet)> {
 fn neighbour(message: &[u8]) -> Option<Neighbour> {
     let attributes = Attributes::after(message, RTMSG);
     let state = match u16::from_ne_bytes(*message.get(8..)?.first_chunk()?) {
+        libc::NUD_NOARP
+            if attributes
+                .get(libc::NDA_LLADDR)
+                .and_then(mac)
+                .is_some_and(|mac| mac != Mac::default() && mac.0[0] & 1 == 0) =>
+        {
+            NeighbourState::Noarp
+        }
         libc::NUD_NOARP | libc::NUD_NONE => return None,
         libc::NUD_INCOMPLETE => NeighbourState::Incomplete,
         libc::NUD_FAILED => NeighbourState::Failed,
@@ -176,9 +236,17 @@ fn routes(message: &[u8]) -> Vec<Route> {
     };
     let kind = route_kind(kind);
     let table = attributes.native(libc::RTA_TABLE).unwrap_or(table.into());
+    let metrics = attributes.nested(libc::RTA_METRICS);
+    let options = RouteOptions {
+        metric: attributes.native(libc::RTA_PRIORITY).unwrap_or(0),
+        source: attributes.ip(libc::RTA_PREFSRC),
+        mtu: metrics.native(RTAX_MTU),
+        hop_limit: metrics.native(RTAX_HOPLIMIT).map(|limit| limit as u8),
+        is_multipath: attributes.get(libc::RTA_MULTIPATH).is_some(),
+    };
     let route = |device, hop: Attributes| {
         let gateway = hop.ip(libc::RTA_GATEWAY).or_else(|| ip_from(hop.get(RTA_VIA)?.get(2..)?));
-        Route { destination, kind, table, device, gateway }
+        Route { destination, kind, table, device, gateway, options: options.clone() }
     };
     match attributes.get(libc::RTA_MULTIPATH) {
         // A next hop is framed like an attribute, and its value starts with the device.
@@ -197,6 +265,7 @@ fn route_kind(number: u8) -> RouteKind {
         libc::RTN_BLACKHOLE => RouteKind::Blackhole,
         libc::RTN_UNREACHABLE => RouteKind::Unreachable,
         libc::RTN_PROHIBIT => RouteKind::Prohibit,
+        libc::RTN_THROW => RouteKind::Throw,
         _ => RouteKind::Other,
     }
 }
@@ -205,6 +274,10 @@ fn rule(message: &[u8]) -> Option<PolicyRule> {
     let (attributes, &[family, to_length, from_length, tos, table, _, _, action]) =
         (Attributes::after(message, RTMSG), message.first_chunk()?);
     let prefix = |kind, length| IpNet::new(attributes.ip(kind)?, length).ok();
+    let ports = |kind| {
+        let &[a, b, c, d] = attributes.get(kind)?.first_chunk()?;
+        Some((u16::from_ne_bytes([a, b]), u16::from_ne_bytes([c, d])))
+    };
     is_ip(family).then(|| PolicyRule {
         ipv6: i32::from(family) == libc::AF_INET6,
         priority: attributes.native(FRA_PRIORITY).unwrap_or(0),
@@ -217,6 +290,10 @@ fn rule(message: &[u8]) -> Option<PolicyRule> {
         inverted: native(message, 8).is_some_and(|flags| flags & FIB_RULE_INVERT != 0),
         discards: Some(route_kind(action)).filter(|kind| kind.discard_word().is_some()),
         suppresses: attributes.native(FRA_SUPPRESS_PREFIXLEN).filter(|length| *length != u32::MAX),
+        protocol: attributes.big(FRA_IP_PROTO).map(|number| number as u8),
+        source_ports: ports(FRA_SPORT_RANGE),
+        destination_ports: ports(FRA_DPORT_RANGE),
+        goto: attributes.native(FRA_GOTO),
         tests_more: tos != 0 || FRA_OTHER_TESTS.iter().any(|kind| attributes.get(*kind).is_some()),
     })
 }

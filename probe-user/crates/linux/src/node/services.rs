@@ -54,6 +54,7 @@ impl Services {
             output: Some(Interface::default()),
             tracking: Tracking::Entry(Entry { original: tuple, reply: tuple.reversed(), status: 0 }),
             source_is_local: false,
+            discovery: None,
             destination_is_local: false,
         };
         let mut endpoints = self.virtual_server(protocol, address).unwrap_or_else(|| {

@@ -1,10 +1,10 @@
-//! The tc filters and programs on a device.
+//! The queueing disciplines, tc filters and programs of a device.
 
 use std::io;
 
 use aya::programs::{SchedClassifier, TcAttachType};
 use nix::libc;
-use probe_model::network::{Direction, TcFilter};
+use probe_model::network::{Direction, Qdisc, TcFilter};
 use probe_netfilter::decode::bytes::{Attributes, native};
 
 use super::network;
@@ -13,6 +13,36 @@ use crate::node::netlink::TCMSG;
 const CLSACT_INGRESS: u32 = 0xffff_fff2;
 const CLSACT_EGRESS: u32 = 0xffff_fff3;
 const TCA_BPF_NAME: u16 = 7;
+/// Where each classifier keeps its list of actions.
+const ACTION_LISTS: [(&str, u16); 6] =
+    [("u32", 7), ("bpf", 1), ("flower", 3), ("matchall", 2), ("basic", 3), ("fw", 4)];
+const TCA_ACT_KIND: u16 = 1;
+const TCA_ACT_OPTIONS: u16 = 2;
+/// Of mirred and of gact.
+const TCA_PARMS: u16 = 2;
+const TCA_TBF_PARMS: u16 = 1;
+const TC_ACT_SHOT: u32 = 2;
+const ETH_P_ALL: u16 = 3;
+
+/// Its words, and whether it takes the packet to another device.
+fn action(action: Attributes) -> Option<(String, bool)> {
+    let (kind, parameters) =
+        (action.text(TCA_ACT_KIND)?, action.nested(TCA_ACT_OPTIONS).get(TCA_PARMS).unwrap_or_default());
+    // The offsets are those of `struct tc_mirred` and `struct tc_gact`.
+    Some(match (kind.as_str(), native(parameters, 20).zip(native(parameters, 24))) {
+        ("mirred", Some((how, device))) => {
+            let name = nix::net::if_::if_indextoname(device)
+                .map_or("*".to_owned(), |name| name.to_string_lossy().into_owned());
+            let (side, redirects) = (if how <= 2 { "egress" } else { "ingress" }, how % 2 == 1);
+            (
+                format!("action mirred {side} {} dev {name}", if redirects { "redirect" } else { "mirror" }),
+                redirects,
+            )
+        }
+        ("gact", _) if native(parameters, 8) == Some(TC_ACT_SHOT) => ("action drop".to_owned(), false),
+        _ => (format!("action {kind}"), false),
+    })
+}
 
 pub fn filters(device: u32) -> io::Result<Vec<TcFilter>> {
     let name = nix::net::if_::if_indextoname(device)?.to_string_lossy().into_owned();
@@ -27,9 +57,21 @@ pub fn filters(device: u32) -> io::Result<Vec<TcFilter>> {
             let (kind, options) =
                 (attributes.text(libc::TCA_KIND)?, Attributes(attributes.get(libc::TCA_OPTIONS)?));
             let program = options.text(TCA_BPF_NAME).filter(|_| kind == "bpf").unwrap_or_default();
-            let preference = native(message, 16)? >> 16;
-            let description = format!("pref {preference} {kind} {program}").trim_end().to_owned();
-            Some(TcFilter { direction, description })
+            let info = native(message, 16)?;
+            let list =
+                ACTION_LISTS.iter().find(|(known, _)| *known == kind).map(|(_, id)| options.nested(*id));
+            let (actions, redirects): (Vec<_>, Vec<_>) =
+                list.unwrap_or_default().items().filter_map(action).unzip();
+            let words =
+                [vec![format!("pref {} {kind} {program}", info >> 16).trim_end().to_owned()], actions]
+                    .concat();
+            let protocol = Some(u16::from_be(info as u16)).filter(|protocol| *protocol != ETH_P_ALL);
+            Some(TcFilter {
+                direction,
+                description: words.join(" "),
+                protocol,
+                redirects: redirects.contains(&true),
+            })
         })?);
         // Kernels before 6.6 have no tcx.
         let programs =
@@ -39,19 +81,36 @@ pub fn filters(device: u32) -> io::Result<Vec<TcFilter>> {
                 .iter()
                 .filter(|program| !probe_ebpf::TCX_PROGRAMS.map(str::as_bytes).contains(&program.name()))
                 .map(|program| format!("tcx {}", String::from_utf8_lossy(program.name())))
-                .map(|description| TcFilter { direction, description }),
+                .map(|description| TcFilter { direction, description, protocol: None, redirects: false }),
         );
     }
-    found.dedup();
+    // u32 lists its hash table before the filter in it.
+    found.reverse();
+    found.dedup_by(|earlier, later| {
+        earlier.direction == later.direction && later.description.starts_with(&earlier.description)
+    });
+    found.reverse();
     Ok(found)
 }
 
-/// The kinds of the device's queueing disciplines, less those that only hold filters.
-pub fn qdiscs(device: u32) -> io::Result<Vec<String>> {
-    let mut kinds = network::dump(libc::RTM_GETQDISC, &[0; TCMSG], |message| {
-        let kind = Attributes::after(message, TCMSG).text(libc::TCA_KIND)?;
-        (native(message, 4)? == device && !matches!(&*kind, "clsact" | "ingress")).then_some(kind)
+/// Less those that only hold filters.
+pub fn qdiscs(device: u32) -> io::Result<Vec<Qdisc>> {
+    let mut qdiscs = network::dump(libc::RTM_GETQDISC, &[0; TCMSG], |message| {
+        let attributes = Attributes::after(message, TCMSG);
+        let kind =
+            attributes.text(libc::TCA_KIND).filter(|kind| !matches!(kind.as_str(), "clsact" | "ingress"))?;
+        // The offsets are those of `struct tc_tbf_qopt` and `struct tc_stats`.
+        let limit = match kind.as_str() {
+            "pfifo" | "bfifo" | "pfifo_head_drop" => attributes.native(libc::TCA_OPTIONS),
+            "tbf" => attributes
+                .nested(libc::TCA_OPTIONS)
+                .get(TCA_TBF_PARMS)
+                .and_then(|parameters| native(parameters, 24)),
+            _ => None,
+        };
+        let count = |at| attributes.get(libc::TCA_STATS).and_then(|stats| native(stats, at)).unwrap_or(0);
+        (native(message, 4)? == device).then(|| Qdisc { kind, limit, drops: count(12), backlog: count(28) })
     })?;
-    kinds.dedup();
-    Ok(kinds)
+    qdiscs.dedup_by(|later, earlier| later.kind == earlier.kind);
+    Ok(qdiscs)
 }

@@ -100,15 +100,17 @@ impl Topology {
         namespaces.into_iter().filter_map(|namespace| self.place(namespace).ok().flatten()).collect()
     }
 
-    /// The places that have `address`. Entering every pod is dear, so it is done again only if the node's links
-    /// have changed or nobody seems to have it.
     pub fn places_at(&mut self, address: IpAddr) -> Vec<Place> {
+        self.places_where(|place| place.addresses.contains(&address))
+    }
+
+    /// Entering every pod is dear, so it is done again only if the node's links have changed or no place seems to fit.
+    pub fn places_where(&mut self, fits: impl Fn(&Place) -> bool) -> Vec<Place> {
         const TRUSTED_FOR: Duration = Duration::from_secs(10);
         let links: Vec<u32> = self.own().links.iter().map(|link| link.index).collect();
-        let has_it = |place: &&Place| place.addresses.contains(&address);
         let known = self.census.take().filter(|census| {
             let is_current = census.links == links && census.taken.elapsed() < TRUSTED_FOR;
-            census.is_fresh || (is_current && census.places.iter().any(|place| has_it(&place)))
+            census.is_fresh || (is_current && census.places.iter().any(&fits))
         });
         let census = known.unwrap_or_else(|| Census {
             taken: Instant::now(),
@@ -116,7 +118,7 @@ impl Topology {
             places: self.places(),
             is_fresh: true,
         });
-        self.census.insert(census).places.iter().filter(has_it).cloned().collect()
+        self.census.insert(census).places.iter().filter(|place| fits(place)).cloned().collect()
     }
 
     /// Says which of the node's veths lead to pods that cannot be seen or entered, and what would help.

@@ -8,7 +8,7 @@ use probe_netfilter::chains::{Action, Backend, Hook};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::{Sentence, catalog::causes};
-use crate::network::{Direction, TcFilter};
+use crate::network::Direction;
 
 causes! {
     ImdsHopLimit "imds-hop-limit" (arrived_ttl: u8, needed_hop_limit: u8; fell_back_to_v1: bool) {
@@ -18,7 +18,7 @@ causes! {
          connect-only test passes. Where tokens are optional, SDKs wait and then fall back to IMDSv1: \
          slow rather than broken. probe sees the reply expire, and counts the hops on packets that \
          got through.",
-        "Limit 1 is often deliberate: raising it exposes the node's role to every pod. Either give the \
+        "A low limit is often deliberate: raising it exposes the node's role to every pod. Either give the \
          pod its own role with IRSA or EKS Pod Identity (they replace only credentials: pass the region \
          and the VPC as flags), or raise the limit. New nodes take it from \
          instanceMetadata.httpPutResponseHopLimit (kops), metadataOptions.httpPutResponseHopLimit \
@@ -26,7 +26,7 @@ causes! {
          MetadataOptions.HttpPutResponseHopLimit (launch template)."
     }
     ImdsTokenRequired "imds-token-required" () {
-        "The client speaks only IMDSv1, and the instance requires tokens.",
+        "The client asks without a token (IMDSv1), and IMDS demands one.",
         "IMDS answered 401 to a request without a token, no token reply had been lost before, and \
         the client did not go on to fetch a token.",
         "Upgrade the client's AWS SDK, or make the script fetch a token with PUT /latest/api/token \
@@ -36,7 +36,7 @@ causes! {
         "The client sent an IMDSv2 token, and IMDS did not accept it.",
         "IMDS answered 401 to a request that had the token's header, and the client did not go on to \
         fetch a new one. probe sees that the header is there, never its value.",
-        "The token has expired, or is another instance's. Make the client fetch a new one when it \
+        "The token may have expired, or be another instance's. Make the client fetch a new one when it \
         gets 401; restarting it does that once."
     }
     ImdsRefused "imds-refused" (status: u16) {
@@ -49,21 +49,21 @@ causes! {
         client's token request."
     }
     ImdsRedirectDead "imds-redirect-dead" (endpoint: SocketAddr) {
-        "A NAT rule sends IMDS traffic to a local agent that is not running.",
+        "A NAT rule sends IMDS traffic to a port of this node that refuses it.",
         "Agents such as kube2iam and kiam redirect IMDS to their own port, and the rule stays when \
          the agent goes. probe sees the translated SYN find no socket.",
-        "Start the agent again. Deleting its rule gives every pod the node's own role, so do that only \
+        "Start the agent that the rule belongs to. Deleting its rule gives every pod the node's own role, so do that only \
         if the agent was removed on purpose."
     }
     VethMacStale "veth-mac-stale" (interface: String) {
-        "The pod sends to a MAC address that its veth no longer has, so the node discards every packet.",
+        "The pod sends to a MAC address that the other end of its link does not have, so every packet is discarded.",
         "Some CNIs pin the MAC of the veth's host end in the pod, as a permanent neighbour entry. If \
          that MAC changes afterwards, the node takes the pod's frames for another host's. tcpdump \
          shows the SYN; conntrack and iptables never see it.",
-        "Correct the pod's neighbour entry, and stop whatever changes the MACs of new veths."
+        "Correct the pod's neighbour entry. If it was right once, stop whatever changes the MACs of new veths."
     }
     TunnelMacStale "tunnel-mac-stale" (interface: String) {
-        "Other nodes send to a MAC address that the tunnel device no longer has.",
+        "Other nodes send to a MAC address that the tunnel device does not have.",
         "An overlay's agent publishes the MAC of its VXLAN device once. If that changes afterwards, \
         the node unwraps its peers' packets and takes them for another host's.",
         "Restart the CNI's agent on this node, so that it publishes the present MAC. Setting the old \
@@ -89,7 +89,7 @@ causes! {
         "Turn forwarding on, and keep it on with a file in /etc/sysctl.d that sorts last."
     }
     RpFilter "rp-filter" (interface: String) {
-        "The reverse-path filter drops the packet: the route back to its sender uses another interface.",
+        "The reverse-path filter drops the packet: no route leads back to its sender by the interface that it came in by.",
         "Strict filtering breaks asymmetric routing, which is usual with several ENIs. The value in \
          force is the larger of `all` and the interface's own. IPv6 has no such setting.",
         "Make the filter loose on that interface, and keep it so in /etc/sysctl.d; or restore the \
@@ -99,8 +99,7 @@ causes! {
         "There is no usable route to the packet's destination.",
         "The route is missing, or it is a blackhole, unreachable or prohibit route. In the client's \
          own namespace this shows only as a failed `connect`.",
-        "Restore the missing route; if a pod lost its routes, recreate it. A route that discards was \
-        put there by somebody, so find out why before you remove it."
+        "Restore the missing route, and stop whatever removed it."
     }
     Misrouted "misrouted" (; interface: String, table: u32, missing_rule: String, local_on: String) {
         "A packet takes the wrong interface.",
@@ -108,7 +107,7 @@ causes! {
          or shadowed, requests leave by another ENI and the VPC discards them, or replies go back out \
          instead of to the pod. A VPN's default route, on the node or in the pod, does the same, and so \
          does a local range that overlaps the network outside. probe names the rule and the table that won.",
-        "Restore the `ip rule` or route, and stop whatever removes or shadows it."
+        "Correct the route or the `ip rule` that decides its way, and stop whatever changes it."
     }
     NeighbourUnresolved "neighbour-unresolved" (; neighbour: IpAddr, interface: String, endpoint: SocketAddr) {
         "The next hop's MAC address cannot be resolved.",
@@ -126,23 +125,23 @@ causes! {
          through. Until then, clamp the segment size."
     }
     ServiceNotTranslated "service-not-translated" () {
-        "The ClusterIP leaves the node untranslated, and nothing outside knows that address.",
+        "The node does not translate the ClusterIP to an endpoint's address.",
         "kube-proxy or its replacement must turn a ClusterIP into an endpoint's address. probe saw the \
          ClusterIP itself on an uplink, and no answer.",
-        "Get kube-proxy or its replacement running on this node; its log says why it writes no rules. \
-         It must reach the API server by its real address, not by the ClusterIP."
+        "Read the log of whatever implements Services on this node, and see that it runs. It must reach the API server by its real address, not by the ClusterIP."
     }
     ServiceNoEndpoints "service-no-endpoints" () {
-        "The Service has no ready endpoints, so the node rejects the connection.",
+        "The node knows no ready endpoint of the Service, so it rejects the connection.",
         "kube-proxy writes a reject rule or leaves the IPVS service empty; a socket load balancer \
          fails the `connect` itself.",
-        "Find out why the Service's pods, or the API servers, are not ready. If they are, kube-proxy \
-         has lost its watch: restart it."
+        "Find out why the Service's pods, or the API servers, are not ready. If they are, whatever implements \
+         Services on this node has lost its watch: restart it."
     }
     ServiceRulesStale "service-rules-stale" (endpoint: SocketAddr; backend: Backend) {
         "The node sends the Service's traffic to an endpoint from rules that are out of date.",
         "The endpoint does not work, and the node's two netfilter backends disagree about it, or the \
-        EndpointSlice lacks it, or kube-proxy has left its rules and does not run.",
+        EndpointSlice lacks it, or kube-proxy has left its rules and does not run. In a rolling \
+         update, the endpoint's pod may go before its rule does.",
         "Get kube-proxy running and in touch with the API server. After a change of its backend or \
         mode, drain and reboot the node: it does not clear the rules that it wrote before."
     }
@@ -171,21 +170,20 @@ causes! {
         "Inferred: it left untranslated, its source is in no uplink's subnet, and no pod's own \
         address has been answered or called. Never claimed for a tunnel, towards another node's pods, \
         or where the host fails too.",
-        "Turn on the CNI's masquerading (ipMasq, ip-masq-agent), or route the pod range in the VPC. A \
-        security group that does not admit the pod range would look the same."
+        "Turn on the CNI's masquerading (ipMasq, ip-masq-agent), or route the pod range in the network \
+         outside. A firewall there that does not admit the pod range would look the same."
     }
     ReplyNotTranslated "reply-not-translated" () {
         "The reply skips reverse NAT, so the client gets it from an address that it never asked.",
         "When the client and the endpoint share a bridge, the reply is switched and not routed. Only \
          br_netfilter shows it to conntrack.",
-        "Load br_netfilter and turn its sysctl on, and keep both in /etc/modules-load.d and \
-         /etc/sysctl.d."
+        "Let the reply pass conntrack in the namespace that translated its request."
     }
     ConntrackFull "conntrack-full" (entries: u64, limit: u64) {
         "The conntrack table is full, so new connections are dropped.",
         "The drop looks like a firewall's. probe tells them apart: the packet has no entry, and the \
          table is at its limit or conntrack's own drop counter rose.",
-        "Raise the limit (kube-proxy sets it from conntrack.maxPerCore), and find what opens so many \
+        "Raise the limit (where kube-proxy runs, in its conntrack.maxPerCore too), and find what opens so many \
          connections."
     }
     ConntrackInsertFailed "conntrack-insert-failed" () {
@@ -193,8 +191,8 @@ causes! {
         "Two connections were given the same source port by SNAT, in a race or because the range is \
          used up; or two DNS queries raced from one socket. The packet dies after every rule has \
          accepted it.",
-        "Give SNAT the whole port range and --random-fully. For DNS, use NodeLocal DNSCache or the \
-         resolver option single-request-reopen."
+        "Where SNAT gives the port, give it the whole range and --random-fully. Where DNS queries race, \
+         use NodeLocal DNSCache or the resolver option single-request-reopen."
     }
     ConntrackInvalid "conntrack-invalid" () {
         "Conntrack calls the packet INVALID, and so it is dropped or reset.",
@@ -222,7 +220,7 @@ causes! {
         "Allow the traffic in whatever manages that chain. probe opens only what fell through to a \
         default; it never goes around a rule that singles the packet out."
     }
-    TcDrop "tc-drop" (interface: String; programs: Vec<TcFilter>, qdisc: String) {
+    TcDrop "tc-drop" (interface: String; programs: Vec<String>, qdisc: String) {
         "A tc program or queueing discipline on the interface drops the packet.",
         "Cilium, Calico's eBPF mode and the AWS network policy agent enforce NetworkPolicy there. The \
         CNI's bandwidth plugin limits a pod with a tbf qdisc.",
@@ -238,11 +236,10 @@ causes! {
     }
     NoReply "no-reply" (endpoint: SocketAddr; interface: String, tunnel_peer: IpAddr, tunnel_port: u16) {
         "The request leaves the node, and nothing comes back.",
-        "Inferred from seeing it leave by the device and from the source that its destination needs, \
-        with no events lost. A security group, a network ACL, a VPC route and a dead peer all look the \
+        "Inferred from seeing it leave, with nothing odd in its trail and no events lost. A security group, a network ACL, a VPC route and a dead peer all look the \
         same from here.",
-        "The node cannot see where it was lost. Check the security groups, network ACLs and routes between \
-         these addresses, and that the peer is up. VPC flow logs show rejects."
+        "The node cannot see where it was lost. Check the firewalls and routes between these \
+         addresses, and that the peer is up."
     }
     LostBetweenNodes "lost-between-nodes" (from_node: String, to_node: String, endpoint: SocketAddr; tunnel_port: u16) {
         "The packet leaves one node, and never reaches the other.",
@@ -262,17 +259,17 @@ causes! {
         "The packet arrives, and the other end refuses it.",
         "The endpoint answered with a reset or an ICMP error, or nothing listens at a node-local \
          address.",
-        "Start the server at that address, or correct the Service's endpoints."
+        "Start the server at that address, or correct whatever sends the client there."
     }
     ConnectionStalled "connection-stalled" (idle_seconds: u64) {
         "An established connection has gone dead: what the client sends is not acknowledged.",
         "The server was replaced without a reset, or a load balancer or NAT gateway forgot an idle \
          flow. The client may wait for 15 minutes.",
-        "Restart the client for now. Keep its keepalive interval below the path's idle time-out, and \
-         turn on HTTP/2 health checks."
+        "Restart the client for now. If its connections idle, keep its keepalive interval below the \
+         path's idle time-out; for HTTP/2, turn on health checks."
     }
     SidecarBlocked "sidecar-blocked" (proxy: Option<SocketAddr>) {
-        "A rule inside the pod redirects the connection to a mesh proxy that is not up, or refuses it.",
+        "A rule inside the pod redirects the connection to a port of its own, where no proxy serves it.",
         "Init containers and early starters meet the redirect before the proxy listens. Where the \
          proxy does connect onward, only that leg is judged.",
         "Start the proxy first (a native sidecar, or holdApplicationUntilProxyStarts), or exempt the \
@@ -283,7 +280,7 @@ causes! {
         "The resolver is reachable, but answers with an error.",
         "It answered SERVFAIL or REFUSED. NXDOMAIN is an ordinary answer. Where the resolver is on this \
          node, probe names the upstream server that failed it meanwhile.",
-        "Read the resolver's log: usually it cannot reach its upstream servers or the API server."
+        "Read the resolver's log. Often it cannot reach its upstream servers or the API server."
     }
     NameNotFound "name-not-found" (name: String, resolver: SocketAddr) {
         "The client's resolver works, and knows no address for the target's name.",
@@ -300,12 +297,43 @@ causes! {
         time-out in the client only hides that."
     }
     ServerSilent "server-silent" (; upstream: SocketAddr) {
-        "The server acknowledges the request, and never sends a byte.",
-        "The network works in both directions. An API server gets 10 s unless the client gives up \
+        "The request reaches the server, and no answer comes from it.",
+        "The server acknowledged the request, or its socket on this node took it. An API server gets 10 s unless the client gives up \
          first, and an idle watch does not count. A plain TCP target may speak only when it likes, so there \
          only a SYN counts that reached it on this node.",
-        "Look at the server, and at any proxy or load balancer in front of it: it hangs or has no \
-         healthy backend."
+        "Look at the server: it may hang, or wait for something else."
+    }
+    PortsExhausted "ports-exhausted" (first_port: u16, last_port: u16, in_use: u32) {
+        "The client's namespace has no source port left for this destination.",
+        "`connect` takes a port from net.ipv4.ip_local_port_range that is not reserved, and that no \
+         socket uses for the same destination. It fails with EADDRNOTAVAIL, and no packet is sent.",
+        "Make the client reuse or close its connections, or give its namespace more ports."
+    }
+    AcceptQueueFull "accept-queue-full" (endpoint: SocketAddr; queued: u32, limit: u32) {
+        "The server's queue of connections to accept is full, so its kernel ignores the SYN.",
+        "The server calls `accept` too slowly for its backlog, which is the smaller of what it gave \
+         `listen` and net.core.somaxconn. Seen only for a server on this node.",
+        "Find out why the server accepts so slowly: it may hang, or be short of CPU. A larger backlog \
+         only helps with bursts."
+    }
+    ConnectionReset "connection-reset" (endpoint: SocketAddr, idle_seconds: u64) {
+        "A reset answers the next request on an established connection.",
+        "A NAT gateway, a load balancer or a firewall forgot a connection that had idled, or the \
+         server was replaced. A reset that follows an answer is only a rude goodbye, and no finding.",
+        "If this follows pauses, keep the client's keepalive interval, or the time for which its pool \
+         keeps an idle connection, below the path's idle time-out. Otherwise see whether the server restarted."
+    }
+    FragmentLost "fragment-lost" (endpoint: SocketAddr) {
+        "The answer comes in fragments, and not all of them reach the client.",
+        "A DNS answer that exceeds the MTU is fragmented. Only its first fragment has ports, so \
+         firewalls and programs often drop the others. Where this node drops one, that drop is the cause instead.",
+        "Let fragments through on the way, or keep answers below the MTU with an EDNS buffer size of 1232."
+    }
+    PathBroken "path-broken" (kind: String, zone: String, culprit: String) {
+        "A rule or a setting on the packet's way turns it aside or stops it.",
+        "For a culprit that fits no other cause. probe rebuilds each decision that the kernel made for \
+         the request and its reply, and quotes the one that turned the packet from a working way.",
+        "Find out who made that rule or setting, and undo it there if it is not meant."
     }
     KernelDrop "kernel-drop" (reason: Option<String>, location: Option<String>) {
         "The kernel discards the packet, and says why.",

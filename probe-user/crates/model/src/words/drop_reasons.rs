@@ -44,7 +44,8 @@ const FAMILIES: &[(&str, &str, &str)] = &[
     (
         "SOCKET_FILTER BPF_CGROUP_EGRESS",
         "a BPF program on the socket or on its cgroup refused it",
-        "`bpftool cgroup tree` lists such programs. systemd's IPAddressDeny= and some policy agents attach them.",
+        "`ss -a --bpf` shows a socket's own filter, and `bpftool cgroup tree` those of cgroups. systemd's \
+         IPAddressDeny= and some policy agents attach the latter.",
     ),
     ("XDP", "an XDP program on the device dropped it", "`ip link show` names the program, and so its owner."),
     (
@@ -80,8 +81,9 @@ const FAMILIES: &[(&str, &str, &str)] = &[
     ),
     (
         "IP_RPFILTER",
-        "the route back to its sender uses another interface",
-        "Compare `ip route get` for its source with the interface that it came in by, and read rp_filter.",
+        "routing did not accept its source address",
+        "Compare `ip route get` for its source with the interface that it came in by, and with the receiver's \
+         own addresses.",
     ),
     (
         "IP_LOCAL_SOURCE IP_INVALID_SOURCE",

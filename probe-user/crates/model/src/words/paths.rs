@@ -5,8 +5,13 @@ use std::fmt;
 use crate::path::{End, Hop, Zone};
 
 impl Zone {
-    fn noun(self) -> &'static str {
-        ["node", "pod", "container", "other pod"][self as usize]
+    pub fn noun(self) -> &'static str {
+        ["node", "pod", "container", "other pod", "server's pod"][self as usize]
+    }
+
+    /// `zone` in JSON.
+    pub fn id(self) -> &'static str {
+        ["node", "pod", "container", "other-pod", "server"][self as usize]
     }
 }
 
@@ -21,9 +26,9 @@ impl fmt::Display for Hop {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let prefix = |undone: &bool| if *undone { "un-" } else { "" };
         match self {
-            Self::Device { zone, name, ttl } => {
+            Self::Device { zone, pod, name, ttl } => {
                 let ttl = ttl.map(|ttl| format!("(ttl {ttl})")).unwrap_or_default();
-                let words = [zone.map_or("", Zone::noun), name, &ttl];
+                let words = [pod.as_deref().unwrap_or(zone.map_or("", Zone::noun)), name, &ttl];
                 f.write_str(&words.into_iter().filter(|word| !word.is_empty()).collect::<Vec<_>>().join(" "))
             }
             Self::Dnat { to, undone } => write!(f, "{}DNAT {to}", prefix(undone)),

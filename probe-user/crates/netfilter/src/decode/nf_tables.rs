@@ -66,6 +66,7 @@ pub mod payload {
     pub const BASE: u16 = 2;
     pub const OFFSET: u16 = 3;
     pub const LEN: u16 = 4;
+    pub const SREG: u16 = 5;
 }
 
 pub mod meta {
@@ -78,6 +79,7 @@ pub mod ct {
     pub const DREG: u16 = 1;
     pub const KEY: u16 = 2;
     pub const DIRECTION: u16 = 3;
+    pub const SREG: u16 = 4;
 }
 
 pub mod fib {
@@ -154,6 +156,7 @@ pub mod meta_key {
     pub const OIFNAME: u64 = 7;
     pub const NFPROTO: u64 = 15;
     pub const L4PROTO: u64 = 16;
+    pub const PKTTYPE: u64 = 19;
 }
 
 /// `NFT_CT_*`.
@@ -166,6 +169,7 @@ pub mod ct_key {
     pub const PROTOCOL: u64 = 10;
     pub const PROTO_SRC: u64 = 11;
     pub const PROTO_DST: u64 = 12;
+    pub const ZONE: u64 = 17;
     pub const SRC_IP: u64 = 19;
     pub const DST_IP: u64 = 20;
     pub const SRC_IP6: u64 = 21;
@@ -187,6 +191,7 @@ pub mod code {
 pub mod family {
     pub const INET: u8 = 1;
     pub const IPV4: u8 = 2;
+    pub const ARP: u8 = 3;
     pub const NETDEV: u8 = 5;
     pub const BRIDGE: u8 = 7;
     pub const IPV6: u8 = 10;
@@ -206,5 +211,6 @@ pub mod nft {
     pub const SET_ELEM_INTERVAL_END: u64 = 1;
     pub const CT_DIR_REPLY: u64 = 1;
     pub const NETDEV_INGRESS: u64 = 0;
+    pub const ARP_IN: u64 = 0;
     pub const INET_INGRESS: u64 = 5;
 }

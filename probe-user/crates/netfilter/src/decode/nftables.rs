@@ -2,14 +2,15 @@
 
 use super::{nf_tables::*, xtables};
 use crate::{
-    chains::{Action, Backend, BaseChain, Family, Hook},
+    chains::{Act, Action, Backend, BaseChain, Family, Hook},
     decode::bytes::{Attributes, from_c, text_attribute},
     rule::{Comparison, Element, Field, Rule, Step, Verdict},
 };
 
 /// `struct nfgenmsg`, which starts with the family.
 pub const HEADER_BYTES: usize = 4;
-const FAMILIES: [(u8, Family); 5] = [
+const FAMILIES: [(u8, Family); 6] = [
+    (family::ARP, Family::Arp),
     (family::INET, Family::Inet),
     (family::IPV4, Family::Ip),
     (family::NETDEV, Family::Netdev),
@@ -50,6 +51,8 @@ pub fn base_chain(message: &[u8]) -> Option<BaseChain> {
         hook: match (family, hook.big(hook::HOOKNUM)?) {
             (Family::Netdev, nft::NETDEV_INGRESS) | (Family::Inet, nft::INET_INGRESS) => Hook::Ingress,
             (Family::Netdev, _) => Hook::Egress,
+            (Family::Arp, nft::ARP_IN) => Hook::Input,
+            (Family::Arp, _) => Hook::Output,
             (_, number) => *Hook::IP.get(number as usize)?,
         },
         priority: hook.big(hook::PRIORITY)? as i32,
@@ -71,7 +74,9 @@ pub fn rule(message: &[u8]) -> Rule {
         let extension = || Some((data.text(xt::NAME)?, data.big(xt::REV)? as u8, data.get(xt::INFO)?));
         match (name.as_str(), extension()) {
             ("counter", _) => rule.packets = data.big(counter::PACKETS),
-            ("log" | "notrack" | "flow_offload" | "dup", _) => {}
+            ("log" | "flow_offload" | "dup", _) => {}
+            ("notrack", _) => rule.steps.push(Step::Act(Act::Notrack, name)),
+            ("fwd", _) => rule.steps.push(Step::Act(Act::Forward, name)),
             ("match", Some((name, revision, info))) => xtables::add_match(&mut rule, &name, revision, info),
             ("target", Some((name, revision, info))) => xtables::add_target(&mut rule, &name, revision, info),
             _ => rule.steps.push(step(&name, data).unwrap_or(Step::Undecidable(name))),
@@ -98,16 +103,17 @@ fn register(data: Attributes, kind: u16) -> Option<usize> {
 fn step(name: &str, data: Attributes) -> Option<Step> {
     let value = |kind| data.nested(kind).get(data::VALUE).map(<[u8]>::to_vec);
     let load = |kind, field| Some(Step::Load { field, register: register(data, kind)? });
+    let store = |kind, field| Some(Step::Store { field, register: register(data, kind)? });
     let opaque = || Field::Opaque(name.to_owned());
     match name {
-        "payload" if data.get(payload::DREG).is_some() => {
+        "payload" => {
             let (offset, length) = (data.big(payload::OFFSET)? as usize, data.big(payload::LEN)? as usize);
             let field = match data.big(payload::BASE)? {
                 nft::PAYLOAD_NETWORK_HEADER => Field::Network { offset, length },
                 nft::PAYLOAD_TRANSPORT_HEADER => Field::Transport { offset, length },
                 _ => opaque(),
             };
-            load(payload::DREG, field)
+            load(payload::DREG, field.clone()).or_else(|| store(payload::SREG, field))
         }
         "meta" if data.get(meta::DREG).is_some() => {
             load(meta::DREG, meta_field(data.big(meta::KEY)?).unwrap_or_else(opaque))
@@ -119,7 +125,14 @@ fn step(name: &str, data: Attributes) -> Option<Step> {
             ct::DREG,
             conntrack_field(data.big(ct::KEY)?, data.big(ct::DIRECTION)).unwrap_or_else(opaque),
         ),
-        "payload" | "meta" | "ct" => Some(Step::Nothing),
+        "ct" if data.big(ct::KEY) == Some(ct_key::ZONE) => store(ct::SREG, Field::Zone),
+        "meta" if data.big(meta::KEY) == Some(meta_key::PKTTYPE) => {
+            Some(Step::Act(Act::Field, "pkttype set ...".to_owned()))
+        }
+        "meta" | "ct" => Some(Step::Nothing),
+        "exthdr" if data.get(opaque::DREG_FIRST).is_none() => {
+            Some(Step::Act(Act::Other, "option set ...".to_owned()))
+        }
         "fib"
             if data.big(fib::RESULT) == Some(nft::FIB_RESULT_ADDRTYPE)
                 && matches!(data.big(fib::FLAGS), Some(nft::FIB_F_SADDR | nft::FIB_F_DADDR)) =>
@@ -169,7 +182,11 @@ fn step(name: &str, data: Attributes) -> Option<Step> {
             port: register(data, nat::REG_PROTO_MIN),
             ipv6: data.big(nat::FAMILY) == Some(family::IPV6.into()),
         }),
-        "nat" | "masq" => Some(Step::Verdict(Verdict::End(Action::Snat))),
+        "nat" => Some(Step::Snat {
+            address: register(data, nat::REG_ADDR_MIN),
+            ipv6: data.big(nat::FAMILY) == Some(family::IPV6.into()),
+        }),
+        "masq" => Some(Step::Snat { address: None, ipv6: false }),
         "redir" => Some(Step::Verdict(Verdict::End(Action::Dnat(None)))),
         "queue" => {
             Some(Step::Verdict(Verdict::End(Action::Queue(data.big(queue::NUM).map(|number| number as u16)))))

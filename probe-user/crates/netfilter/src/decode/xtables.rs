@@ -3,11 +3,15 @@
 use std::net::SocketAddr;
 
 use crate::{
-    chains::Action,
+    chains::{Act, Action},
     decode::bytes::{from_c, native},
-    packet::ip_from,
-    rule::{Rule, Step, Test, Verdict},
+    packet::{ip_from, octets},
+    rule::{Field, Rule, Step, Test, Verdict},
 };
+
+/// `XT_CT_NOTRACK` and its alias.
+const CT_NOTRACK: u16 = 3;
+const FIRST_REGISTER: usize = 16;
 
 fn short(info: &[u8], at: usize) -> Option<u16> {
     Some(u16::from_ne_bytes(*info.get(at..)?.first_chunk()?))
@@ -98,6 +102,16 @@ fn tests(name: &str, revision: u8, info: &[u8]) -> Option<Vec<(Test, bool)>> {
         }
         // xt_length_info
         ("length", _) => tests.push((Test::Length(short(info, 0)?, short(info, 2)?), byte(4)? != 0)),
+        // ipt_ttl_info, ip6t_hl_info
+        ("ttl" | "hl", _) => {
+            let ttl = byte(1)?;
+            let (low, high) = match byte(0)? {
+                0 | 1 => (ttl, ttl),
+                2 => (0, ttl.checked_sub(1)?),
+                _ => (ttl.checked_add(1)?, u8::MAX),
+            };
+            tests.push((Test::Ttl(low, high), byte(0)? == 1));
+        }
         _ => return None,
     }
     Some(tests)
@@ -105,11 +119,37 @@ fn tests(name: &str, revision: u8, info: &[u8]) -> Option<Vec<(Test, bool)>> {
 
 pub fn add_target(rule: &mut Rule, name: &str, revision: u8, info: &[u8]) {
     let end = |action| Step::Verdict(Verdict::End(action));
+    let snat_to = (name == "SNAT").then(|| nat_address(revision, info)).flatten().map(|to| to.ip());
+    // It is given the form that nftables has: the address in a register, then the translation.
+    rule.steps.extend(
+        snat_to.map(|to| Step::Load { field: Field::Constant(octets(to)), register: FIRST_REGISTER }),
+    );
     rule.steps.push(match name {
         "REJECT" => end(Action::Reject),
-        "DNAT" => end(Action::Dnat(dnat_destination(revision, info))),
+        "DNAT" => end(Action::Dnat(nat_address(revision, info))),
         "REDIRECT" | "NETMAP" => end(Action::Dnat(None)),
-        "SNAT" | "MASQUERADE" => end(Action::Snat),
+        "SNAT" | "MASQUERADE" => Step::Snat {
+            address: (name == "SNAT").then_some(FIRST_REGISTER),
+            ipv6: snat_to.is_some_and(|to| to.is_ipv6()),
+        },
+        "NOTRACK" => Step::Act(Act::Notrack, "notrack".to_owned()),
+        // xt_ct_target_info
+        "CT" => match (short(info, 0).unwrap_or(0) & CT_NOTRACK, short(info, 2)) {
+            (0, zone) => Step::Act(Act::Zone(zone), format!("ct zone set {}", zone.unwrap_or(0))),
+            _ => Step::Act(Act::Notrack, "notrack".to_owned()),
+        },
+        // ipt_TTL_info
+        "TTL" | "HL" => match *info {
+            [0, ttl, ..] => Step::Act(Act::Ttl(Some(ttl)), format!("ttl set {ttl}")),
+            [1, by, ..] => Step::Act(Act::Other, format!("ttl inc {by}")),
+            [_, by, ..] => Step::Act(Act::Ttl(None), format!("ttl dec {by}")),
+            _ => Step::Nothing,
+        },
+        // Those of ebtables and arptables.
+        "dnat" | "snat" | "mangle" => Step::Act(Act::Field, format!("-j {name} ...")),
+        "DSCP" | "TOS" | "ECN" | "TCPMSS" | "TCPOPTSTRIP" | "CLASSIFY" | "SYNPROXY" => {
+            Step::Act(Act::Other, format!("-j {name} ..."))
+        }
         "TPROXY" => end(Action::Tproxy),
         "NFQUEUE" => end(Action::Queue(short(info, 0))),
         "MARK" => match native(info, 0).zip(native(info, 4)).filter(|_| revision == 2) {
@@ -131,7 +171,7 @@ fn restored_bits(revision: u8, info: &[u8]) -> Option<u32> {
     (shift == 0).then_some(native(info, 4)? | native(info, 8)?)
 }
 
-fn dnat_destination(revision: u8, info: &[u8]) -> Option<SocketAddr> {
+fn nat_address(revision: u8, info: &[u8]) -> Option<SocketAddr> {
     let (address, last, port) = if revision == 0 {
         (info.get(8..12)?, info.get(12..16)?, 16)
     } else {

@@ -251,7 +251,11 @@ impl Metrics {
                 }
             }
             Effect::Lost(count) => self.lost.inc_by(*count),
-            Effect::Lookup(_) | Effect::Lease(_) | Effect::Blind(_) => {}
+            Effect::Announced(_)
+            | Effect::Answered { .. }
+            | Effect::Lookup(_)
+            | Effect::Lease(_)
+            | Effect::Blind(_) => {}
         }
     }
 

@@ -1,6 +1,5 @@
 //! A drop in a netfilter hook: which rule was it, or was it conntrack's own doing?
 
-mod hooks;
 mod opening;
 mod owners;
 mod policy;
@@ -12,27 +11,22 @@ use probe_model::{
     lookup::RulesFor,
     network::Network,
     step::Step,
+    trail::{Decision, Verdict},
     words::{Sentence, fault, say},
 };
-use probe_netfilter::chains::{Action, Backend, BaseChain, Ending, Hook, Subject, Walk, plain};
+use probe_netfilter::chains::{Action, BaseChain, Ending, Hook, Subject, Walk, plain};
 
-use self::hooks::{hooks_of, subject};
 use super::{Inquiry, Ruling, first_of};
-use crate::{facts::Pending, story::Sighting};
+use crate::{
+    facts::Pending,
+    story::Sighting,
+    trail::{
+        stage::{QUEUEING, REINJECTING},
+        verdict::{Suspect, locate, suspects},
+    },
+};
 
 const MAX_CANDIDATES_SHOWN: usize = 5;
-/// Where a packet dies for want of a listener.
-const QUEUEING: &[&str] = &["nf_queue"];
-/// Where it dies by a listener's verdict, or by a later chain's.
-const REINJECTING: &[&str] = &["nf_reinject", "nfqnl_reinject", "nfqnl_recv_verdict", "nfqnl_enqueue_packet"];
-
-/// An ending that could have been the drop.
-#[derive(Clone, Copy)]
-struct Suspect<'a> {
-    walk: &'a Walk,
-    ending: &'a Ending,
-}
-
 impl Suspect<'_> {
     fn is_certain(&self) -> bool {
         self.walk.endings.iter().all(|ending| ending.action.discards())
@@ -43,42 +37,20 @@ impl Suspect<'_> {
     }
 }
 
-pub fn is_netfilters(site: &DropSite) -> bool {
-    site.reason_is(&["NETFILTER_DROP"])
-        || [&["nf_hook_slow", "nft_do_chain"], QUEUEING, REINJECTING]
-            .iter()
-            .any(|names| site.location_is(names))
-}
-
-/// The drop did happen, so if only one remains, that is it.
-fn suspects<'a>(walks: &'a [Walk], site: &DropSite) -> Vec<Suspect<'a>> {
-    let in_nftables = site.location_is(&["nft_do_chain"]);
-    let fits = |action: Action| match action {
-        Action::Queue(_) => !in_nftables && !site.location_is(&["nf_hook_slow"]),
-        _ => action.may_discard() && !site.location_is(QUEUEING),
-    };
-    let mut found = Vec::new();
-    for walk in walks.iter().filter(|walk| !in_nftables || walk.base.backend == Backend::Nftables) {
-        found.extend(
-            walk.endings.iter().filter(|ending| fits(ending.action)).map(|ending| Suspect { walk, ending }),
-        );
-        if walk.complete && walk.endings.iter().all(|ending| ending.action.discards()) {
-            break;
-        }
-    }
-    let has_counted =
-        |suspect: &Suspect| suspect.ending.rule.as_ref().is_none_or(|rule| rule.packets != Some(0));
-    if found.iter().any(has_counted) {
-        found.retain(has_counted);
-    }
-    found
-}
-
 impl<'a> Inquiry<'a> {
-    /// Lists the chain in which `ending` lies, if its names are safe in a command.
+    /// Lists the chain in which `ending` lies.
     pub(super) fn list_chain(&self, namespace: Namespace, base: &BaseChain, ending: &Ending) -> Option<Step> {
-        let table = plain(&base.table)?;
-        let chain = plain(ending.rule.as_ref().map_or(&base.name, |rule| &rule.chain))?;
+        self.list_chain_named(namespace, base, ending.rule.as_ref().map_or(&base.name, |rule| &rule.chain))
+    }
+
+    /// `None` if the names are not safe in a command.
+    pub(super) fn list_chain_named(
+        &self,
+        namespace: Namespace,
+        base: &BaseChain,
+        chain: &str,
+    ) -> Option<Step> {
+        let (table, chain) = (plain(&base.table)?, plain(chain)?);
         let command = match base.iptables_tool() {
             Some(tool) => format!("{tool} -t {table} -S {chain}"),
             None => format!("nft -a list chain {} {table} {chain}", base.family.id()),
@@ -86,28 +58,22 @@ impl<'a> Inquiry<'a> {
         Some(self.look(namespace, &command))
     }
 
-    /// The first of the possible hooks that has a rule or policy that could have done it; else the likeliest.
-    fn locate(
-        &self,
-        at: &Sighting,
-        site: &DropSite,
-        network: &Network,
-    ) -> Result<(Subject, &'a [Walk]), Pending> {
-        let (hooks, bridged) = hooks_of(site, &at.packet, network);
-        let mut likeliest = None;
-        for hook in &hooks {
-            // Rules in this hook may have changed the mark after testing it.
-            for mark in [Some(at.packet.mark), None] {
-                let subject = Subject { mark, ..subject(&at.packet, *hook, bridged, network) };
-                let question = RulesFor { namespace: at.namespace, subject: Box::new(subject.clone()) };
-                let walks = self.ask(question)?.map_or(&[][..], Vec::as_slice);
-                if !suspects(walks, site).is_empty() {
-                    return Ok((subject, walks));
-                }
-                likeliest.get_or_insert(walks);
-            }
-        }
-        Ok((subject(&at.packet, hooks[0], bridged, network), likeliest.unwrap_or_default()))
+    /// A rule that is sure to drop an ARP or ND message, whose drop no hook reports.
+    pub(super) fn rule_in_the_way(&self, at: &Decision, verdict: &Verdict) -> Diagnosis {
+        let walks: Vec<Walk> = verdict
+            .suspects
+            .iter()
+            .map(|(base, ending)| Walk::ending_at(base.clone(), ending.clone()))
+            .collect();
+        let found: Vec<Suspect> =
+            walks.iter().map(|walk| Suspect { walk, ending: &walk.endings[0] }).collect();
+        let listing =
+            verdict.suspects.first().and_then(|(base, ending)| self.list_chain(at.namespace, base, ending));
+        Diagnosis::inferred(culprit(&found))
+            .summed_up(say::discovery_dies(at))
+            .advise(say::let_discovery_through())
+            .steps(listing)
+            .deliberate()
     }
 
     /// What else drops packets in netfilter's hooks, where no rule did so for certain.
@@ -133,32 +99,36 @@ impl<'a> Inquiry<'a> {
         Ok(None)
     }
 
-    pub(super) fn netfilter(&self, at: &Sighting, site: &DropSite) -> Result<Diagnosis, Pending> {
-        let unknown = Network::default();
+    pub(super) fn netfilter(&self, at: &Sighting) -> Result<Diagnosis, Pending> {
+        let (unknown, nowhere) = (Network::default(), DropSite::default());
+        let site = at.packet.drop_site().unwrap_or(&nowhere);
         let network = self.network(at.namespace)?.unwrap_or(&unknown);
-        let (subject, walks) = self.locate(at, site, network)?;
-        let (found, fate) = (suspects(walks, site), self.fate(at, site));
-        if let Some(diagnosis) = self.not_by_a_rule(at, site, &subject, &found)? {
-            return Ok(diagnosis.proof(fate));
-        }
-        if subject.hook == Hook::Output && !found.iter().any(Suspect::is_certain) {
-            first_of!(self.unroutable_after_nat(at, site));
-        }
+        let ask = |subject: &Subject| {
+            Ok(self
+                .ask(RulesFor { namespace: at.namespace, subject: Box::new(subject.clone()) })?
+                .map_or(&[][..], Vec::as_slice))
+        };
+        let (subject, walks) = locate::<Pending>(&at.packet, site, network, ask)?;
+        let found = suspects(walks, site);
+        first_of!(self.not_by_a_rule(at, site, &subject, &found));
         let Some(first) = found.first() else {
             let proof =
                 if walks.iter().all(|walk| walk.complete) { say::no_rule_drops } else { say::chains_unread };
-            return Ok(self.by_reason(at, site).proof(proof(subject.hook)));
+            return Ok(self
+                .by_reason()
+                .unwrap_or(Diagnosis::observed(fault::UnexplainedDrop::new(None, None)))
+                .proof(proof(subject.hook)));
         };
         if let Some(diagnosis) = self.kube_proxys_drop(found.iter().map(|suspect| suspect.ending))? {
-            return Ok(diagnosis.proof(first.describe()).proof(fate));
+            return Ok(diagnosis.proof(first.describe()));
         }
         if at.packet.tracking == Tracking::Absent
             && !first.walk.base.precedes_conntrack()
             && let Some(invalid) = self.invalid(at)?
         {
-            return Ok(invalid.proof(first.describe()).proof(fate));
+            return Ok(invalid.proof(first.describe()));
         }
-        let diagnosis = blame(&found).proof(fate);
+        let diagnosis = blame(&found);
         match first.ending.action {
             Action::Queue(number) if found.len() == 1 => {
                 self.queue_dropped(diagnosis, at, site, *first, number)
@@ -167,7 +137,7 @@ impl<'a> Inquiry<'a> {
                 .proof(say::tproxy_drops())
                 .advise(say::start_transparent_proxy())
                 .steps([self.list_node_pods()])),
-            _ => self.with_remedy(diagnosis, at.namespace, &subject, &found, walks),
+            _ => self.with_remedy(diagnosis, at, &subject, &found, walks),
         }
     }
 }

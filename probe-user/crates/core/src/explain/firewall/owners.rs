@@ -2,18 +2,17 @@
 
 use probe_model::{
     diagnosis::{Attribution, Diagnosis},
-    event::Namespace,
     host::Topic,
     lookup::HostSetting,
     opening::{Opening, Range},
-    step::Step,
+    step::{Change, Step},
     text::shell_word,
     words::{Origin, Sentence, say},
 };
-use probe_netfilter::chains::{Action, Hook, Subject, Walk, plain};
+use probe_netfilter::chains::{Action, Hook, RuleRef, Subject, Walk, plain};
 
 use super::{MAX_CANDIDATES_SHOWN, Suspect, culprit, opening::accepting_rules};
-use crate::{explain::Inquiry, facts::Pending};
+use crate::{explain::Inquiry, facts::Pending, story::Sighting};
 
 /// Whether firewalld keeps in this chain what its administrator wrote: rich rules, direct rules, policies.
 fn is_written_by_hand(chain: &str) -> bool {
@@ -66,11 +65,17 @@ impl Inquiry<'_> {
     pub(super) fn with_remedy(
         &self,
         diagnosis: Diagnosis,
-        namespace: Namespace,
+        at: &Sighting,
         subject: &Subject,
         found: &[Suspect],
         walks: &[Walk],
     ) -> Result<Diagnosis, Pending> {
+        let namespace = at.namespace;
+        let opened =
+            |suspect: &Suspect| Change::Accept(Box::new((suspect.walk.base.clone(), suspect.ending.clone())));
+        let rehearsable = |(steps, advice): (Vec<Step>, Sentence)| {
+            (steps.into_iter().map(|step| step.making(namespace, opened(&found[0]))).collect(), advice)
+        };
         let (first, shown) = (found[0], &found[..found.len().min(MAX_CANDIDATES_SHOWN)]);
         let mut listings: Vec<Step> = shown
             .iter()
@@ -91,26 +96,33 @@ impl Inquiry<'_> {
         let owner = owners.swap_remove(0).filter(|_| is_shared);
         let origin = owner.as_ref().map(|claim| claim.origin);
         if let (Some(Origin::NetworkPolicy), Some(policy)) = (origin, self.policy_of(first)?) {
-            return Ok(self.blame_policy(diagnosis, culprit(found), &policy, first));
+            return Ok(self.blame_policy(diagnosis, culprit(found), &policy, first, &at.packet));
         }
         let diagnosis = Diagnosis { origin: owner, ..diagnosis };
         if origin == Some(Origin::IptablesVersionSkew) {
             return Ok(diagnosis.advise(say::rule_damaged()));
         }
+        if found.len() == 1 && first.ending.rule.as_ref().is_some_and(RuleRef::tests_the_route_back) {
+            return Ok(self.without_route_back(diagnosis, at)?.steps(listings));
+        }
         let is_meant = found.iter().any(Suspect::is_meant);
         let opening = if is_meant { None } else { self.opening(&first.walk.base, subject)? };
         Ok(match (origin, opening) {
-            (Some(Origin::Ufw), _) => {
-                through_owner(diagnosis, is_meant, opening.and_then(ufw_steps), "ufw status numbered")
-            }
+            (Some(Origin::Ufw), _) => through_owner(
+                diagnosis,
+                is_meant,
+                opening.and_then(ufw_steps).map(rehearsable),
+                "ufw status numbered",
+            ),
             (Some(Origin::Firewalld), _) => {
                 // In the trusted zone the pods would no longer meet what was written for their present one.
-                let inbound = self.rehearse(namespace, Hook::Input, self.story.endpoint())?;
+                let inbound = self.walks_today(namespace, Hook::Input, self.story.endpoint())?;
                 let mut entered = inbound.iter().chain([first.walk]).flat_map(|walk| &walk.entered);
                 let would_escape = entered.any(|chain| is_written_by_hand(chain));
                 let opening =
                     opening.filter(|opening| !(would_escape && matches!(opening, Opening::Forwarding(_))));
-                let steps = opening.and_then(|opening| self.firewalld_steps(opening, first.walk));
+                let steps =
+                    opening.and_then(|opening| self.firewalld_steps(opening, first.walk)).map(rehearsable);
                 through_owner(diagnosis, is_meant, steps, "firewall-cmd --list-all-zones")
             }
             (_, Some(opening)) => {
@@ -118,6 +130,7 @@ impl Inquiry<'_> {
                 let steps = shown.iter().flat_map(|suspect| {
                     rules.iter().filter_map(|rule| {
                         self.add_last(namespace, &suspect.walk.base, suspect.ending.rule.as_ref(), rule)
+                            .map(|step| step.making(namespace, opened(suspect)))
                     })
                 });
                 let advice = say::steps_allow(opening);
@@ -140,7 +153,10 @@ impl Inquiry<'_> {
                 let (tool, comment) = (base.iptables_tool()?, shell_word(ending.comment()));
                 Some(format!("{tool} {verb} KUBE-FIREWALL -m comment --comment {comment} -j DROP"))
             };
-            let step = command("-D").map(|run| Step { undo: command("-A"), ..Step::on_node(run) });
+            let step = command("-D").map(|run| {
+                Step { undo: command("-A"), ..Step::on_node(run) }
+                    .making(self.node(), Change::Accept(Box::new((base.clone(), ending.clone()))))
+            });
             return Ok(Some(claim(Origin::IptablesVersionSkew).steps(step)));
         }
         if self.policy_of(suspect)?.is_some() {
@@ -260,8 +276,6 @@ fn calico_advice(Suspect { ending, .. }: Suspect) -> Option<Sentence> {
         say::calico_unknown_interface()
     } else if rule.chain.contains("wl-to-host") {
         say::calico_guards_host()
-    } else if rule.tests_the_route_back() {
-        say::calico_reverse_path()
     } else if ending.comment().contains("hosts") {
         say::calico_unknown_node()
     } else {

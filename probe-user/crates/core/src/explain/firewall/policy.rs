@@ -2,6 +2,7 @@
 
 use probe_model::{
     diagnosis::Diagnosis,
+    event::Packet,
     lookup::PodsAt,
     network::Direction,
     step::Step,
@@ -58,8 +59,14 @@ impl Inquiry<'_> {
         } else {
             return Ok(None);
         };
+        // A reply that conntrack does not know is put to the policies like a request from the server.
+        let servers_side = if self.dropped().is_some_and(|at| at.packet.reply) {
+            Direction::Egress
+        } else {
+            Direction::Ingress
+        };
         let pod = match direction {
-            Some(Direction::Ingress) => {
+            Some(side) if side == servers_side => {
                 let address = self.story.endpoint().ip();
                 self.try_ask(PodsAt { address })?.and_then(|pods| pods.first()?.pod.as_deref())
             }
@@ -86,12 +93,13 @@ impl Inquiry<'_> {
         fault: fault::FirewallDrop,
         policy: &Policy,
         suspect: Suspect,
+        dropped: &Packet,
     ) -> Diagnosis {
         let mut origin = self.claim(Origin::NetworkPolicy, suspect.describe());
         let (direction, network_policy) = (policy.direction, policy.names.first().cloned());
         origin
             .evidence
-            .extend(network_policy.as_ref().map(|_| say::put_to_policies(direction, &policy.names)));
+            .extend(network_policy.as_ref().map(|_| say::put_to_policies(dropped, direction, &policy.names)));
         let diagnosis = diagnosis.of(fault::FirewallDrop { direction, network_policy, ..fault });
         let scope = policy.namespace.as_deref().filter(|_| direction.is_some());
         let named = policy.names.first().and_then(|name| Some(name.split_once('/')?.0));
@@ -99,7 +107,7 @@ impl Inquiry<'_> {
             .or(scope)
             .map_or("-A".to_owned(), |namespace| format!("--namespace={}", shell_word(namespace)));
         let step = Step::on_workstation(format!("kubectl get networkpolicy {scope} -o yaml"));
-        let advice = say::change_policy(direction);
+        let advice = say::change_policy(dropped, direction);
         Diagnosis { origin: Some(origin.steps([step])), ..diagnosis.advise(advice).deliberate() }
     }
 }

@@ -1,7 +1,7 @@
 //! Packets that a rule hands to a program in userspace.
 
 use probe_model::{
-    diagnosis::{Confidence, Diagnosis},
+    diagnosis::Diagnosis,
     event::{DropSite, Namespace},
     lookup::QueuesIn,
     words::say,
@@ -42,7 +42,7 @@ impl Inquiry<'_> {
         let diagnosis = diagnosis.proof(say::queue_verdict()).deliberate();
         let policy = self.policy_of(suspect)?.filter(|_| at.namespace == self.node());
         Ok(match policy {
-            Some(policy) => self.blame_policy(diagnosis, fault, &policy, suspect),
+            Some(policy) => self.blame_policy(diagnosis, fault, &policy, suspect, &at.packet),
             None => diagnosis.advise(say::allow_in_queue_listener()),
         })
     }
@@ -63,7 +63,7 @@ impl Inquiry<'_> {
             _ => &[Hook::Forward, Hook::Postrouting],
         };
         for hook in [self.entrance(namespace)].iter().chain(onward) {
-            for walk in self.rehearse(namespace, *hook, endpoint)? {
+            for walk in self.walks_today(namespace, *hook, endpoint)? {
                 for ending in &walk.endings {
                     let holds = |(number, waiting): &&(u16, u32)| {
                         *waiting > 0 && ending.action == Action::Queue(Some(*number))
@@ -75,7 +75,7 @@ impl Inquiry<'_> {
                         .proof(say::queue_holds(*number, *waiting))
                         .advise(say::restart_queue_listener())
                         .step(self.list_node_pods());
-                    return Ok(Some(Diagnosis { confidence: Confidence::Inferred, ..diagnosis }));
+                    return Ok(Some(diagnosis.only_inferred()));
                 }
             }
         }

@@ -6,9 +6,8 @@ use probe_model::{
     diagnosis::Diagnosis,
     event::{Namespace, Packet},
     lookup::PodsAt,
-    network::{Link, MAIN_TABLE, Network, table_name},
+    network::{Link, MAIN_TABLE, Network, PolicyRule, Route},
     step::Step,
-    text::shell_word,
     words::{fault, say},
 };
 
@@ -27,15 +26,19 @@ impl Inquiry<'_> {
     ) -> Option<Step> {
         let route = default_route(network, link, destination)?;
         if choice.table != route.table {
-            let rule = format!("to {destination} lookup {}", table_name(route.table));
-            return Some(self.add_policy_rule(namespace, &rule, choice.ahead(u32::MAX)));
+            let rule =
+                PolicyRule { to: Some(destination.into()), table: route.table, ..PolicyRule::default() };
+            return Some(self.add_policy_rule(namespace, rule, choice.ahead(u32::MAX)));
         }
         // A route to this very address was put there by somebody, and replacing it could not be undone.
-        let present = network.route_in(route.table, destination)?.destination;
-        let via = route.gateway.map(|gateway| format!(" via {gateway}")).unwrap_or_default();
-        let words =
-            format!("{destination}{via} dev {} table {}", shell_word(&link.name), table_name(route.table));
-        (present.prefix_len() < present.max_prefix_len()).then(|| self.add_route(namespace, &words))
+        let is_free = !network.route_in(route.table, destination)?.is_for_one_address();
+        is_free.then(|| {
+            self.add_route(
+                namespace,
+                Route::new(destination.into(), route.table, link.index, route.gateway),
+                link,
+            )
+        })
     }
 
     pub(super) fn imds_by_a_later_nic(
@@ -50,9 +53,7 @@ impl Inquiry<'_> {
         let first = network.uplinks().filter(has_way).min_by_key(|link| link.index)?;
         (self.story.target.is_metadata() && first.index != used.index).then(|| {
             Diagnosis::inferred(fault::Misrouted::new().interface(&used.name).table(choice.table))
-                .proof(say::left_in_vain(left))
                 .proof(say::first_uplink(first))
-                .proofs(choice.proof())
                 .advise(say::route_metadata_by_primary())
                 .steps(self.detour(self.node(), network, first, destination, choice))
         })
@@ -86,9 +87,11 @@ impl Inquiry<'_> {
             return Ok(None);
         }
         let step = match neighbour {
-            Some(uplink) => {
-                Some(self.add_route(self.node(), &format!("{destination} dev {}", shell_word(&uplink.name))))
-            }
+            Some(uplink) => Some(self.add_route(
+                self.node(),
+                Route::new(destination.into(), MAIN_TABLE, uplink.index, None),
+                uplink,
+            )),
             None => network.uplinks().find_map(|uplink| {
                 self.detour(
                     self.node(),
@@ -115,7 +118,7 @@ impl Inquiry<'_> {
             return Ok(None);
         };
         let (destination, Some(choice)) =
-            (packet.tuple.destination.ip(), self.request_choice(namespace, network, packet)?)
+            (packet.tuple.destination.ip(), self.request_choice(namespace, network, packet))
         else {
             return Ok(None);
         };
@@ -129,7 +132,8 @@ impl Inquiry<'_> {
         let on_node = namespace == self.node();
         // A local sender gets its source address from the route to what it dialled.
         let dialled = self.story.target.address.ip();
-        let dialled = (namespace == self.story.place.namespace && dialled != destination).then_some(dialled);
+        let dialled =
+            (namespace == self.story.place().namespace && dialled != destination).then_some(dialled);
         let detours = |link| {
             [destination]
                 .into_iter()
@@ -142,8 +146,6 @@ impl Inquiry<'_> {
         Ok(Some(
             Diagnosis::inferred(fault::Misrouted::new().interface(&tunnel.name).table(choice.table))
                 .proof(say::went_into_tunnel(packet, destination, tunnel, self.zone(namespace)))
-                .proofs(route.map(say::table_routes_there))
-                .proofs(choice.proof())
                 .advise(say::keep_out_of_tunnel())
                 .steps(plain.into_iter().flat_map(detours)),
         ))

@@ -9,14 +9,16 @@ use probe_model::{
     diagnosis::Diagnosis,
     event::{Namespace, Packet},
     finding::Outcome,
-    lookup::{PodsAt, RouteFor},
+    lookup::PodsAt,
     network::{Link, MAIN_TABLE, Network, PolicyRule, Route, Selector},
+    step::Change,
     text::shell_word,
+    trail::Decided,
     words::{Sentence, fault, say},
 };
 
 use super::{Inquiry, Ruling, Verdict, first_of};
-use crate::{facts::Pending, story::Sighting};
+use crate::{facts::Pending, story::Sighting, trail::fib};
 
 /// That of the VPC CNI's rule for each pod.
 const TO_POD_PRIORITY: u32 = 512;
@@ -33,10 +35,6 @@ impl Choice<'_> {
     fn ahead(self, usual: u32) -> u32 {
         self.rule.map_or(usual, |rule| rule.priority.saturating_sub(1).min(usual))
     }
-
-    fn proof(self) -> Option<Sentence> {
-        self.rule.map(say::rule_picked_route)
-    }
 }
 
 fn default_route<'a>(network: &'a Network, link: &Link, like: IpAddr) -> Option<&'a Route> {
@@ -49,7 +47,7 @@ fn default_route<'a>(network: &'a Network, link: &Link, like: IpAddr) -> Option<
 impl<'a> Inquiry<'a> {
     fn inward_link<'n>(&self, namespace: Namespace, network: &'n Network) -> Option<&'n Link> {
         network.routing_link(
-            self.story.place.attachments.iter().find(|veth| veth.parent == namespace)?.parent_device,
+            self.story.place().attachments.iter().find(|veth| veth.parent == namespace)?.parent_device,
         )
     }
 
@@ -62,25 +60,20 @@ impl<'a> Inquiry<'a> {
         mark: u32,
     ) -> Selector<'n> {
         let input = self.inward_link(namespace, network).map_or("lo", |link| &link.name);
-        Selector { source: self.story.source_on_entering(namespace), destination, mark, input }
+        let transport =
+            Some((self.story.protocol, self.story.tuple.source.port(), self.story.endpoint().port()));
+        Selector {
+            source: self.story.source_on_entering(namespace),
+            destination,
+            transport,
+            mark: Some(mark),
+            input,
+        }
     }
 
-    fn choice(
-        &self,
-        namespace: Namespace,
-        network: &'a Network,
-        packet: &Selector,
-        ingress: u32,
-    ) -> Result<Option<Choice<'a>>, Pending> {
-        // The kernel refuses to route from a source that NAT has put in place of a local one.
-        for (source, ingress) in [(Some(packet.source), ingress), (None, 0)] {
-            let question =
-                RouteFor { namespace, source, destination: packet.destination, ingress, mark: packet.mark };
-            if let Some(Ok(route)) = self.try_ask(question)? {
-                return Ok(Some(Choice { table: route.table, rule: network.rule_to(route.table, packet) }));
-            }
-        }
-        Ok(None)
+    fn choice(network: &'a Network, packet: &Selector) -> Option<Choice<'a>> {
+        let table = fib::likeliest(network, packet).route?.table;
+        Some(Choice { table, rule: network.rule_to(table, packet) })
     }
 
     fn request_choice(
@@ -88,38 +81,60 @@ impl<'a> Inquiry<'a> {
         namespace: Namespace,
         network: &'a Network,
         packet: &Packet,
-    ) -> Result<Option<Choice<'a>>, Pending> {
-        let selector = self.selector(namespace, network, packet.tuple.destination.ip(), packet.mark);
-        self.choice(
-            namespace,
-            network,
-            &selector,
-            self.inward_link(namespace, network).map_or(0, |link| link.index),
-        )
+    ) -> Option<Choice<'a>> {
+        Self::choice(network, &self.selector(namespace, network, packet.tuple.destination.ip(), packet.mark))
     }
 
-    /// The node takes a pod's address for its own, so the pod's packets are martians and its replies stay.
-    pub(super) fn address_is_hosts(&self, at: &Sighting) -> Ruling {
-        if at.namespace != self.node() || self.story.place.is_node() {
+    /// The node takes a pod's address for its own, so the pod's packets are martians and those for it stay.
+    pub(super) fn address_is_hosts(&self, namespace: Namespace, address: IpAddr) -> Ruling {
+        if namespace != self.node() {
             return Ok(None);
         }
-        let address = self.client_address();
-        let Some(owner) = self.network(at.namespace)?.and_then(|network| network.owner_of(address)) else {
+        let Some(owner) = self.network(namespace)?.and_then(|network| network.owner_of(address)) else {
             return Ok(None);
         };
+        if self.link_to_pod(namespace, address)?.is_none() {
+            return Ok(None);
+        }
         // The first address is the node's own, and others may hang on it.
-        let further =
+        let mut further =
             owner.addresses.iter().filter(|subnet| subnet.addr().is_ipv4() == address.is_ipv4()).skip(1);
-        let step = further.into_iter().find(|subnet| subnet.addr() == address).map(|prefix| {
+        let step = further.find(|subnet| subnet.addr() == address).map(|prefix| {
             let command = |verb| format!("ip address {verb} {prefix} dev {}", shell_word(&owner.name));
-            self.change(at.namespace, &command("del"), &command("add"))
+            let addresses = owner.addresses.iter().copied().filter(|own| own != prefix).collect();
+            self.change(
+                namespace,
+                &command("del"),
+                &command("add"),
+                Change::Link(Link { addresses, ..owner.clone() }),
+            )
         });
         Ok(Some(
             Diagnosis::observed(fault::Misrouted::new().local_on(&owner.name))
+                .summed_up(say::node_claims_pods_address())
                 .proof(say::address_is_nodes_too(address, owner))
                 .advise(say::give_address_to_one())
                 .steps(step),
         ))
+    }
+
+    /// A pod's route sends the request by a further interface, past the node's routes and its Services.
+    pub(super) fn by_another_interface(&self) -> Ruling {
+        let Some(veth) = self.story.place().attachments.last().filter(|veth| !veth.shared) else {
+            return Ok(None);
+        };
+        let device = self.last(|decision| match &decision.what {
+            Decided::Route(routing) if decision.namespace == veth.namespace => {
+                routing.output().zip(routing.device.as_ref())
+            }
+            _ => None,
+        });
+        let is_for_the_cluster = self.story.target.cluster_ip || self.story.target.is_metadata();
+        Ok(device.filter(|(device, _)| *device != veth.device && is_for_the_cluster).map(|(_, name)| {
+            Diagnosis::inferred(fault::Misrouted::new().interface(name))
+                .proof(say::not_by_cluster_interface(name))
+                .advise(say::route_by_cluster_interface())
+        }))
     }
 
     /// Brings packets for the pod at `address` to `link`, where `choice` has sent them elsewhere.
@@ -137,21 +152,18 @@ impl<'a> Inquiry<'a> {
         let mut diagnosis =
             Diagnosis::observed(fault.table(choice.map_or(MAIN_TABLE, |choice| choice.table))).proof(proof);
         if !has_route {
-            diagnosis = diagnosis
-                .proof(say::main_table_lacks_pod(address, link))
-                .step(self.add_route(node, &format!("{address} dev {}", shell_word(&link.name))));
+            diagnosis = diagnosis.proof(say::main_table_lacks_pod(address, link)).step(self.add_route(
+                node,
+                Route::new(address.into(), MAIN_TABLE, link.index, None),
+                link,
+            ));
         }
         let Some(choice) = choice.filter(|choice| choice.table != MAIN_TABLE) else { return diagnosis };
-        let table = choice.table;
-        diagnosis
-            .proofs(choice.proof())
-            .proof(say::table_comes_first(table))
-            .advise(say::keep_pods_in_main_table())
-            .step(self.add_policy_rule(
-                node,
-                &format!("to {address} lookup main"),
-                choice.ahead(TO_POD_PRIORITY),
-            ))
+        diagnosis.advise(say::keep_pods_in_main_table()).step(self.add_policy_rule(
+            node,
+            PolicyRule { to: Some(address.into()), table: MAIN_TABLE, ..PolicyRule::default() },
+            choice.ahead(TO_POD_PRIORITY),
+        ))
     }
 
     pub(super) fn reply_left(&self, at: &Sighting) -> Result<Verdict, Pending> {
@@ -163,12 +175,18 @@ impl<'a> Inquiry<'a> {
         let fault = fault::Misrouted::new().interface(&packet.device_name);
         let proof = say::reply_went_out(packet, address);
         let input = network.link(packet.ingress).map_or("lo", |link| &link.name);
-        let selector =
-            Selector { source: packet.tuple.source.ip(), destination: address, mark: packet.mark, input };
-        let choice = self.choice(node, network, &selector, packet.ingress)?;
+        let selector = Selector {
+            source: packet.tuple.source.ip(),
+            destination: address,
+            transport: None,
+            mark: Some(packet.mark),
+            input,
+        };
+        let choice = Self::choice(network, &selector);
+        first_of!(self.pod_is_cut_off(node, address));
         Ok(match self.inward_link(node, network).filter(|_| address == self.client_address()) {
             Some(link) => self.to_pod((fault, proof), network, address, link, choice),
-            None => Diagnosis::observed(fault).proof(proof).proofs(choice.and_then(Choice::proof)),
+            None => Diagnosis::observed(fault).proof(proof),
         }
         .into())
     }
@@ -176,25 +194,22 @@ impl<'a> Inquiry<'a> {
     /// A packet for a pod of this node that the node sent to `used`, where that pod is not.
     pub(super) fn pod_sought_on(&self, address: IpAddr, used: &Link, mark: u32) -> Ruling {
         let node = self.node();
-        let (Some(network), Some([pod])) =
-            (self.network(node)?, self.try_ask(PodsAt { address })?.map(Vec::as_slice))
+        let (Some(network), Some(link)) =
+            (self.network(node)?, self.link_to_pod(node, address)?.filter(|link| link.index != used.index))
         else {
             return Ok(None);
         };
-        let veth = pod.attachments.first().filter(|veth| !veth.shared);
-        let Some(link) = veth
-            .and_then(|veth| network.routing_link(veth.parent_device))
-            .filter(|link| link.index != used.index)
-        else {
-            return Ok(None);
-        };
-        first_of!(veth.map_or(Ok(None), |veth| self.off_its_bridge(veth)));
-        let ingress = self.inward_link(node, network).map_or(0, |link| link.index);
-        let choice = self.choice(node, network, &self.selector(node, network, address, mark), ingress)?;
-
-        let fault = fault::Misrouted::new().interface(&used.name);
-        let proof = say::sought_elsewhere(address, pod.pod.as_deref(), link, used);
-        Ok(Some(self.to_pod((fault, proof), network, address, link, choice)))
+        first_of!(self.pod_is_cut_off(node, address));
+        let choice = Self::choice(network, &self.selector(node, network, address, mark));
+        let pod = self.try_ask(PodsAt { address })?.and_then(|pods| pods.first()?.pod.as_deref());
+        let proof = say::sought_elsewhere(address, pod, link, used);
+        Ok(Some(self.to_pod(
+            (fault::Misrouted::new().interface(&used.name), proof),
+            network,
+            address,
+            link,
+            choice,
+        )))
     }
 
     /// A request that left the node, but not by the way that its destination needs.
@@ -212,7 +227,7 @@ impl<'a> Inquiry<'a> {
         if network.uplinks().count() < 2 {
             return Ok(None);
         }
-        let choice = self.request_choice(node, network, left)?;
+        let choice = self.request_choice(node, network, left);
         let client = self.client_address();
         let veth = self.inward_link(node, network).map(|link| &link.name);
         // As for a pod with a security group of its own.

@@ -7,13 +7,13 @@ use probe_model::{
     event::Packet,
     host::Topic,
     lookup::HostSetting,
-    network::{Link, MAIN_TABLE, Network, PolicyRule, Route, table_name},
+    network::{Link, MAIN_TABLE, Network, PolicyRule, Route},
     words::{Sentence, fault, say},
 };
 
 use super::{Choice, TO_POD_PRIORITY, default_route};
 use crate::{
-    explain::{Inquiry, Ruling},
+    explain::{Inquiry, Ruling, remedy::rule_words},
     facts::Pending,
 };
 
@@ -64,13 +64,12 @@ impl<'a> Inquiry<'a> {
         else {
             return Ok(None);
         };
-        let (table, destination) = (table_name(route.table), left.tuple.destination.ip());
+        let destination = left.tuple.destination.ip();
         let fault = fault::Misrouted::new().interface(&used.name).table(route.table);
         let owner = network.name_of(route.device.unwrap_or_default());
-        let diagnosis = Diagnosis::observed(fault.clone())
+        let diagnosis = Diagnosis::inferred(fault.clone())
             .proof(say::left_by_another_uplink(source, &owner, used))
-            .proofs(known_by)
-            .proofs(choice.proof());
+            .proofs(known_by);
         if choice.table == route.table {
             let advice = say::give_each_a_table();
             return Ok(Some(diagnosis.advise(advice)));
@@ -78,19 +77,24 @@ impl<'a> Inquiry<'a> {
         let is_marked = |rule: &PolicyRule| rule.mark.is_some_and(|(value, _)| value == LEAVES_THE_VPC);
         let lacks_mark_rule =
             self.settings.node.dataplane.cni == "aws-cni" && !network.rules.iter().any(is_marked);
-        let by_mark = format!("fwmark {LEAVES_THE_VPC:#x}/{LEAVES_THE_VPC:#x} lookup main");
+        let in_main = PolicyRule { table: MAIN_TABLE, ..PolicyRule::default() };
+        let by_mark = PolicyRule { mark: Some((LEAVES_THE_VPC, LEAVES_THE_VPC)), ..in_main.clone() };
         if source != client && left.mark & LEAVES_THE_VPC != 0 && lacks_mark_rule {
-            let step = self.add_policy_rule(node, &by_mark, choice.ahead(MARK_PRIORITY));
-            return Ok(Some(diagnosis.of(fault.missing_rule(by_mark)).step(step)));
+            let step = self.add_policy_rule(node, by_mark.clone(), choice.ahead(MARK_PRIORITY));
+            return Ok(Some(diagnosis.of(fault.missing_rule(rule_words(&by_mark))).step(step)));
         }
-        let (whole, priority) = (format!("from {client} lookup {table}"), choice.ahead(FROM_POD_PRIORITY));
+        let (whole, priority) = (
+            PolicyRule { from: Some(client.into()), table: route.table, ..PolicyRule::default() },
+            choice.ahead(FROM_POD_PRIORITY),
+        );
         let is_missing = source == client
             && network.rule_to(route.table, &self.selector(node, network, destination, 0)).is_none();
-        let diagnosis = if is_missing { diagnosis.of(fault.missing_rule(&whole)) } else { diagnosis };
+        let diagnosis =
+            if is_missing { diagnosis.of(fault.missing_rule(rule_words(&whole))) } else { diagnosis };
         // Elsewhere, or ahead of the VPC CNI's other rules, the whole rule would take traffic that works today.
         if !(is_missing && self.settings.node.dataplane.cni == "aws-cni" && priority == FROM_POD_PRIORITY) {
-            let narrow = format!("from {client} to {destination} lookup {table}");
-            return Ok(Some(diagnosis.step(self.add_policy_rule(node, &narrow, priority))));
+            let narrow = PolicyRule { to: Some(destination.into()), ..whole };
+            return Ok(Some(diagnosis.step(self.add_policy_rule(node, narrow, priority))));
         }
         let is_local_pod = |route: &&Route| {
             let is_host_route = route.table == MAIN_TABLE
@@ -101,16 +105,15 @@ impl<'a> Inquiry<'a> {
         let mut pods = network.routes.iter().filter(is_local_pod);
         let lacks_pod_rules =
             pods.any(|pod| !network.rules.iter().any(|rule| rule.to == Some(pod.destination)));
-        let to_pods =
-            format!("lookup main suppress_prefixlength {}", if source.is_ipv4() { 31 } else { 127 });
+        let to_pods = PolicyRule { suppresses: Some(if source.is_ipv4() { 31 } else { 127 }), ..in_main };
         Ok(Some(
             diagnosis
-                .steps(lacks_pod_rules.then(|| self.add_policy_rule(node, &to_pods, TO_POD_PRIORITY)))
+                .steps(lacks_pod_rules.then(|| self.add_policy_rule(node, to_pods, TO_POD_PRIORITY)))
                 .steps(
                     (lacks_mark_rule && source.is_ipv4())
-                        .then(|| self.add_policy_rule(node, &by_mark, MARK_PRIORITY)),
+                        .then(|| self.add_policy_rule(node, by_mark.clone(), MARK_PRIORITY)),
                 )
-                .step(self.add_policy_rule(node, &whole, priority)),
+                .step(self.add_policy_rule(node, whole, priority)),
         ))
     }
 }

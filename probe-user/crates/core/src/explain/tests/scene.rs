@@ -3,22 +3,22 @@
 use std::{collections::HashMap, net::SocketAddr, sync::Arc, time::Duration};
 
 use probe_model::{
-    errno::Errno,
     event::{DropSite, Point, Protocol, Tuple},
     exchange::Settings,
     lookup::{Answer, Lookup},
-    network::{MAIN_TABLE, Network, RouteKind},
+    network::Network,
     target::{BuiltIn, Source, Target},
     time::Time,
 };
 use probe_netfilter::chains::{Action, Backend, BaseChain, Ending, Family, Hook, RuleRef, Walk};
 
 use crate::{
-    explain::{Inquiry, Verdict},
+    explain::{Verdict, diagnose},
     facts::{Facts, Pending},
     fixtures::*,
     memory::Memory,
     story::{Departure, Sighting, Story, Symptom},
+    trail::Evidence,
 };
 
 pub struct Scene {
@@ -89,10 +89,18 @@ impl Scene {
             comment: Some(comment.into()),
             packets: Some(1),
             source: None,
+            listing: None,
         });
-        let ending =
-            Ending { action: Action::Drop, rule, via: vec![], catch_all: false, entry: None, trail: vec![] };
-        let walk = Walk { base, endings: vec![ending], complete: true, jumps: vec![], entered: vec![] };
+        let ending = Ending {
+            action: Action::Drop,
+            rule,
+            via: vec![],
+            catch_all: false,
+            entry: None,
+            trail: vec![],
+            snat_to: None,
+        };
+        let walk = Walk::ending_at(base, ending);
         Self::dropped(Some("NETFILTER_DROP"), "nft_do_chain").with(|scene| scene.walks.push(walk))
     }
 
@@ -100,15 +108,6 @@ impl Scene {
         let network = |namespace| if namespace == NODE { &self.node } else { &self.pod };
         match lookup {
             Lookup::NetworkOf(asked) => Answer::NetworkOf(network(asked.namespace).clone()),
-            Lookup::RouteFor(asked) => {
-                let route = network(asked.namespace).route_in(MAIN_TABLE, asked.destination);
-                Answer::RouteFor(
-                    route
-                        .filter(|route| route.kind == RouteKind::Unicast)
-                        .cloned()
-                        .ok_or(Errno::ENETUNREACH.0),
-                )
-            }
             Lookup::Sysctl(asked) => {
                 self.sysctls.get(asked.key.as_str()).copied().map_or(Answer::Absent, Answer::Sysctl)
             }
@@ -123,26 +122,29 @@ impl Scene {
     /// As the engine comes to it. `is_unreadable` is told the number of each question.
     pub fn verdict(&self, is_unreadable: impl Fn(usize) -> bool) -> Verdict {
         let settings = Settings { namespace: NODE, timeout: Duration::from_secs(1), ..Settings::default() };
-        let (mut facts, since) = (Facts::default(), Time(2));
-        for number in 0.. {
-            let inquiry = Inquiry {
+        let (mut facts, since, mut asked) = (Facts::default(), Time(2), 0);
+        loop {
+            let evidence = Evidence {
                 story: &self.story,
-                settings: &settings,
-                memory: &self.memory,
+                symptom: &self.symptom,
+                node: NODE,
+                exits: &[],
                 facts: &facts,
                 since,
             };
-            let lookup = match inquiry.diagnose(&self.symptom) {
-                Ok(verdict) => return verdict,
-                Err(Pending(lookup)) if facts.failure(&lookup, since).is_some() => {
-                    return inquiry.despite(&self.symptom, &lookup, "denied");
-                }
-                Err(Pending(lookup)) => *lookup,
+            let lookups = match diagnose(evidence, &settings, &self.memory) {
+                Ok((verdict, _)) => return verdict,
+                Err(Pending(lookups)) => lookups,
             };
-            let answer =
-                if is_unreadable(number) { Answer::Unknown("denied".into()) } else { self.answer(&lookup) };
-            facts.answered(lookup, answer, since);
+            for lookup in lookups {
+                let answer = if is_unreadable(asked) {
+                    Answer::Unknown("denied".into())
+                } else {
+                    self.answer(&lookup)
+                };
+                facts.answered(lookup, answer, since);
+                asked += 1;
+            }
         }
-        unreachable!("the numbers never run out")
     }
 }

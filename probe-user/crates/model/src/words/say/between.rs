@@ -1,8 +1,8 @@
 //! What the recordings of two nodes show together.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
-use crate::event::Tuple;
+use crate::{event::Tuple, trail::Decision};
 
 sentences! {
     left_node(noun: &str, tuple: Tuple, node: &str, device: &str) => "the {noun} {tuple} left {node} by {device}";
@@ -16,6 +16,9 @@ sentences! {
     open_outer_port(from: &str, to: &str, port: u16) =>
         "Let {} through from {from} to {to}, in the security groups, the network ACLs and any firewall between them.",
         if port == 0 { "IP-in-IP (protocol 4)".to_owned() } else { format!("UDP port {port}") };
+    route_to_the_other_node(_default_route: &Decision, endpoint: IpAddr, from: &str, to: &str) =>
+        "{from} sends {endpoint} by its default route. If the CNI routes straight to {to}, that route is missing: \
+         restart the CNI's agent on {from}. If not, check the routes and the firewalls between the two.";
     let_replies_through() =>
         "Requests pass and replies do not. A network ACL keeps no state, so it must admit the client's ports too. The \
          way back may also lack a route to the client's address, or meet a source/destination check.";

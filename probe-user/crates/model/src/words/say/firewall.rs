@@ -1,8 +1,8 @@
 //! Netfilter and its owners.
 
-use probe_netfilter::chains::{BaseChain, Ending, Hook};
+use probe_netfilter::chains::{BaseChain, Ending, Hook, RuleRef};
 
-use crate::{network::Direction, opening::Opening, words::Sentence};
+use crate::{event::Packet, network::Direction, opening::Opening, words::Sentence};
 
 sentences! {
     tproxy_drops() => "that rule hands it to a transparent proxy, and drops it where none listens";
@@ -19,16 +19,15 @@ sentences! {
         "that was in netfilter's {} hook, but no rule that is there now drops it", hook.id();
     chains_unread(hook: Hook) =>
         "that was in netfilter's {} hook, but not all of its chains could be read", hook.id();
-    put_to_policies(direction: Option<Direction>, names: &[String]) =>
-        "the packet was put to {}: {}", whose(direction), names.join(", ");
+    put_to_policies(dropped: &Packet, direction: Option<Direction>, names: &[String]) =>
+        "the packet was put to {}: {}", whose(direction, dropped.reply), names.join(", ");
 
     // Advice
     start_transparent_proxy() =>
         "Start the proxy that this rule belongs to. Under Cilium that is the agent on this node, whose proxy \
          enforces DNS and HTTP policy; removing the rule would go around that.";
     change_pods_firewall() =>
-        "That firewall is the pod's own, so no step goes around it. Change it in the container that writes \
-         it.";
+        "That firewall is the pod's own, so no step goes around it. Change it in whatever writes it there.";
     rule_damaged() => "The rule is damaged: it was meant only for packets with a mark.";
     no_safe_opening() =>
         "No rule accepts it, and no step is sure to open it without going around another rule.";
@@ -39,9 +38,6 @@ sentences! {
     calico_guards_host() =>
         "Calico keeps pods from the node's own ports. That is defaultEndpointToHostAction in its \
          FelixConfiguration.";
-    calico_reverse_path() =>
-        "Calico drops it as forged, because the route back to its source uses another interface. Restore the \
-         node's route to the pod, or recreate the pod.";
     calico_unknown_node() =>
         "Calico takes tunnelled packets only from the addresses that it knows its nodes by. Check the \
          sending node's address autodetection, and that nothing translates it on the way.";
@@ -52,8 +48,8 @@ sentences! {
     singled_out() =>
         "That rule singles the packet out, so no step goes around it. If it is not meant, change it in \
          whatever wrote it.";
-    change_policy(direction: Option<Direction>) =>
-        "It is blocked by {}, which is changed in the cluster and not on the node.", whose(direction);
+    change_policy(dropped: &Packet, direction: Option<Direction>) =>
+        "It is blocked by {}, which is changed in the cluster and not on the node.", whose(direction, dropped.reply);
     steps_allow(opening: Opening) =>
         "No rule accepts it. The steps allow {}, after every other rule. They last until the chain is \
          rewritten, so add the same to whatever manages it.", extent(opening);
@@ -63,23 +59,42 @@ sentences! {
         owners_steps_allow(opening);
 }
 
-/// The rule or policy at which a walk ends.
-pub fn rule(base: &BaseChain, ending: &Ending) -> Sentence {
-    let table = base.iptables_tool().map_or(format!("nft {} {}", base.family.id(), base.table), |tool| {
+fn table_of(base: &BaseChain) -> String {
+    base.iptables_tool().map_or(format!("nft {} {}", base.family.id(), base.table), |tool| {
         format!("{tool} -t {}", base.table)
-    });
-    let Some(rule) = &ending.rule else {
-        return Sentence(format!("{table}: the policy of {} is drop, and no rule accepts it", base.name));
-    };
-    let comment = rule.comment.as_ref().map(|comment| format!(" \"{comment}\"")).unwrap_or_default();
-    let route = if ending.via.is_empty() { String::new() } else { format!(" (from {})", base.name) };
-    Sentence(format!("{table}: rule {} of {}{route}: {}{comment}", rule.position, rule.chain, rule.text))
+    })
 }
 
-fn whose(direction: Option<Direction>) -> &'static str {
+fn quoted_rule(base: &BaseChain, rule: &RuleRef, route: &str) -> Sentence {
+    let comment = rule.comment.as_ref().map(|comment| format!(" \"{comment}\"")).unwrap_or_default();
+    let text = rule.listing.as_ref().unwrap_or(&rule.text);
+    Sentence(format!("{}: rule {} of {}{route}: {text}{comment}", table_of(base), rule.position, rule.chain))
+}
+
+pub fn rule_at(base: &BaseChain, rule: &RuleRef) -> Sentence {
+    quoted_rule(base, rule, "")
+}
+
+/// The rule or policy at which a walk ends.
+pub fn rule(base: &BaseChain, ending: &Ending) -> Sentence {
+    match &ending.rule {
+        None => Sentence(format!(
+            "{}: the policy of {} is drop, and no rule accepts it",
+            table_of(base),
+            base.name
+        )),
+        Some(rule) if ending.via.is_empty() => rule_at(base, rule),
+        Some(rule) => quoted_rule(base, rule, &format!(" (from {})", base.name)),
+    }
+}
+
+fn whose(direction: Option<Direction>, is_reply: bool) -> &'static str {
     match direction {
+        Some(Direction::Ingress) if is_reply => "the client's ingress policy",
+        Some(Direction::Egress) if is_reply => "the server's egress policy",
         Some(Direction::Ingress) => "the server's ingress policy",
         Some(Direction::Egress) => "the client's egress policy",
+        None if is_reply => "the server's egress policy or the client's ingress policy",
         None => "the client's egress policy or the server's ingress policy",
     }
 }

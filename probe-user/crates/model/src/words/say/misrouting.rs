@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use crate::{
     event::Packet,
-    network::{Link, PolicyRule, Route, table_name},
+    network::{Link, Route},
     path::Zone,
 };
 
@@ -22,14 +22,10 @@ sentences! {
     went_into_tunnel(packet: &Packet, destination: IpAddr, tunnel: &Link, place: Zone) =>
         "the {} for {destination} went into the tunnel {} {place}, and nothing came back",
         packet.noun(), tunnel.name;
-    table_routes_there(route: &Route) =>
-        "table {} routes {} there", table_name(route.table), route.destination;
-    rule_picked_route(rule: &PolicyRule) => "the rule `{rule}` picked its route";
     address_is_nodes_too(address: IpAddr, owner: &Link) =>
         "the pod's address {address} is also an address of the node's {}", owner.name;
     main_table_lacks_pod(address: IpAddr, link: &Link) =>
         "the main table does not route {address} to {}", link.name;
-    table_comes_first(table: u32) => "table {table} is consulted before the main table";
     reply_went_out(packet: &Packet, address: IpAddr) =>
         "the {} for {address} went out of {} instead of to the client", packet.noun(), packet.device_name;
     left_by_another_uplink(source: IpAddr, owner: &str, used: &Link) =>
@@ -38,7 +34,16 @@ sentences! {
         "{address} is {} on this node, behind {}, but it was sought on {}",
         pod.unwrap_or("a pod"), link.name, used.name;
 
+    not_by_cluster_interface(name: &str) =>
+        "{name} is a further interface of the pod, which skips the node's routes and NAT";
+
+    // Summaries
+    node_claims_pods_address() => "The node has a pod's address as one of its own, so that pod's packets go astray.";
+
     // Advice
+    route_by_cluster_interface() =>
+        "Route the Service range and the metadata address by the pod's first interface, or keep its second \
+         network from taking the default route.";
     route_metadata_by_primary() =>
         "Some clouds serve metadata only on the primary interface, to its own address. Route it there.";
     move_overlapping_range() =>

@@ -11,6 +11,7 @@ macro_rules! sentences {
 
 mod between;
 mod cluster;
+mod culprits;
 mod firewall;
 mod misrouting;
 mod nat;
@@ -22,6 +23,6 @@ mod silence;
 mod wiring;
 
 pub use self::{
-    between::*, cluster::*, firewall::*, misrouting::*, nat::*, neighbours::*, origins::*, routing::*,
-    server::*, silence::*, wiring::*,
+    between::*, cluster::*, culprits::*, firewall::*, misrouting::*, nat::*, neighbours::*, origins::*,
+    routing::*, server::*, silence::*, wiring::*,
 };

@@ -8,6 +8,7 @@ use crate::{
     event::{Entry, Packet, Protocol, Tuple},
     host::sysctl_name,
     text::listed,
+    trail::Bypass,
 };
 
 sentences! {
@@ -21,8 +22,6 @@ sentences! {
     request_untracked() => "the request was exempt from conntrack (NOTRACK), so only its reply was seen";
     came_from_stranger(packet: &Packet, asked: SocketAddr) =>
         "the {} came from {}, but the client asked {asked}", packet.noun(), packet.tuple.source;
-    left_untranslated(left: &Packet, target: SocketAddr) =>
-        "the {} left by {} still addressed to {target}, and that did not answer", left.noun(), left.device_name;
     skips_nat(left: &Packet) =>
         "the pod's interface sits directly on {}, so the node's NAT never sees it", left.device_name;
     no_rule_translates() => "no NAT rule on the node translates it, in either backend";
@@ -41,18 +40,34 @@ sentences! {
         "the unanswered entry for {} {}",
         entry.original, entry.dnat().map_or("leaves it untranslated".to_owned(), |to| format!("sends it to {to}"));
     todays_endpoints(endpoints: &[SocketAddr]) => "today's rules would send it to {}", listed(endpoints);
-    br_netfilter_not_loaded() => "br_netfilter is not loaded";
-    sysctl_is(key: &str, value: i64) => "{} is {value}", sysctl_name(key);
     translated(target: SocketAddr, endpoint: SocketAddr) => "{target} was translated to {endpoint}";
     backends_disagree(used: &BaseChain, endpoint: SocketAddr, other: &BaseChain, theirs: &[SocketAddr]) =>
         "kube-proxy's rules in {} send it to {endpoint}, but those in {} to {}",
         tool_of(used), tool_of(other), listed(theirs);
 
+    endpoint_is_local(endpoint: SocketAddr) =>
+        "kube-proxy's own rules for the ClusterIP name {endpoint}, and a pod of this node has that address";
+    pod_is_gone(endpoint: SocketAddr) => "{} was a pod of this node, and no pod has that address now", endpoint.ip();
+    rule_is_gone(endpoint: SocketAddr) => "the node's rules have stopped giving {endpoint} since";
+
+    // Summaries
+    knows_no_local_endpoint() => "kube-proxy knows no endpoint of the Service on this node, and the Service wants one.";
+    endpoint_went_first() =>
+        "An endpoint went away while the node still sent the Service's traffic to it, as in a rolling update.";
+    answered_from_elsewhere() => "The reply comes from another address than the one that the client asked.";
+
     // Advice
-    load_br_netfilter() =>
-        "Load br_netfilter and turn its sysctl on, and keep both in /etc/modules-load.d and /etc/sysctl.d. \
-         Traffic within every bridge of the node then meets the FORWARD chain, so see first that it is \
-         accepted there.";
+    show_bridge_to_conntrack(bypass: &Bypass) =>
+        "{} {}, and keep it so at boot. Traffic within every bridge of the node then meets the FORWARD chain, so \
+         see first that it is accepted there.",
+        if bypass.setting.is_none() { "Load br_netfilter and turn on" } else { "Turn on" }, sysctl_name(bypass.key);
+    answer_from_the_asked_address() => "Make the server answer from the address that it was asked at.";
+    correct_node_name(endpoint: SocketAddr) =>
+        "kube-proxy does not take {endpoint} for local. That happens when its name for this node is not the \
+         Node's: compare its --hostname-override with the kubelet's.";
+    outlive_the_rule() =>
+        "If a pod was being replaced, keep it serving for some seconds after it is told to stop, with a preStop \
+         hook, so that every node has dropped its rule by then. If this goes on, the node's rules are not updated.";
     add_cluster_interface() =>
         "Give the pod an interface on the cluster's own network too, and route the Service range by it.";
     recreate_pod_for_dns(right: IpAddr) =>
@@ -61,8 +76,8 @@ sentences! {
         "Set the kubelet's clusterDNS to {right}, restart the kubelet and recreate the pods. Correct \
          whatever bootstraps new nodes too.";
     run_local_endpoint() =>
-        "The Service's traffic policy is Local, and none of its ready pods is on this node. Run one here, or \
-         set the policy to Cluster.";
+        "The Service's traffic policy is Local, and kube-proxy knows no ready pod of it on this node. Run one \
+         here, or set the policy to Cluster.";
     correct_service_address() =>
         "Correct the address or port that the client uses. If the Service has it, kube-proxy is behind: read \
          its log.";

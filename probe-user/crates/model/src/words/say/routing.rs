@@ -1,68 +1,65 @@
-//! Routes that lead nowhere, MTUs and IPsec.
+//! Routes that lead nowhere, and MTUs.
 
 use std::net::{IpAddr, SocketAddr};
 
 use crate::{
-    errno::Errno,
-    event::Packet,
-    host::sysctl_name,
-    network::{IpsecPolicy, Link, PolicyRule, Route, table_name},
+    network::{Link, Route, SourcePorts},
     path::Zone,
+    trail::{ReversePath, Routing},
+    words::decisions::routing_words,
 };
 
 sentences! {
-    exceeds_mtu(packet: &Packet, link: &Link) =>
-        "it has {} bytes, and {} has an MTU of {}", packet.length, link.name, link.mtu;
     hole_in_reply() =>
         "the end of the reply reached the socket, but a part before it never did, and the node dropped \
          nothing";
-    connect_failed(target: SocketAddr, errno: Errno) => "connect to {target} failed at once: {errno}";
+    first_fragment_only(endpoint: SocketAddr) =>
+        "the first fragment of the answer from {endpoint} came, the rest did not, and no drop was seen";
+    tests_the_way_back(back: &Routing, place: Zone) =>
+        "that rule tests the route back to the sender, and {}", routing_words(back, place);
     connect_hook_refused() =>
         "there is a route, so a connect hook refused it, as a socket load balancer does";
-    went_into_another_pod(destination: IpAddr) =>
-        "it went into another pod, which does not have the address {destination}";
-    sysctl_is_off(key: &str, place: Zone) => "{} is 0 {place}", sysctl_name(key);
-    rp_filter_is(own_value: i64, ingress: &Link, all_value: i64) =>
-        "rp_filter is {own_value} for {} and {all_value} for all", ingress.name;
-    route_discards(place: Zone, kind: &str, route: &Route) =>
-        "the route {place} is `{kind} {} table {}`", route.destination, table_name(route.table);
-    policy_rule_discards(rule: &PolicyRule, place: Zone) => "the policy rule `{rule}` {place} fits it";
-    no_route_covers(place: Zone, destination: IpAddr) => "no route {place} covers {destination}";
-    route_unused(destination: IpAddr, tables: &[u32]) =>
-        "a route to {destination} is in table {}, but was not used for it",
-        tables.iter().copied().map(table_name).collect::<Vec<_>>().join(" and ");
-    ipsec_policy(policy: &IpsecPolicy, place: Zone) =>
-        "the policy `{policy}` {place} {}", ipsec_effect(policy);
-    no_route_back(source: IpAddr, ingress: &Link) =>
-        "it came from {source} by {}, but there is no route back", ingress.name;
-    rules_pick_another_way_back(source: IpAddr, ingress: &Link) =>
-        "it came from {source} by {}, but the policy rules pick another way back for it", ingress.name;
-    route_back_uses(source: IpAddr, ingress: &Link, device: &str) =>
-        "it came from {source} by {}, but the route back uses {device}", ingress.name;
+    lacks_address(destination: IpAddr, place: Zone) => "no device {place} has the address {destination}";
+    has_no_address(place: Zone) => "no device {place} has an address of that family to send from";
+    leads_nowhere(link: &Link) => "{} is no uplink and leads to no pod, and the packet went no further", link.name;
+
+    // Summaries
+    connect_fails() => "`connect` fails before any packet is sent.";
+    routed_in_a_loop() => "A route sends the packet round in a loop.";
+    went_into_wrong_pod() => "The packet goes into a pod that does not have its destination address.";
+    too_big_for_a_link() => "The packet is larger than the MTU of a link on its way.";
+    ttl_runs_out_beyond() => "The packet's TTL runs out at a router.";
+    router_cannot_reach() => "A router reports that it cannot reach the destination.";
 
     // Advice
-    ask_why_it_discards() => "Somebody put that there to discard such packets. Find out why before you remove it.";
+    ask_why_it_discards(routing: &Routing) =>
+        "Somebody put that there to discard what goes to {}. Find out why before you remove it.", routing.destination;
+    look_the_table_up(routing: &Routing) =>
+        "Make a policy rule lead to the table that has the route to {}, and stop whatever changes the rules.", routing.destination;
+    make_the_way_symmetric(back: &Routing) =>
+        "That rule drops it as forged. Route {} by the interface that it comes in by, or change the rule in whatever \
+         wrote it.", back.destination;
     count_source_ports() =>
-        "No source port is free for this destination. Count the client's sockets with `ss -s`, and compare \
-         them with net.ipv4.ip_local_port_range in its namespace.";
+        "That error usually means that no source port or address is free. Count the client's sockets with `ss -s`, \
+         and compare them with net.ipv4.ip_local_port_range in its namespace.";
+    unreserve_ports(ports: &SourcePorts) =>
+        "Every port from {} to {} is reserved. Reserve fewer, or widen the range.", ports.range.0, ports.range.1;
     see_cgroup_programs() =>
-        "A BPF program on the client's cgroup or a security module refused it. See `bpftool cgroup tree` and \
-         the audit log.";
-    turn_rp_filter_off(ingress: &Link) =>
+        "A BPF program on the client's cgroup or a security module may have refused it. See `bpftool cgroup tree` \
+         and the audit log.";
+    trace_the_errno() => "The client's own log has the error. `probe trace -v` sees it too.";
+    turn_rp_filter_off(filter: &ReversePath) =>
         "Restore the route or `ip rule` back to the sender. Loose mode would not help, so the step turns the \
-         filter off on {}, which then takes any source address.", ingress.name;
-    restore_route_back() =>
-        "Restore the route or `ip rule` back to the sender. Loose mode would not help, and the filter cannot \
-         be turned off for one interface while `all` has it on.";
-    correct_endpoint_in_block() =>
-        "That route covers this node's own block of pod addresses, and belongs there. No pod here has the \
-         destination's address, so correct the endpoint.";
-    restore_pod_route() => "Restore the route to the pod, or recreate the pod.";
-}
-
-fn ipsec_effect(policy: &IpsecPolicy) -> String {
-    match policy.demands {
-        Some((peer, id)) if !policy.blocks => format!("demands an association with {peer} (reqid {id})"),
-        _ => "blocks it".to_owned(),
-    }
+         filter off on {}, which then takes any source address.", filter.ingress.name;
+    restore_route_back(filter: &ReversePath) =>
+        "Restore the route or `ip rule` back to {}. Loose mode would not help, and the filter cannot \
+         be turned off for one interface while `all` has it on.", filter.back.destination;
+    correct_endpoint_in_block(route: &Route) =>
+        "{} holds the client's address too, so it may be this node's own block of pod addresses, where such a \
+         route belongs. No pod here was found with the destination's address, so check the endpoint.", route.destination;
+    restore_pod_route(link: &Link) => "Restore the route to the pod by {}, or recreate the pod.", link.name;
+    restore_route_in(place: Zone) => "Restore the missing route {place}, or recreate that pod.";
+    correct_the_route() => "Correct that route, and stop whatever made it.";
+    raise_the_mtu() => "Give every link on the way the same MTU.";
+    look_for_a_loop(router: IpAddr) => "Look for a routing loop at {router}, with `traceroute` from this node.";
 }

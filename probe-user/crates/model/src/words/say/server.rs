@@ -3,10 +3,11 @@
 use std::net::{IpAddr, SocketAddr};
 
 use crate::{
-    event::{Fate, IcmpError, Method, Packet, Protocol},
+    event::{Fate, IcmpError, Method, Protocol},
     node::Provisioner,
     path::Zone,
     text::listed,
+    trail::{Listener, RuleAct},
     words::Sentence,
 };
 
@@ -20,8 +21,6 @@ sentences! {
         "what listens there for {} is {}", protocol.name().to_uppercase(), listed(listeners);
     nothing_listens(protocol: Protocol) =>
         "nothing listens there for {} on any port", protocol.name().to_uppercase();
-    nothing_listens_at(packet: &Packet, place: Zone) =>
-        "nothing listens at {} {place}", packet.tuple.destination;
     reset_untranslated(place: Zone) =>
         "it was not translated back, so it found no socket {place} and was reset";
     nat_sends(target: SocketAddr, to: SocketAddr) => "a NAT rule sends {target} to {to}";
@@ -63,7 +62,21 @@ sentences! {
     agent_address_left(address: IpAddr) =>
         "{address} is the Pod Identity agent's, which belongs on this node, but the request was sent out of it";
 
+    reset_after_idling(endpoint: SocketAddr, seconds: f64) =>
+        "the connection to {endpoint} had been idle for {seconds:.1} s; the client then sent data, and got a reset";
+
     // Advice
+    correct_target_port(rule: &RuleAct) =>
+        "If one of those is the server, correct the Service's targetPort, which {} holds. If not, start the server.",
+        rule.rule.chain;
+    correct_translated_port() =>
+        "If one of those is the server, correct the port that the request is translated to. If not, start the server.";
+    unbind_from_device(listener: &Listener) =>
+        "Make the server at {} listen without SO_BINDTODEVICE, or on the device that clients come in by.",
+        listener.tuple.destination;
+    api_advertises_own_address(endpoint: SocketAddr) =>
+        "If an API server belongs on this node, start it. If not, it advertises {}, which this node has too: give it \
+         an --advertise-address that is its own.", endpoint.ip();
     follow_upstream(upstream: SocketAddr) =>
         "Mend that upstream server or the way to it, or give the resolver another. `probe trace --target \
          dns://{upstream}` shows where those queries die.";
@@ -78,8 +91,6 @@ sentences! {
     ask_metadata_less() => "IMDS is throttling. Make the client cache its token and credentials, and back off.";
     listen_there_too(endpoint: SocketAddr) =>
         "Make the server listen on {} too, or on all addresses.", endpoint.ip();
-    correct_target_port() =>
-        "If one of those is the server, correct the Service's targetPort. If not, start the server.";
     raise_hop_limit(provisioner: Provisioner, needed: u8) =>
         "A low limit is often deliberate: raising it exposes the node's role to every pod. Either give the \
          pod its own role with IRSA or EKS Pod Identity, or raise the limit. New nodes take it from {}.",
@@ -91,6 +102,7 @@ fn fate_words(fate: Fate) -> String {
         Fate::Silent => "got no answer within the time-out".to_owned(),
         Fate::Answered(rcode) => format!("was answered {}", rcode_name(rcode)),
         Fate::Dropped => "was dropped on this node".to_owned(),
+        Fate::Partial => "got only a fragment of its answer".to_owned(),
     }
 }
 
@@ -102,7 +114,7 @@ fn rcode_name(rcode: u8) -> String {
 fn icmp_meaning(error: IcmpError) -> &'static str {
     match error {
         IcmpError::Refused => "port unreachable or prohibited",
-        IcmpError::TimeExceeded => "time exceeded: the route is a loop",
+        IcmpError::TimeExceeded => "time exceeded",
         IcmpError::Unreachable | IcmpError::TooBig => "unreachable",
     }
 }

@@ -1,10 +1,15 @@
 //! Where a packet was last seen.
 
-use std::net::{IpAddr, SocketAddr};
+use std::{
+    net::{IpAddr, SocketAddr},
+    time::Duration,
+};
 
 use crate::{
     event::{DropSite, Packet},
+    finding::Finding,
     lookup::Lookup,
+    node::Cloud,
     path::Zone,
     words::{DropReason, Sentence},
 };
@@ -13,12 +18,11 @@ sentences! {
     reached_in_vain(heading: SocketAddr, place: Zone) =>
         "the request reached {heading} {place}, and nothing came back";
     nothing_followed() => "no reply and no drop followed, and no event was lost";
+    answer_undelivered() => "the server's answer was seen on its way, and had not reached the client's socket when that was closed";
     exempt_from_masquerading(endpoint: SocketAddr, rule: &Sentence) =>
         "a range that is exempt from masquerading overlaps {}: {rule}", endpoint.ip();
     source_unknown_outside(source: IpAddr) =>
         "{source} is in no uplink's subnet, and no pod's own address was seen to be answered";
-    left_unanswered(left: &Packet) =>
-        "the {} left by {}, and nothing came back", left.noun(), left.device_name;
     counter_rose(name: &str, rise: u64) => "{name} rose by {rise} meanwhile";
     endpoint_silent(target: SocketAddr, endpoint: SocketAddr) =>
         "{target} was translated to {endpoint}, which did not answer";
@@ -30,14 +34,18 @@ sentences! {
     untranslated_and_unanswered(target: SocketAddr) =>
         "no NAT rule on the node translates {target}, in either backend, and the request got no answer";
     got_through_later() => "a retransmission got through later";
+    withdrawn(finding: &Finding, after: Duration) =>
+        "{} was answered after {:.1} s, so the finding {} is withdrawn.",
+        finding.subject(), after.as_secs_f64(), finding.diagnosis.cause().id();
+    overcome(finding: &Finding, after: Duration) =>
+        "{} got through after {:.1} s. The finding {} is why it was slow.",
+        finding.subject(), after.as_secs_f64(), finding.diagnosis.cause().id();
     dropped(packet: &Packet, site: &DropSite, place: Zone) =>
         "the {} {}{} was {site} {place}",
         packet.noun(), packet.tuple, packet.tunnel().map(|outer| format!(", inside {outer},")).unwrap_or_default();
     reason_means(reason: &DropReason) => "that means that {}", reason.meaning;
     advice_for(reason: &DropReason) => "{}", reason.advice;
     unread(lookup: &Lookup, reason: &str) => "probe could not read {}: {reason}", lookup.subject();
-    left(packet: &Packet) => "the {} left by {} as {}", packet.noun(), packet.device_name, packet.tuple;
-    left_in_vain(packet: &Packet) => "{}, and nothing came back", left(packet);
     tunnelled(peer: SocketAddr) =>
         "it went through a tunnel to {} over {}, which must be open both ways",
         peer.ip(), if peer.port() == 0 { "IP-in-IP".to_owned() } else { format!("UDP port {}", peer.port()) };
@@ -46,12 +54,23 @@ sentences! {
     proxy_mute() => "it did not answer, and the proxy did not connect onward";
 
     // Advice
+    look_beyond(left: &Packet, cloud: Option<Cloud>) =>
+        "The node cannot see where it was lost. Check the {} between {} and {}, and that the peer is up.",
+        match cloud {
+            Some(Cloud::Aws) => "security groups, network ACLs and routes",
+            Some(_) => "cloud's firewall rules and routes",
+            None => "firewalls (on a cloud, its security groups and network ACLs) and routes",
+        },
+        left.tuple.source.ip(), left.tuple.destination.ip();
     check_metadata_service() =>
         "Security groups and network ACLs do not apply to the metadata service. See that this machine has \
          one at this address, and that it is turned on; on EC2, its IPv6 endpoint has a switch of its own.";
     open_tunnel_both_ways() =>
         "Check that security groups, network ACLs and the other node's firewall let the tunnel through both \
          ways, and run probe on that node.";
+    route_or_let_through(left: &Packet) =>
+        "If {} is another node's pod, this node has no route of its own to that node, which some CNIs need. {}",
+        left.tuple.destination.ip(), let_pod_addresses_through();
     let_pod_addresses_through() =>
         "It has a pod's address, unwrapped, which a cloud discards unless told otherwise. On EC2, turn the \
          source/destination check off on both nodes, or use an overlay. Security groups and network ACLs \

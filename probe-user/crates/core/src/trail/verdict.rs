@@ -1,10 +1,12 @@
-//! In which netfilter hook a packet was dropped, and how it looked there.
+//! In which netfilter hook a packet was dropped, and by which rules it may have been.
 
 use probe_model::{
     event::{DropSite, Packet, Protocol},
     network::Network,
 };
-use probe_netfilter::chains::{Hook, Interface, Subject};
+use probe_netfilter::chains::{Action, Backend, Ending, Hook, Interface, Subject, Walk};
+
+use super::stage::QUEUEING;
 
 /// The functions that run each of IP's hooks.
 const CALLERS: [(Hook, &[&str]); 5] = [
@@ -29,7 +31,7 @@ const CALLERS: [(Hook, &[&str]); 5] = [
 ///
 /// The stack tells that at no cost to other packets. Where a tail call hides the caller, or there are no
 /// symbols, the packet's state does.
-pub fn hooks_of(site: &DropSite, packet: &Packet, network: &Network) -> (Vec<Hook>, bool) {
+fn hooks_of(site: &DropSite, packet: &Packet, network: &Network) -> (Vec<Hook>, bool) {
     let mut callers = site
         .callers
         .iter()
@@ -61,7 +63,7 @@ pub fn hooks_of(site: &DropSite, packet: &Packet, network: &Network) -> (Vec<Hoo
     (hooks, false)
 }
 
-pub fn subject(packet: &Packet, hook: Hook, bridged: bool, network: &Network) -> Subject {
+fn subject(packet: &Packet, hook: Hook, bridged: bool, network: &Network) -> Subject {
     let interface = |index| {
         let link = if bridged || matches!(hook, Hook::Ingress | Hook::Egress) {
             network.link(index)
@@ -97,5 +99,60 @@ pub fn subject(packet: &Packet, hook: Hook, bridged: bool, network: &Network) ->
         tracking: packet.tracking,
         source_is_local: network.owner_of(tuple.source.ip()).is_some(),
         destination_is_local: network.owner_of(tuple.destination.ip()).is_some(),
+        discovery: None,
     }
+}
+
+/// An ending that could have been the drop.
+#[derive(Clone, Copy)]
+pub struct Suspect<'a> {
+    pub walk: &'a Walk,
+    pub ending: &'a Ending,
+}
+
+/// The drop did happen, so if only one remains, that is it.
+pub fn suspects<'a>(walks: &'a [Walk], site: &DropSite) -> Vec<Suspect<'a>> {
+    let in_nftables = site.location_is(&["nft_do_chain"]);
+    let fits = |action: Action| match action {
+        Action::Queue(_) => !in_nftables && !site.location_is(&["nf_hook_slow"]),
+        _ => action.may_discard() && !site.location_is(QUEUEING),
+    };
+    let mut found = Vec::new();
+    for walk in walks.iter().filter(|walk| !in_nftables || walk.base.backend == Backend::Nftables) {
+        found.extend(
+            walk.endings.iter().filter(|ending| fits(ending.action)).map(|ending| Suspect { walk, ending }),
+        );
+        if walk.complete && walk.endings.iter().all(|ending| ending.action.discards()) {
+            break;
+        }
+    }
+    let has_counted =
+        |suspect: &Suspect| suspect.ending.rule.as_ref().is_none_or(|rule| rule.packets != Some(0));
+    if found.iter().any(has_counted) {
+        found.retain(has_counted);
+    }
+    found
+}
+
+/// The first of the possible hooks that has a rule or policy that could have done it; else the likeliest.
+pub fn locate<'a, E>(
+    packet: &Packet,
+    site: &DropSite,
+    network: &Network,
+    ask: impl Fn(&Subject) -> Result<&'a [Walk], E>,
+) -> Result<(Subject, &'a [Walk]), E> {
+    let (hooks, bridged) = hooks_of(site, packet, network);
+    let mut likeliest = None;
+    for hook in &hooks {
+        // Rules in this hook may have changed the mark after testing it.
+        for mark in [Some(packet.mark), None] {
+            let subject = Subject { mark, ..subject(packet, *hook, bridged, network) };
+            let walks = ask(&subject)?;
+            if !suspects(walks, site).is_empty() {
+                return Ok((subject, walks));
+            }
+            likeliest.get_or_insert(walks);
+        }
+    }
+    Ok((subject(packet, hooks[0], bridged, network), likeliest.unwrap_or_default()))
 }

@@ -1,0 +1,52 @@
+//! Gives the later fragments of a UDP datagram the ports and the DNS header of its first.
+
+use aya_ebpf::{macros::map, maps::LruHashMap};
+use probe_ebpf::records::{self, fragment};
+
+use crate::{kernel::now, seen::Seen};
+
+#[repr(C)]
+struct Datagram {
+    /// In about seconds.
+    seen_at: u32,
+    /// Both addresses, folded.
+    addresses: u32,
+    ports: [u16; 2],
+    dns: u32,
+    /// 0 where a later fragment came first.
+    has_start: u32,
+}
+
+/// By the datagram's id, which NAT and reassembly both keep.
+#[map]
+static DATAGRAMS: LruHashMap<u32, Datagram> = LruHashMap::with_max_entries(1024, 0);
+
+/// `None` for a later fragment whose first was not seen. `is_tracked` says that NAT may have changed its addresses.
+#[inline(never)]
+pub fn complete(seen: &mut Seen, is_tracked: bool) -> Option<()> {
+    let headers = &mut seen.headers;
+    let (id, is_first) = (headers.fragment >> 16, headers.fragment & fragment::OFFSET == 0);
+    let this = Datagram {
+        seen_at: (now() >> 30) as u32,
+        addresses: headers.source.folded() ^ headers.destination.folded(),
+        ports: [headers.source.port, headers.destination.port],
+        dns: seen.dns,
+        has_start: is_first.into(),
+    };
+    // SAFETY: map values stay valid while we run. One that is evicted meanwhile gives another datagram's ports.
+    let known = unsafe { DATAGRAMS.get(id) }.filter(|known| {
+        this.seen_at.wrapping_sub(known.seen_at) <= 1 && (is_tracked || known.addresses == this.addresses)
+    });
+    match known {
+        // Its other parts have passed unnamed, so nothing may follow from their absence.
+        Some(known) if known.has_start == 0 => headers.fragment = 0,
+        Some(known) if !is_first => {
+            [headers.source.port, headers.destination.port] = known.ports;
+            (seen.dns, seen.flags) = (known.dns, seen.flags | records::DNS);
+            return Some(());
+        }
+        // The map evicts rather than fills, so there is no failure to handle.
+        _ => _ = DATAGRAMS.insert(id, this, 0),
+    }
+    is_first.then_some(())
+}

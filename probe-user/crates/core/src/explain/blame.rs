@@ -1,0 +1,342 @@
+//! Blames: the culprit is where the packet died, or the earlier decision that sent it there.
+//!
+//! An unusual decision spoils some aspect of the packet, and each way of dying depends on some aspects. Where the
+//! two meet, the earlier decision is to blame.
+
+use probe_model::{
+    event::IcmpError,
+    path::Zone,
+    trail::{
+        Decided, Decision, DeviceState, Leg, ListenerState, Martian, RuleAct, RuleEffect, Switching,
+        TtlSource,
+    },
+};
+use probe_netfilter::chains::{Act, Action};
+
+use crate::{
+    memory::Memory,
+    story::{Story, Symptom},
+    trail::{End, Observation},
+};
+
+/// No system sends with less by default.
+const LEAST_USUAL_TTL: u8 = 32;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Aspect {
+    Destination,
+    Source,
+    Ttl,
+    /// Its conntrack entry, and so its NAT.
+    Tracking,
+    /// The MAC that its frame is addressed to, and the port that a bridge has for that.
+    Frame,
+    /// The device that has it.
+    Custody,
+    /// Any other header.
+    Header,
+}
+
+use Aspect::*;
+
+/// Each is an index into the trail's decisions.
+pub struct Blame {
+    /// The last that the packet met.
+    pub death: Option<usize>,
+    /// The earlier one that doomed it, or what stopped the ARP or ND exchange that it waited for.
+    pub turn: Option<usize>,
+    /// Ordinary ones without which the death makes no sense, such as the NAT rule that chose the endpoint.
+    pub context: Vec<usize>,
+}
+
+impl Blame {
+    pub fn of(trail: &Observation, story: &Story, symptom: &Symptom, memory: &Memory) -> Self {
+        let decisions = &trail.decisions;
+        // Whoever refused it has received it, so only its address can be wrong.
+        let is_refused = matches!(symptom, Symptom::Refused | Symptom::Icmp(_, IcmpError::Refused));
+        let left = decisions
+            .iter()
+            .position(|decision| matches!(decision.what, Decided::Left(_)) && decision.leg == Leg::Request);
+        let death = match trail.end {
+            _ if is_refused && left.is_some() => left,
+            End::Stopped(index) => Some(index),
+            End::Answered => None,
+            _ => decisions.len().checked_sub(1),
+        };
+        let Some(death) = death else { return Self { death, turn: None, context: Vec::new() } };
+        let (dead, earlier) = (&decisions[death], &decisions[..death]);
+        let fatal = match (symptom, &dead.what) {
+            (_, Decided::Left(_)) if is_refused && !is_untranslated(trail, story) => vec![Destination],
+            (Symptom::Icmp(_, IcmpError::TimeExceeded), Decided::Left(_)) => vec![Ttl],
+            _ => depends_on(dead, trail, story, memory),
+        };
+        let spoils = |aspect: Aspect| {
+            let is_spoiler = |index: &usize| {
+                let outlasts_its_leg = matches!(aspect, Source | Tracking);
+                (earlier[*index].leg == dead.leg || outlasts_its_leg)
+                    && spoilt_by(*index, decisions, story).contains(&aspect)
+            };
+            // These are set anew on the way, so the latest counts.
+            let is_renewed = matches!(aspect, Ttl | Frame);
+            let since = earlier
+                .iter()
+                .rposition(|decision| aspect == Frame && matches!(decision.what, Decided::NextHop(_)))
+                .unwrap_or(0);
+            if is_renewed { (since..death).rfind(is_spoiler) } else { (0..death).find(is_spoiler) }
+        };
+        let unplugged = earlier.iter().position(|decision| matches!(&decision.what, Decided::Device(device) if matches!(device.state, DeviceState::OffBridge(_) | DeviceState::InBridge(..))));
+        let turn = unplugged
+            // Wherever it was redirected to, its frame was not addressed for there.
+            .or_else(|| spoils(Custody).filter(|_| fatal.contains(&Custody) && fatal.contains(&Frame)))
+            .or_else(|| fatal.iter().filter_map(|aspect| spoils(*aspect)).min())
+            .or_else(|| obstacle(decisions, death));
+        let context = (0..death).filter(|index| explains(*index, death, decisions)).collect();
+        Self { death: Some(death), turn, context }
+    }
+
+    pub fn culprit(&self) -> Option<usize> {
+        self.turn.or(self.death)
+    }
+}
+
+/// What stopped the ARP or ND exchange that follows `waiting`, or else a filter that may have.
+fn obstacle(decisions: &[Decision], waiting: usize) -> Option<usize> {
+    let mut exchange = (waiting + 1..decisions.len()).filter(|index| decisions[*index].leg == Leg::Discovery);
+    let stops = |index: &usize| match &decisions[*index].what {
+        Decided::Device(device) => !matches!(device.state, DeviceState::Sends | DeviceState::Receives),
+        Decided::Switched(switched) => !matches!(switched.how, Switching::Forwards { .. }),
+        Decided::Queue(queue) => {
+            queue.qdiscs.iter().any(|qdisc| qdisc.limit == Some(0) || qdisc.kind == "blackhole")
+        }
+        Decided::Left(_) | Decided::Program(_) | Decided::Rule(_) => false,
+        _ => true,
+    };
+    let may_stop = |index: &usize| match &decisions[*index].what {
+        Decided::Program(program) => {
+            program.xdp.is_none()
+                && program.filters.iter().any(|filter| !filter.description.starts_with("tcx"))
+        }
+        Decided::Queue(queue) => {
+            queue.qdiscs.iter().any(|qdisc| qdisc.backlog > 0 || (qdisc.kind == "tbf" && qdisc.drops > 0))
+        }
+        Decided::Rule(rule) => {
+            matches!(rule.effect, RuleEffect::Act(Act::Field | Act::Forward | Act::Address { .. }))
+        }
+        _ => false,
+    };
+    // A silent host beyond the node is far likelier than a filter that takes ARP.
+    let is_local = !exchange.clone().any(|index| matches!(decisions[index].what, Decided::Left(_)));
+    let is_plain = |index: &usize| {
+        is_local
+            || !matches!(&decisions[*index].what, Decided::Program(program) if program.filters.iter().all(|filter| filter.description.contains('[')))
+    };
+    exchange.clone().rfind(stops).or_else(|| exchange.find(|index| may_stop(index) && is_plain(index)))
+}
+
+/// The aspects of the packet that could have made it die so.
+fn depends_on(dead: &Decision, trail: &Observation, story: &Story, memory: &Memory) -> Vec<Aspect> {
+    let is_reply = dead.leg == Leg::Reply;
+    let by_address = if is_reply { vec![Tracking, Source, Destination] } else { vec![Destination] };
+    match &dead.what {
+        Decided::Listener(listener) => match &listener.state {
+            ListenerState::NoSocket | ListenerState::BoundTo(..) | ListenerState::Unasked(_) => {
+                [by_address, vec![Custody]].concat()
+            }
+            ListenerState::Refuses(reason) if reason == "TCP_MINTTL" => vec![Ttl],
+            ListenerState::Full => vec![],
+            _ => vec![Header],
+        },
+        Decided::Expired(_) => vec![Ttl],
+        Decided::Route(_) | Decided::NotForwarded { .. } if is_untranslated(trail, story) => {
+            vec![Destination, Tracking]
+        }
+        Decided::Route(_) | Decided::NextHop(_) | Decided::NotForwarded { .. } => by_address,
+        Decided::ReversePath(_) | Decided::Martian(Martian::OwnSource { .. }) if is_reply => {
+            vec![Source, Tracking, Custody]
+        }
+        Decided::ReversePath(_) | Decided::Martian(Martian::OwnSource { .. }) => vec![Source, Custody],
+        Decided::Device(device) if matches!(device.state, DeviceState::OtherHost(_)) => {
+            vec![Frame, Custody, Header]
+        }
+        Decided::Switched(switched)
+            if matches!(switched.how, Switching::NoSuchMac | Switching::NoHairpin | Switching::NoFlood) =>
+        {
+            vec![Frame]
+        }
+        Decided::Left(_) if is_reply => vec![Tracking, Source, Destination, Custody],
+        Decided::Left(left) => {
+            let has_own_source = left.tuple.source.ip() == story.tuple.source.ip()
+                && !left.link.addresses.iter().any(|subnet| subnet.contains(&left.tuple.source.ip()));
+            let has_served = memory
+                .answered
+                .iter()
+                .any(|(_, at, device)| *device == Some(left.link.index) && at > story.started);
+            let maybe = [
+                (Tracking, is_untranslated(trail, story) || has_own_source),
+                (Ttl, left.next_hop.is_some()),
+                // Overlays and trunk interfaces set their neighbours by hand.
+                (
+                    Frame,
+                    !left.link.is_tunnel()
+                        && !left.link.shares_a_device()
+                        && !has_served
+                        && !is_untranslated(trail, story),
+                ),
+            ];
+            maybe
+                .into_iter()
+                .filter(|(_, holds)| *holds)
+                .map(|(aspect, _)| aspect)
+                .chain([Destination, Source, Custody, Header])
+                .collect()
+        }
+        Decided::Looped(_) => vec![Custody],
+        Decided::Dropped(_) | Decided::Vanished => vec![Custody, Header],
+        _ if trail.end == End::Unknown => vec![Custody],
+        _ => vec![],
+    }
+}
+
+fn is_untranslated(trail: &Observation, story: &Story) -> bool {
+    let is_dnat = |decision: &Decision| matches!(&decision.what, Decided::Conntrack(tracked) if tracked.entry.dnat().is_some());
+    story.target.cluster_ip
+        && story.tuple.destination == story.target.address
+        && !trail.decisions.iter().any(is_dnat)
+}
+
+/// The aspects that this decision sets in an unusual way.
+fn spoilt_by(index: usize, decisions: &[Decision], story: &Story) -> &'static [Aspect] {
+    let (decision, later) = (&decisions[index], &decisions[index + 1..]);
+    let only_if = |holds: bool, aspects: &'static [Aspect]| if holds { aspects } else { &[] };
+    match &decision.what {
+        Decided::Rule(rule) => spoilt_by_rule(rule, story),
+        Decided::Sent(sent) if sent.ttl < LEAST_USUAL_TTL && sent.ttl_from != TtlSource::Unknown => &[Ttl],
+        Decided::Sent(sent) => {
+            let asked = decisions[..index].iter().rev().find_map(|earlier| {
+                if let Decided::Listener(listener) = &earlier.what {
+                    Some(listener.tuple.destination)
+                } else {
+                    None
+                }
+            });
+            only_if(asked.is_some_and(|asked| asked != sent.tuple.source), &[Source])
+        }
+        Decided::Conntrack(tracked) => only_if(tracked.has_expired(), &[Tracking]),
+        Decided::Bypass(_) => &[Tracking],
+        Decided::Route(routing) => only_if(routing.is_local() && !routing.is_owned, &[Destination]),
+        Decided::NextHop(hop) => only_if(
+            hop.link.flags.no_arp || hop.entry.as_ref().is_some_and(|entry| entry.pinned().is_some()),
+            &[Frame],
+        ),
+        Decided::Switched(switched) => {
+            only_if(switched.how == Switching::Forwards { is_static: true }, &[Frame])
+        }
+        Decided::Queue(queue) => only_if(queue.holds_back(), &[Custody]),
+        // Which packets a filter takes is not worked out, so this one must have been seen to go astray.
+        Decided::Program(program) => {
+            let went_astray = later.iter().any(|next| {
+                matches!(
+                    next.what,
+                    Decided::Unseen(_) | Decided::Vanished | Decided::Dropped(_) | Decided::Looped(_)
+                )
+            });
+            only_if(went_astray && program.filters.iter().any(|filter| filter.redirects), &[Custody])
+        }
+        _ => &[],
+    }
+}
+
+fn spoilt_by_rule(rule: &RuleAct, story: &Story) -> &'static [Aspect] {
+    let hides_dnat = rule.hides.as_ref().is_some_and(|(_, hidden)| matches!(hidden.action, Action::Dnat(_)));
+    match rule.effect {
+        _ if rule.is_kube_proxys() && matches!(rule.effect, RuleEffect::Dnat { .. }) => &[],
+        RuleEffect::Dnat { from, to } if hides_dnat || story.target.is_metadata() || from.ip() == to.ip() => {
+            &[Destination]
+        }
+        RuleEffect::Accept if hides_dnat => &[Destination],
+        RuleEffect::Snat { is_own: false, .. } => &[Source],
+        RuleEffect::Act(Act::Notrack | Act::Zone(None | Some(1..))) => &[Tracking],
+        RuleEffect::Act(Act::Ttl(None | Some(..LEAST_USUAL_TTL))) => &[Ttl],
+        RuleEffect::Act(Act::Address { source: true, .. } | Act::Port { source: true, .. }) => {
+            &[Source, Tracking]
+        }
+        RuleEffect::Act(Act::Address { .. } | Act::Port { .. }) => &[Destination, Tracking],
+        RuleEffect::Act(Act::Field) => &[Header],
+        RuleEffect::Act(Act::Forward) => &[Custody],
+        _ => &[],
+    }
+}
+
+/// Whether a reader needs the decision at `index` to make sense of that at `death`.
+fn explains(index: usize, death: usize, decisions: &[Decision]) -> bool {
+    let (decision, dead) = (&decisions[index], &decisions[death]);
+    let is_latest = |is_like: fn(&Decided) -> bool| {
+        decisions[..death].iter().rposition(|other| is_like(&other.what) && other.leg == dead.leg)
+            == Some(index)
+    };
+    let is_route = |what: &Decided| matches!(what, Decided::Route(_));
+    let is_astray = matches!(
+        dead.what,
+        Decided::Left(_)
+            | Decided::NextHop(_)
+            | Decided::Looped(_)
+            | Decided::NotForwarded { .. }
+            | Decided::Route(_)
+            | Decided::Martian(_)
+            | Decided::Vanished
+    );
+    let is_refused = matches!(&dead.what, Decided::Listener(listener) if !matches!(listener.state, ListenerState::Full | ListenerState::Takes | ListenerState::Unknown));
+    let tests_the_mark = |later: &Decision| match &later.what {
+        Decided::Route(routing) => routing.rule.as_ref().is_some_and(|rule| rule.mark.is_some()),
+        Decided::Verdict(verdict) => {
+            verdict.suspects.iter().flat_map(|(_, ending)| &ending.rule).any(|rule| rule.tests_the_mark())
+        }
+        _ => false,
+    };
+    match &decision.what {
+        Decided::ConnectFailed(..) => true,
+        Decided::Unseen(_) => !decisions[..index].last().is_some_and(|before| matches!(&before.what, Decided::Program(program) if program.filters.iter().any(|filter| filter.redirects))),
+        Decided::Route(routing) if matches!(dead.what, Decided::Expired(_)) => routing.route.as_ref().is_some_and(|route| route.options.hop_limit.is_some()),
+        Decided::Route(routing) => match &dead.what {
+            Decided::Listener(_) => {
+                is_refused && decision.zone == Zone::Node && is_latest(is_route) && routing.is_local()
+            }
+            // A pod that does not forward got what was not meant for it.
+            Decided::NotForwarded { .. } => {
+                matches!(dead.zone, Zone::OtherPod | Zone::Server) && is_latest(is_route)
+            }
+            Decided::Looped(_) => decision.leg == dead.leg && index + 16 > death,
+            Decided::Left(_)
+            | Decided::NextHop(_)
+            | Decided::Vanished
+            | Decided::EarlyDemux(_)
+            | Decided::Dropped(_) => is_latest(is_route),
+            _ => false,
+        },
+        Decided::NextHop(_) => {
+            matches!(&dead.what, Decided::Device(device) if matches!(device.state, DeviceState::OtherHost(_)))
+                && is_latest(|what| matches!(what, Decided::NextHop(_)))
+        }
+        Decided::Device(device) => device.state == DeviceState::NoCarrier,
+        Decided::Conntrack(tracked) => !tracked.is_found || tracked.has_expired(),
+        Decided::Program(_) | Decided::Ipsec(_) | Decided::Switched(_) => {
+            matches!(dead.what, Decided::Vanished | Decided::Dropped(_))
+                && decision.namespace == dead.namespace
+        }
+        Decided::Rule(rule) => match rule.effect {
+            RuleEffect::Dnat { .. } => (is_astray || is_refused) && dead.leg == Leg::Request,
+            RuleEffect::Accept => matches!(dead.what, Decided::Left(_)) && dead.leg == Leg::Request,
+            RuleEffect::Act(Act::Mark) => decisions[index..=death].iter().any(|later| {
+                (later.namespace, later.leg) == (decision.namespace, decision.leg) && tests_the_mark(later)
+            }),
+            RuleEffect::Act(Act::Notrack | Act::Zone(Some(1..))) => {
+                matches!(dead.what, Decided::Verdict(_)) && decision.namespace == dead.namespace
+            }
+            RuleEffect::Act(Act::Address { .. } | Act::Port { .. } | Act::Field | Act::Ttl(_)) => {
+                matches!(dead.what, Decided::Verdict(_) | Decided::Dropped(_) | Decided::Martian(_))
+            }
+            _ => false,
+        },
+        _ => false,
+    }
+}

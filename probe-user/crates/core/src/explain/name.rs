@@ -1,0 +1,238 @@
+//! Names: gives the decision that is to blame its cause. Each kind of decision has a module that does so.
+
+use probe_model::{
+    event::{IcmpError, Packet, Protocol},
+    finding::Outcome,
+    trail::{Decided, Decision, DeviceState, Leg, ListenerState, Martian, RuleEffect, Switching},
+    words::say,
+};
+use probe_netfilter::chains::Act;
+
+use super::{Inquiry, Ruling, Verdict, blame::Blame, first_of};
+use crate::{
+    facts::Pending,
+    story::{Sighting, Symptom},
+    trail::{
+        End,
+        stage::{Stage, is_unawaited},
+    },
+};
+
+impl<'a> Inquiry<'a> {
+    pub(super) fn decision(&self, index: Option<usize>) -> Option<&'a Decision> {
+        self.trail.decisions.get(index?)
+    }
+
+    /// The drop, if the kernel reported one.
+    pub(super) fn dropped(&self) -> Option<&'a Sighting> {
+        if let Symptom::Dropped(at, _) = self.evidence.symptom { Some(at) } else { None }
+    }
+
+    pub(super) fn name(&self, blame: &Blame) -> Result<Verdict, Pending> {
+        let (story, symptom) = (self.story, self.evidence.symptom);
+        match symptom {
+            Symptom::HttpStatus(status) => return Ok(self.http_status(*status)),
+            Symptom::DnsError(rcode) => return Ok(self.dns_error(*rcode)?.into()),
+            Symptom::Unfilled => return Ok(self.unfilled()?.into()),
+            Symptom::Undelivered => return self.undelivered(),
+            Symptom::Fragmentary => return Ok(self.fragment_lost().into()),
+            Symptom::HungUp { .. } | Symptom::Mute | Symptom::Gap(_) | Symptom::Reset { .. } => {
+                return self.stuck(symptom);
+            }
+            Symptom::Dropped(at, _)
+                if is_unawaited(at, story)
+                    && (story.protocol == Protocol::Udp
+                        || at.at.since(story.started) >= self.settings.timeout) =>
+            {
+                return Ok(self
+                    .late_answer(at)
+                    .map_or(Verdict::Harmless(Outcome::Abandoned), Verdict::Found));
+            }
+            _ => {}
+        }
+        if let Some(dead) = self.decision(blame.death).filter(|dead| self.is_proven(dead, blame)) {
+            first_of!(self.if_known(self.wrong_endpoint(dead)));
+            if let Some(turn) = self.decision(blame.turn) {
+                return self.name_turn(turn, dead);
+            }
+            if matches!(self.trail.end, End::Stopped(_)) {
+                return self.name_stop(dead);
+            }
+        }
+        match symptom {
+            Symptom::Untraced(reply) => self.untraced(reply),
+            Symptom::ReplyLeft(at) => self.reply_left(at),
+            Symptom::WrongSource(at) => Ok(self.wrong_source(at)?.into()),
+            Symptom::Refused => Ok(self.refused(say::reset_answered())?.into()),
+            // Only the path shows whether the router was asked for the ClusterIP itself.
+            Symptom::Icmp(..) if !story.is_traced() && story.target.cluster_ip => Ok(Verdict::Undecided),
+            Symptom::Icmp(from, error) => Ok(self.icmp(*from, *error)?.into()),
+            Symptom::Silence => self.silence(),
+            _ => self.stuck(symptom),
+        }
+    }
+
+    /// Where no hook followed the packet, only what stops every packet alike is sure to have stopped this one.
+    fn is_proven(&self, dead: &Decision, blame: &Blame) -> bool {
+        let is_followed = self.story.is_traced() && !matches!(self.evidence.symptom, Symptom::Untraced(_));
+        let stops_all = |decision: &Decision| {
+            matches!(
+                decision.what,
+                Decided::Device(_)
+                    | Decided::Switched(_)
+                    | Decided::NotForwarded { .. }
+                    | Decided::Balanced(..)
+            )
+        };
+        let has_no_way_out =
+            matches!(dead.what, Decided::Route(_)) && dead.namespace == self.story.place().namespace;
+        let is_stopped = matches!(self.trail.end, End::Stopped(_));
+        // What got an answer has not been spoilt on its way out.
+        let was_answered = matches!(self.evidence.symptom, Symptom::Unacknowledged { .. }) && !is_stopped;
+        self.trail.is_witnessed
+            || (is_followed && !was_answered)
+            || (is_stopped
+                && (has_no_way_out || stops_all(dead) || self.decision(blame.turn).is_some_and(stops_all)))
+    }
+
+    /// A packet that was heading for the wrong place dies in many ways, none of which is the point.
+    fn wrong_endpoint(&self, dead: &Decision) -> Ruling {
+        if dead.leg == Leg::Reply {
+            let at = self
+                .dropped()
+                .filter(|at| !self.is_on_the_way(at.namespace))
+                .or(self.story.replies().next_back());
+            return at.map_or(Ok(None), |at| self.duplicate_address(at));
+        }
+        if matches!(
+            dead.what,
+            Decided::Verdict(_)
+                | Decided::Program(_)
+                | Decided::Device(_)
+                | Decided::ConnectFailed(..)
+                | Decided::Ports(_)
+        ) {
+            return Ok(None);
+        }
+        first_of!(self.if_known(self.stale_entry()));
+        let heading = self.dropped().map_or(self.story.endpoint(), |at| at.packet.tuple.destination);
+        let is_hairpin = match &dead.what {
+            Decided::Switched(switched) => switched.how == Switching::NoHairpin,
+            _ => self.dropped().is_some_and(|at| at.packet.tuple.source.ip() == heading.ip()),
+        };
+        if is_hairpin { self.hairpin(dead.namespace, heading) } else { Ok(None) }
+    }
+
+    /// `turn` doomed the packet, which then died at `dead`.
+    fn name_turn(&self, turn: &Decision, dead: &Decision) -> Result<Verdict, Pending> {
+        if turn.leg == Leg::Discovery {
+            return self.discovery_stopped(turn, dead);
+        }
+        match (&turn.what, &dead.what) {
+            (Decided::Device(device), _) => return Ok(self.device_fault(turn, device)?.into()),
+            (Decided::NextHop(hop), _) => {
+                first_of!(self.stale_mac(turn, hop));
+                if turn.namespace == self.node() && turn.leg == Leg::Request {
+                    first_of!(self.if_known(self.sent_inwards()));
+                }
+            }
+            (Decided::Bypass(bypass), _) => return Ok(self.bridged_past_conntrack(bypass)?.into()),
+            (Decided::Rule(rule), _)
+                if matches!(rule.effect, RuleEffect::Dnat { .. })
+                    && matches!(
+                        self.evidence.symptom,
+                        Symptom::Refused | Symptom::Icmp(_, IcmpError::Refused)
+                    ) =>
+            {
+                let proof = match *self.evidence.symptom {
+                    Symptom::Icmp(from, error) => say::icmp_answered(from, error),
+                    _ => say::reset_answered(),
+                };
+                return Ok(self.refused(proof)?.into());
+            }
+            (Decided::Rule(rule), Decided::Listener(listener))
+                if matches!(rule.effect, RuleEffect::Dnat { .. })
+                    && listener.state == ListenerState::NoSocket =>
+            {
+                return Ok(self.refused(say::decision(dead))?.into());
+            }
+            (Decided::Rule(rule), Decided::Left(_))
+                if dead.leg == Leg::Request
+                    && matches!(rule.effect, RuleEffect::Accept | RuleEffect::Act(Act::Notrack)) =>
+            {
+                first_of!(self.not_translated(Some((turn, rule))));
+            }
+            (Decided::Rule(rule), _) if rule.effect == RuleEffect::Act(Act::Notrack) => {
+                first_of!(self.invalid_reply())
+            }
+            _ => {}
+        }
+        Ok(self.path_broken(turn, dead)?.into())
+    }
+
+    /// The packet died of `dead` itself.
+    pub(super) fn name_stop(&self, dead: &Decision) -> Result<Verdict, Pending> {
+        let dropped = self.dropped().filter(|_| dead.leg != Leg::Discovery);
+        let is_token_reply =
+            |packet: &Packet| packet.ttl <= 1 && packet.reply && self.story.target.is_metadata();
+        if let (Some(at), Decided::Expired(_) | Decided::Program(_) | Decided::Dropped(_)) =
+            (dropped.filter(|at| is_token_reply(&at.packet)), &dead.what)
+            && (!matches!(dead.what, Decided::Dropped(_))
+                || at.packet.drop_site().is_some_and(|site| Stage::Forward.fits(site)))
+        {
+            return self.hop_limit(at);
+        }
+        if dead.leg == Leg::Request
+            && dead.namespace == self.node()
+            && matches!(
+                dead.what,
+                Decided::Dropped(_) | Decided::Switched(_) | Decided::Queue(_) | Decided::Device(_)
+            )
+        {
+            first_of!(self.if_known(self.sent_inwards()));
+        }
+        let diagnosis = match &dead.what {
+            Decided::ConnectFailed(_, errno) => self.connect_refused(*errno)?,
+            Decided::Ports(ports) => self.ports_exhausted(dead, ports),
+            Decided::Ipsec(policy) => self.ipsec(dead, policy),
+            Decided::Verdict(verdict) => match dropped {
+                Some(at) => self.netfilter(at)?,
+                None => self.rule_in_the_way(dead, verdict),
+            },
+            Decided::Balanced(..) => self.no_endpoints(),
+            Decided::Route(routing) => self.no_route(dead, routing)?,
+            Decided::NotForwarded { interface, key } => self.not_forwarded(dead, interface, key)?,
+            Decided::ReversePath(filter) => self.reverse_path(dead, filter)?,
+            Decided::Martian(Martian::OwnSource { address, .. })
+                if let Some(claimed) = self.address_is_hosts(dead.namespace, *address)? =>
+            {
+                claimed
+            }
+            Decided::Looped(_) => self.looped(),
+            Decided::NextHop(hop) => self.unresolved(dead, hop)?,
+            Decided::Device(device) => match device.state {
+                DeviceState::TooBig { mtu, .. } => self.too_big(Some(mtu))?,
+                _ => self.device_fault(dead, device)?,
+            },
+            Decided::Switched(switched) if switched.how == Switching::NoSuchMac => {
+                self.nobody_on_bridge(switched)
+            }
+            Decided::Queue(queue) => self.qdisc(dead, queue),
+            Decided::Program(program) => self.tc(dead, program),
+            Decided::Listener(listener) => self.not_taken(dead, listener)?,
+            Decided::Dropped(packet)
+                if packet.drop_site().is_some_and(|site| site.reason_is(&["PKT_TOO_BIG"])) =>
+            {
+                self.too_big(None)?
+            }
+            Decided::Dropped(_) | Decided::Expired(_) if let Some(by_reason) = self.by_reason() => by_reason,
+            _ => self.path_broken(dead, dead)?,
+        };
+        Ok(diagnosis.into())
+    }
+
+    /// The latest decision that `pick` takes.
+    pub(super) fn last<T>(&self, pick: impl Fn(&'a Decision) -> Option<T>) -> Option<T> {
+        self.trail.decisions.iter().rev().filter(|decision| decision.leg != Leg::Discovery).find_map(pick)
+    }
+}

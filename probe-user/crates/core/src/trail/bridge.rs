@@ -1,0 +1,175 @@
+//! A bridge: its ports, its forwarding entries, and br_netfilter.
+
+use probe_model::{
+    event::Point,
+    lookup::{BridgeEntry, Sysctl},
+    network::Link,
+    step::Change,
+    trail::{Bypass, Decided, Device, DeviceState, Leg, Refusal, Switched, Switching, Unanswered},
+};
+use probe_netfilter::chains::Hook;
+
+use super::{Halt, Next, Sign, Step, Walker, stage::Stage};
+
+const SIGN: Sign = Sign::DropOrNothing(&[Stage::Bridge]);
+
+impl<'a> Walker<'a> {
+    fn switched(&self, bridge: &Link, port: Option<&Link>, how: Switching) -> Decided {
+        Decided::Switched(Box::new(Switched {
+            bridge: bridge.clone(),
+            mac: self.cargo.mac,
+            port: port.cloned(),
+            how,
+        }))
+    }
+
+    fn check_port(&mut self, bridge: &Link, port: &Link) -> Step {
+        self.check_link(port)?;
+        // A port gets its state back with its carrier.
+        let is_mended = self.state.changes(self.namespace).any(|change| matches!(change, Change::Link(_)));
+        match port.flags.port_state.filter(|_| !is_mended) {
+            _ if !bridge.up => Err(self.stop(
+                Decided::Device(Box::new(Device { link: bridge.clone(), state: DeviceState::Down })),
+                SIGN,
+            )),
+            Some(state) => Err(self.stop(self.switched(bridge, Some(port), Switching::Blocked(state)), SIGN)),
+            None => Ok(()),
+        }
+    }
+
+    /// What keeps the bridge's frames from IP's hooks, if that is known to be so.
+    fn bypass(&self, bridge: &Link) -> Option<Bypass> {
+        let key = if self.cargo.is_ipv4() {
+            "net/bridge/bridge-nf-call-iptables"
+        } else {
+            "net/bridge/bridge-nf-call-ip6tables"
+        };
+        let setting = self.sysctl(key);
+        let is_known = setting.is_some()
+            || self.state.read(Sysctl { namespace: self.namespace, key: key.to_owned() }).is_some();
+        (is_known && setting.is_none_or(|value| value == 0 && !bridge.flags.calls_netfilter))
+            .then(|| Bypass { bridge: bridge.name.clone(), key, setting })
+    }
+
+    pub(super) fn enter_bridge(&mut self, bridge: &'a Link, port: &'a Link) -> Step<Next> {
+        self.check_port(bridge, port)?;
+        // The bridge itself receives it in the middle of the prerouting hook, which shows nothing new.
+        self.seen.forget(|stop| {
+            (stop.namespace, stop.packet.device, &stop.packet.point)
+                == (self.namespace, bridge.index, &Point::Receive)
+        });
+        self.bridge_hook(Hook::Prerouting, Some(port), None)?;
+        let network = self.network()?;
+        let is_own = |mac| {
+            network.links.iter().any(|link| {
+                link.mac == Some(mac) && [link.index, link.master.unwrap_or_default()].contains(&bridge.index)
+            })
+        };
+        if self.cargo.mac.map_or(network.owner_of(self.cargo.next_hop).is_some(), is_own) {
+            self.bridge_hook(Hook::Input, Some(port), None)?;
+            self.cargo.from_port =
+                (self.cargo.discovery.is_none() && self.bypass(bridge).is_none()).then_some(port.index);
+            return self.input(bridge);
+        }
+        self.cargo.from_port = Some(port.index);
+        match self.bypass(bridge) {
+            _ if self.cargo.discovery.is_some() => {}
+            Some(bypass) if self.cargo.leg == Leg::Reply && self.has_translated() => {
+                self.note(Decided::Bypass(bypass))
+            }
+            Some(_) => {}
+            None => {
+                let addressee = self.cargo.destination();
+                self.hook(Hook::Prerouting, Some(bridge), None)?;
+                if self.cargo.destination() != addressee {
+                    return self.route_input(bridge);
+                }
+                self.hook(Hook::Forward, Some(bridge), Some(bridge))?;
+                self.hook(Hook::Postrouting, None, Some(bridge))?;
+            }
+        }
+        self.switch(bridge)
+    }
+
+    /// Sends the frame to the port that its MAC is known at, or else floods it.
+    pub(super) fn switch(&mut self, bridge: &'a Link) -> Step<Next> {
+        let (network, namespace) = (self.network()?, self.namespace);
+        let is_port =
+            |device: &u32| network.link(*device).is_some_and(|link| link.master == Some(bridge.index));
+        let entry = self
+            .cargo
+            .mac
+            .and_then(|mac| self.state.get(BridgeEntry { namespace, bridge: bridge.index, mac }));
+        let owners = self.pods_at(self.cargo.next_hop);
+        let owner = owners.iter().flatten().copied().max_by_key(is_port);
+        let seen: Vec<u32> = self.seen.devices_ahead(namespace).into_iter().filter(is_port).collect();
+        let foreign = network.links.iter().find(|link| {
+            is_port(&link.index)
+                && (!link.is_pair() || self.is_exit(bridge))
+                && Some(link.index) != self.cargo.from_port
+        });
+        let by_state = entry.map(|entry| entry.port).or(owner);
+        let chosen = match (by_state, &seen[..]) {
+            (Some(port), [only]) if port != *only && entry.is_some() => Some(*only),
+            (None, [first, ..]) if owners.is_none() => Some(*first),
+            _ => by_state,
+        };
+        if self.cargo.discovery.is_none() {
+            // The other ports, and the pods behind them, got only copies.
+            let behind = chosen.and_then(|port| self.peer_of(network.link(port)?)).map(|(pod, _)| pod);
+            let (place, node) = (self.story.place(), self.node);
+            self.seen.forget(|stop| match stop.packet.point {
+                Point::Transmit => {
+                    stop.namespace == namespace
+                        && is_port(&stop.packet.device)
+                        && Some(stop.packet.device) != chosen
+                }
+                _ => {
+                    stop.namespace != node
+                        && Some(stop.namespace) != behind
+                        && place.attachment_of(stop.namespace).is_none()
+                }
+            });
+        }
+        let port = match (chosen, foreign) {
+            (Some(port), _) => self.link(port)?,
+            (None, Some(_)) => return Err(self.leave(bridge)),
+            (None, None) if owners.is_none() => return Err(Halt::Lost),
+            (None, None) if self.cargo.mac.is_some() => {
+                return Err(self.stop(self.switched(bridge, None, Switching::NoSuchMac), SIGN));
+            }
+            (None, None) => {
+                let nobody =
+                    Unanswered { address: self.cargo.next_hop, link: bridge.clone(), why: Refusal::NotOwned };
+                return Err(self.stop(Decided::Unanswered(Box::new(nobody)), SIGN));
+            }
+        };
+        if !is_port(&port.index) {
+            let state = DeviceState::OffBridge(bridge.name.clone());
+            return Err(self.stop(Decided::Device(Box::new(Device { link: port.clone(), state })), SIGN));
+        }
+        let is_static = entry
+            .is_some_and(|entry| entry.is_static && entry.port == port.index && owner != Some(port.index));
+        self.note(self.switched(bridge, Some(port), Switching::Forwards { is_static }));
+        self.check_port(bridge, port)?;
+        let from = self.cargo.from_port.and_then(|device| network.link(device));
+        let refusal = match from {
+            Some(from) if from.index == port.index && port.hairpin != Some(true) => {
+                Some(Switching::NoHairpin)
+            }
+            Some(from) if from.flags.isolated && port.flags.isolated => {
+                Some(Switching::Isolated(from.name.clone()))
+            }
+            _ => (port.flags.no_flood && entry.is_none() && self.cargo.mac.is_some())
+                .then_some(Switching::NoFlood),
+        };
+        if let Some(how) = refusal {
+            return Err(self.stop(self.switched(bridge, Some(port), how), SIGN));
+        }
+        if from.is_some() {
+            self.bridge_hook(Hook::Forward, from, Some(port))?;
+        }
+        self.bridge_hook(Hook::Postrouting, None, Some(port))?;
+        Ok(Next::Transmit(port.index))
+    }
+}

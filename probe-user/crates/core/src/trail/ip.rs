@@ -1,0 +1,258 @@
+//! The IP layer: routing, the checks of a packet's source, IPsec, and forwarding.
+
+use std::net::IpAddr;
+
+use probe_model::{
+    event::Point,
+    lookup::IpsecPolicies,
+    network::{IpsecDirection, Link, Selector},
+    trail::{Decided, Device, DeviceState, Leg, Martian, ReversePath, Routing},
+};
+use probe_netfilter::chains::Hook;
+
+use super::{Next, Sign, Step, Walker, fib, stage::Stage};
+
+const LOOPBACK: &str = "lo";
+const IPV6_FORWARDING: &str = "net/ipv6/conf/all/forwarding";
+const AT_ROUTING: Sign = Sign::Drop(&[Stage::Route]);
+
+impl<'a> Walker<'a> {
+    fn selector<'n>(&self, input: &'n str) -> Selector<'n> {
+        let tuple = self.cargo.tuple;
+        Selector {
+            source: tuple.source.ip(),
+            destination: tuple.destination.ip(),
+            transport: self.cargo.discovery.is_none().then_some((
+                self.story.protocol,
+                tuple.source.port(),
+                tuple.destination.port(),
+            )),
+            mark: self.cargo.mark.or_else(|| self.seen.mark_in(self.namespace, self.cargo.leg)),
+            input,
+        }
+    }
+
+    /// Of the routings that the state allows, the one that fits what the packet did next.
+    pub(super) fn look_up(&self, input: &str) -> Step<Routing> {
+        let mut all = fib::possibilities(self.network()?, &self.selector(input));
+        let fits = |routing: &Routing| match self.seen.next_in(self.namespace) {
+            Some(_)
+                if self.dropped_at(&[Stage::Route]).is_some()
+                    && self.seen.devices_ahead(self.namespace).is_empty() =>
+            {
+                routing.output().is_none()
+            }
+            Some(next) => routing.output().is_some_and(|device| {
+                device == if next.point == Point::Transmit { next.device } else { next.routed_to }
+            }),
+            None => self.is_connect_failure() && routing.output().is_none() && !routing.is_local(),
+        };
+        Ok(all.swap_remove(all.iter().position(fits).unwrap_or(0)))
+    }
+
+    /// The route that a local sender without a source or a mark would get.
+    pub(super) fn route_to(&self, destination: IpAddr) -> Step<Routing> {
+        let packet = Selector { destination, transport: None, mark: Some(0), ..self.selector(LOOPBACK) };
+        Ok(fib::likeliest(self.network()?, &packet))
+    }
+
+    fn follow(&mut self, routing: Routing, sign: Sign) -> Step<Routing> {
+        let decided = Decided::Route(Box::new(routing.clone()));
+        if routing.output().is_none() && !routing.is_local() {
+            return Err(self.stop(decided, sign));
+        }
+        self.note(decided);
+        Ok(routing)
+    }
+
+    /// A local sender gets an error, and no packet is made. After DNAT, netfilter drops the one that was.
+    pub(super) fn route_output(&mut self) -> Step<Routing> {
+        let routing = self.look_up(LOOPBACK)?;
+        let routing = self.follow(routing, Sign::DropOrNothing(&[Stage::Route, Stage::Netfilter]))?;
+        self.ipsec(IpsecDirection::Out)?;
+        Ok(routing)
+    }
+
+    /// The first policy decides, and one that demands nothing lets the packet pass.
+    pub(super) fn ipsec(&mut self, direction: IpsecDirection) -> Step {
+        let policies =
+            self.state.get(IpsecPolicies { namespace: self.namespace }).map_or(&[][..], Vec::as_slice);
+        // A `connect` that failed has left its socket without an address.
+        let source = Some(self.cargo.source())
+            .filter(|source| !source.is_unspecified())
+            .unwrap_or(self.story.client().ip);
+        let covering = policies.iter().filter(|policy| {
+            policy.direction == direction
+                && policy.source.contains(&source)
+                && policy.destination.contains(&self.cargo.destination())
+        });
+        let Some(policy) = covering
+            .min_by_key(|policy| policy.priority)
+            .filter(|policy| policy.blocks || policy.demands.is_some())
+        else {
+            return Ok(());
+        };
+        let (decided, stages) = (Decided::Ipsec(policy.clone()), &[Stage::Ipsec]);
+        // Its selector may test ports too, and a policy that has its keys stops nothing.
+        let sign = if policy.blocks && direction == IpsecDirection::Out {
+            Sign::DropOrNothing(stages)
+        } else {
+            Sign::Drop(stages)
+        };
+        if self.dropped_at(stages).is_some() || (policy.blocks && self.believes(sign)) {
+            return Err(self.stop(decided, sign));
+        }
+        self.note(decided);
+        Ok(())
+    }
+
+    /// The key of the sysctl that has forwarding off for what comes in by `link`.
+    pub(super) fn forwarding_off(&self, link: &Link) -> Option<Decided> {
+        let (own, global) = match self.cargo.is_ipv4() {
+            true => (format!("net/ipv4/conf/{}/forwarding", link.name), "net/ipv4/ip_forward"),
+            false => (IPV6_FORWARDING.to_owned(), IPV6_FORWARDING),
+        };
+        (self.sysctl(&own) == Some(0)).then(|| Decided::NotForwarded {
+            interface: link.name.clone(),
+            key: if self.sysctl(global) == Some(0) { global.to_owned() } else { own },
+        })
+    }
+
+    /// From the prerouting hook's end to a socket or to the next device.
+    pub(super) fn route_input(&mut self, link: &'a Link) -> Step<Next> {
+        for address in [self.cargo.destination(), self.cargo.source()] {
+            if address.is_loopback()
+                && !link.loopback
+                && (address.is_ipv6() || self.device_setting(link, "route_localnet") == 0)
+            {
+                let martian = Martian::Loopback { address, interface: link.name.clone() };
+                return Err(self.stop(Decided::Martian(martian), Sign::Drop(&[Stage::Route, Stage::Forward])));
+            }
+        }
+        let routing = self.look_up(&link.name)?;
+        if !routing.is_local()
+            && let Some(off) = self.forwarding_off(link)
+        {
+            return Err(self.stop(off, Sign::Drop(&[Stage::Route, Stage::Forward])));
+        }
+        let routing = self.follow(routing, AT_ROUTING)?;
+        self.validate_source(link, &routing)?;
+        if routing.is_local() { self.deliver(link) } else { self.forward(link, &routing) }
+    }
+
+    /// IPv4 refuses its own addresses as a source, and what the reverse-path filter does not expect by `link`.
+    pub(super) fn validate_source(&mut self, link: &Link, routing: &Routing) -> Step {
+        let (network, source) = (self.network()?, self.cargo.source());
+        if source.is_ipv6() || link.loopback {
+            return Ok(());
+        }
+        if let Some(owner) =
+            network.owner_of(source).filter(|_| self.device_setting(link, "accept_local") == 0)
+        {
+            return Err(self.stop(
+                Decided::Martian(Martian::OwnSource { address: source, owner: owner.name.clone() }),
+                AT_ROUTING,
+            ));
+        }
+        let [own_value, all_value] = [link.name.as_str(), "all"]
+            .map(|scope| self.sysctl(&format!("net/ipv4/conf/{scope}/rp_filter")).unwrap_or(0));
+        if own_value.max(all_value) == 0 {
+            return Ok(());
+        }
+        let forward =
+            self.selector(routing.device.as_deref().filter(|_| !routing.is_local()).unwrap_or(LOOPBACK));
+        let backward = Selector {
+            source: forward.destination,
+            destination: source,
+            transport: forward.transport.map(|(protocol, from, to)| (protocol, to, from)),
+            mark: if self.device_setting(link, "src_valid_mark") == 0 { Some(0) } else { forward.mark },
+            input: forward.input,
+        };
+        let mut ways = fib::possibilities(network, &backward);
+        // Loose mode needs some route back, and an interface with an address.
+        let is_loose =
+            own_value.max(all_value) == 2 && link.addresses.iter().any(|subnet| subnet.addr().is_ipv4());
+        if ways.iter().any(|back| back.output().is_some_and(|device| is_loose || device == link.index)) {
+            return Ok(());
+        }
+        let filter = ReversePath { ingress: link.clone(), own_value, all_value, back: ways.swap_remove(0) };
+        Err(self.stop(Decided::ReversePath(Box::new(filter)), AT_ROUTING))
+    }
+
+    fn forward(&mut self, input: &'a Link, routing: &Routing) -> Step<Next> {
+        const AT_FORWARDING: Sign = Sign::Drop(&[Stage::Forward]);
+        let output = self.link(routing.output().unwrap_or_default())?;
+        // br_netfilter switches what DNAT sends to another port of the same bridge.
+        self.cargo.from_port.take_if(|_| output.index != input.index);
+        if self.cargo.from_port.is_none() {
+            self.early_demux()?;
+            if let source @ IpAddr::V6(address) = self.cargo.source()
+                && address.is_unicast_link_local()
+            {
+                return Err(self.stop(Decided::Martian(Martian::LinkLocalSource(source)), AT_FORWARDING));
+            }
+            if output.loopback {
+                return Err(self.stop(Decided::Looped(output.name.clone()), Sign::Drop(&[Stage::Any])));
+            }
+            let ttl = self.dropped_at(&[Stage::Forward]).map_or(self.cargo.ttl, |packet| packet.ttl);
+            // In a loop, the packet had its TTL when it first came by.
+            if ttl <= 1
+                && (self.cargo.ttl <= 1
+                    || !self.seen.is_first_exchange()
+                    || self.seen.devices_ahead(self.namespace).is_empty())
+            {
+                return Err(self.stop(Decided::Expired(ttl), AT_FORWARDING));
+            }
+            self.cargo.ttl = self.cargo.ttl.saturating_sub(1);
+        }
+        self.ipsec(IpsecDirection::Fwd)?;
+        self.ipsec(IpsecDirection::Out)?;
+        self.check_size(
+            output,
+            routing.route.as_ref().and_then(|route| route.options.mtu).unwrap_or(output.mtu),
+        )?;
+        if !self.cargo.is_balanced {
+            self.hook(Hook::Forward, Some(input), Some(output))?;
+        }
+        self.output(routing)
+    }
+
+    /// A reply for one of this namespace's own sockets, which a policy rule wants forwarded all the same.
+    fn early_demux(&mut self) -> Step {
+        let key = format!("net/ipv4/{}_early_demux", self.story.protocol.name());
+        let has_socket = self.cargo.leg == Leg::Reply
+            && self.namespace == self.story.place().namespace
+            && self.network()?.owner_of(self.cargo.destination()).is_some();
+        if has_socket && self.sysctl(&key) == Some(1) && self.sysctl("net/ipv4/ip_early_demux") == Some(1) {
+            return Err(self.stop(Decided::EarlyDemux(key), Sign::Drop(&[Stage::Forward])));
+        }
+        Ok(())
+    }
+
+    pub(super) fn check_size(&mut self, link: &Link, mtu: u32) -> Step {
+        match self.dropped_at(&[Stage::Size]).filter(|packet| packet.length > mtu) {
+            Some(packet) => {
+                let state = DeviceState::TooBig { length: packet.length, mtu };
+                Err(self.stop(
+                    Decided::Device(Box::new(Device { link: link.clone(), state })),
+                    Sign::Drop(&[Stage::Size]),
+                ))
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// From the postrouting hook to the device.
+    pub(super) fn output(&mut self, routing: &Routing) -> Step<Next> {
+        let link = self.output_link(routing)?;
+        self.hook(Hook::Postrouting, None, Some(link))?;
+        self.check_link(link)?;
+        self.next_hop(link, routing.next_hop())?;
+        Ok(Next::Transmit(link.index))
+    }
+
+    pub(super) fn output_link(&self, routing: &Routing) -> Step<&'a Link> {
+        let loopback = || Some(self.network().ok()?.links.iter().find(|link| link.loopback)?.index);
+        self.link(routing.output().or_else(loopback).unwrap_or_default())
+    }
+}

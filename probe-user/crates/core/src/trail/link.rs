@@ -1,0 +1,265 @@
+//! Devices: their state, their programs and queues, and where each kind takes a frame.
+
+use probe_model::{
+    event::Point,
+    lookup::{QdiscsOf, TcFilters},
+    network::{Direction, Link, Qdisc, TcFilter},
+    step::Change,
+    target::is_link_local,
+    trail::{Decided, Device, DeviceState, Left, Program, Queue, Switching},
+};
+use probe_netfilter::chains::Hook;
+
+use super::{End, Halt, Next, Sign, Step, Walker, stage::Stage};
+
+const ETH_P_IP: u16 = 0x0800;
+const ETH_P_ARP: u16 = 0x0806;
+const ETH_P_IPV6: u16 = 0x86dd;
+
+fn device(link: &Link, state: DeviceState) -> Decided {
+    Decided::Device(Box::new(Device { link: link.clone(), state }))
+}
+
+impl<'a> Walker<'a> {
+    /// A veth has a carrier only while its other end is up.
+    pub(super) fn check_link(&mut self, link: &Link) -> Step {
+        const SIGN: Sign = Sign::DropOrNothing(&[Stage::Any]);
+        if !link.up {
+            return Err(self.stop(device(link, DeviceState::Down), SIGN));
+        }
+        let peer = if link.is_pair() && !self.is_exit(link) { self.peer_of(link) } else { None };
+        let peer = peer
+            .and_then(|(namespace, index)| Some((namespace, self.state.network(namespace)?.link(index)?)));
+        // A bridge gets its carrier back with its first port.
+        let gains_a_port = link.is_bridge()
+            && self
+                .state
+                .changes(self.namespace)
+                .any(|change| matches!(change, Change::Link(port) if port.master == Some(link.index)));
+        if gains_a_port || peer.map_or(!link.flags.no_carrier, |(_, peer)| peer.up) {
+            return Ok(());
+        }
+        // The hook shows a packet before its device refuses it.
+        self.seen.forget(|stop| (stop.namespace, stop.packet.device) == (self.namespace, link.index));
+        let halt = self.stop(device(link, DeviceState::NoCarrier), SIGN);
+        match (halt, peer) {
+            (Halt::End(_), Some((namespace, peer))) => {
+                self.namespace = namespace;
+                Err(self.end_with(device(peer, DeviceState::Down)))
+            }
+            (halt, _) => Err(halt),
+        }
+    }
+
+    pub(super) fn is_exit(&self, link: &Link) -> bool {
+        let is_known = self.exits.iter().any(|exit| exit.index == link.index)
+            || self.story.departure.as_ref().is_some_and(|left| left.sighting.packet.device == link.index);
+        let is_uplink =
+            || self.network().is_ok_and(|network| network.uplinks().any(|uplink| uplink.index == link.index));
+        link.is_tunnel() || (self.namespace == self.node && (is_known || is_uplink()))
+    }
+
+    pub(super) fn transmit(&mut self, link: &'a Link) -> Step<Next> {
+        self.check_link(link)?;
+        self.hook(Hook::Egress, None, Some(link))?;
+        self.programs(link, Direction::Egress)?;
+        self.confirm(link, &Point::Transmit)?;
+        self.hand_over(link)
+    }
+
+    pub(super) fn hand_over(&mut self, link: &'a Link) -> Step<Next> {
+        self.queue(link)?;
+        self.note(device(link, DeviceState::Sends));
+        if link.loopback {
+            return Ok(Next::Receive(link.index));
+        }
+        if link.is_bridge()
+            && (!self.is_exit(link) || self.pods_at(self.cargo.next_hop).is_some_and(|pods| !pods.is_empty()))
+        {
+            self.bridge_hook(Hook::Output, None, Some(link))?;
+            return self.switch(link);
+        }
+        if self.is_exit(link) {
+            return Err(self.leave(link));
+        }
+        let (namespace, peer) = self.peer_of(link).or_else(|| self.lower_device(link)).ok_or(Halt::Lost)?;
+        if let Some(peer) = self.state.network(namespace).and_then(|network| network.link(peer)) {
+            self.check_size(link, peer.mtu.min(link.mtu))?;
+        }
+        // Neither the mark nor the entry crosses into another namespace.
+        (self.namespace, self.cargo.mark, self.cargo.from_port) = (namespace, Some(0), None);
+        Ok(if link.shares_a_device() { Next::Transmit(peer) } else { Next::Receive(peer) })
+    }
+
+    /// The node's device under a pod's further macvlan or ipvlan.
+    fn lower_device(&self, link: &Link) -> Option<(probe_model::event::Namespace, u32)> {
+        Some((self.node, link.peer.filter(|_| link.shares_a_device())?))
+    }
+
+    pub(super) fn leave(&mut self, link: &Link) -> Halt {
+        let next_hop = Some(self.cargo.next_hop).filter(|hop| *hop != self.cargo.destination());
+        self.note(Decided::Left(Box::new(Left { link: link.clone(), tuple: self.cargo.tuple, next_hop })));
+        Halt::End(End::Left)
+    }
+
+    pub(super) fn receive(&mut self, link: &'a Link) -> Step<Next> {
+        let here = (self.namespace, link.index, self.cargo.leg, self.cargo.tuple);
+        if self.cargo.discovery.is_none() && self.visited.contains(&here) {
+            self.seen.forget(|_| true);
+            let halt = self.end_with(Decided::Looped(link.name.clone()));
+            self.is_witnessed = self.seen.dropped().is_some();
+            return Err(halt);
+        }
+        self.visited.push(here);
+        self.confirm(link, &Point::Receive)?;
+        self.note(device(link, DeviceState::Receives));
+        self.programs(link, Direction::Ingress)?;
+        self.hook(Hook::Ingress, Some(link), None)?;
+        // A macvlan takes its frames before the node's own stack sees them.
+        let own =
+            self.story.place().attachments.last().filter(|veth| {
+                veth.shared && (veth.parent, veth.parent_device) == (self.namespace, link.index)
+            });
+        if let Some(veth) = own {
+            self.namespace = veth.namespace;
+            return Ok(Next::Receive(veth.device));
+        }
+        let upper = self.network()?.routing_link(link.index).unwrap_or(link);
+        let is_port = upper.is_bridge() && upper.index != link.index;
+        match self.routed_by(link).filter(|routed| routed.index != upper.index) {
+            Some(routed) if is_port => {
+                self.note(device(link, DeviceState::InBridge(upper.name.clone(), routed.name.clone())))
+            }
+            Some(routed) if link.master.is_none() => {
+                self.note(device(link, DeviceState::OffBridge(routed.name.clone())))
+            }
+            _ => {}
+        }
+        if is_port {
+            return self.enter_bridge(upper, link);
+        }
+        self.check_frame(upper)?;
+        self.input(upper)
+    }
+
+    /// From a device to routing.
+    pub(super) fn input(&mut self, link: &'a Link) -> Step<Next> {
+        if !self.cargo.is_ipv4() && self.sysctl(&link.ipv6_switch()) == Some(1) {
+            return Err(self.stop(device(link, DeviceState::Ipv6Off), Sign::Drop(&[Stage::Any])));
+        }
+        if self.cargo.discovery.is_some() {
+            return self.take_discovery(link);
+        }
+        self.hook(Hook::Prerouting, Some(link), None)?;
+        // What this namespace sent to itself keeps its route.
+        if link.loopback { self.deliver(link) } else { self.route_input(link) }
+    }
+
+    /// The device by which the subnet of the pod behind `link` is routed, if that is a bridge or `link` itself.
+    fn routed_by(&self, link: &Link) -> Option<&'a Link> {
+        let veth = self
+            .attachments()
+            .find(|veth| (veth.parent, veth.parent_device) == (self.namespace, link.index))?;
+        let (inside, outside) = (self.state.network(veth.namespace)?, self.network().ok()?);
+        inside.link(veth.device)?.addresses.iter().filter(|subnet| !is_link_local(subnet.addr())).find_map(
+            |subnet| {
+                let route = outside
+                    .route_in(probe_model::network::MAIN_TABLE, subnet.addr())
+                    .filter(|route| route.destination == subnet.trunc())?;
+                outside.link(route.device?).filter(|routed| routed.is_bridge() || routed.index == link.index)
+            },
+        )
+    }
+
+    pub(super) fn check_frame(&mut self, link: &Link) -> Step {
+        let dropped = self
+            .dropped_at(&[Stage::Frame])
+            .filter(|packet| packet.device == link.index)
+            .and_then(|packet| packet.drop_site()?.frame_destination);
+        let Some(mac) = dropped
+            .or(self.cargo.mac)
+            .filter(|mac| link.mac.is_some_and(|own| own != *mac) && mac.0[0] & 1 == 0)
+        else {
+            return Ok(());
+        };
+        // A program may rewrite a frame, and an entry that ARP keeps may have been corrected since.
+        let leg = self
+            .decisions
+            .iter()
+            .filter(|decision| decision.leg == self.cargo.leg)
+            .map(|decision| &decision.what);
+        let is_sure = leg.fold(false, |is_sure, what| match what {
+            Decided::NextHop(hop) => hop.entry.as_ref().is_some_and(|entry| entry.pinned().is_some()),
+            Decided::Switched(switched) => is_sure || switched.how == Switching::Forwards { is_static: true },
+            Decided::Program(_) => false,
+            _ => is_sure,
+        });
+        let sign = if is_sure { Sign::DropOrNothing(&[Stage::Frame]) } else { Sign::Drop(&[Stage::Frame]) };
+        if self.believes(sign) && (is_sure || dropped.is_some()) {
+            return Err(self.stop(device(link, DeviceState::OtherHost(mac)), sign));
+        }
+        Ok(())
+    }
+
+    pub(super) fn programs(&mut self, link: &Link, direction: Direction) -> Step {
+        let ether_type = match self.cargo.is_ipv4() {
+            true if self.cargo.discovery.is_some() => ETH_P_ARP,
+            true => ETH_P_IP,
+            false => ETH_P_IPV6,
+        };
+        let applies = |filter: &&TcFilter| {
+            filter.direction == direction && filter.protocol.is_none_or(|own| own == ether_type)
+        };
+        let all = self.state.get(TcFilters { namespace: self.namespace, device: link.index });
+        let filters: Vec<TcFilter> = all.into_iter().flatten().filter(applies).cloned().collect();
+        let stages: &[Stage] = if direction == Direction::Ingress {
+            &[Stage::Program(Direction::Ingress)]
+        } else {
+            &[Stage::Program(Direction::Egress)]
+        };
+        let site = self
+            .dropped_at(stages)
+            .filter(|packet| packet.device == link.index)
+            .and_then(|packet| packet.drop_site());
+        let xdp = link.flags.xdp.filter(|_| {
+            direction == Direction::Ingress && site.is_none_or(|site| !site.reason_is(&["TC_INGRESS"]))
+        });
+        let has_any = !filters.is_empty() || xdp.is_some();
+        let shaper = filters.iter().find_map(|filter| self.shaper_of(filter));
+        let program = Decided::Program(Program { device: link.name.clone(), filters, xdp });
+        if site.is_some_and(|site| has_any || site.reason.is_some()) {
+            return Err(self.stop(program, Sign::Drop(stages)));
+        }
+        if let Some(shaper) = shaper {
+            self.seen.forget(|stop| (stop.namespace, stop.packet.device) == (self.namespace, shaper.index));
+            return self.queue(shaper);
+        }
+        if has_any {
+            self.note(program);
+        }
+        Ok(())
+    }
+
+    /// An ifb device only lends its queue, and gives the packet back.
+    fn shaper_of(&self, filter: &TcFilter) -> Option<&'a Link> {
+        let name = filter.description.rsplit(' ').next()?;
+        self.network().ok()?.links.iter().find(|link| link.kind == "ifb" && link.name == name)
+    }
+
+    pub(super) fn queue(&mut self, link: &Link) -> Step {
+        let all = self.state.get(QdiscsOf { namespace: self.namespace, device: link.index });
+        let qdiscs: Vec<Qdisc> =
+            all.into_iter().flatten().filter(|qdisc| !qdisc.kind.starts_with("no")).cloned().collect();
+        let Some(root) = qdiscs.first() else { return Ok(()) };
+        let takes_nothing = root.limit == Some(0) || root.kind == "blackhole";
+        let was_dropped = self.dropped_at(&[Stage::Queue]).is_some_and(|packet| packet.device == link.index);
+        let (queue, sign) =
+            (Decided::Queue(Queue { device: link.name.clone(), qdiscs }), Sign::Drop(&[Stage::Queue]));
+        if was_dropped || (takes_nothing && self.dropped_at(&[Stage::Queue]).is_none() && self.believes(sign))
+        {
+            return Err(self.stop(queue, sign));
+        }
+        self.note(queue);
+        Ok(())
+    }
+}

@@ -1,0 +1,182 @@
+//! The next hop's MAC. Where there is none, the ARP or ND exchange is walked like any other packet.
+
+use std::net::IpAddr;
+
+use probe_model::{
+    event::{Tracking, Tuple},
+    network::Link,
+    trail::{Decided, Leg, NextHop, Refusal, Unanswered},
+};
+use probe_netfilter::chains::{Discovery, Hook};
+
+use super::{Cargo, End, Halt, Next, Sign, Step, Walker, stage::Stage};
+
+const SIGN: Sign = Sign::DropOrNothing(&[Stage::Neighbour]);
+
+impl<'a> Walker<'a> {
+    pub(super) fn next_hop(&mut self, link: &'a Link, address: IpAddr) -> Step {
+        (self.cargo.next_hop, self.cargo.mac) = (address, None);
+        if link.loopback || link.mac.is_none() {
+            return Ok(());
+        }
+        let entry = self
+            .network()?
+            .neighbours
+            .iter()
+            .find(|entry| (entry.device, entry.address) == (link.index, address));
+        // A device that never asks addresses its frames to itself.
+        let entry = entry.filter(|entry| !(link.flags.no_arp && entry.mac == link.mac));
+        self.cargo.mac = entry.map_or(link.mac.filter(|_| link.flags.no_arp), |entry| {
+            entry.mac.filter(|_| !entry.is_unresolved())
+        });
+        self.note(Decided::NextHop(Box::new(NextHop { address, link: link.clone(), entry: entry.cloned() })));
+        let was_dropped = self.dropped_at(&[Stage::Neighbour]).is_some()
+            && self.seen.devices_ahead(self.namespace).is_empty();
+        let is_unresolved = entry.is_some_and(|entry| entry.is_unresolved()) && self.believes(SIGN);
+        if !was_dropped && !is_unresolved {
+            return Ok(());
+        }
+        let waiting = self.decisions.len() - 1;
+        if self.discover(link, address) && self.seen.is_rehearsal() {
+            return Ok(());
+        }
+        self.is_witnessed = was_dropped;
+        Err(Halt::End(End::Stopped(waiting)))
+    }
+
+    /// Whether a device on this node answers, and the answer gets back.
+    fn discover(&mut self, link: &'a Link, address: IpAddr) -> bool {
+        let own =
+            link.addresses.iter().map(|subnet| subnet.addr()).find(|own| own.is_ipv4() == address.is_ipv4());
+        let network = self.network().ok();
+        let asker = Some(self.cargo.source())
+            .filter(|source| network.is_some_and(|network| network.owner_of(*source).is_some()));
+        let any = || {
+            network?
+                .links
+                .iter()
+                .filter(|link| !link.loopback)
+                .flat_map(|link| &link.addresses)
+                .map(|subnet| subnet.addr())
+                .find(|own| own.is_ipv4() == address.is_ipv4())
+        };
+        let Some(asker) = asker.or(own).or_else(any) else { return false };
+        let tuple = Tuple { source: (asker, 0).into(), destination: (address, 0).into() };
+        let question = Cargo {
+            discovery: Some(Discovery::Question),
+            tracking: Tracking::Untracked,
+            ..Cargo::new(Leg::Discovery, tuple)
+        };
+        let (waiting, namespace) = (std::mem::replace(&mut self.cargo, question), self.namespace);
+        let key =
+            format!("net/ipv{}/neigh/{}/mcast_solicit", if address.is_ipv4() { 4 } else { 6 }, link.name);
+        let start = match self.sysctl(&key) {
+            Some(0) => Err(self.refuse(link, Refusal::NeverAsks(key))),
+            _ => self.send_discovery(link),
+        };
+        let end = start.map_or(End::Unknown, |start| self.travel(Some(start)));
+        if end == End::Left && self.namespace == namespace {
+            // Whether anybody answers cannot be seen, but whether an answer would get in can.
+            self.turn_to_answer();
+            let asked = self.decisions.len();
+            if !matches!(self.travel(Some(Next::Receive(link.index))), End::Stopped(_)) {
+                self.decisions.truncate(asked);
+            }
+        }
+        (self.cargo, self.namespace) = (waiting, namespace);
+        end == End::Answered
+    }
+
+    fn turn_to_answer(&mut self) {
+        let answer = Cargo::new(Leg::Discovery, self.cargo.tuple.reversed());
+        self.cargo = Cargo { discovery: Some(Discovery::Answer), tracking: Tracking::Untracked, ..answer };
+    }
+
+    fn send_discovery(&mut self, link: &'a Link) -> Step<Next> {
+        self.hook(Hook::Output, None, Some(link))?;
+        if !self.cargo.is_ipv4() {
+            self.hook(Hook::Postrouting, None, Some(link))?;
+        }
+        Ok(Next::Transmit(link.index))
+    }
+
+    fn refuse(&mut self, link: &Link, why: Refusal) -> Halt {
+        self.end_with(Decided::Unanswered(Box::new(Unanswered {
+            address: self.cargo.destination(),
+            link: link.clone(),
+            why,
+        })))
+    }
+
+    /// The question or the answer has come to `link`.
+    pub(super) fn take_discovery(&mut self, link: &'a Link) -> Step<Next> {
+        if !self.cargo.is_ipv4() {
+            self.hook(Hook::Prerouting, Some(link), None)?;
+        }
+        self.hook(Hook::Input, Some(link), None)?;
+        if self.cargo.discovery == Some(Discovery::Answer) {
+            return Err(Halt::End(End::Answered));
+        }
+        let address = self.cargo.destination();
+        let own = link.addresses.iter().find(|subnet| subnet.addr() == address);
+        if link.flags.no_arp && address.is_ipv4() {
+            return Err(self.refuse(link, Refusal::NoArp));
+        }
+        if address.is_ipv6() && own.is_none() {
+            return Err(self.refuse(link, Refusal::NotOwned));
+        }
+        if address.is_ipv4() {
+            let routing = self.look_up(&link.name)?;
+            if !routing.is_local() {
+                self.proxy_arp(link, routing.output().is_some_and(|device| device != link.index))?;
+            }
+            self.validate_source(link, &routing)?;
+            if routing.is_local() {
+                self.arp_settings(link, own.map(|subnet| subnet.contains(&self.cargo.source())))?;
+            }
+        }
+        self.turn_to_answer();
+        self.send_discovery(link)
+    }
+
+    /// Only a pod's parent stands in for an address that nobody has.
+    fn proxy_arp(&mut self, link: &Link, has_route: bool) -> Step {
+        let is_on = self.device_setting(link, "proxy_arp") != 0;
+        let is_parent =
+            self.attachments().any(|veth| (veth.parent, veth.parent_device) == (self.namespace, link.index));
+        if !is_parent && !is_on {
+            return Err(self.refuse(link, Refusal::NotOwned));
+        }
+        if let Some(off) = self.forwarding_off(link) {
+            return Err(self.end_with(off));
+        }
+        if is_on && has_route {
+            return Ok(());
+        }
+        Err(self.refuse(
+            link,
+            Refusal::NoProxy { key: format!("net/ipv4/conf/{}/proxy_arp", link.name), is_on, has_route },
+        ))
+    }
+
+    /// `in_subnet` is given if `link` itself has the address, and says whether the asker is in its subnet.
+    fn arp_settings(&mut self, link: &Link, in_subnet: Option<bool>) -> Step {
+        let mut keys = self.device_settings(link, "arp_ignore");
+        let ignores = match keys.first().map_or(0, |(_, value)| *value) {
+            1 => in_subnet.is_none(),
+            2 => in_subnet != Some(true),
+            value => value == 8,
+        };
+        if ignores {
+            let needed = i64::from(in_subnet.is_some());
+            keys.retain(|(_, value)| *value > needed);
+            return Err(self.refuse(link, Refusal::Ignores { keys, needed }));
+        }
+        match self.device_settings(link, "arp_filter").into_iter().find(|(_, value)| *value != 0) {
+            Some((key, _)) if self.route_to(self.cargo.source())?.output() != Some(link.index) => {
+                Err(self.refuse(link, Refusal::Filters(key)))
+            }
+            _ => Ok(()),
+        }
+    }
+}

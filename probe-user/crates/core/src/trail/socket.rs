@@ -1,0 +1,221 @@
+//! The two ends: the socket that sends a packet, and the one that takes it.
+
+use probe_model::{
+    errno::Errno,
+    event::Tracking,
+    lookup::{SocketErrorsIn, SocketsOn, SourcePortsFor},
+    network::{BoundSocket, IpsecDirection, Link, RouteKind},
+    trail::{Decided, Leg, Listener, ListenerState, Routing, Sent, TtlSource},
+};
+use probe_netfilter::chains::Hook;
+
+use super::{
+    End, Halt, Next, Sign, Step, USUAL_TTL, Walker,
+    stage::{Stage, found_no_socket},
+};
+use crate::story::Symptom;
+
+const AT_SOCKET: &[Stage] = &[Stage::Socket];
+
+impl<'a> Walker<'a> {
+    pub(super) fn is_connect_failure(&self) -> bool {
+        matches!(self.symptom, Symptom::ConnectFailed(_)) && !self.seen.is_rehearsal()
+    }
+
+    pub(super) fn send(&mut self) -> Step<Next> {
+        if let (Symptom::ConnectFailed(errno), true) = (self.symptom, self.is_connect_failure()) {
+            return Err(self.connect_failed(Errno(*errno)));
+        }
+        self.cargo.mark =
+            self.seen.next_in(self.namespace).map_or(Some(0), |next| Some(0).filter(|_| next.mark == 0));
+        let first = self.seen.next_in(self.namespace);
+        // A UDP server that is bound to no address answers from whichever its route gives.
+        if let Some(first) = first.filter(|_| self.cargo.leg == Leg::Reply && !self.is_tcp()) {
+            let source = match first.tracking {
+                Tracking::Entry(entry) if entry.original.destination == self.cargo.tuple.destination => {
+                    Some(entry.original.source)
+                }
+                Tracking::Entry(_) => None,
+                _ => Some(first.tuple.source),
+            };
+            self.cargo.tuple.source = source.unwrap_or(self.cargo.tuple.source);
+        }
+        let mut routing = self.route_output()?;
+        let link = self.output_link(&routing)?;
+        let sent = self.sent(link, &routing, first.map(|first| first.ttl).filter(|ttl| *ttl != 0));
+        self.cargo.ttl = sent.ttl;
+        self.note(Decided::Sent(sent));
+        let before = (self.cargo.destination(), self.cargo.mark);
+        self.hook(Hook::Output, None, Some(link))?;
+        if (self.cargo.destination(), self.cargo.mark) != before {
+            routing = self.route_output()?;
+        }
+        self.output(&routing)
+    }
+
+    fn sent(&self, link: &Link, routing: &Routing, seen: Option<u8>) -> Sent {
+        let key = if self.cargo.is_ipv4() {
+            "net/ipv4/ip_default_ttl".to_owned()
+        } else {
+            format!("net/ipv6/conf/{}/hop_limit", link.name)
+        };
+        let by_route = routing
+            .route
+            .as_ref()
+            .and_then(|route| route.options.hop_limit)
+            .map(|ttl| (ttl, TtlSource::Route));
+        let by_state =
+            by_route.or_else(|| Some((self.sysctl(&key)?.try_into().ok()?, TtlSource::Sysctl(key))));
+        let (ttl, ttl_from) = match (by_state, seen) {
+            (Some((ttl, _)), Some(seen)) if ttl != seen => (seen, TtlSource::Socket),
+            (known, seen) => known.unwrap_or((seen.unwrap_or(USUAL_TTL), TtlSource::Unknown)),
+        };
+        Sent { tuple: self.cargo.tuple, ttl, ttl_from }
+    }
+
+    /// Without function hooks, any early failure is reported as ENETUNREACH. The state then tells the errno.
+    fn connect_failed(&mut self, reported: Errno) -> Halt {
+        let (namespace, destination) = (self.namespace, self.cargo.tuple.destination);
+        self.note(Decided::ConnectFailed(
+            destination,
+            Some(reported).filter(|errno| *errno != Errno::ENETUNREACH),
+        ));
+        let failure = self.decisions.len() - 1;
+        let stopped = self.route_output().and_then(|routing| {
+            if [Errno::EADDRNOTAVAIL, Errno::ENETUNREACH, Errno::EAGAIN].contains(&reported)
+                && let Some(ports) = self
+                    .state
+                    .get(SourcePortsFor { namespace, protocol: self.story.protocol, destination })
+                    .filter(|ports| ports.is_exhausted())
+            {
+                return Err(self.end_with(Decided::Ports(ports.clone())));
+            }
+            self.check_link(self.output_link(&routing)?)
+        });
+        let errno = match self.decisions.last().map(|decision| &decision.what) {
+            Some(Decided::Route(routing)) => match (routing.kind(), &routing.route) {
+                (None, _) | (Some(RouteKind::Unreachable), None) => Some(Errno::ENETUNREACH),
+                (Some(RouteKind::Unreachable), _) => Some(Errno::EHOSTUNREACH),
+                (Some(RouteKind::Blackhole), _) => Some(Errno::EINVAL),
+                (Some(RouteKind::Prohibit), _) => Some(Errno::EACCES),
+                _ => None,
+            },
+            Some(Decided::Ports(_)) if self.is_tcp() => Some(Errno::EADDRNOTAVAIL),
+            _ => None,
+        };
+        if let Decided::ConnectFailed(_, known) = &mut self.decisions[failure].what {
+            *known = known.or(errno);
+        }
+        self.is_witnessed = true;
+        Halt::End(if let Err(Halt::End(end)) = stopped { end } else { End::Stopped(failure) })
+    }
+
+    pub(super) fn deliver(&mut self, link: &'a Link) -> Step<Next> {
+        self.hook(Hook::Input, Some(link), None)?;
+        self.ipsec(IpsecDirection::In)?;
+        self.socket(link)
+    }
+
+    pub(super) fn socket(&mut self, link: &Link) -> Step<Next> {
+        let site = self.dropped_at(AT_SOCKET).and_then(|packet| packet.drop_site());
+        let (socket, by_state) =
+            if self.cargo.leg == Leg::Reply { (None, self.client_state()) } else { self.server_state(link) };
+        let is_refusing =
+            |state: &ListenerState| !matches!(state, ListenerState::Takes | ListenerState::Unknown);
+        let state = match site.map(|site| (site, site.reason.as_deref())) {
+            Some((_, Some("TCP_LISTEN_OVERFLOW" | "SOCKET_RCVBUFF"))) => ListenerState::Full,
+            Some((site, Some(reason))) if !found_no_socket(site) => ListenerState::Refuses(reason.to_owned()),
+            Some(_) if is_refusing(&by_state) => by_state,
+            // An old kernel has one location for all that a socket refuses.
+            Some((_, None)) if socket.is_some() => return Err(Halt::Lost),
+            Some(_) => ListenerState::NoSocket,
+            None => by_state,
+        };
+        let is_silent = matches!(state, ListenerState::Full | ListenerState::Unasked(_));
+        let sign = if is_silent { Sign::DropOrNothing(AT_SOCKET) } else { Sign::Drop(AT_SOCKET) };
+        let was_refused = matches!(self.symptom, Symptom::Refused | Symptom::Icmp(..))
+            && self.cargo.leg == Leg::Request
+            && !is_silent;
+        let stops = is_refusing(&state)
+            && (self.believes(sign)
+                || (was_refused && self.story.is_traced() && self.story.departure.is_none()));
+        if is_refusing(&state) && !stops && self.seen.next_in(self.namespace).is_some() {
+            return Err(Halt::Lost);
+        }
+        let errors = socket
+            .and_then(|_| self.state.get(SocketErrorsIn { namespace: self.namespace }))
+            .cloned()
+            .unwrap_or_default();
+        let state = if is_refusing(&state) && !stops { ListenerState::Unknown } else { state };
+        let listener = Decided::Listener(Box::new(Listener {
+            protocol: self.story.protocol,
+            tuple: self.cargo.tuple,
+            socket: socket.cloned(),
+            state,
+            errors,
+        }));
+        if stops {
+            self.is_witnessed = site.is_some() || was_refused;
+            return Err(self.end_with(listener));
+        }
+        self.note(listener);
+        Err(Halt::End(if self.cargo.leg == Leg::Reply { End::Answered } else { End::Unanswered }))
+    }
+
+    fn client_state(&self) -> ListenerState {
+        let asked = self.story.tuple.destination;
+        match () {
+            () if self.namespace != self.story.place().namespace || self.story.has_far_client() => {
+                ListenerState::NoSocket
+            }
+            () if self.cargo.tuple.source != asked => ListenerState::Unasked(asked),
+            () => ListenerState::Takes,
+        }
+    }
+
+    /// The kernel prefers a socket that names the address, and passes over one that is bound to another device.
+    fn server_state(&self, link: &Link) -> (Option<&'a BoundSocket>, ListenerState) {
+        let (namespace, tuple) = (self.namespace, self.cargo.tuple);
+        let sockets = self.state.get(SocketsOn {
+            namespace,
+            protocol: self.story.protocol,
+            port: tuple.destination.port(),
+        });
+        let Some(sockets) = sockets else { return (None, ListenerState::Unknown) };
+        let other_device =
+            |socket: &BoundSocket| socket.options?.device.filter(|device| *device != link.index);
+        let fitting = sockets.iter().filter(|socket| {
+            socket.covers(tuple.destination) && socket.peer.is_none_or(|peer| peer == tuple.source)
+        });
+        let best = fitting.min_by_key(|socket| {
+            (other_device(socket).is_some(), socket.address.ip().is_unspecified(), !socket.is_full())
+        });
+        let has_overflowed = || {
+            self.state
+                .get(SocketErrorsIn { namespace })
+                .is_some_and(|errors| errors.contains_key("ListenOverflows"))
+        };
+        let state = match best {
+            _ if !self.seen.is_first_exchange() => ListenerState::Unknown,
+            None => {
+                let peer = sockets
+                    .iter()
+                    .find(|socket| socket.covers(tuple.destination))
+                    .and_then(|socket| socket.peer);
+                peer.map_or(ListenerState::NoSocket, ListenerState::ConnectedTo)
+            }
+            Some(socket) if let Some(device) = other_device(socket) => ListenerState::BoundTo(
+                self.network().map(|network| network.name_of(device)).unwrap_or_default(),
+                link.name.clone(),
+            ),
+            Some(socket) if socket.is_full() => ListenerState::Full,
+            Some(socket)
+                if self.is_tcp() && socket.options.is_none() && socket.queued > 0 && has_overflowed() =>
+            {
+                ListenerState::Full
+            }
+            Some(_) => ListenerState::Takes,
+        };
+        (best, state)
+    }
+}

@@ -1,0 +1,171 @@
+//! What is said of any decision that is to blame.
+
+use crate::{
+    path::Zone,
+    trail::{Decided, Decision, Device, DeviceState, Leg, ListenerState, Martian, RuleEffect, TtlSource},
+    words::{Cause, Sentence},
+};
+
+sentences! {
+    decision(decision: &Decision) => "{decision}";
+    would_have_met(rule: &Sentence) => "without that rule it would have met {rule}";
+    even_so(obstacle: &Decision) => "with that mended, the packet would still not get through: {obstacle}";
+    skips_netfilter(unseen: &Decision) => "it has no conntrack entry, so no NAT rule would reach it: {unseen}";
+
+    // Summaries
+    discovery_dies(obstacle: &Decision) =>
+        "The next hop's MAC cannot be resolved, because {} {} stops the ARP or ND exchange.",
+        subject(obstacle), obstacle.zone;
+
+    // Advice
+    no_step_cures(cause: Cause) =>
+        "{} No step is given, since this alone would not cure it: the proof says what else is in the way.",
+        cause.text().fix;
+}
+
+pub fn device(device: &Device, zone: Zone) -> Sentence {
+    let what = Decided::Device(Box::new(device.clone()));
+    decision(&Decision { namespace: Default::default(), zone, leg: Leg::Request, what })
+}
+
+fn subject(culprit: &Decision) -> &'static str {
+    match &culprit.what {
+        Decided::Rule(_) | Decided::Verdict(_) => "a netfilter rule",
+        Decided::Sent(sent) if sent.ttl_from == TtlSource::Route => "a route's hop limit",
+        Decided::Sent(_) | Decided::Listener(_) => "a socket",
+        Decided::Conntrack(_) => "conntrack's time-out",
+        Decided::NextHop(hop) if hop.link.flags.no_arp => "a device with ARP off",
+        Decided::NextHop(_) => "a fixed neighbour entry",
+        Decided::Unanswered(_) => "a setting of ARP or ND",
+        Decided::Route(routing) if routing.is_local() => "a local route",
+        Decided::Device(_) => "a device",
+        Decided::Switched(_) => "a bridge",
+        Decided::Queue(_) => "a queueing discipline",
+        Decided::Program(_) => "a tc filter",
+        _ => "routing",
+    }
+}
+
+/// What tells this culprit from any other, and stays the same from one request to the next.
+pub fn culprit_in_short(culprit: &Decision) -> Sentence {
+    Sentence(match &culprit.what {
+        Decided::Rule(act) => super::rule_at(&act.base, &act.rule).0,
+        Decided::Sent(sent) if culprit.leg == Leg::Reply && sent.ttl >= 32 => {
+            format!("source {}", sent.tuple.source.ip())
+        }
+        Decided::Sent(sent) => format!("TTL {}", sent.ttl),
+        Decided::Conntrack(tracked) => {
+            tracked.timeout.as_ref().map(|(key, _)| crate::host::sysctl_name(key)).unwrap_or_default()
+        }
+        Decided::NextHop(hop) => format!("{} dev {}", hop.address, hop.link.name),
+        Decided::Device(device) => device.link.name.clone(),
+        Decided::Switched(switched) => switched.port.as_ref().unwrap_or(&switched.bridge).name.clone(),
+        Decided::Queue(queue) => queue.device.clone(),
+        Decided::Program(program) => program.device.clone(),
+        Decided::Listener(listener) => listener.tuple.destination.ip().to_string(),
+        Decided::Martian(
+            Martian::Loopback { address, .. }
+            | Martian::OwnSource { address, .. }
+            | Martian::LinkLocalSource(address),
+        ) => address.to_string(),
+        Decided::Route(routing) => routing.destination.to_string(),
+        Decided::EarlyDemux(key) => crate::host::sysctl_name(key),
+        other => other.kind().to_owned(),
+    })
+}
+
+/// With `is_seen`, the packet was seen to die of it.
+pub fn broken_by(culprit: &Decision, is_seen: bool) -> Sentence {
+    let (subject, place, noun) = (subject(culprit), culprit.zone, culprit.leg.noun());
+    let effect = match &culprit.what {
+        _ if !is_seen => {
+            return Sentence(format!("Nothing comes back, and the likely reason is {subject} {place}."));
+        }
+        Decided::Martian(Martian::Loopback { .. }) => {
+            "refuses a packet with a loopback address that comes from outside".to_owned()
+        }
+        Decided::Martian(Martian::LinkLocalSource(_)) => {
+            "refuses to forward a packet with a link-local source".to_owned()
+        }
+        Decided::Route(routing) if routing.is_local() => format!("keeps the {noun} from leaving"),
+        Decided::Device(device) if device.state == DeviceState::Ipv6Off => "has IPv6 turned off".to_owned(),
+        Decided::Device(device) if matches!(device.state, DeviceState::InBridge(..)) => {
+            "is in the wrong bridge".to_owned()
+        }
+        Decided::Martian(_) => {
+            "refuses a packet that comes from outside with one of its own addresses".to_owned()
+        }
+        Decided::EarlyDemux(_) => {
+            "refuses to forward the reply, which early demux has given a socket".to_owned()
+        }
+        Decided::Device(device) if device.state == DeviceState::Down => "is down".to_owned(),
+        Decided::Sent(sent) if sent.ttl < 32 => format!("gives the {noun} too low a TTL"),
+        Decided::Sent(_) => "answers from another address than the one that was asked".to_owned(),
+        Decided::Conntrack(_) => "ends the flow's entry before its reply comes".to_owned(),
+        Decided::Rule(_) => format!("changes the {noun} so that the exchange fails"),
+        Decided::NextHop(_) => format!("sends the {noun} to the wrong MAC"),
+        Decided::Program(_) => format!("sends the {noun} to another device"),
+        _ => format!("stops the {noun}"),
+    };
+    Sentence(format!("{}{} {place} {effect}.", subject[..1].to_uppercase(), &subject[1..]))
+}
+
+pub fn undo(culprit: &Decision, is_seen: bool) -> Sentence {
+    let advice = match &culprit.what {
+        Decided::Rule(act) if matches!(act.effect, RuleEffect::Snat { .. }) => {
+            "Make that rule give an address that leads back here, in whatever wrote it."
+        }
+        Decided::Rule(_) => {
+            "If that rule is not meant for this traffic, narrow it or remove it in whatever wrote it."
+        }
+        Decided::Sent(sent) if sent.ttl < 32 => {
+            "Raise the TTL where it is set. Each namespace and each router on the way takes one off."
+        }
+        Decided::Sent(_) => {
+            "Bind the server to the address that clients ask, or make it answer from there (IP_PKTINFO). One that is bound \
+             to all addresses answers from whichever its route back gives."
+        }
+        Decided::Conntrack(_) => "Raise that time-out, and find out what lowered it.",
+        Decided::NextHop(hop) if hop.link.flags.no_arp => {
+            "Turn ARP on for that device, unless something else is meant to set its neighbours."
+        }
+        Decided::NextHop(_) => {
+            "Compare that MAC with the next hop's real one. Correct the entry, or delete it so that the kernel asks."
+        }
+        Decided::Martian(Martian::Loopback { .. }) => {
+            "Send it to a real address of the node instead, and have the server listen there. Turning route_localnet on \
+             would also work, and would open every service on the loopback addresses to the neighbours."
+        }
+        Decided::Martian(Martian::LinkLocalSource(_)) => {
+            "Give the sender its IPv6 address back; for a pod, recreate it."
+        }
+        Decided::Route(routing) if routing.is_local() => {
+            "If nothing here is meant to serve that address, remove that route."
+        }
+        Decided::Unanswered(_) => "Put that setting back, and stop whatever changes it.",
+        Decided::Listener(listener) if matches!(listener.state, ListenerState::ConnectedTo(_)) => {
+            "A UDP server must not call `connect` on the socket that it serves on."
+        }
+        Decided::Device(device) if device.state == DeviceState::Ipv6Off => {
+            "Turn IPv6 on for that device, and restore the addresses and routes that it lost; for a pod's, recreate the pod."
+        }
+        Decided::Device(device)
+            if matches!(device.state, DeviceState::InBridge(..) | DeviceState::OffBridge(_)) =>
+        {
+            "Attach that veth as its CNI had it, or recreate the pod. Stop whatever moved it."
+        }
+        Decided::Martian(_) => "Find the NAT rule or the duplicate address that gave it that source.",
+        Decided::EarlyDemux(_) => {
+            "Turn early demux off on this node. That costs a little on every packet that it receives."
+        }
+        Decided::Device(device) if matches!(device.state, DeviceState::Down | DeviceState::NoCarrier) => {
+            "Bring that device up, with the routes that it has lost, and stop whatever takes it down."
+        }
+        Decided::Queue(_) => "That queue holds packets back. Compare its rate with what is sent through it.",
+        _ => Cause::PathBroken.text().fix,
+    };
+    Sentence(format!(
+        "{advice}{}",
+        if is_seen { "" } else { " If it is as it should be, the packet is lost further on." }
+    ))
+}

@@ -1,0 +1,187 @@
+//! Mutations of devices, neighbours, bridges and tc.
+
+use super::{Change, Stage, mutations};
+use crate::lab::Target;
+
+mutations!(
+    the_node_pins_a_wrong_mac,
+    a_pod_pins_a_wrong_mac,
+    a_device_has_arp_off,
+    a_veth_is_down,
+    a_bridge_port_is_blocked,
+    the_bridge_has_a_mac_on_the_wrong_port,
+    a_queue_takes_nothing,
+    a_pods_own_device_is_down,
+    the_uplink_is_down,
+    the_bridge_is_down,
+    both_ports_are_isolated,
+    a_device_ignores_arp,
+    a_filter_drops_it,
+    a_filter_redirects_it,
+    a_shaper_holds_it,
+    a_device_has_too_small_an_mtu,
+    a_device_has_ipv6_off,
+    a_veth_is_put_into_a_bridge,
+    a_device_never_asks_for_a_mac,
+    a_pod_has_its_gateways_mac,
+    a_pods_mac_has_changed,
+    a_bridge_port_is_locked,
+    a_bridge_port_gets_no_floods,
+);
+
+const WRONG_MAC: &str = "02:00:00:00:ba:d0";
+
+fn the_node_pins_a_wrong_mac(stage: &mut Stage) -> Option<Change> {
+    let (address, device) = match stage.some_pod() {
+        Some(pod) if stage.is_local || stage.pick(&[true, false]) => (stage.address(pod), stage.device(pod)),
+        _ => (stage.next_hop(), "ens5".to_owned()),
+    };
+    Change::script(
+        "node",
+        format!("ip neigh replace {address} lladdr {WRONG_MAC} dev {device} nud permanent"),
+        &[WRONG_MAC],
+    )
+}
+
+fn a_pod_pins_a_wrong_mac(stage: &mut Stage) -> Option<Change> {
+    Change::script(
+        stage.some_pod()?,
+        format!("ip neigh replace $POD_GATEWAY lladdr {WRONG_MAC} dev eth0 nud permanent"),
+        &[WRONG_MAC],
+    )
+}
+
+fn a_device_has_arp_off(stage: &mut Stage) -> Option<Change> {
+    let (namespace, device) = stage.some_device();
+    stage.is_cold = true;
+    Change::script(namespace, format!("ip link set {device} arp off"), &[&device, "noarp|arp off"])
+}
+
+fn a_veth_is_down(stage: &mut Stage) -> Option<Change> {
+    let link = stage.some_pod().map(|pod| stage.link(pod))?;
+    Change::script("node", format!("ip link set {link} down"), &[&link, "down"])
+}
+
+fn a_bridge_port_is_blocked(stage: &mut Stage) -> Option<Change> {
+    let link = stage.some_pod().map(|pod| stage.link(pod)).filter(|_| stage.is_bridged())?;
+    Change::script("node", format!("bridge link set dev {link} state 0"), &[&link, "disabled"])
+}
+
+fn the_bridge_has_a_mac_on_the_wrong_port(stage: &mut Stage) -> Option<Change> {
+    let script = "mac=$(ip -n server -br link show eth0 | awk '{ print $3 }'); bridge link set dev veth-server learning off
+        bridge fdb replace $mac dev veth-pod master static";
+    Change::script("node", script, &["static", "veth-pod"]).filter(|_| stage.is_bridged() && stage.is_local)
+}
+
+fn a_queue_takes_nothing(stage: &mut Stage) -> Option<Change> {
+    let ((namespace, device), kind) = (stage.some_device(), stage.pick(&["pfifo", "bfifo"]));
+    Change::script(namespace, format!("tc qdisc replace dev {device} root {kind} limit 0"), &[kind, &device])
+}
+
+fn a_pods_own_device_is_down(stage: &mut Stage) -> Option<Change> {
+    Change::script(stage.some_pod()?, "ip link set eth0 down", &["eth0", "down"])
+}
+
+fn the_uplink_is_down(stage: &mut Stage) -> Option<Change> {
+    Change::script("node", "ip link set ens5 down", &["ens5", "down"]).filter(|_| !stage.is_local)
+}
+
+fn the_bridge_is_down(stage: &mut Stage) -> Option<Change> {
+    Change::script("node", "ip link set cni0 down", &["cni0", "down"]).filter(|_| stage.is_bridged())
+}
+
+fn both_ports_are_isolated(stage: &mut Stage) -> Option<Change> {
+    let script = "for port in veth-pod veth-server; do bridge link set dev $port isolated on; done";
+    Change::script("node", script, &["isolated"]).filter(|_| stage.is_bridged() && stage.is_local)
+}
+
+fn a_device_ignores_arp(stage: &mut Stage) -> Option<Change> {
+    stage.is_cold = true;
+    let namespace = stage.some_pod().filter(|_| !stage.variant.ipv6)?;
+    Change::script(
+        stage.pick(&[namespace, "node"]),
+        "sysctl -qw net.ipv4.conf.all.arp_ignore=8",
+        &["arp_ignore"],
+    )
+}
+
+fn filter(stage: &mut Stage, action: &str, marks: &[&str]) -> Option<Change> {
+    let ((namespace, device), direction) = (stage.some_device(), stage.pick(&["ingress", "egress"]));
+    let protocol = stage.pick(&["all", if stage.variant.ipv6 { "ipv6" } else { "ip" }]);
+    let script = format!(
+        "tc qdisc add dev {device} clsact; tc filter add dev {device} {direction} pref 73 protocol {protocol} {action}"
+    );
+    Change::script(namespace, script, &[&[device.as_str(), "pref 73"], marks].concat())
+}
+
+fn a_filter_drops_it(stage: &mut Stage) -> Option<Change> {
+    filter(stage, "bpf da bytecode '1,6 0 0 2'", &[])
+}
+
+fn a_filter_redirects_it(stage: &mut Stage) -> Option<Change> {
+    filter(stage, "u32 match u32 0 0 action mirred egress redirect dev lo", &["redirect"])
+}
+
+fn a_shaper_holds_it(stage: &mut Stage) -> Option<Change> {
+    let (namespace, device) = stage.some_device();
+    Change::script(
+        namespace,
+        format!("tc qdisc replace dev {device} root tbf rate 80bit burst 100 limit 9000"),
+        &["tbf", &device],
+    )
+}
+
+fn a_device_has_too_small_an_mtu(stage: &mut Stage) -> Option<Change> {
+    let script = "ip link set $LINK mtu 1280; for tool in iptables-nft ip6tables-nft; do $tool -I OUTPUT -p icmp -j DROP; done
+        ip6tables-nft -I OUTPUT -p icmpv6 --icmpv6-type packet-too-big -j DROP";
+    Change::script("node", script, &["1280"]).filter(|_| stage.has_pod() && stage.target == Target::Api)
+}
+
+fn a_device_has_ipv6_off(stage: &mut Stage) -> Option<Change> {
+    let device = stage.some_pod().map(|pod| stage.device(pod)).filter(|_| stage.variant.ipv6)?;
+    Change::script("node", format!("sysctl -qw net.ipv6.conf.{device}.disable_ipv6=1"), &["disable_ipv6"])
+}
+
+fn a_veth_is_put_into_a_bridge(stage: &mut Stage) -> Option<Change> {
+    let link = stage.some_pod().map(|pod| stage.link(pod))?;
+    Change::script(
+        "node",
+        format!("ip link add br-other up type bridge; ip link set {link} master br-other"),
+        &[&link, "br-other"],
+    )
+}
+
+fn a_device_never_asks_for_a_mac(stage: &mut Stage) -> Option<Change> {
+    stage.is_cold = true;
+    let ((namespace, device), family) = (stage.some_device(), if stage.variant.ipv6 { 6 } else { 4 });
+    Change::script(
+        namespace,
+        format!("sysctl -qw net.ipv{family}.neigh.{device}.mcast_solicit=0"),
+        &["mcast_solicit"],
+    )
+}
+
+fn a_pod_has_its_gateways_mac(stage: &mut Stage) -> Option<Change> {
+    const GATEWAYS: &str = "02:00:00:00:0c:01";
+    Change::script(stage.some_pod()?, format!("ip link set eth0 address {GATEWAYS}"), &[GATEWAYS])
+        .filter(|_| stage.is_bridged())
+}
+
+fn a_pods_mac_has_changed(stage: &mut Stage) -> Option<Change> {
+    stage.is_cold = false;
+    Change::script(stage.some_pod()?, format!("ip link set eth0 address {WRONG_MAC}"), &[WRONG_MAC])
+}
+
+fn a_bridge_port_is_locked(stage: &mut Stage) -> Option<Change> {
+    let link = stage.some_pod().map(|pod| stage.link(pod)).filter(|_| stage.is_bridged())?;
+    let script = format!(
+        "bridge link set dev {link} locked on learning off; ip link set {link} type bridge_slave fdb_flush"
+    );
+    Change::script("node", script, &[&link, "locked"])
+}
+
+fn a_bridge_port_gets_no_floods(stage: &mut Stage) -> Option<Change> {
+    stage.is_cold = true;
+    let script = "bridge link set dev veth-server flood off mcast_flood off bcast_flood off";
+    Change::script("node", script, &["veth-server", "flood"]).filter(|_| stage.is_bridged() && stage.is_local)
+}

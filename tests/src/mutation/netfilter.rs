@@ -1,0 +1,245 @@
+//! Mutations of netfilter's rules and of conntrack.
+
+use std::net::SocketAddr;
+
+use super::{Change, Edit, Stage, mutations};
+use crate::lab::rules::{Rule, family};
+
+mutations!(
+    a_rule_drops_it,
+    a_rule_exempts_it_from_conntrack,
+    a_rule_lowers_its_ttl,
+    a_rule_translates_it_to_a_wrong_port,
+    a_rule_gives_it_a_foreign_source,
+    a_devices_own_chain_drops_it,
+    conntrack_forgets_it_at_once,
+    a_rule_rejects_it,
+    a_rule_queues_it_for_nobody,
+    a_rule_drops_it_by_chance,
+    a_rule_puts_one_direction_in_a_zone,
+    a_rule_ends_the_nat_chain_early,
+    a_rule_redirects_it_to_the_node,
+    a_rule_rewrites_its_port_without_nat,
+    a_rule_of_the_bridge_drops_it,
+    a_rule_drops_arp_or_nd,
+    a_pods_own_rule_translates_it,
+    a_verdict_map_drops_it,
+    a_rule_allows_too_few_connections,
+    a_rule_forwards_it_to_another_device,
+    a_rule_rewrites_its_mac,
+    a_rule_hands_it_to_a_proxy_that_is_not_there,
+    a_rule_rewrites_its_source_without_nat,
+    a_rule_turns_its_syn_into_a_reset,
+);
+
+fn tagged(stage: &Stage, namespace: &'static str, rule: Rule) -> Option<Change> {
+    Change::new(Edit::Rule(namespace, rule.comment(&stage.tag)), &[&stage.tag])
+}
+
+fn for_the_protocol(stage: &Stage, table: &'static str, hook: &'static str) -> Rule {
+    Rule::new(table, hook)
+        .with(format!("-p {}", stage.protocol()), format!("meta l4proto {}", stage.protocol()))
+}
+
+/// A rule for the request and its reply, in a chain that one of them passes.
+fn anywhere(stage: &mut Stage, tables: &[&str]) -> (&'static str, Rule) {
+    let at_an_end = [
+        ("raw", "output"),
+        ("filter", "output"),
+        ("mangle", "postrouting"),
+        ("raw", "prerouting"),
+        ("filter", "input"),
+    ];
+    let between =
+        [("raw", "prerouting"), ("mangle", "prerouting"), ("filter", "forward"), ("mangle", "postrouting")];
+    let ends = [stage.client()].into_iter().chain(stage.is_local.then_some("server"));
+    let routers = ["node", "pod"].into_iter().take_while(|namespace| *namespace != stage.client());
+    let spots: Vec<_> = ends
+        .flat_map(|namespace| at_an_end.map(|chain| (namespace, chain)))
+        .chain(routers.flat_map(|namespace| between.map(|chain| (namespace, chain))))
+        .filter(|(_, (table, _))| tables.contains(table))
+        .collect();
+    let (namespace, (table, hook)) = stage.pick(&spots);
+    (namespace, for_the_protocol(stage, table, hook))
+}
+
+/// A rule for the request, as it comes into the node.
+fn on_entering(stage: &Stage, table: &'static str) -> Rule {
+    Rule::new(table, if stage.has_pod() { "prerouting" } else { "output" }).to(stage.asked)
+}
+
+fn a_rule_drops_it(stage: &mut Stage) -> Option<Change> {
+    let (namespace, rule) = anywhere(stage, &["raw", "mangle", "filter"]);
+    tagged(stage, namespace, rule.drop())
+}
+
+fn a_rule_exempts_it_from_conntrack(stage: &mut Stage) -> Option<Change> {
+    tagged(stage, "node", on_entering(stage, "raw").with("-j NOTRACK", "notrack"))
+}
+
+fn a_rule_lowers_its_ttl(stage: &mut Stage) -> Option<Change> {
+    let (iptables, nft) = if stage.variant.ipv6 {
+        ("-j HL --hl-set 1", "ip6 hoplimit set 1")
+    } else {
+        ("-j TTL --ttl-set 1", "ip ttl set 1")
+    };
+    let (namespace, rule) = anywhere(stage, &["mangle"]);
+    tagged(stage, namespace, rule.with(iptables, nft)).filter(|_| stage.has_pod())
+}
+
+fn a_rule_translates_it_to_a_wrong_port(stage: &mut Stage) -> Option<Change> {
+    tagged(stage, "node", on_entering(stage, "nat").dnat(SocketAddr::new(stage.server.ip(), 4711)))
+}
+
+fn a_rule_gives_it_a_foreign_source(stage: &mut Stage) -> Option<Change> {
+    let source = stage.nobody();
+    let rule = for_the_protocol(stage, "nat", "postrouting");
+    tagged(
+        stage,
+        "node",
+        rule.with(format!("-j SNAT --to {source}"), format!("snat {} to {source}", family(source))),
+    )
+}
+
+/// A table of its own in `family`, whose one chain has one rule.
+fn table(stage: &Stage, namespace: &'static str, family: &str, hook: &str, rule: &str) -> Option<Change> {
+    let script = format!(
+        "nft 'add table {family} extra; add chain {family} extra own {{ type filter hook {hook} priority -400; }}
+            add rule {family} extra own {rule} comment \"{}\"'",
+        stage.tag
+    );
+    Change::script(namespace, script, &[&stage.tag])
+}
+
+fn a_devices_own_chain_drops_it(stage: &mut Stage) -> Option<Change> {
+    let ((namespace, device), direction) = (stage.some_device(), stage.pick(&["ingress", "egress"]));
+    table(
+        stage,
+        namespace,
+        "netdev",
+        &format!("{direction} device {device}"),
+        &format!("meta l4proto {} drop", stage.protocol()),
+    )
+}
+
+fn conntrack_forgets_it_at_once(stage: &mut Stage) -> Option<Change> {
+    let key = format!(
+        "net.netfilter.nf_conntrack_{}",
+        if stage.is_udp() { "udp_timeout" } else { "tcp_timeout_syn_sent" }
+    );
+    Change::script("node", format!("sysctl -qw {key}=0"), &[&key])
+}
+
+fn a_rule_rejects_it(stage: &mut Stage) -> Option<Change> {
+    let (namespace, rule) = anywhere(stage, &["filter"]);
+    let by_reset = !stage.is_udp() && stage.pick(&[true, false]);
+    tagged(
+        stage,
+        namespace,
+        if by_reset {
+            rule.with("-j REJECT --reject-with tcp-reset", "reject with tcp reset")
+        } else {
+            rule.reject()
+        },
+    )
+}
+
+fn a_rule_queues_it_for_nobody(stage: &mut Stage) -> Option<Change> {
+    let (namespace, rule) = anywhere(stage, &["mangle", "filter"]);
+    tagged(stage, namespace, rule.with("-j NFQUEUE --queue-num 9", "queue num 9"))
+}
+
+fn a_rule_drops_it_by_chance(stage: &mut Stage) -> Option<Change> {
+    let (namespace, rule) = anywhere(stage, &["raw", "mangle", "filter"]);
+    tagged(
+        stage,
+        namespace,
+        rule.with("-m statistic --mode random --probability 0.99999", "numgen random mod 100000 != 0").drop(),
+    )
+}
+
+fn a_rule_puts_one_direction_in_a_zone(stage: &mut Stage) -> Option<Change> {
+    tagged(stage, "node", on_entering(stage, "raw").with("-j CT --zone 9", "ct zone set 9"))
+}
+
+fn a_rule_ends_the_nat_chain_early(stage: &mut Stage) -> Option<Change> {
+    let masquerades =
+        stage.has_pod() && !stage.is_local && (!stage.is_service() || stage.pick(&[true, false]));
+    let rule =
+        if masquerades { for_the_protocol(stage, "nat", "postrouting") } else { on_entering(stage, "nat") };
+    tagged(stage, "node", rule.with("-j ACCEPT", "accept")).filter(|_| masquerades || stage.is_service())
+}
+
+fn a_rule_redirects_it_to_the_node(stage: &mut Stage) -> Option<Change> {
+    tagged(stage, "node", on_entering(stage, "nat").with("-j REDIRECT --to-ports 4711", "redirect to :4711"))
+}
+
+fn a_rule_rewrites_its_port_without_nat(stage: &mut Stage) -> Option<Change> {
+    let rule = format!("{0} dport {1} {0} dport set 4711", stage.protocol(), stage.asked.port());
+    table(stage, "node", "inet", if stage.has_pod() { "prerouting" } else { "output" }, &rule)
+}
+
+fn a_rule_of_the_bridge_drops_it(stage: &mut Stage) -> Option<Change> {
+    let hook = stage.pick(&["prerouting", "postrouting", if stage.is_local { "forward" } else { "input" }]);
+    table(stage, "node", "bridge", hook, &format!("meta l4proto {} drop", stage.protocol()))
+        .filter(|_| stage.is_bridged())
+}
+
+fn a_rule_drops_arp_or_nd(stage: &mut Stage) -> Option<Change> {
+    stage.is_cold = true;
+    let ((namespace, _), hook) = (stage.some_device(), stage.pick(&["input", "output"]));
+    match stage.variant.ipv6 {
+        true => table(stage, namespace, "ip6", hook, "meta l4proto icmpv6 drop"),
+        false => table(stage, namespace, "arp", hook, "drop"),
+    }
+}
+
+fn a_pods_own_rule_translates_it(stage: &mut Stage) -> Option<Change> {
+    let rule =
+        Rule::new("nat", "output").to(stage.asked).dnat(SocketAddr::new(stage.nobody(), stage.asked.port()));
+    tagged(stage, stage.client(), rule).filter(|_| stage.has_pod())
+}
+
+fn a_verdict_map_drops_it(stage: &mut Stage) -> Option<Change> {
+    let rule = format!("th dport vmap {{ 9 : accept, {} : drop }}", stage.server.port());
+    table(stage, "node", "inet", "postrouting", &rule)
+}
+
+fn a_rule_allows_too_few_connections(stage: &mut Stage) -> Option<Change> {
+    let (namespace, rule) = anywhere(stage, &["filter"]);
+    tagged(stage, namespace, rule.with("-m connlimit --connlimit-above 0", "ct count over 0").drop())
+}
+
+fn a_rule_forwards_it_to_another_device(stage: &mut Stage) -> Option<Change> {
+    let (namespace, device) = stage.some_device();
+    table(
+        stage,
+        namespace,
+        "netdev",
+        &format!("ingress device {device}"),
+        &format!("meta l4proto {} fwd to lo", stage.protocol()),
+    )
+}
+
+fn a_rule_rewrites_its_mac(stage: &mut Stage) -> Option<Change> {
+    let (namespace, device) = stage.some_device();
+    let rule = format!("meta l4proto {} ether daddr set 02:00:00:00:ba:d1", stage.protocol());
+    table(stage, namespace, "netdev", &format!("egress device {device}"), &rule)
+}
+
+fn a_rule_hands_it_to_a_proxy_that_is_not_there(stage: &mut Stage) -> Option<Change> {
+    let nft = format!("tproxy {} to :4711", family(stage.at.node));
+    tagged(stage, "node", on_entering(stage, "mangle").with("-j TPROXY --on-port 4711", nft))
+        .filter(|_| stage.has_pod())
+}
+
+fn a_rule_rewrites_its_source_without_nat(stage: &mut Stage) -> Option<Change> {
+    let rule =
+        format!("th dport {} {} saddr set {}", stage.asked.port(), family(stage.at.node), stage.nobody());
+    table(stage, stage.client(), "inet", "postrouting", &rule)
+}
+
+fn a_rule_turns_its_syn_into_a_reset(stage: &mut Stage) -> Option<Change> {
+    let rule = format!("tcp dport {} tcp flags set rst", stage.asked.port());
+    table(stage, stage.client(), "inet", "postrouting", &rule).filter(|_| !stage.is_udp())
+}

@@ -1,0 +1,235 @@
+//! Mutations of addresses, routes, policy rules and IPsec policies.
+
+use super::{Change, Edit, Stage, mutations};
+use crate::lab::rules::Rule;
+
+mutations!(
+    a_pod_has_no_default_route,
+    the_node_has_no_route_to_a_pod,
+    a_route_discards_the_servers_address,
+    a_route_has_a_gateway_that_is_not_there,
+    a_route_points_to_loopback,
+    a_policy_rule_refuses_the_port,
+    the_node_has_the_servers_address_too,
+    forwarding_is_off,
+    a_pod_sends_with_too_low_a_ttl,
+    an_ipsec_policy_blocks_it,
+    a_route_sets_a_hop_limit,
+    a_throw_route_ends_the_search,
+    a_mark_picks_a_table_that_discards,
+    a_rule_picks_a_table_with_a_dead_gateway,
+    the_main_table_is_never_asked,
+    a_local_route_takes_the_servers_address,
+    a_nexthop_object_discards_it,
+    a_route_gives_a_source_that_nobody_routes,
+    a_pod_has_lost_its_address,
+    the_server_discards_its_way_back,
+    an_ipsec_policy_demands_keys_that_are_not_there,
+    the_route_to_one_pod_leads_to_the_other,
+    the_uplink_has_lost_its_address,
+    a_pods_default_route_points_to_loopback,
+    a_policy_rule_jumps_past_the_main_table,
+    a_policy_rule_refuses_the_clients_user,
+    a_policy_rule_suppresses_the_route,
+    the_server_expects_its_client_by_another_device,
+    an_ipsec_policy_refuses_what_comes_in,
+    ipsec_blocks_by_default,
+    a_pod_takes_the_server_for_its_neighbour,
+    the_local_table_is_never_asked,
+);
+
+fn a_pod_has_no_default_route(stage: &mut Stage) -> Option<Change> {
+    Change::script(stage.some_pod()?, "$IP route del default", &["no route"])
+}
+
+fn the_node_has_no_route_to_a_pod(stage: &mut Stage) -> Option<Change> {
+    let pod = stage.some_pod().filter(|_| stage.is_routed())?;
+    let prefix =
+        if stage.is_bridged() { "$POD_RANGE/$POD_BITS".to_owned() } else { stage.address(pod).to_string() };
+    Change::script("node", format!("ip route del {prefix}"), &["route", &stage.address(pod).to_string()])
+}
+
+fn a_route_discards_the_servers_address(stage: &mut Stage) -> Option<Change> {
+    let kind = stage.pick(&["blackhole", "unreachable", "prohibit"]);
+    Change::script("node", format!("ip route replace {kind} {}", stage.server.ip()), &[kind])
+}
+
+fn a_route_has_a_gateway_that_is_not_there(stage: &mut Stage) -> Option<Change> {
+    let gateway = stage.nobody().to_string();
+    Change::script(
+        "node",
+        format!("ip route replace {} via {gateway}", stage.server.ip()),
+        &[&format!("via {gateway}")],
+    )
+}
+
+fn a_route_points_to_loopback(stage: &mut Stage) -> Option<Change> {
+    Change::script("node", format!("ip route replace {} dev lo", stage.server.ip()), &["dev lo"])
+}
+
+fn a_policy_rule_refuses_the_port(stage: &mut Stage) -> Option<Change> {
+    let (protocol, port) = (stage.protocol(), stage.server.port());
+    Change::script(
+        "node",
+        format!("$IP rule add pref 731 ipproto {protocol} dport {port} unreachable"),
+        &["731"],
+    )
+}
+
+fn the_node_has_the_servers_address_too(stage: &mut Stage) -> Option<Change> {
+    Change::script("node", format!("ip address add {} dev lo", stage.server.ip()), &["on lo|dev lo"])
+}
+
+fn forwarding_is_off(stage: &mut Stage) -> Option<Change> {
+    let device = if stage.variant.ipv6 {
+        "all".to_owned()
+    } else {
+        stage.pick(&[stage.device("pod"), "ens5".to_owned()])
+    };
+    let key = format!("net.ipv{}.conf.{device}.forwarding", if stage.variant.ipv6 { 6 } else { 4 });
+    Change::script("node", format!("sysctl -qw {key}=0"), &[&key]).filter(|_| stage.has_pod())
+}
+
+fn a_pod_sends_with_too_low_a_ttl(stage: &mut Stage) -> Option<Change> {
+    let pod = stage.some_pod().map(|pod| if pod == "pod" { stage.client() } else { pod })?;
+    let key = if stage.variant.ipv6 { "net.ipv6.conf.eth0.hop_limit" } else { "net.ipv4.ip_default_ttl" };
+    Change::script(pod, format!("sysctl -qw {key}=1"), &[key])
+}
+
+fn an_ipsec_policy_blocks_it(stage: &mut Stage) -> Option<Change> {
+    Change::script(
+        stage.client(),
+        format!("ip xfrm policy add dst {} dir out action block", stage.asked.ip()),
+        &["ipsec"],
+    )
+}
+
+fn a_route_sets_a_hop_limit(stage: &mut Stage) -> Option<Change> {
+    let script = "$IP route change $($IP route show default | cut -d' ' -f1-5) hoplimit 1";
+    Change::script(stage.client(), script, &["hoplimit"]).filter(|_| stage.has_pod())
+}
+
+fn a_throw_route_ends_the_search(stage: &mut Stage) -> Option<Change> {
+    Change::script("node", format!("ip route replace throw {}", stage.server.ip()), &["throw"])
+}
+
+fn a_mark_picks_a_table_that_discards(stage: &mut Stage) -> Option<Change> {
+    let script = "$IP route add blackhole default table 61; $IP rule add pref 61 fwmark 0x61 lookup 61";
+    let mut change =
+        Change::script("node", script, &["blackhole", "fwmark", &stage.tag]).filter(|_| stage.has_pod())?;
+    let rule = Rule::new("mangle", "prerouting")
+        .to(stage.asked)
+        .with("-j MARK --set-mark 0x61", "meta mark set 0x61");
+    change.edits.push(Edit::Rule("node", rule.comment(&stage.tag)));
+    Some(change)
+}
+
+fn a_rule_picks_a_table_with_a_dead_gateway(stage: &mut Stage) -> Option<Change> {
+    let (gateway, input) =
+        (stage.nobody(), if stage.has_pod() { stage.device("pod") } else { "lo".to_owned() });
+    let script =
+        format!("ip route add default via {gateway} table 62; $IP rule add pref 62 iif {input} lookup 62");
+    Change::script("node", script, &[&format!("via {gateway}"), "lookup 62|table 62"])
+}
+
+fn the_main_table_is_never_asked(stage: &mut Stage) -> Option<Change> {
+    Change::script(stage.some_pod().unwrap_or("node"), "$IP rule del pref 32766", &["rule", "main"])
+}
+
+fn a_local_route_takes_the_servers_address(stage: &mut Stage) -> Option<Change> {
+    let server = stage.server.ip();
+    Change::script("node", format!("ip route add local {server} dev lo"), &[&format!("local {server}")])
+}
+
+fn a_nexthop_object_discards_it(stage: &mut Stage) -> Option<Change> {
+    let script = format!("$IP nexthop add id 7 blackhole; ip route replace {} nhid 7", stage.server.ip());
+    Change::script("node", script, &["blackhole"])
+}
+
+fn a_route_gives_a_source_that_nobody_routes(stage: &mut Stage) -> Option<Change> {
+    let source = stage.at.vpc(230).to_string();
+    let script = format!(
+        "ip address add {source} dev lo; ip route replace {0} $(ip route get {0} | grep -o 'via [^ ]*\\|dev [^ ]*') src {source}",
+        stage.asked.ip()
+    );
+    Change::script(stage.client(), script, &[&format!("src {source}")])
+        .filter(|_| stage.client() != "pod-inner")
+}
+
+fn a_pod_has_lost_its_address(stage: &mut Stage) -> Option<Change> {
+    Change::script(
+        stage.some_pod()?,
+        "$IP address flush dev eth0 scope global",
+        &["no address|does not have|lacks|has no"],
+    )
+}
+
+fn the_server_discards_its_way_back(stage: &mut Stage) -> Option<Change> {
+    Change::script("server", "ip route add blackhole $POD", &["blackhole"]).filter(|_| stage.is_local)
+}
+
+fn an_ipsec_policy_demands_keys_that_are_not_there(stage: &mut Stage) -> Option<Change> {
+    let script = format!(
+        "ip xfrm policy add dst {} dir out tmpl src $NODE dst $GATEWAY proto esp mode tunnel",
+        stage.server.ip()
+    );
+    Change::script("node", script, &["ipsec"])
+}
+
+fn the_route_to_one_pod_leads_to_the_other(stage: &mut Stage) -> Option<Change> {
+    let (lost, other) = stage.pick(&[("pod", "server"), ("server", "pod")]);
+    let route = format!("{} dev {}", stage.address(lost), stage.link(other));
+    Change::script("node", format!("ip route replace {route}"), &[&route])
+        .filter(|_| stage.is_local && stage.has_pod() && !stage.is_bridged())
+}
+
+fn the_uplink_has_lost_its_address(stage: &mut Stage) -> Option<Change> {
+    Change::script("node", "ip address del $NODE/$VPC_BITS dev ens5", &["ens5", "address"])
+        .filter(|_| !stage.is_local)
+}
+
+fn a_pods_default_route_points_to_loopback(stage: &mut Stage) -> Option<Change> {
+    Change::script(stage.some_pod()?, "$IP route replace default dev lo", &["default dev lo"])
+}
+
+fn a_policy_rule_jumps_past_the_main_table(stage: &mut Stage) -> Option<Change> {
+    let script = "$IP rule add pref 40000 lookup 63; $IP rule add pref 63 goto 40000";
+    Change::script(stage.some_pod().unwrap_or("node"), script, &["goto 40000"])
+}
+
+fn a_policy_rule_refuses_the_clients_user(stage: &mut Stage) -> Option<Change> {
+    Change::script(stage.client(), "$IP rule add pref 64 uidrange 0-0 prohibit", &["uidrange"])
+}
+
+fn a_policy_rule_suppresses_the_route(stage: &mut Stage) -> Option<Change> {
+    let script = "$IP rule add pref 65 lookup main suppress_prefixlength 0; $IP rule del pref 32766";
+    Change::script(stage.some_pod()?, script, &["suppress_prefixlength"])
+}
+
+fn the_server_expects_its_client_by_another_device(stage: &mut Stage) -> Option<Change> {
+    let script = "ip link add side up type bridge; ip route add $POD dev side; sysctl -qw net.ipv4.conf.all.rp_filter=1";
+    Change::script("server", script, &["dev side"]).filter(|_| stage.is_local)
+}
+
+fn an_ipsec_policy_refuses_what_comes_in(stage: &mut Stage) -> Option<Change> {
+    let direction = if stage.has_pod() { "fwd" } else { "in" };
+    Change::script(
+        "node",
+        format!("ip xfrm policy add src {} dir {direction} action block", stage.server.ip()),
+        &["ipsec"],
+    )
+}
+
+fn ipsec_blocks_by_default(stage: &mut Stage) -> Option<Change> {
+    let direction = stage.pick(&["in", "out"]);
+    Change::script(stage.client(), format!("ip xfrm policy setdefault {direction} block"), &["ipsec"])
+}
+
+fn a_pod_takes_the_server_for_its_neighbour(stage: &mut Stage) -> Option<Change> {
+    let route = format!("{} dev eth0", stage.asked.ip());
+    Change::script(stage.client(), format!("ip route add {route}"), &[&route]).filter(|_| stage.has_pod())
+}
+
+fn the_local_table_is_never_asked(stage: &mut Stage) -> Option<Change> {
+    Change::script(stage.some_pod().unwrap_or("node"), "$IP rule del pref 0", &["table local|local table"])
+}
