@@ -62,7 +62,7 @@ pub struct Seeds {
 }
 
 pub fn mutate(shell: &Shell, Seeds { filter, first, count, verbose }: &Seeds) -> Result<()> {
-    machine::install(shell, &[PACKAGES, &["conntrack"]].concat())?;
+    machine::install(shell, &[PACKAGES, &["conntrack", "ipset"]].concat())?;
     let seeds = [first, count].map(u64::to_string);
     Ok(lab(shell, "mutate")?.args(seeds).args(filter).args(verbose.then_some("-v")).run()?)
 }

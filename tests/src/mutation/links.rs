@@ -27,6 +27,13 @@ mutations!(
     a_pods_mac_has_changed,
     a_bridge_port_is_locked,
     a_bridge_port_gets_no_floods,
+    the_uplink_is_put_into_a_bridge,
+    the_uplinks_cable_is_pulled,
+    the_node_has_learnt_a_wrong_mac,
+    the_bridge_runs_stp,
+    a_classs_queue_takes_nothing,
+    a_filter_redirects_it_to_a_device_that_is_down,
+    the_bridge_hides_replies_from_conntrack,
 );
 
 const WRONG_MAC: &str = "02:00:00:00:ba:d0";
@@ -169,7 +176,8 @@ fn a_pod_has_its_gateways_mac(stage: &mut Stage) -> Option<Change> {
 
 fn a_pods_mac_has_changed(stage: &mut Stage) -> Option<Change> {
     stage.is_cold = false;
-    Change::script(stage.some_pod()?, format!("ip link set eth0 address {WRONG_MAC}"), &[WRONG_MAC])
+    Change::script("server", format!("ip link set eth0 address {WRONG_MAC}"), &[WRONG_MAC])
+        .filter(|_| stage.is_local && stage.is_bridged())
 }
 
 fn a_bridge_port_is_locked(stage: &mut Stage) -> Option<Change> {
@@ -184,4 +192,57 @@ fn a_bridge_port_gets_no_floods(stage: &mut Stage) -> Option<Change> {
     stage.is_cold = true;
     let script = "bridge link set dev veth-server flood off mcast_flood off bcast_flood off";
     Change::script("node", script, &["veth-server", "flood"]).filter(|_| stage.is_bridged() && stage.is_local)
+}
+
+fn the_uplink_is_put_into_a_bridge(stage: &mut Stage) -> Option<Change> {
+    stage.is_cold = true;
+    Change::script("node", "ip link add br-lan up type bridge; ip link set ens5 master br-lan", &["br-lan"])
+        .filter(|_| !stage.is_local)
+}
+
+fn the_uplinks_cable_is_pulled(stage: &mut Stage) -> Option<Change> {
+    Change::script("vpc", "ip link set up0 down", &["ens5", "carrier"]).filter(|_| !stage.is_local)
+}
+
+fn the_node_has_learnt_a_wrong_mac(stage: &mut Stage) -> Option<Change> {
+    stage.is_cold = false;
+    let pod = stage.some_pod()?;
+    let script = format!(
+        "ip neigh replace {} lladdr {WRONG_MAC} dev {} nud reachable",
+        stage.address(pod),
+        stage.device(pod)
+    );
+    Change::script("node", script, &[WRONG_MAC])
+}
+
+fn the_bridge_runs_stp(stage: &mut Stage) -> Option<Change> {
+    let link = stage.some_pod().map(|pod| stage.link(pod)).filter(|_| stage.is_bridged())?;
+    let script = format!(
+        "ip link set cni0 type bridge stp_state 1; ip link set {link} nomaster; ip link set {link} master cni0"
+    );
+    Change::script("node", script, &[&link, "listening|learning|blocking"])
+}
+
+fn a_classs_queue_takes_nothing(stage: &mut Stage) -> Option<Change> {
+    let (namespace, device) = stage.some_device();
+    let script = format!(
+        "tc qdisc replace dev {device} root handle 1: htb default 1; tc class add dev {device} parent 1: classid 1:1 htb rate 1gbit
+        tc qdisc add dev {device} parent 1:1 pfifo limit 0"
+    );
+    Change::script(namespace, script, &["pfifo limit 0", &device])
+}
+
+fn a_filter_redirects_it_to_a_device_that_is_down(stage: &mut Stage) -> Option<Change> {
+    let (namespace, device) = stage.some_device();
+    let script = format!(
+        "ip link add tap9 type bridge; tc qdisc add dev {device} ingress
+        tc filter add dev {device} ingress protocol all u32 match u32 0 0 action mirred egress redirect dev tap9"
+    );
+    Change::script(namespace, script, &["tap9", &device])
+}
+
+fn the_bridge_hides_replies_from_conntrack(stage: &mut Stage) -> Option<Change> {
+    let key = format!("net.bridge.bridge-nf-call-{}tables", if stage.variant.ipv6 { "ip6" } else { "ip" });
+    Change::script("node", format!("sysctl -qw {key}=0"), &[&key])
+        .filter(|_| stage.is_bridged() && stage.is_local && stage.is_service())
 }

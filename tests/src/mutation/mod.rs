@@ -111,11 +111,14 @@ pub fn run(name: &str, sealed: Sealed) -> Result<()> {
         // A datagram that waits for ARP is seen only when it is dropped.
         lab.trace()?.await_finding(scaled(Duration::from_secs(4)));
     }
-    let findings = lab.stop_trace()?.of_type("finding");
+    let transcript = lab.stop_trace()?;
+    let findings = transcript.of_type("finding");
     let (verdict, why) = match (&error, findings.is_empty()) {
         (None, true) => ("harmless", String::new()),
         (None, false) => ("wrong", "the request worked".to_owned()),
-        (Some(error), true) => ("missed", error.clone()),
+        (Some(error), true) => {
+            ("missed", format!("{error}, counted as {}", transcript.summary()?["targets"][stage.target.id()]))
+        }
         (Some(_), false) => judge(&lab, &stage, &change, &findings)?,
     };
     let causes: Vec<&str> = findings.iter().filter_map(|finding| finding["cause"].as_str()).collect();

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use super::{Change, Edit, Stage, mutations};
-use crate::lab::rules::{Rule, family};
+use crate::lab::rules::{Backend, Rule, family};
 
 mutations!(
     a_rule_drops_it,
@@ -29,7 +29,15 @@ mutations!(
     a_rule_rewrites_its_mac,
     a_rule_hands_it_to_a_proxy_that_is_not_there,
     a_rule_rewrites_its_source_without_nat,
-    a_rule_turns_its_syn_into_a_reset,
+    a_chains_policy_drops_it,
+    an_ipset_holds_the_server,
+    a_rule_refuses_the_clients_user,
+    a_rule_translates_it_to_loopback,
+    a_rule_translates_it_to_the_client,
+    a_pods_own_rule_gives_it_a_foreign_source,
+    the_servers_own_rule_translates_it,
+    a_rule_exempts_its_reply_from_conntrack,
+    ebtables_drops_by_default,
 );
 
 fn tagged(stage: &Stage, namespace: &'static str, rule: Rule) -> Option<Change> {
@@ -146,7 +154,8 @@ fn a_rule_rejects_it(stage: &mut Stage) -> Option<Change> {
 
 fn a_rule_queues_it_for_nobody(stage: &mut Stage) -> Option<Change> {
     let (namespace, rule) = anywhere(stage, &["mangle", "filter"]);
-    tagged(stage, namespace, rule.with("-j NFQUEUE --queue-num 9", "queue num 9"))
+    tagged(stage, namespace, rule.with("-j NFQUEUE --queue-num 9", ""))
+        .filter(|_| stage.variant.backend != Backend::Nftables)
 }
 
 fn a_rule_drops_it_by_chance(stage: &mut Stage) -> Option<Change> {
@@ -176,7 +185,9 @@ fn a_rule_redirects_it_to_the_node(stage: &mut Stage) -> Option<Change> {
 
 fn a_rule_rewrites_its_port_without_nat(stage: &mut Stage) -> Option<Change> {
     let rule = format!("{0} dport {1} {0} dport set 4711", stage.protocol(), stage.asked.port());
+    // A datagram that is changed before conntrack and before any device shows nothing of where it was meant to go.
     table(stage, "node", "inet", if stage.has_pod() { "prerouting" } else { "output" }, &rule)
+        .filter(|_| stage.has_pod() || !stage.is_udp())
 }
 
 fn a_rule_of_the_bridge_drops_it(stage: &mut Stage) -> Option<Change> {
@@ -239,7 +250,67 @@ fn a_rule_rewrites_its_source_without_nat(stage: &mut Stage) -> Option<Change> {
     table(stage, stage.client(), "inet", "postrouting", &rule)
 }
 
-fn a_rule_turns_its_syn_into_a_reset(stage: &mut Stage) -> Option<Change> {
-    let rule = format!("tcp dport {} tcp flags set rst", stage.asked.port());
-    table(stage, stage.client(), "inet", "postrouting", &rule).filter(|_| !stage.is_udp())
+fn a_chains_policy_drops_it(stage: &mut Stage) -> Option<Change> {
+    let (namespace, hook) = (stage.some_pod()?, stage.pick(&["prerouting", "postrouting"]));
+    let script = format!(
+        "nft 'add table inet guard; add chain inet guard gate {{ type filter hook {hook} priority 7; policy drop; }}'"
+    );
+    Change::script(namespace, script, &["guard", "policy of gate"])
+}
+
+fn an_ipset_holds_the_server(stage: &mut Stage) -> Option<Change> {
+    let script = format!(
+        "ipset create denied hash:ip family {}; ipset add denied {}
+        $IPTABLES -t mangle -I POSTROUTING -m set --match-set denied dst -j DROP",
+        if stage.variant.ipv6 { "inet6" } else { "inet" },
+        stage.server.ip()
+    );
+    Change::script("node", script, &["denied"])
+}
+
+fn a_rule_refuses_the_clients_user(stage: &mut Stage) -> Option<Change> {
+    let rule = for_the_protocol(stage, "filter", "output").with("-m owner --uid-owner 0", "meta skuid 0");
+    tagged(stage, stage.client(), rule.reject())
+}
+
+fn a_rule_translates_it_to_loopback(stage: &mut Stage) -> Option<Change> {
+    let loopback = if stage.variant.ipv6 { "[::1]:4711" } else { "127.0.0.1:4711" };
+    tagged(stage, "node", on_entering(stage, "nat").dnat(loopback.parse().ok()?))
+}
+
+fn a_rule_translates_it_to_the_client(stage: &mut Stage) -> Option<Change> {
+    let own = SocketAddr::new(stage.address("pod"), stage.server.port());
+    tagged(stage, "node", on_entering(stage, "nat").dnat(own)).filter(|_| stage.has_pod())
+}
+
+fn a_pods_own_rule_gives_it_a_foreign_source(stage: &mut Stage) -> Option<Change> {
+    let source = stage.at.vpc(230);
+    let rule = for_the_protocol(stage, "nat", "postrouting")
+        .with(format!("-j SNAT --to {source}"), format!("snat {} to {source}", family(source)));
+    tagged(stage, "pod", rule).filter(|_| stage.has_pod())
+}
+
+fn the_servers_own_rule_translates_it(stage: &mut Stage) -> Option<Change> {
+    tagged(
+        stage,
+        "server",
+        Rule::new("nat", "prerouting")
+            .to(stage.server)
+            .with("-j REDIRECT --to-ports 15006", "redirect to :15006"),
+    )
+    .filter(|_| stage.is_local)
+}
+
+fn a_rule_exempts_its_reply_from_conntrack(stage: &mut Stage) -> Option<Change> {
+    tagged(stage, "node", Rule::new("raw", "prerouting").sent_by(stage.server).with("-j NOTRACK", "notrack"))
+}
+
+fn ebtables_drops_by_default(stage: &mut Stage) -> Option<Change> {
+    let chain = stage.pick(&["INPUT", "OUTPUT", "FORWARD"]);
+    Change::script(
+        "node",
+        format!("ebtables-nft -P {chain} DROP"),
+        &["bridge|ebtables", &format!("policy of {chain}")],
+    )
+    .filter(|_| stage.is_bridged())
 }

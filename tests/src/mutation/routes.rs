@@ -1,7 +1,10 @@
 //! Mutations of addresses, routes, policy rules and IPsec policies.
 
 use super::{Change, Edit, Stage, mutations};
-use crate::lab::rules::Rule;
+use crate::lab::{
+    Target,
+    rules::{Rule, family},
+};
 
 mutations!(
     a_pod_has_no_default_route,
@@ -36,6 +39,14 @@ mutations!(
     ipsec_blocks_by_default,
     a_pod_takes_the_server_for_its_neighbour,
     the_local_table_is_never_asked,
+    a_vpn_whose_daemon_has_died_takes_it,
+    an_idle_bridge_has_the_servers_subnet,
+    a_policy_rule_discards_the_clients_ports,
+    a_rule_sets_a_tos_that_picks_a_table,
+    a_route_leads_into_a_tunnel_without_a_peer,
+    a_pod_has_too_short_a_prefix,
+    the_server_has_another_address_now,
+    the_server_has_its_clients_address_too,
 );
 
 fn a_pod_has_no_default_route(stage: &mut Stage) -> Option<Change> {
@@ -160,7 +171,7 @@ fn a_pod_has_lost_its_address(stage: &mut Stage) -> Option<Change> {
     Change::script(
         stage.some_pod()?,
         "$IP address flush dev eth0 scope global",
-        &["no address|does not have|lacks|has no"],
+        &["no address|no device|no pod or device"],
     )
 }
 
@@ -207,7 +218,7 @@ fn a_policy_rule_suppresses_the_route(stage: &mut Stage) -> Option<Change> {
 }
 
 fn the_server_expects_its_client_by_another_device(stage: &mut Stage) -> Option<Change> {
-    let script = "ip link add side up type bridge; ip route add $POD dev side; sysctl -qw net.ipv4.conf.all.rp_filter=1";
+    let script = "ip link add side up type bridge; ip route add $POD dev side";
     Change::script("server", script, &["dev side"]).filter(|_| stage.is_local)
 }
 
@@ -232,4 +243,63 @@ fn a_pod_takes_the_server_for_its_neighbour(stage: &mut Stage) -> Option<Change>
 
 fn the_local_table_is_never_asked(stage: &mut Stage) -> Option<Change> {
     Change::script(stage.some_pod().unwrap_or("node"), "$IP rule del pref 0", &["table local|local table"])
+}
+
+fn a_vpn_whose_daemon_has_died_takes_it(stage: &mut Stage) -> Option<Change> {
+    let script = "ip tuntap add tun9 mode tun; ip link set tun9 up; $IP route add default dev tun9 table 66
+        $IP rule add pref 66 not fwmark 0x66 lookup 66; $IP rule add pref 65 lookup main suppress_prefixlength 0";
+    Change::script(stage.pick(&["node", stage.client()]), script, &["tun9"])
+}
+
+fn an_idle_bridge_has_the_servers_subnet(stage: &mut Stage) -> Option<Change> {
+    let near = stage.at.vpc(if stage.is_udp() { 52 } else { 22 });
+    let script = format!(
+        "ip link add docker9 up type bridge; ip address add {near}/{} dev docker9",
+        if stage.variant.ipv6 { 125 } else { 29 }
+    );
+    Change::script("node", script, &["docker9"]).filter(|_| !stage.is_local && stage.target != Target::Imds)
+}
+
+fn a_policy_rule_discards_the_clients_ports(stage: &mut Stage) -> Option<Change> {
+    let side = stage.pick(&["sport", "dport"]);
+    Change::script("node", format!("$IP rule add pref 67 {side} 32768-60999 blackhole"), &["67:"])
+}
+
+fn a_rule_sets_a_tos_that_picks_a_table(stage: &mut Stage) -> Option<Change> {
+    let script = "$IP route add unreachable default table 68; $IP rule add pref 68 tos 0x10 lookup 68";
+    let mut change = Change::script("node", script, &["unreachable", "68"]).filter(|_| stage.has_pod())?;
+    let nft = format!("{} dscp set 4", family(stage.at.node));
+    change.edits.push(Edit::Rule(
+        "node",
+        Rule::new("mangle", "prerouting").to(stage.asked).with("-j DSCP --set-dscp 4", nft),
+    ));
+    Some(change)
+}
+
+fn a_route_leads_into_a_tunnel_without_a_peer(stage: &mut Stage) -> Option<Change> {
+    let script = format!(
+        "ip link add vx9 up type vxlan id 9 dstport 4789; ip route replace {} dev vx9",
+        stage.server.ip()
+    );
+    Change::script("node", script, &["dev vx9"])
+}
+
+fn a_pod_has_too_short_a_prefix(stage: &mut Stage) -> Option<Change> {
+    let (length, prefix) = if stage.variant.ipv6 { (32, "2001:db8::/32") } else { (4, "192.0.0.0/4") };
+    Change::script("pod", format!("ip address add {}/{length} dev eth0", stage.at.pod(70)), &[prefix])
+        .filter(|_| stage.has_pod())
+}
+
+fn the_server_has_another_address_now(stage: &mut Stage) -> Option<Change> {
+    let script = format!(
+        "ip address add {} dev eth0; ip address del $(ip -o address show dev eth0 to {} | awk '{{ print $4 }}') dev eth0",
+        stage.at.pod(90),
+        stage.server.ip()
+    );
+    Change::script("server", script, &[&stage.server.ip().to_string(), "no device|no pod"])
+        .filter(|_| stage.is_local)
+}
+
+fn the_server_has_its_clients_address_too(stage: &mut Stage) -> Option<Change> {
+    Change::script("server", "ip address add $POD dev lo", &["of lo|dev lo"]).filter(|_| stage.is_local)
 }

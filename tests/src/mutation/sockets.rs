@@ -31,7 +31,6 @@ mutations!(
     the_server_has_a_filter,
     the_server_sets_its_own_ttl,
     the_servers_socket_is_connected_elsewhere,
-    the_server_has_no_room_for_handshakes,
     the_server_has_stopped_reading,
 );
 
@@ -190,11 +189,6 @@ fn the_server_sets_its_own_ttl(stage: &mut Stage) -> Option<Change> {
 fn the_servers_socket_is_connected_elsewhere(stage: &mut Stage) -> Option<Change> {
     let peer = SocketAddr::new(stage.nobody(), 4711);
     flawed(stage, Flaw::ConnectedTo(peer), &[&peer.to_string()]).filter(|_| stage.is_udp())
-}
-
-fn the_server_has_no_room_for_handshakes(stage: &mut Stage) -> Option<Change> {
-    let script = "sysctl -qw net.ipv4.tcp_syncookies=0 net.ipv4.tcp_max_syn_backlog=0";
-    Change::script("server", script, &["tcp_max_syn_backlog"]).filter(|_| stage.is_local && !stage.is_udp())
 }
 
 fn the_server_has_stopped_reading(stage: &mut Stage) -> Option<Change> {

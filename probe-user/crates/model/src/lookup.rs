@@ -74,7 +74,7 @@ questions! {
     OwnerOf { address: IpAddr } -> Place;
     PodNamed { uid: String } -> String;
     NetworkOf { namespace: Namespace } -> Network;
-    /// The route that a packet would take, or else the errno. `ingress` is 0 for a local sender.
+    /// Nothing asks this. Recordings of formats 1 to 3 hold its answers.
     RouteFor { namespace: Namespace, source: Option<IpAddr>, destination: IpAddr, ingress: u32, mark: u32 }
         -> Result<Route, i32>;
     /// `key` is a path below `/proc/sys`.

@@ -179,6 +179,8 @@ pub struct Routing {
     pub device: Option<String>,
     /// One of the namespace's devices has the destination.
     pub is_owned: bool,
+    /// The route gives a source address that its device does not have.
+    pub borrows_source: bool,
     /// Without a route: the rule or `throw` route that passed over one, and the tables that have one.
     pub passed_over: Option<PassedOver>,
     pub unused_tables: Vec<u32>,
@@ -285,9 +287,11 @@ pub enum DeviceState {
     NoCarrier,
     /// It is no port of this bridge, to which its pod's subnet is routed.
     OffBridge(String),
-    /// It is a port of the first, although its pod is routed by the second.
+    /// It is a port of the first, although the route uses the second.
     InBridge(String, String),
     Ipv6Off,
+    /// It has the MAC of this bridge, to which it is attached.
+    SharesMac(String),
     /// A packet of this length exceeds this MTU.
     TooBig {
         length: u32,
@@ -316,8 +320,10 @@ pub enum Switching {
     Isolated(String),
     /// It came in by `port`, which has hairpin mode off.
     NoHairpin,
-    /// It has no entry for the MAC, and does not flood to `port`.
-    NoFlood,
+    /// It would have to flood the frame, and `port` has this kind of flooding off.
+    NoFlood(&'static str),
+    /// It came in by `port`, which is locked and has no entry for its source.
+    Locked,
     /// No device on the bridge has the MAC.
     NoSuchMac,
 }

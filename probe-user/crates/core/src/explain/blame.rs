@@ -84,12 +84,18 @@ impl Blame {
                 .unwrap_or(0);
             if is_renewed { (since..death).rfind(is_spoiler) } else { (0..death).find(is_spoiler) }
         };
-        let unplugged = earlier.iter().position(|decision| matches!(&decision.what, Decided::Device(device) if matches!(device.state, DeviceState::OffBridge(_) | DeviceState::InBridge(..))));
+        let unplugged = earlier.iter().position(|decision| matches!(&decision.what, Decided::Device(device) if matches!(device.state, DeviceState::OffBridge(_) | DeviceState::InBridge(..) | DeviceState::SharesMac(_))));
         let turn = unplugged
             // Wherever it was redirected to, its frame was not addressed for there.
             .or_else(|| spoils(Custody).filter(|_| fatal.contains(&Custody) && fatal.contains(&Frame)))
             .or_else(|| fatal.iter().filter_map(|aspect| spoils(*aspect)).min())
             .or_else(|| obstacle(decisions, death));
+        // The model walks on through a queue, in which the packet has stayed.
+        if let Some(queue) = turn
+            .filter(|turn| matches!(decisions[*turn].what, Decided::Queue(_)) && trail.end == End::Vanished)
+        {
+            return Self { death: Some(queue), turn, context: Vec::new() };
+        }
         let context = (0..death).filter(|index| explains(*index, death, decisions)).collect();
         Self { death: Some(death), turn, context }
     }
@@ -159,7 +165,10 @@ fn depends_on(dead: &Decision, trail: &Observation, story: &Story, memory: &Memo
             vec![Frame, Custody, Header]
         }
         Decided::Switched(switched)
-            if matches!(switched.how, Switching::NoSuchMac | Switching::NoHairpin | Switching::NoFlood) =>
+            if matches!(
+                switched.how,
+                Switching::NoSuchMac | Switching::NoHairpin | Switching::NoFlood(_)
+            ) =>
         {
             vec![Frame]
         }
@@ -223,7 +232,15 @@ fn spoilt_by(index: usize, decisions: &[Decision], story: &Story) -> &'static [A
         }
         Decided::Conntrack(tracked) => only_if(tracked.has_expired(), &[Tracking]),
         Decided::Bypass(_) => &[Tracking],
-        Decided::Route(routing) => only_if(routing.is_local() && !routing.is_owned, &[Destination]),
+        Decided::Route(routing) if routing.is_local() => only_if(
+            !routing.is_owned || (decision.leg, decision.zone) == (Leg::Reply, Zone::Server),
+            &[Destination],
+        ),
+        Decided::Route(routing) => {
+            let gave_it = routing.route.as_ref().and_then(|route| route.options.source)
+                == Some(story.tuple.source.ip());
+            only_if(index == 0 && decision.zone != Zone::Node && routing.borrows_source && gave_it, &[Source])
+        }
         Decided::NextHop(hop) => only_if(
             hop.link.flags.no_arp || hop.entry.as_ref().is_some_and(|entry| entry.pinned().is_some()),
             &[Frame],
@@ -267,6 +284,14 @@ fn spoilt_by_rule(rule: &RuleAct, story: &Story) -> &'static [Aspect] {
     }
 }
 
+fn redirects(decision: &Decision) -> bool {
+    match &decision.what {
+        Decided::Program(program) => program.filters.iter().any(|filter| filter.redirects),
+        Decided::Rule(rule) => rule.effect == RuleEffect::Act(Act::Forward),
+        _ => false,
+    }
+}
+
 /// Whether a reader needs the decision at `index` to make sense of that at `death`.
 fn explains(index: usize, death: usize, decisions: &[Decision]) -> bool {
     let (decision, dead) = (&decisions[index], &decisions[death]);
@@ -295,8 +320,10 @@ fn explains(index: usize, death: usize, decisions: &[Decision]) -> bool {
     };
     match &decision.what {
         Decided::ConnectFailed(..) => true,
-        Decided::Unseen(_) => !decisions[..index].last().is_some_and(|before| matches!(&before.what, Decided::Program(program) if program.filters.iter().any(|filter| filter.redirects))),
-        Decided::Route(routing) if matches!(dead.what, Decided::Expired(_)) => routing.route.as_ref().is_some_and(|route| route.options.hop_limit.is_some()),
+        Decided::Unseen(_) => !decisions[..index].last().is_some_and(redirects),
+        Decided::Route(routing) if matches!(dead.what, Decided::Expired(_)) => {
+            routing.route.as_ref().is_some_and(|route| route.options.hop_limit.is_some())
+        }
         Decided::Route(routing) => match &dead.what {
             Decided::Listener(_) => {
                 is_refused && decision.zone == Zone::Node && is_latest(is_route) && routing.is_local()

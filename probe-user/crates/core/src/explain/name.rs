@@ -51,7 +51,10 @@ impl<'a> Inquiry<'a> {
             _ => {}
         }
         if let Some(dead) = self.decision(blame.death).filter(|dead| self.is_proven(dead, blame)) {
-            first_of!(self.if_known(self.wrong_endpoint(dead)));
+            let overrides = |turn: &Decision| matches!(&turn.what, Decided::Rule(rule) if rule.hides.is_some() && rule.effect != RuleEffect::Accept);
+            if !self.decision(blame.turn).is_some_and(overrides) {
+                first_of!(self.if_known(self.wrong_endpoint(dead)));
+            }
             if let Some(turn) = self.decision(blame.turn) {
                 return self.name_turn(turn, dead);
             }

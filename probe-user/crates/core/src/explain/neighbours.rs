@@ -57,9 +57,19 @@ impl Inquiry<'_> {
             to.ip() == hop.address && at.leg == Leg::Request && *to != self.story.target.address
         });
         fault.endpoint = endpoint.or(self.endpoint_today(hop.address)?);
+        let exchange = || self.trail.decisions.iter().filter(|decision| decision.leg == Leg::Discovery);
+        let should_work = exchange()
+            .next_back()
+            .is_some_and(|last| matches!(last.what, Decided::Device(_)) && last.namespace == at.namespace)
+            && exchange().any(|decision| decision.namespace != at.namespace);
         Ok(Diagnosis::observed(fault)
             .proofs(on_empty_bridge.map(say::no_pod_on_bridge))
-            .advise(on_empty_bridge.map(say::correct_endpoint_or_prefix))
+            .proofs(should_work.then(|| say::exchange_should_work(hop)))
+            .advise(
+                on_empty_bridge
+                    .map(say::correct_endpoint_or_prefix)
+                    .or(should_work.then(|| say::capture_the_exchange(hop))),
+            )
             .step(self.look(
                 at.namespace,
                 &format!("ip neigh show {} dev {}", hop.address, shell_word(&hop.link.name)),
@@ -106,10 +116,14 @@ impl Inquiry<'_> {
                 fault::NeighbourUnresolved::new().neighbour(hop.address).interface(&hop.link.name),
             )
         };
-        let is_gateway = self.veths().any(|veth| {
-            (veth.namespace, veth.parent, veth.parent_device)
-                == (waiting.namespace, at.namespace, refusal.link.index)
+        let route = self.last(|decision| {
+            if let Decided::Route(routing) = &decision.what { routing.route.as_ref() } else { None }
         });
+        let is_gateway = route.is_some_and(|route| route.gateway.is_some())
+            && self.veths().any(|veth| {
+                (veth.namespace, veth.parent, veth.parent_device)
+                    == (waiting.namespace, at.namespace, refusal.link.index)
+            });
         match &refusal.why {
             Refusal::Ignores { keys, needed } => {
                 let Some(((key, _), others)) = keys.split_first() else { return Ok(diagnosis()) };
@@ -134,7 +148,16 @@ impl Inquiry<'_> {
                     None,
                 )))
             }
-            Refusal::NoProxy { .. } | Refusal::NotOwned => self.unresolved(waiting, hop),
+            Refusal::NoProxy { .. } | Refusal::NotOwned => {
+                let diagnosis = self.unresolved(waiting, hop)?;
+                let needs_a_gateway = waiting.namespace != self.node()
+                    && at.namespace == self.node()
+                    && !refusal.link.is_bridge();
+                Ok(match route.filter(|route| needs_a_gateway && route.gateway.is_none()) {
+                    Some(route) => diagnosis.advise(say::route_needs_a_gateway(route, hop)),
+                    None => diagnosis,
+                })
+            }
             Refusal::NoArp | Refusal::Filters(_) | Refusal::NeverAsks(_) => {
                 Ok(diagnosis().advise(say::undo(at, true)))
             }

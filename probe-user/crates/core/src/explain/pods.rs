@@ -101,6 +101,6 @@ impl Inquiry<'_> {
                 Change::Masquerade(address),
             )?);
         }
-        Ok(Some(diagnosis))
+        Ok(Some(diagnosis.advise(say::mend_hairpin_for_now())))
     }
 }

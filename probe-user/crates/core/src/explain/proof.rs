@@ -34,6 +34,9 @@ impl Inquiry<'_> {
                     | Symptom::Undelivered
             ) && !matches!(diagnosis.fault, Fault::AnswerLate(_) | Fault::ConnectionStalled(_))
                 && (self.story.is_traced() || matches!(self.trail.end, End::Stopped(_)));
+        if self.trail.end == End::Vanished {
+            decisions.truncate(blame.death.map_or(decisions.len(), |death| death + 1));
+        }
         let culprit = self.culprit(&diagnosis, blame).filter(|_| is_about_the_way);
         let context = blame
             .context

@@ -19,6 +19,21 @@ use probe_model::{
 use super::{Inquiry, Ruling, first_of};
 use crate::{facts::Pending, story::Sighting, trail::fib};
 
+fn may_be_uplink(link: &Link) -> bool {
+    !link.loopback
+        && !link.is_tunnel()
+        && link.master.is_none()
+        && !matches!(link.kind.as_str(), "bridge" | "dummy" | "ifb")
+}
+
+fn has_address_like(link: &Link, other: IpAddr) -> bool {
+    !link.loopback
+        && link
+            .addresses
+            .iter()
+            .any(|own| own.addr().is_ipv4() == other.is_ipv4() && !is_link_local(own.addr()))
+}
+
 impl<'a> Inquiry<'a> {
     /// The route that a local sender in `namespace` would get.
     pub(super) fn route_to(
@@ -80,7 +95,10 @@ impl<'a> Inquiry<'a> {
 
     pub(super) fn ipsec(&self, at: &Decision, policy: &IpsecPolicy) -> Diagnosis {
         Diagnosis::observed(fault::XfrmDrop::new(policy.to_string()))
-            .step(self.look(at.namespace, "ip xfrm policy"))
+            .step(self.look(
+                at.namespace,
+                if policy.is_fallback { "ip xfrm policy getdefault" } else { "ip xfrm policy" },
+            ))
             .deliberate()
     }
 
@@ -214,12 +232,31 @@ impl<'a> Inquiry<'a> {
             (None, None, _) if routing.passed_over.is_some() || !routing.unused_tables.is_empty() => {
                 diagnosis.advise(say::look_the_table_up(routing)).step(listing("rule".to_owned()))
             }
-            (None, None, _) if namespace == self.node() => diagnosis,
+            (None, None, _) if namespace == self.node() => {
+                let network = self.network(namespace)?.filter(|network| network.uplinks().next().is_none());
+                let is_unused = |link: &&Link| {
+                    let has_route = |route: &Route| {
+                        route.device == Some(link.index)
+                            && !is_link_local(route.destination.addr())
+                            && route.destination.addr().is_ipv4() == destination.is_ipv4()
+                    };
+                    link.up
+                        && may_be_uplink(link)
+                        && !has_address_like(link, destination)
+                        && !network.is_some_and(|network| network.routes.iter().any(has_route))
+                };
+                match network.iter().flat_map(|network| &network.links).filter(is_unused).collect::<Vec<_>>()
+                    [..]
+                {
+                    [only] => diagnosis
+                        .proof(say::has_lost_its_address(only, destination))
+                        .advise(say::restore_address(only)),
+                    _ => diagnosis,
+                }
+            }
             (None, None, _) => {
                 let lacks = self.network(namespace)?.is_some_and(|network| {
-                    !network.links.iter().filter(|link| !link.loopback).flat_map(|link| &link.addresses).any(
-                        |own| own.addr().is_ipv4() == destination.is_ipv4() && !is_link_local(own.addr()),
-                    )
+                    !network.links.iter().any(|link| has_address_like(link, destination))
                 });
                 diagnosis
                     .proofs(lacks.then(|| say::has_no_address(at.zone)))
@@ -251,12 +288,6 @@ impl<'a> Inquiry<'a> {
         let is_own = |link: &&Link| {
             self.veths().any(|veth| (veth.namespace, veth.device) == (at.namespace, link.index))
         };
-        let may_be_uplink = |link: &&Link| {
-            !link.loopback
-                && !link.is_tunnel()
-                && link.master.is_none()
-                && !matches!(link.kind.as_str(), "bridge" | "dummy" | "ifb")
-        };
         let has_no_uplink = at.namespace == self.node() && network.uplinks().next().is_none();
         let exits = self
             .evidence
@@ -268,7 +299,7 @@ impl<'a> Inquiry<'a> {
             first_of!(self.ipv6_is_off(at.namespace, link));
         }
         // It takes its IPv6 addresses with it too, so nothing shows that it was the uplink.
-        match down().filter(may_be_uplink).collect::<Vec<_>>()[..] {
+        match down().filter(|link| may_be_uplink(link)).collect::<Vec<_>>()[..] {
             [only] if has_no_uplink && destination.is_ipv6() => {
                 Ok(Some(self.device_is(at.namespace, only, DeviceState::Down)?.only_inferred()))
             }

@@ -179,7 +179,13 @@ impl Inquiry<'_> {
             }
             _ => {
                 first_of!(self.stale_entry());
-                let endpoint = story.endpoint();
+                let reached = self.last(|decision| match &decision.what {
+                    Decided::Listener(listener) if decision.leg == Leg::Request && story.is_traced() => {
+                        Some(listener.tuple.destination)
+                    }
+                    _ => None,
+                });
+                let endpoint = reached.unwrap_or(story.endpoint());
                 let rule = self.translating_rule();
                 let translated =
                     (endpoint != story.target.address && !story.has_far_client() && rule.is_none())
@@ -329,7 +335,11 @@ impl Inquiry<'_> {
             Symptom::Mute if story.target.is_metadata() && self.is_foreign_metadata() => {
                 return Ok(Verdict::Harmless(Outcome::Ok));
             }
-            Symptom::Mute => silent(say::acknowledged_only(endpoint)),
+            Symptom::Mute => {
+                let is_backed_up = |decision: &&Decision| matches!(&decision.what, Decided::Listener(listener) if listener.socket.as_ref().is_some_and(|socket| socket.queued > 0));
+                silent(say::acknowledged_only(endpoint))
+                    .proofs(self.trail.decisions.iter().find(is_backed_up).map(say::decision))
+            }
             _ => return Ok(Verdict::Undecided),
         };
         Ok(diagnosis.into())

@@ -31,7 +31,9 @@ impl<'a> Inquiry<'a> {
         if let Some(last) = story.replies().next_back() {
             first_of!(Ok(self.late_answer(last).filter(|_| story.is_delivery(last))));
             // A datagram that a program redirected straight into the pod shows no delivery.
-            if last.packet.dns_id().is_some() && !story.has_far_client() {
+            let is_for_the_client = last.packet.tuple.destination.ip() == self.client_address()
+                || last.packet.point == Point::Receive;
+            if last.packet.dns_id().is_some() && !story.has_far_client() && is_for_the_client {
                 return Ok(Verdict::Harmless(Outcome::Ok));
             }
         }

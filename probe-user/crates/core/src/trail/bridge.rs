@@ -5,9 +5,9 @@ use probe_model::{
     lookup::{BridgeEntry, Sysctl},
     network::Link,
     step::Change,
-    trail::{Bypass, Decided, Device, DeviceState, Leg, Refusal, Switched, Switching, Unanswered},
+    trail::{Bypass, Decided, Decision, Device, DeviceState, Leg, Refusal, Switched, Switching, Unanswered},
 };
-use probe_netfilter::chains::Hook;
+use probe_netfilter::chains::{Discovery, Hook};
 
 use super::{Halt, Next, Sign, Step, Walker, stage::Stage};
 
@@ -51,8 +51,38 @@ impl<'a> Walker<'a> {
             .then(|| Bypass { bridge: bridge.name.clone(), key, setting })
     }
 
+    fn check_sender(&mut self, bridge: &Link, port: &Link) -> Step {
+        let sender = self.decisions.iter().rev().find_map(|decision| match &decision.what {
+            Decided::Device(device) if device.state == DeviceState::Sends => {
+                Some((decision, device.link.clone()))
+            }
+            _ => None,
+        });
+        let Some((sent, link)) =
+            sender.filter(|(sent, _)| sent.leg == self.cargo.leg && sent.namespace != self.namespace)
+        else {
+            return Ok(());
+        };
+        let Some(mac) = link.mac else { return Ok(()) };
+        if Some(mac) == bridge.mac {
+            let what = Decided::Device(Box::new(Device {
+                link,
+                state: DeviceState::SharesMac(bridge.name.clone()),
+            }));
+            self.decisions.push(Decision { what, ..sent.clone() });
+        }
+        let entry = || self.state.read(BridgeEntry { namespace: self.namespace, bridge: bridge.index, mac });
+        if port.flags.locked
+            && entry().is_some_and(|entry| entry.is_none_or(|entry| entry.port != port.index))
+        {
+            return Err(self.stop(self.switched(bridge, Some(port), Switching::Locked), SIGN));
+        }
+        Ok(())
+    }
+
     pub(super) fn enter_bridge(&mut self, bridge: &'a Link, port: &'a Link) -> Step<Next> {
         self.check_port(bridge, port)?;
+        self.check_sender(bridge, port)?;
         // The bridge itself receives it in the middle of the prerouting hook, which shows nothing new.
         self.seen.forget(|stop| {
             (stop.namespace, stop.packet.device, &stop.packet.point)
@@ -160,8 +190,16 @@ impl<'a> Walker<'a> {
             Some(from) if from.flags.isolated && port.flags.isolated => {
                 Some(Switching::Isolated(from.name.clone()))
             }
-            _ => (port.flags.no_flood && entry.is_none() && self.cargo.mac.is_some())
-                .then_some(Switching::NoFlood),
+            _ if self.cargo.discovery != Some(Discovery::Question) => {
+                (port.flags.no_flood && entry.is_none() && self.cargo.mac.is_some())
+                    .then_some(Switching::NoFlood("flood"))
+            }
+            // The bridge's own broadcasts and multicasts go to every port.
+            None => None,
+            _ if self.cargo.is_ipv4() => {
+                port.flags.no_broadcast_flood.then_some(Switching::NoFlood("bcast_flood"))
+            }
+            _ => port.flags.no_multicast_flood.then_some(Switching::NoFlood("mcast_flood")),
         };
         if let Some(how) = refusal {
             return Err(self.stop(self.switched(bridge, Some(port), how), SIGN));

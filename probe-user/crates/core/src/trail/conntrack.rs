@@ -4,12 +4,13 @@ use std::net::SocketAddr;
 
 use probe_model::{
     event::{Entry, Tracking, Tuple},
+    network::Direction,
     step::Change,
     trail::{Decided, Leg, Tracked},
 };
 use probe_netfilter::chains::Hook;
 
-use super::Walker;
+use super::{Walker, stage::Stage};
 use crate::story::Symptom;
 
 /// The flow's entry in one namespace.
@@ -77,7 +78,10 @@ impl Walker<'_> {
 
     /// Gives the packet its entry, as it arrives with these ends.
     pub(super) fn track(&mut self, arrived: Tuple, template: Template) {
-        let seen = self.seen.next_in(self.namespace).map(|next| next.tracking);
+        // What is dropped before the prerouting hook has not met conntrack.
+        let is_early = self.seen.devices_ahead(self.namespace).is_empty()
+            && self.dropped_at(&[Stage::Frame, Stage::Program(Direction::Ingress)]).is_some();
+        let seen = self.seen.next_in(self.namespace).filter(|_| !is_early).map(|next| next.tracking);
         self.cargo.tuple = arrived;
         self.cargo.tracking = if template == Template::Notrack || seen == Some(Tracking::Untracked) {
             if self.cargo.leg == Leg::Request {

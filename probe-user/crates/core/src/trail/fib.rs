@@ -17,6 +17,9 @@ pub fn possibilities(network: &Network, packet: &Selector) -> Vec<Routing> {
         destination,
         rule: Some(rule.clone()),
         device: route.as_ref().and_then(|route| route.device).map(|device| network.name_of(device)),
+        borrows_source: route.as_ref().and_then(|route| route.options.source.zip(route.device)).is_some_and(
+            |(source, device)| network.owner_of(source).is_none_or(|owner| owner.index != device),
+        ),
         route,
         is_owned,
         passed_over: None,
@@ -60,8 +63,16 @@ pub fn possibilities(network: &Network, packet: &Selector) -> Vec<Routing> {
         .filter(|route| route.kind == RouteKind::Unicast && route.destination.contains(&destination));
     let mut unused_tables: Vec<u32> = covering.map(|route| route.table).collect();
     unused_tables.dedup();
-    let none =
-        Routing { destination, rule: None, route: None, device: None, is_owned, passed_over, unused_tables };
+    let none = Routing {
+        destination,
+        rule: None,
+        route: None,
+        device: None,
+        is_owned,
+        borrows_source: false,
+        passed_over,
+        unused_tables,
+    };
     [none].into_iter().chain(doubtful).take(MAX_POSSIBILITIES).collect()
 }
 

@@ -247,6 +247,14 @@ impl<'a> Walker<'a> {
         let link = self.output_link(routing)?;
         self.hook(Hook::Postrouting, None, Some(link))?;
         self.check_link(link)?;
+        if let Some(bridge) = self
+            .network()?
+            .routing_link(link.index)
+            .filter(|upper| upper.is_bridge() && upper.index != link.index)
+        {
+            let state = DeviceState::InBridge(bridge.name.clone(), link.name.clone());
+            self.note(Decided::Device(Box::new(Device { link: link.clone(), state })));
+        }
         self.next_hop(link, routing.next_hop())?;
         Ok(Next::Transmit(link.index))
     }

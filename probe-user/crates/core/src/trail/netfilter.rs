@@ -13,7 +13,7 @@ use probe_netfilter::chains::{
     Act, Acted, Action, BaseChain, Ending, Hook, Interface, RuleRef, Subject, Walk,
 };
 
-use super::{Sign, Step, USUAL_TTL, Walker, conntrack::Template, stage::Stage, verdict};
+use super::{Halt, Sign, Step, USUAL_TTL, Walker, conntrack::Template, stage::Stage, verdict};
 
 const AT_NETFILTER: &[Stage] = &[Stage::Netfilter];
 /// Each rewrite makes the later chains of the hook see another packet.
@@ -222,6 +222,9 @@ impl<'a> Walker<'a> {
     fn chain(&mut self, walk: &Walk, passage: &mut Passage, tracks: bool) -> Step {
         for acted in walk.acts.iter().filter(|acted| acted.act != Act::Return) {
             self.act(walk, acted, passage, tracks);
+        }
+        if walk.acts.iter().any(|acted| acted.act == Act::Forward && acted.is_certain) {
+            return Err(Halt::Lost);
         }
         if walk.base.nat {
             self.nat_chain(walk, passage);

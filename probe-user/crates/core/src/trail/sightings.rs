@@ -308,6 +308,7 @@ impl<'a> Walker<'a> {
             ..Cargo::new(leg, packet.tunnel().unwrap_or(packet.tuple))
         };
         self.seen.ahead.clear();
+        self.decisions.pop_if(|last| matches!(last.what, Decided::Listener(_)) && last.leg == leg);
         let before = self.decisions.len();
         if let Err(Halt::End(end @ End::Stopped(_))) = self.stage_of(packet) {
             return Some(end);

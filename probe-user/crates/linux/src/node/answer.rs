@@ -7,7 +7,7 @@ use probe_model::{
     lookup::{
         Answer, BridgeEntry, Counters, CountersOf, HolderOf, IpsecPolicies, ListenersIn, Lookup, NetworkOf,
         OwnerOf, PlaceOf, PodBehind, PodNamed, PodsAt, PrecedentsFor, ProcessWith, QdiscsOf, QueuesIn,
-        RouteFor, RulesFor, SocketErrorsIn, SocketsOn, SourcePortsFor, Sysctl, TcFilters, VirtualServer,
+        RulesFor, SocketErrorsIn, SocketsOn, SourcePortsFor, Sysctl, TcFilters, VirtualServer,
     },
     node::Place,
 };
@@ -132,11 +132,7 @@ impl Node {
             Lookup::NetworkOf(NetworkOf { namespace }) => {
                 Some(Answer::NetworkOf(self.within(*namespace, network::read)?))
             }
-            &Lookup::RouteFor(RouteFor { namespace, source, destination, ingress, mark }) => {
-                Some(Answer::RouteFor(
-                    self.within(namespace, || network::route_for(source, destination, ingress, mark))?,
-                ))
-            }
+            Lookup::RouteFor(_) => return Err(io::ErrorKind::Unsupported.into()),
             Lookup::Sysctl(Sysctl { namespace, key }) => {
                 Some(Answer::Sysctl(self.within(*namespace, || conntrack::sysctl(key))?))
             }

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use ipnet::IpNet;
+use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 use nix::{libc, sys::socket::SockProtocol};
 use probe_model::network::{IpsecDirection, IpsecPolicy};
 use probe_netfilter::{
@@ -15,6 +15,8 @@ use super::{modules, netlink::Netlink};
 /// nix has no name for it, and it is 6 too.
 const NETLINK_XFRM: SockProtocol = SockProtocol::Tcp;
 const GET_POLICY: u16 = 0x15;
+const GET_DEFAULT: u16 = 0x28;
+const BLOCK_BY_DEFAULT: u8 = 1;
 const MAX_POLICIES: usize = 16_384;
 /// The size of `struct xfrm_userpolicy_info`.
 const INFO_BYTES: usize = 168;
@@ -24,7 +26,24 @@ pub fn policies() -> io::Result<Vec<IpsecPolicy>> {
     if !modules::XFRM.is_present() {
         return Ok(Vec::new());
     }
-    Netlink::open(NETLINK_XFRM)?.dump(GET_POLICY, &[], MAX_POLICIES, policy)
+    let mut policies = Netlink::open(NETLINK_XFRM)?.dump(GET_POLICY, &[], MAX_POLICIES, policy)?;
+    // Kernels before 5.15 have no default to set, and refuse the question.
+    let defaults = Netlink::open(NETLINK_XFRM)?.get(GET_DEFAULT, &[0; 4]).unwrap_or_default();
+    let directions = [IpsecDirection::In, IpsecDirection::Fwd, IpsecDirection::Out];
+    for (direction, _) in
+        directions.into_iter().zip(defaults).filter(|(_, action)| *action == BLOCK_BY_DEFAULT)
+    {
+        policies.extend([Ipv4Net::default().into(), Ipv6Net::default().into()].map(|all| IpsecPolicy {
+            source: all,
+            destination: all,
+            direction,
+            priority: u32::MAX,
+            blocks: true,
+            demands: None,
+            is_fallback: true,
+        }));
+    }
+    Ok(policies)
 }
 
 fn policy(message: &[u8]) -> Option<IpsecPolicy> {
@@ -42,5 +61,6 @@ fn policy(message: &[u8]) -> Option<IpsecPolicy> {
             .get(usize::from(info[160]))?,
         blocks: info[161] != 0,
         demands: template.and_then(|template| address(template, 0, 24).zip(native(template, 44))),
+        is_fallback: false,
     })
 }

@@ -16,8 +16,7 @@ use probe_netfilter::{
     packet::{ip_from, octets},
 };
 
-use super::netlink::{Netlink, family};
-use crate::node::netlink::{IFADDRMSG, IFINFOMSG, RTMSG};
+use super::netlink::{IFADDRMSG, IFINFOMSG, Netlink, RTMSG, family};
 
 /// Of each kind of object. IPVS puts every ClusterIP on one device, so addresses can be many.
 const MAX_OBJECTS: usize = 65_536;
@@ -40,13 +39,17 @@ const FRA_GOTO: u16 = 4;
 const FRA_IP_PROTO: u16 = 22;
 const FRA_SPORT_RANGE: u16 = 23;
 const FRA_DPORT_RANGE: u16 = 24;
-/// The tunnel id, the VRF, the user, the DSCP and the flow label.
-const FRA_OTHER_TESTS: [u16; 5] = [12, 19, 20, 25, 26];
+const FRA_UID_RANGE: u16 = 20;
+/// The tunnel id, the VRF, the DSCP and the flow label.
+const FRA_OTHER_TESTS: [u16; 4] = [12, 19, 25, 26];
 const FIB_RULE_INVERT: u32 = 2;
 const IFLA_BRPORT_MODE: u16 = 4;
 const IFLA_BRPORT_STATE: u16 = 1;
 const IFLA_BRPORT_UNICAST_FLOOD: u16 = 9;
+const IFLA_BRPORT_MCAST_FLOOD: u16 = 27;
+const IFLA_BRPORT_BCAST_FLOOD: u16 = 30;
 const IFLA_BRPORT_ISOLATED: u16 = 33;
+const IFLA_BRPORT_LOCKED: u16 = 39;
 const BR_STATE_FORWARDING: u64 = 3;
 const IFLA_BR_VLAN_FILTERING: u16 = 7;
 const IFLA_BR_NF_CALL_IPTABLES: u16 = 36;
@@ -175,6 +178,9 @@ fn link(message: &[u8]) -> Option<Link> {
                 .map(|state| state as u8),
             isolated: of_port(IFLA_BRPORT_ISOLATED) == Some(1),
             no_flood: of_port(IFLA_BRPORT_UNICAST_FLOOD) == Some(0),
+            no_multicast_flood: of_port(IFLA_BRPORT_MCAST_FLOOD) == Some(0),
+            no_broadcast_flood: of_port(IFLA_BRPORT_BCAST_FLOOD) == Some(0),
+            locked: of_port(IFLA_BRPORT_LOCKED) == Some(1),
             filters_vlans: bridge_has(IFLA_BR_VLAN_FILTERING),
             calls_netfilter: bridge_has(IFLA_BR_NF_CALL_IPTABLES),
         },
@@ -293,6 +299,7 @@ fn rule(message: &[u8]) -> Option<PolicyRule> {
         protocol: attributes.big(FRA_IP_PROTO).map(|number| number as u8),
         source_ports: ports(FRA_SPORT_RANGE),
         destination_ports: ports(FRA_DPORT_RANGE),
+        users: attributes.get(FRA_UID_RANGE).and_then(|range| native(range, 0).zip(native(range, 4))),
         goto: attributes.native(FRA_GOTO),
         tests_more: tos != 0 || FRA_OTHER_TESTS.iter().any(|kind| attributes.get(*kind).is_some()),
     })

@@ -62,6 +62,10 @@ pub struct LinkFlags {
     pub isolated: bool,
     /// Frames for an unknown MAC are not flooded to this port.
     pub no_flood: bool,
+    pub no_multicast_flood: bool,
+    pub no_broadcast_flood: bool,
+    /// It takes only frames whose source has a forwarding entry for this port.
+    pub locked: bool,
     /// For a bridge.
     pub filters_vlans: bool,
     /// This bridge shows its frames to IP's hooks, whatever the sysctl says.
@@ -150,18 +154,19 @@ pub struct IpsecPolicy {
     pub blocks: bool,
     /// The far end and the request id of the first association that it demands.
     pub demands: Option<(IpAddr, u32)>,
+    /// It stands for the namespace's default, which decides where no policy does.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_fallback: bool,
 }
 
 /// As `ip xfrm policy` selects it.
 impl fmt::Display for IpsecPolicy {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "src {} dst {} dir {}",
-            self.source,
-            self.destination,
-            ["in", "out", "fwd"][self.direction as usize]
-        )
+        let direction = ["in", "out", "fwd"][self.direction as usize];
+        if self.is_fallback {
+            return write!(f, "setdefault {direction} block");
+        }
+        write!(f, "src {} dst {} dir {direction}", self.source, self.destination)
     }
 }
 

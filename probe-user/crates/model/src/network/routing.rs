@@ -102,7 +102,9 @@ pub struct PolicyRule {
     pub destination_ports: Option<(u16, u16)>,
     /// The priority at which the search goes on.
     pub goto: Option<u32>,
-    /// It also tests users, the TOS or the like.
+    /// The first and the last uid.
+    pub users: Option<(u32, u32)>,
+    /// It also tests the TOS or the like.
     pub tests_more: bool,
 }
 
@@ -132,7 +134,7 @@ impl PolicyRule {
             self.protocol.map_or(Some(true), |number| Some(packet.transport?.0.number() == number)),
             within(self.source_ports, packet.transport.map(|(_, port, _)| port)),
             within(self.destination_ports, packet.transport.map(|(.., port)| port)),
-            (!self.tests_more).then_some(true),
+            (!self.tests_more && self.users.is_none()).then_some(true),
         ];
         match () {
             () if self.ipv6 != packet.destination.is_ipv6() => Some(false),
@@ -182,6 +184,7 @@ impl fmt::Display for PolicyRule {
             self.mark.map(|(value, mask)| format!("fwmark {value:#x}/{mask:#x}")),
             self.input.as_ref().map(|name| format!("iif {name}")),
             self.output.as_ref().map(|name| format!("oif {name}")),
+            self.users.map(|(first, last)| format!("uidrange {first}-{last}")),
             self.protocol.map(protocol),
             ports("sport", self.source_ports),
             ports("dport", self.destination_ports),

@@ -122,7 +122,7 @@ causes! {
          is lost or never sent. TLS then hangs at the certificate. probe sees a hole of whole segments \
          that is never filled, or the oversized packet's drop.",
         "Set the CNI's MTU to the path's, or let ICMP \"fragmentation needed\" and \"packet too big\" \
-         through. Until then, clamp the segment size."
+         through. Clamping the segment size works around it."
     }
     ServiceNotTranslated "service-not-translated" () {
         "The node does not translate the ClusterIP to an endpoint's address.",
@@ -157,7 +157,7 @@ causes! {
         "That needs SNAT, since a pod drops what comes from its own address. On a bridge, the pod's \
         port also needs hairpin mode.",
         "Turn hairpin on where Services are implemented: hairpinMode in the bridge plugin, or \
-        --hairpin-mode for kube-router. The steps mend this one pod until it is recreated."
+        --hairpin-mode for kube-router."
     }
     EndpointDead "endpoint-dead" (endpoint: SocketAddr) {
         "One endpoint of the Service is silent, while another answers.",

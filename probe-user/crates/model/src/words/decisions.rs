@@ -10,7 +10,7 @@ use crate::{
     host::sysctl_name,
     network::{MAIN_TABLE, NeighbourState, Qdisc, Route, RouteKind, SourcePorts, table_name},
     path::Zone,
-    text::listed,
+    text::{counted, listed},
     trail::*,
 };
 
@@ -49,11 +49,14 @@ impl fmt::Display for Decision {
                 "it came from {} by {}, where rp_filter is {} and {} for all; for the way back, {}",
                 filter.back.destination, filter.ingress.name, filter.own_value, filter.all_value, routing_words(&filter.back, place)
             ),
+            Decided::Martian(Martian::Loopback { address, interface }) if address.is_ipv6() => format!(
+                "{address} is the loopback address, which may never come in by {interface} {place}"
+            ),
             Decided::Martian(Martian::Loopback { address, interface }) => format!(
                 "{address} is a loopback address, which may not come in by {interface} {place} while its route_localnet is 0"
             ),
             Decided::Martian(Martian::OwnSource { address, owner }) => format!(
-                "its source {address} is also the {}'s own address, on {owner}, and may not come from outside", place.noun()
+                "its source {address} is also an address of {owner} {place}, and may not come from outside"
             ),
             Decided::Martian(Martian::LinkLocalSource(address)) => format!(
                 "its source {address} is link-local, and is not forwarded {place}: the sender has no address of a wider scope"
@@ -77,6 +80,7 @@ impl fmt::Display for Decision {
             Decided::Listener(listener) => listener_words(listener, noun, place),
             Decided::Dropped(packet) | Decided::Unseen(packet) if let Some(site) = packet.drop_site() => say::dropped(packet, site, place).to_string(),
             Decided::Dropped(packet) | Decided::Unseen(packet) => unseen_words(packet, noun, place),
+            Decided::Left(left) if self.leg == Leg::Discovery => format!("the {noun} leaves by {}", left.link.name),
             Decided::Left(left) => format!("the {noun} left by {} as {}", left.link.name, left.tuple),
             Decided::Vanished => format!("the {noun} went no further {place}, and no drop was seen"),
         })
@@ -188,11 +192,11 @@ pub(super) fn routing_words(routing: &Routing, place: Zone) -> String {
         (Some(route), _) => {
             let listing = route_listing(route, routing.device.as_deref());
             match route.kind {
+                RouteKind::Local if routing.is_owned && place == Zone::Node => {
+                    format!("{destination} is the node's own address, by the route `{listing}`{by_rule}")
+                }
                 RouteKind::Local if routing.is_owned => {
-                    format!(
-                        "{destination} is the {}'s own address, by the route `{listing}`{by_rule}",
-                        if place == Zone::Node { "node" } else { "namespace" }
-                    )
+                    format!("{destination} is a local address {place}, by the route `{listing}`{by_rule}")
                 }
                 RouteKind::Local => format!(
                     "no device {place} has {destination}, but the route `{listing}`{by_rule} takes it for a local address"
@@ -244,6 +248,9 @@ fn next_hop_words(NextHop { address, link, entry }: &NextHop, place: Zone) -> St
 fn refusal_words(Unanswered { address, link, why }: &Unanswered, place: Zone) -> String {
     let name = &link.name;
     match why {
+        Refusal::NotOwned if link.is_bridge() => {
+            format!("no pod or device on the bridge {name} has {address}")
+        }
         Refusal::NotOwned => {
             format!("the question reaches {name} {place}, and no device there has {address}")
         }
@@ -288,7 +295,12 @@ fn device_words(Device { link, state }: &Device, noun: &str, place: Zone) -> Str
             format!("{name} is no port of the bridge {bridge}, to which its pod's subnet is routed")
         }
         DeviceState::InBridge(bridge, routed) => {
-            format!("{name} is a port of the bridge {bridge}, but its pod is routed by {routed}")
+            format!(
+                "{name} is a port of the bridge {bridge}, which gets all that it receives, but the route uses {routed}"
+            )
+        }
+        DeviceState::SharesMac(bridge) => {
+            format!("{name} {place} has the MAC {mac}, and so has its bridge {bridge}")
         }
         DeviceState::Ipv6Off => format!("{} is 1 {place}", sysctl_name(&link.ipv6_switch())),
         DeviceState::TooBig { length, mtu } => {
@@ -325,8 +337,11 @@ fn switching_words(Switched { bridge, mac, port, how }: &Switched) -> String {
         Switching::NoHairpin => {
             format!("hairpin mode is off on {port}, so {bridge} sends nothing back out of it")
         }
-        Switching::NoFlood => {
-            format!("{bridge} has no forwarding entry (fdb) for {mac}, and its port {port} has flood off")
+        Switching::NoFlood(flag) => {
+            format!("{bridge} has no forwarding entry (fdb) for {mac}, and its port {port} has {flag} off")
+        }
+        Switching::Locked => {
+            format!("the port {port} of {bridge} is locked, and has no forwarding entry (fdb) for the sender")
         }
         Switching::NoSuchMac => {
             format!("frames are addressed to {mac}, and no device on {bridge} has that MAC")
@@ -350,8 +365,19 @@ fn listener_words(listener: &Listener, noun: &str, place: Zone) -> String {
         None => format!(": it holds {}", socket.queued),
     });
     let words = match &listener.state {
-        ListenerState::Takes => format!("{socket} takes the {noun}"),
-        ListenerState::Unknown => format!("the {noun} reaches {to} {place}"),
+        ListenerState::Unknown if listener.socket.is_none() => format!("the {noun} reaches {to} {place}"),
+        ListenerState::Takes | ListenerState::Unknown => {
+            match listener.socket.as_ref().map_or(0, |socket| socket.queued) {
+                0 => format!("{socket} takes the {noun}"),
+                bytes if listener.protocol == Protocol::Udp => {
+                    format!("{socket} takes the {noun}, and its receive buffer holds {bytes} bytes unread")
+                }
+                count => format!(
+                    "{socket} takes the {noun}, and its accept queue holds {}",
+                    counted(count, "connection")
+                ),
+            }
+        }
         ListenerState::NoSocket if noun == Leg::Request.noun() => format!("nothing listens at {to} {place}"),
         ListenerState::NoSocket => format!("the {noun} {} finds no socket {place}", listener.tuple),
         ListenerState::BoundTo(own, used) => {

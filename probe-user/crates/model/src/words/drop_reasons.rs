@@ -55,7 +55,7 @@ const FAMILIES: &[(&str, &str, &str)] = &[
     ),
     (
         "XFRM_POLICY PSP_*",
-        "it does not meet a policy that demands encryption",
+        "IPsec's or PSP's check of its policies refused it",
         "List the policies with `ip xfrm policy`, and the errors in /proc/net/xfrm_stat.",
     ),
     (

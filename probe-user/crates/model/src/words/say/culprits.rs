@@ -38,6 +38,7 @@ fn subject(culprit: &Decision) -> &'static str {
         Decided::NextHop(_) => "a fixed neighbour entry",
         Decided::Unanswered(_) => "a setting of ARP or ND",
         Decided::Route(routing) if routing.is_local() => "a local route",
+        Decided::Route(_) => "a route",
         Decided::Device(_) => "a device",
         Decided::Switched(_) => "a bridge",
         Decided::Queue(_) => "a queueing discipline",
@@ -88,9 +89,13 @@ pub fn broken_by(culprit: &Decision, is_seen: bool) -> Sentence {
             "refuses to forward a packet with a link-local source".to_owned()
         }
         Decided::Route(routing) if routing.is_local() => format!("keeps the {noun} from leaving"),
+        Decided::Route(_) => format!("gives the {noun} a source that its reply does not find"),
+        Decided::Device(device) if matches!(device.state, DeviceState::SharesMac(_)) => {
+            "has its bridge's MAC".to_owned()
+        }
         Decided::Device(device) if device.state == DeviceState::Ipv6Off => "has IPv6 turned off".to_owned(),
         Decided::Device(device) if matches!(device.state, DeviceState::InBridge(..)) => {
-            "is in the wrong bridge".to_owned()
+            "is in a bridge that its route does not use".to_owned()
         }
         Decided::Martian(_) => {
             "refuses a packet that comes from outside with one of its own addresses".to_owned()
@@ -99,6 +104,7 @@ pub fn broken_by(culprit: &Decision, is_seen: bool) -> Sentence {
             "refuses to forward the reply, which early demux has given a socket".to_owned()
         }
         Decided::Device(device) if device.state == DeviceState::Down => "is down".to_owned(),
+        Decided::Device(device) if device.state == DeviceState::NoCarrier => "has no carrier".to_owned(),
         Decided::Sent(sent) if sent.ttl < 32 => format!("gives the {noun} too low a TTL"),
         Decided::Sent(_) => "answers from another address than the one that was asked".to_owned(),
         Decided::Conntrack(_) => "ends the flow's entry before its reply comes".to_owned(),
@@ -132,6 +138,9 @@ pub fn undo(culprit: &Decision, is_seen: bool) -> Sentence {
         Decided::NextHop(_) => {
             "Compare that MAC with the next hop's real one. Correct the entry, or delete it so that the kernel asks."
         }
+        Decided::Martian(Martian::Loopback { address, .. }) if address.is_ipv6() => {
+            "Send it to a real address of the node instead, and have the server listen there."
+        }
         Decided::Martian(Martian::Loopback { .. }) => {
             "Send it to a real address of the node instead, and have the server listen there. Turning route_localnet on \
              would also work, and would open every service on the loopback addresses to the neighbours."
@@ -139,9 +148,17 @@ pub fn undo(culprit: &Decision, is_seen: bool) -> Sentence {
         Decided::Martian(Martian::LinkLocalSource(_)) => {
             "Give the sender its IPv6 address back; for a pod, recreate it."
         }
+        Decided::Route(routing) if routing.is_local() && routing.is_owned => {
+            "That address is the client's too. Only one of the two may have it."
+        }
         Decided::Route(routing) if routing.is_local() => {
             "If nothing here is meant to serve that address, remove that route."
         }
+        Decided::Route(_) => "Make that route give a source address that is routed back here.",
+        Decided::Device(device) if matches!(device.state, DeviceState::SharesMac(_)) => {
+            "Give that device a MAC of its own."
+        }
+        Decided::Switched(_) => "Put that setting of the bridge back, and stop whatever changes it.",
         Decided::Unanswered(_) => "Put that setting back, and stop whatever changes it.",
         Decided::Listener(listener) if matches!(listener.state, ListenerState::ConnectedTo(_)) => {
             "A UDP server must not call `connect` on the socket that it serves on."
@@ -152,13 +169,16 @@ pub fn undo(culprit: &Decision, is_seen: bool) -> Sentence {
         Decided::Device(device)
             if matches!(device.state, DeviceState::InBridge(..) | DeviceState::OffBridge(_)) =>
         {
-            "Attach that veth as its CNI had it, or recreate the pod. Stop whatever moved it."
+            "Attach that device as it was, and stop whatever moved it. If it belongs in that bridge, move its addresses and routes there."
         }
         Decided::Martian(_) => "Find the NAT rule or the duplicate address that gave it that source.",
         Decided::EarlyDemux(_) => {
             "Turn early demux off on this node. That costs a little on every packet that it receives."
         }
-        Decided::Device(device) if matches!(device.state, DeviceState::Down | DeviceState::NoCarrier) => {
+        Decided::Device(device) if device.state == DeviceState::NoCarrier => {
+            "See what is at the other end of that link: it is down or unplugged."
+        }
+        Decided::Device(device) if device.state == DeviceState::Down => {
             "Bring that device up, with the routes that it has lost, and stop whatever takes it down."
         }
         Decided::Queue(_) => "That queue holds packets back. Compare its rate with what is sent through it.",

@@ -83,7 +83,7 @@ pub fn rule(base: &BaseChain, ending: &Ending) -> Sentence {
             table_of(base),
             base.name
         )),
-        Some(rule) if ending.via.is_empty() => rule_at(base, rule),
+        Some(rule) if ending.via.is_empty() || rule.chain == base.name => rule_at(base, rule),
         Some(rule) => quoted_rule(base, rule, &format!(" (from {})", base.name)),
     }
 }

@@ -3,12 +3,14 @@
 use crate::{
     host::sysctl_name,
     network::Route,
-    trail::{Switched, Unanswered},
+    trail::{NextHop, Switched, Unanswered},
 };
 
 sentences! {
     no_pod_on_bridge(route: &Route) =>
         "{} is routed to that bridge, and no pod of this node has the address", route.destination;
+    exchange_should_work(hop: &NextHop) =>
+        "a device on this node has {}, and no state that was read stops the question or its answer", hop.address;
     neighbour_table_full(key: &str, limit: Option<i64>) =>
         "no neighbour entry could be made: the table is full{}",
         limit.map(|limit| format!(" ({} is {limit})", sysctl_name(key))).unwrap_or_default();
@@ -18,6 +20,11 @@ sentences! {
         "The next hop's last known MAC is on no port of {}.", switched.bridge.name;
 
     // Advice
+    capture_the_exchange(hop: &NextHop) =>
+        "Capture ARP and ICMPv6 on {} and on the device that has {}, to see which message is lost.", hop.link.name, hop.address;
+    route_needs_a_gateway(route: &Route, hop: &NextHop) =>
+        "The route to {} has no gateway, so {} is sought on {}, where it is not. Correct that route, or the prefix of \
+         the address that made it.", route.destination, hop.address, hop.link.name;
     raise_neighbour_limit() =>
         "Raise gc_thresh3, which all pods of the node share, and keep it so in /etc/sysctl.d.";
     correct_endpoint_or_prefix(route: &Route) =>

@@ -21,6 +21,8 @@ sentences! {
         "there is a route, so a connect hook refused it, as a socket load balancer does";
     lacks_address(destination: IpAddr, place: Zone) => "no device {place} has the address {destination}";
     has_no_address(place: Zone) => "no device {place} has an address of that family to send from";
+    has_lost_its_address(link: &Link, like: IpAddr) =>
+        "the node has no default route, and {} is up without an IPv{} address", link.name, if like.is_ipv4() { 4 } else { 6 };
     leads_nowhere(link: &Link) => "{} is no uplink and leads to no pod, and the packet went no further", link.name;
 
     // Summaries
@@ -57,6 +59,9 @@ sentences! {
     correct_endpoint_in_block(route: &Route) =>
         "{} holds the client's address too, so it may be this node's own block of pod addresses, where such a \
          route belongs. No pod here was found with the destination's address, so check the endpoint.", route.destination;
+    restore_address(link: &Link) =>
+        "If {} is the uplink, it lost its routes with its address, as when a DHCP lease runs out. See the network \
+         manager's log.", link.name;
     restore_pod_route(link: &Link) => "Restore the route to the pod by {}, or recreate the pod.", link.name;
     restore_route_in(place: Zone) => "Restore the missing route {place}, or recreate that pod.";
     correct_the_route() => "Correct that route, and stop whatever made it.";

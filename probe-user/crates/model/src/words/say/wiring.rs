@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use crate::{
     event::Packet,
     trail::{Program, Queue},
-    words::Sentence,
+    words::{Cause, Sentence},
 };
 
 sentences! {
@@ -23,6 +23,8 @@ sentences! {
     xdp_drops(program: &Program) => "An XDP program on {} drops the packet.", program.device;
 
     // Advice
+    mend_hairpin_for_now() =>
+        "{} The steps mend this one pod until it is recreated.", Cause::HairpinBroken.text().fix;
     put_back_on_bridge() =>
         "Put the veth back on the bridge. If a network manager took it off, tell that to leave veths alone.";
 }
