@@ -185,10 +185,12 @@ impl Probe {
 
     pub fn wait(mut self) -> Result<Transcript> {
         while self.next_line()?.is_some() {}
+        let status = self.child.0.wait()?;
+        let death = status.code().map_or(status.to_string(), |_| String::new());
         let transcript = Transcript {
-            status: self.child.0.wait()?.code(),
+            status: status.code(),
             text: self.text,
-            log: fs::read_to_string(&self.log)?,
+            log: fs::read_to_string(&self.log)? + &death,
         };
         refuse_secrets(&format!("{}{}", transcript.text, transcript.log))?;
         Ok(transcript)

@@ -24,6 +24,7 @@ mutations!(
     a_veth_is_put_into_a_bridge,
     a_device_never_asks_for_a_mac,
     a_pod_has_its_gateways_mac,
+    two_pods_have_one_mac,
     a_pods_mac_has_changed,
     a_bridge_port_is_locked,
     a_bridge_port_gets_no_floods,
@@ -34,6 +35,20 @@ mutations!(
     a_classs_queue_takes_nothing,
     a_filter_redirects_it_to_a_device_that_is_down,
     the_bridge_hides_replies_from_conntrack,
+    a_pod_pins_the_broadcast_mac,
+    a_macvlan_takes_all_that_the_uplink_receives,
+    a_pod_has_ipv6_off,
+    a_pods_device_has_a_tiny_mtu,
+    a_filter_sends_it_back,
+    the_bridge_has_another_mac_now,
+    a_veth_has_left_its_bridge,
+    the_node_pins_another_pods_mac,
+    the_bridge_filters_arp_by_its_routes,
+    a_filter_passes_it_to_a_shaper_that_takes_nothing,
+    a_shapers_bucket_is_smaller_than_any_packet,
+    the_bridges_own_queue_takes_nothing,
+    a_veth_is_renamed,
+    a_filter_of_a_shared_block_drops_it,
 );
 
 const WRONG_MAC: &str = "02:00:00:00:ba:d0";
@@ -174,6 +189,12 @@ fn a_pod_has_its_gateways_mac(stage: &mut Stage) -> Option<Change> {
         .filter(|_| stage.is_bridged())
 }
 
+fn two_pods_have_one_mac(stage: &mut Stage) -> Option<Change> {
+    stage.is_cold = true;
+    let script = format!("for pod in pod server; do ip -n $pod link set eth0 address {WRONG_MAC}; done");
+    Change::script("node", script, &[WRONG_MAC]).filter(|_| stage.is_local && stage.is_bridged())
+}
+
 fn a_pods_mac_has_changed(stage: &mut Stage) -> Option<Change> {
     stage.is_cold = false;
     Change::script("server", format!("ip link set eth0 address {WRONG_MAC}"), &[WRONG_MAC])
@@ -245,4 +266,102 @@ fn the_bridge_hides_replies_from_conntrack(stage: &mut Stage) -> Option<Change> 
     let key = format!("net.bridge.bridge-nf-call-{}tables", if stage.variant.ipv6 { "ip6" } else { "ip" });
     Change::script("node", format!("sysctl -qw {key}=0"), &[&key])
         .filter(|_| stage.is_bridged() && stage.is_local && stage.is_service())
+}
+
+fn a_pod_pins_the_broadcast_mac(stage: &mut Stage) -> Option<Change> {
+    let script = "ip neigh replace $POD_GATEWAY lladdr ff:ff:ff:ff:ff:ff dev eth0 nud permanent";
+    Change::script(stage.some_pod()?, script, &["ff:ff:ff:ff:ff:ff"])
+}
+
+fn a_macvlan_takes_all_that_the_uplink_receives(stage: &mut Stage) -> Option<Change> {
+    stage.is_cold = true;
+    Change::script("node", "ip link add mv9 link ens5 up type macvlan mode passthru", &["mv9"])
+        .filter(|_| !stage.is_local)
+}
+
+fn a_pod_has_ipv6_off(stage: &mut Stage) -> Option<Change> {
+    Change::script(stage.some_pod()?, "sysctl -qw net.ipv6.conf.all.disable_ipv6=1", &["disable_ipv6"])
+        .filter(|_| stage.variant.ipv6)
+}
+
+fn a_pods_device_has_a_tiny_mtu(stage: &mut Stage) -> Option<Change> {
+    let pod = stage.some_pod()?;
+    Change::script(
+        pod,
+        format!("ip link set eth0 mtu {}", if stage.variant.ipv6 { 1200 } else { 68 }),
+        &["mtu of 68|mtu of 1200"],
+    )
+}
+
+fn a_filter_sends_it_back(stage: &mut Stage) -> Option<Change> {
+    let (namespace, device) = stage.some_device();
+    let script = format!(
+        "tc qdisc add dev {device} clsact
+        tc filter add dev {device} ingress pref 74 protocol all u32 match u32 0 0 action mirred egress redirect dev {device}"
+    );
+    Change::script(namespace, script, &[&device, "pref 74"])
+}
+
+fn the_bridge_has_another_mac_now(stage: &mut Stage) -> Option<Change> {
+    stage.is_cold = false;
+    Change::script("node", format!("ip link set cni0 address {WRONG_MAC}"), &["02:00:00:00:0c:01"])
+        .filter(|_| stage.is_bridged())
+}
+
+fn a_veth_has_left_its_bridge(stage: &mut Stage) -> Option<Change> {
+    let link = stage.some_pod().map(|pod| stage.link(pod)).filter(|_| stage.is_bridged())?;
+    Change::script("node", format!("ip link set {link} nomaster"), &[&link, "no port"])
+}
+
+fn the_node_pins_another_pods_mac(stage: &mut Stage) -> Option<Change> {
+    let script = format!(
+        "ip neigh replace {} dev cni0 nud permanent lladdr $(ip -n pod -br link show eth0 | awk '{{ print $3 }}')",
+        stage.address("server")
+    );
+    Change::script("node", script, &["permanent"])
+        .filter(|_| stage.is_bridged() && stage.is_local && stage.is_service())
+}
+
+fn the_bridge_filters_arp_by_its_routes(stage: &mut Stage) -> Option<Change> {
+    stage.is_cold = true;
+    let script = "sysctl -qw net.ipv4.conf.cni0.arp_filter=1; ip route add $POD dev ens5";
+    Change::script("node", script, &["arp_filter|dev ens5"])
+        .filter(|_| stage.is_bridged() && !stage.variant.ipv6)
+}
+
+fn a_filter_passes_it_to_a_shaper_that_takes_nothing(stage: &mut Stage) -> Option<Change> {
+    let (namespace, device) = stage.some_device();
+    let script = format!(
+        "ip link add ifb9 up type ifb; tc qdisc add dev ifb9 root pfifo limit 0; tc qdisc add dev {device} ingress
+        tc filter add dev {device} ingress protocol all u32 match u32 0 0 action mirred egress redirect dev ifb9"
+    );
+    Change::script(namespace, script, &["ifb9", "pfifo"])
+}
+
+fn a_shapers_bucket_is_smaller_than_any_packet(stage: &mut Stage) -> Option<Change> {
+    let (namespace, device) = stage.some_device();
+    Change::script(
+        namespace,
+        format!("tc qdisc replace dev {device} root tbf rate 1mbit burst 20 limit 9000"),
+        &["tbf", &device],
+    )
+}
+
+fn the_bridges_own_queue_takes_nothing(stage: &mut Stage) -> Option<Change> {
+    Change::script("node", "tc qdisc replace dev cni0 root pfifo limit 0", &["cni0", "pfifo"])
+        .filter(|_| stage.is_bridged())
+}
+
+fn a_veth_is_renamed(stage: &mut Stage) -> Option<Change> {
+    let link = stage.some_pod().map(|pod| stage.link(pod)).filter(|_| !stage.is_bridged())?;
+    let script = format!("ip link set {link} down; ip link set {link} name other9; ip link set other9 up");
+    Change::script("node", script, &["other9", "route"])
+}
+
+fn a_filter_of_a_shared_block_drops_it(stage: &mut Stage) -> Option<Change> {
+    let (namespace, device) = stage.some_device();
+    let script = format!(
+        "tc qdisc add dev {device} ingress_block 9 clsact; tc filter add block 9 pref 75 bpf da bytecode '1,6 0 0 2'"
+    );
+    Change::script(namespace, script, &[&device, "pref 75"])
 }

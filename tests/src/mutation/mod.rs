@@ -2,6 +2,7 @@
 //!
 //! It knows no causes. A finding is right if it quotes what was changed, and if its steps cure the request.
 
+mod defaults;
 mod links;
 mod netfilter;
 mod routes;
@@ -62,7 +63,7 @@ impl Change {
 }
 
 fn all() -> Vec<Mutation> {
-    [routes::ALL, links::ALL, netfilter::ALL, sockets::ALL].concat()
+    [routes::ALL, links::ALL, netfilter::ALL, sockets::ALL, defaults::ALL].concat()
 }
 
 /// One seed for each mutation.

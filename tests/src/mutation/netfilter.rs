@@ -38,6 +38,23 @@ mutations!(
     the_servers_own_rule_translates_it,
     a_rule_exempts_its_reply_from_conntrack,
     ebtables_drops_by_default,
+    a_rule_drops_what_is_over_its_quota,
+    a_rule_drops_a_pair_of_address_and_port,
+    a_rule_takes_the_frame_for_another_hosts,
+    a_rule_rewrites_the_replys_port,
+    a_rule_spoils_the_handshake,
+    a_rule_drops_by_the_conntrack_mark,
+    a_map_translates_it_to_nobody,
+    a_rule_drops_only_its_data,
+    the_bridges_rule_rewrites_its_mac,
+    a_rule_changes_the_mark_that_another_accepts,
+    a_goto_skips_the_accept,
+    a_rule_drops_by_the_senders_mac,
+    a_rule_drops_what_was_translated,
+    a_rule_translates_its_source_to_the_servers,
+    a_rule_rewrites_the_replys_destination,
+    a_rule_drops_at_certain_hours,
+    a_pod_tracks_its_replies_in_another_zone,
 );
 
 fn tagged(stage: &Stage, namespace: &'static str, rule: Rule) -> Option<Change> {
@@ -313,4 +330,146 @@ fn ebtables_drops_by_default(stage: &mut Stage) -> Option<Change> {
         &["bridge|ebtables", &format!("policy of {chain}")],
     )
     .filter(|_| stage.is_bridged())
+}
+
+fn a_rule_drops_what_is_over_its_quota(stage: &mut Stage) -> Option<Change> {
+    let hook = stage.pick(&["prerouting", "postrouting"]);
+    table(stage, "node", "inet", hook, &format!("meta l4proto {} quota over 1 bytes drop", stage.protocol()))
+}
+
+fn a_rule_drops_a_pair_of_address_and_port(stage: &mut Stage) -> Option<Change> {
+    let rule = format!(
+        "{} daddr . th dport {{ {} . {} }} drop",
+        family(stage.at.node),
+        stage.server.ip(),
+        stage.server.port()
+    );
+    table(stage, "node", "inet", "postrouting", &rule)
+}
+
+fn a_rule_takes_the_frame_for_another_hosts(stage: &mut Stage) -> Option<Change> {
+    let (namespace, device) = stage.some_device();
+    table(
+        stage,
+        namespace,
+        "netdev",
+        &format!("ingress device {device}"),
+        &format!("meta l4proto {} meta pkttype set other", stage.protocol()),
+    )
+}
+
+fn a_rule_rewrites_the_replys_port(stage: &mut Stage) -> Option<Change> {
+    let rule = format!("{0} sport {1} {0} sport set 4711", stage.protocol(), stage.server.port());
+    table(stage, "node", "inet", "prerouting", &rule)
+}
+
+fn a_rule_spoils_the_handshake(stage: &mut Stage) -> Option<Change> {
+    let (namespace, _) = stage.some_device();
+    table(stage, namespace, "inet", "postrouting", "tcp flags syn tcp sequence set 7")
+        .filter(|_| !stage.is_udp())
+}
+
+fn a_rule_drops_by_the_conntrack_mark(stage: &mut Stage) -> Option<Change> {
+    let script = format!(
+        "nft 'add table inet extra; add chain inet extra own {{ type filter hook postrouting priority 0; }}
+            add rule inet extra own meta l4proto {} ct mark set 9; add rule inet extra own ct mark 9 drop comment \"{}\"'",
+        stage.protocol(), stage.tag
+    );
+    Change::script("node", script, &[&stage.tag])
+}
+
+fn a_map_translates_it_to_nobody(stage: &mut Stage) -> Option<Change> {
+    let (family, hook) = (family(stage.at.node), if stage.has_pod() { "prerouting" } else { "output" });
+    let script = format!(
+        "nft 'add table {family} extra; add chain {family} extra own {{ type nat hook {hook} priority -150; }}
+            add rule {family} extra own dnat to {family} daddr map {{ {} : {} }} comment \"{}\"'",
+        stage.asked.ip(), stage.nobody(), stage.tag
+    );
+    Change::script("node", script, &[&stage.tag])
+}
+
+fn a_rule_drops_only_its_data(stage: &mut Stage) -> Option<Change> {
+    let (namespace, rule) = anywhere(stage, &["raw", "mangle", "filter"]);
+    tagged(stage, namespace, rule.with("--tcp-flags PSH PSH", "tcp flags psh / psh").drop())
+        .filter(|_| !stage.is_udp())
+}
+
+fn the_bridges_rule_rewrites_its_mac(stage: &mut Stage) -> Option<Change> {
+    let rule = format!("meta l4proto {} ether daddr set 02:00:00:00:ba:d2", stage.protocol());
+    table(stage, "node", "bridge", "prerouting", &rule).filter(|_| stage.is_bridged())
+}
+
+fn a_rule_changes_the_mark_that_another_accepts(stage: &mut Stage) -> Option<Change> {
+    let script = format!(
+        "nft 'add table inet extra; add chain inet extra own {{ type filter hook postrouting priority 300; }}
+            add rule inet extra own meta mark 0 accept; add rule inet extra own ct direction reply accept; add rule inet extra own drop
+            add chain inet extra other {{ type filter hook postrouting priority 200; }}
+            add rule inet extra other meta l4proto {} meta mark set 9 comment \"{}\"'",
+        stage.protocol(),
+        stage.tag
+    );
+    Change::script("node", script, &[&stage.tag])
+}
+
+fn a_goto_skips_the_accept(stage: &mut Stage) -> Option<Change> {
+    let script = format!(
+        "nft 'add table inet extra; add chain inet extra side; add chain inet extra own {{ type filter hook postrouting priority 0; policy drop; }}
+            add rule inet extra own meta l4proto {} goto side comment \"{}\"; add rule inet extra own accept'",
+        stage.protocol(), stage.tag
+    );
+    Change::script("node", script, &["policy of own", &stage.tag])
+}
+
+fn a_rule_drops_by_the_senders_mac(stage: &mut Stage) -> Option<Change> {
+    let (namespace, _) = stage.some_device();
+    table(
+        stage,
+        namespace,
+        "inet",
+        "prerouting",
+        &format!("meta l4proto {} ether saddr != 02:00:00:00:00:09 drop", stage.protocol()),
+    )
+}
+
+fn a_rule_drops_what_was_translated(stage: &mut Stage) -> Option<Change> {
+    let rule = for_the_protocol(stage, "mangle", "postrouting")
+        .with("-m conntrack --ctstate DNAT", "ct status dnat");
+    tagged(stage, "node", rule.drop()).filter(|_| stage.is_service())
+}
+
+fn a_rule_translates_its_source_to_the_servers(stage: &mut Stage) -> Option<Change> {
+    let source = stage.server.ip();
+    let rule = for_the_protocol(stage, "nat", "postrouting");
+    tagged(
+        stage,
+        "node",
+        rule.with(format!("-j SNAT --to {source}"), format!("snat {} to {source}", family(source))),
+    )
+}
+
+fn a_rule_rewrites_the_replys_destination(stage: &mut Stage) -> Option<Change> {
+    let rule =
+        format!("th sport {} {} daddr set {}", stage.server.port(), family(stage.at.node), stage.nobody());
+    table(stage, "node", "inet", "prerouting", &rule)
+}
+
+fn a_rule_drops_at_certain_hours(stage: &mut Stage) -> Option<Change> {
+    let (namespace, _) = stage.some_device();
+    table(
+        stage,
+        namespace,
+        "inet",
+        "postrouting",
+        &format!("meta l4proto {} meta time > 1000000 drop", stage.protocol()),
+    )
+}
+
+fn a_pod_tracks_its_replies_in_another_zone(stage: &mut Stage) -> Option<Change> {
+    let script = format!(
+        "nft 'add table inet extra; add chain inet extra early {{ type filter hook prerouting priority -300; }}
+            add rule inet extra early ct zone set 9 comment \"{}\"; add chain inet extra own {{ type filter hook input priority 0; }}
+            add rule inet extra own meta l4proto {} ct state != established drop'",
+        stage.tag, stage.protocol()
+    );
+    Change::script(stage.client(), script, &[&stage.tag, "rule 1 of own"])
 }

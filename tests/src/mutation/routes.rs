@@ -47,6 +47,21 @@ mutations!(
     a_pod_has_too_short_a_prefix,
     the_server_has_another_address_now,
     the_server_has_its_clients_address_too,
+    every_hop_of_a_multipath_route_is_dead,
+    a_route_takes_the_server_for_a_broadcast_address,
+    a_route_has_a_gateway_of_the_other_family,
+    a_policy_rule_refuses_what_comes_in_by_the_uplink,
+    a_pods_gateway_is_the_other_pod,
+    a_pods_address_is_still_tentative,
+    a_route_has_too_small_an_mtu,
+    a_wrong_prefix_makes_the_server_a_broadcast_address,
+    a_route_of_a_lower_metric_wins,
+    an_inverted_policy_rule_discards_it,
+    a_policy_rule_sends_replies_out_of_the_uplink,
+    the_servers_mark_makes_its_client_local,
+    the_server_demands_ipsec,
+    the_node_has_a_pods_address_too,
+    the_servers_route_back_has_a_hop_limit,
 );
 
 fn a_pod_has_no_default_route(stage: &mut Stage) -> Option<Change> {
@@ -302,4 +317,105 @@ fn the_server_has_another_address_now(stage: &mut Stage) -> Option<Change> {
 
 fn the_server_has_its_clients_address_too(stage: &mut Stage) -> Option<Change> {
     Change::script("server", "ip address add $POD dev lo", &["of lo|dev lo"]).filter(|_| stage.is_local)
+}
+
+fn every_hop_of_a_multipath_route_is_dead(stage: &mut Stage) -> Option<Change> {
+    let (first, second) = (stage.nobody(), stage.at.vpc(97));
+    let script = format!("ip route replace {} nexthop via {first} nexthop via {second}", stage.server.ip());
+    Change::script("node", script, &[&format!("via {first}|via {second}")])
+}
+
+fn a_route_takes_the_server_for_a_broadcast_address(stage: &mut Stage) -> Option<Change> {
+    let route = format!("broadcast {}", stage.server.ip());
+    Change::script("node", format!("ip route add {route} dev ens5"), &[&route])
+        .filter(|_| !stage.variant.ipv6)
+}
+
+fn a_route_has_a_gateway_of_the_other_family(stage: &mut Stage) -> Option<Change> {
+    let script = format!("ip route replace {} via inet6 fe80::99 dev ens5", stage.server.ip());
+    Change::script("node", script, &["fe80::99"]).filter(|_| !stage.variant.ipv6)
+}
+
+fn a_policy_rule_refuses_what_comes_in_by_the_uplink(stage: &mut Stage) -> Option<Change> {
+    Change::script("node", "$IP rule add pref 69 iif ens5 prohibit", &["69:"])
+        .filter(|_| stage.has_pod() && !stage.is_local)
+}
+
+fn a_pods_gateway_is_the_other_pod(stage: &mut Stage) -> Option<Change> {
+    let route = format!("via {}", stage.address("server"));
+    Change::script("pod", format!("$IP route replace default {route}"), &[&route])
+        .filter(|_| stage.is_bridged() && stage.is_local && stage.is_service())
+}
+
+fn a_pods_address_is_still_tentative(stage: &mut Stage) -> Option<Change> {
+    let pod = stage.some_pod().filter(|_| stage.variant.ipv6)?;
+    let script = format!(
+        "own=$(ip -o address show dev eth0 to {} | awk '{{ print $4 }}'); sysctl -qw net.ipv6.conf.eth0.accept_dad=1
+        sysctl -qw net.ipv6.conf.eth0.dad_transmits=600; ip address del $own dev eth0; ip address add $own dev eth0",
+        stage.address(pod)
+    );
+    Change::script(pod, script, &["tentative"])
+}
+
+fn a_route_has_too_small_an_mtu(stage: &mut Stage) -> Option<Change> {
+    let script = format!(
+        "ip route replace $POD dev {} mtu lock 1280; iptables-nft -I OUTPUT -p icmp -j DROP
+        ip6tables-nft -I OUTPUT -p icmpv6 --icmpv6-type packet-too-big -j DROP",
+        stage.device("pod")
+    );
+    Change::script("node", script, &["1280", "route"])
+        .filter(|_| stage.has_pod() && stage.target == Target::Api)
+}
+
+fn a_wrong_prefix_makes_the_server_a_broadcast_address(stage: &mut Stage) -> Option<Change> {
+    let (server, own) = (stage.server.ip(), stage.at.vpc(97));
+    Change::script(
+        "node",
+        format!("ip address add {own}/32 broadcast {server} dev ens5"),
+        &[&format!("broadcast {server}")],
+    )
+    .filter(|_| !stage.variant.ipv6)
+}
+
+fn a_route_of_a_lower_metric_wins(stage: &mut Stage) -> Option<Change> {
+    let script = format!(
+        "old=$($IP route show default | cut -d' ' -f1-5); $IP route del default; $IP route add $old metric 900
+        $IP route add default via {} dev eth0 onlink metric 50",
+        stage.at.pod(99)
+    );
+    Change::script(stage.some_pod()?, script, &["metric 50"])
+}
+
+fn an_inverted_policy_rule_discards_it(stage: &mut Stage) -> Option<Change> {
+    let script = format!("$IP rule add pref 70 not to {} unreachable", stage.at.vpc(97));
+    Change::script(stage.some_pod().unwrap_or("node"), script, &["70:", "not"])
+}
+
+fn a_policy_rule_sends_replies_out_of_the_uplink(stage: &mut Stage) -> Option<Change> {
+    let script = format!(
+        "ip route add default via $GATEWAY table 71; $IP rule add pref 71 from {} lookup 71",
+        stage.server.ip()
+    );
+    Change::script("node", script, &["71"]).filter(|_| stage.has_pod() && stage.is_routed())
+}
+
+fn the_servers_mark_makes_its_client_local(stage: &mut Stage) -> Option<Change> {
+    let script = "iptables-nft -t mangle -A PREROUTING -j MARK --set-mark 1; ip rule add fwmark 1 lookup 72
+        ip route add local default dev lo table 72; sysctl -qw net.ipv4.conf.all.src_valid_mark=1";
+    Change::script("server", script, &["src_valid_mark"]).filter(|_| stage.is_local && !stage.variant.ipv6)
+}
+
+fn the_server_demands_ipsec(stage: &mut Stage) -> Option<Change> {
+    let script = format!("ip xfrm policy add dst {} dir in tmpl proto esp mode transport", stage.server.ip());
+    Change::script("server", script, &["ipsec"]).filter(|_| stage.is_local)
+}
+
+fn the_node_has_a_pods_address_too(stage: &mut Stage) -> Option<Change> {
+    let address = stage.some_pod().map(|pod| stage.address(pod)).filter(|_| stage.is_routed())?;
+    Change::script("node", format!("ip address add {address} dev ens5"), &[&address.to_string(), "ens5"])
+}
+
+fn the_servers_route_back_has_a_hop_limit(stage: &mut Stage) -> Option<Change> {
+    let script = "$IP route change $($IP route show default | cut -d' ' -f1-5) hoplimit 1";
+    Change::script("server", script, &["hoplimit"]).filter(|_| stage.is_local && stage.has_pod())
 }

@@ -89,6 +89,7 @@ fn send(lab: &Lab, tuple: Tuple, payload: Option<u32>) -> Result<Subject> {
     let ip_bytes = if tuple.source.is_ipv4() { 20 } else { 40 };
     Ok(Subject {
         discovery: None,
+        from_priority: None,
         hook: Hook::Forward,
         bridged: false,
         protocol: if payload.is_some() { Protocol::Udp } else { Protocol::Tcp },

@@ -96,10 +96,15 @@ fn a_query_that_is_sent_again_was_lost(lab: &mut Lab) -> Result<()> {
         socket.send_to(QUERY, lab.address(Dns))?;
         Finding(probe.next_finding()?).has("/cause", "no-reply")?;
         lab.security_group(lab.at.resolver().ip(), false)?;
+        if verb == "daemon" {
+            // The sweep that brings this count also marks the first query as overdue.
+            lab.works(Dns)?;
+            eventually(|| shows("/metrics", &[&queries(lab, "noerror", 1)]))?;
+        }
         socket.send_to(QUERY, lab.address(Dns))?;
         socket.recv(&mut [0; 512])?;
         if verb == "daemon" {
-            eventually(|| shows("/metrics", &[&queries(lab, "silent", 1), &queries(lab, "noerror", 1)]))?;
+            eventually(|| shows("/metrics", &[&queries(lab, "silent", 1), &queries(lab, "noerror", 2)]))?;
         }
         let transcript = probe.stop(Signal::SIGINT)?;
         ensure!(

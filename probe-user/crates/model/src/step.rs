@@ -29,8 +29,11 @@ pub enum Change {
     Neighbour(Neighbour),
     /// The device as it is afterwards.
     Link(Link),
-    /// The packet no longer ends there.
-    Accept(Box<(BaseChain, Ending)>),
+    /// The request no longer ends there, nor does its reply `with_replies`.
+    Accept {
+        ending: Box<(BaseChain, Ending)>,
+        with_replies: bool,
+    },
     /// What goes to this address is masqueraded, ahead of every other NAT rule.
     Masquerade(IpAddr),
     /// NOTRACK no longer applies.

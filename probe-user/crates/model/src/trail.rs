@@ -109,7 +109,7 @@ pub struct RuleAct {
     pub rule: RuleRef,
     pub effect: RuleEffect,
     pub is_certain: bool,
-    /// The translation that the packet would otherwise have met.
+    /// The translation, or for a mark the ACCEPT too, that the packet would otherwise have met.
     pub hides: Option<(BaseChain, Ending)>,
 }
 
@@ -179,6 +179,8 @@ pub struct Routing {
     pub device: Option<String>,
     /// One of the namespace's devices has the destination.
     pub is_owned: bool,
+    /// It is no local route, but its device is the loopback.
+    pub is_to_loopback: bool,
     /// The route gives a source address that its device does not have.
     pub borrows_source: bool,
     /// Without a route: the rule or `throw` route that passed over one, and the tables that have one.
@@ -198,7 +200,7 @@ impl Routing {
     }
 
     pub fn is_local(&self) -> bool {
-        self.kind() == Some(RouteKind::Local)
+        matches!(self.kind(), Some(RouteKind::Local | RouteKind::Broadcast))
     }
 
     /// The device that it leaves by.
@@ -230,6 +232,11 @@ pub enum Martian {
     OwnSource {
         address: IpAddr,
         owner: String,
+    },
+    /// The route back to its source is a local one. The key is that of `src_valid_mark`, if its mark chose that.
+    LocalWayBack {
+        back: Box<Routing>,
+        by_mark: Option<String>,
     },
     /// The sender had no other IPv6 address.
     LinkLocalSource(IpAddr),
@@ -290,12 +297,17 @@ pub enum DeviceState {
     /// It is a port of the first, although the route uses the second.
     InBridge(String, String),
     Ipv6Off,
-    /// It has the MAC of this bridge, to which it is attached.
+    /// This address of its has not passed duplicate address detection.
+    Tentative(IpAddr),
+    /// This macvlan takes all of its frames.
+    Covered(String),
+    /// It has the MAC of its bridge, or of what is behind another port of that. This names the bridge or the port.
     SharesMac(String),
-    /// A packet of this length exceeds this MTU.
+    /// A packet of this length exceeds this MTU, which is its route's own or else a device's.
     TooBig {
         length: u32,
         mtu: u32,
+        by_route: bool,
     },
     /// The frame has this MAC, which is not the device's.
     OtherHost(Mac),

@@ -96,6 +96,9 @@ pub struct Subject {
     /// It is ARP or neighbour discovery between the addresses of `tuple`, whose ports then mean nothing.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub discovery: Option<Discovery>,
+    /// It skips the chains of a lower priority, and so has `mark` when it comes to those of this one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub from_priority: Option<i32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -235,7 +238,7 @@ pub struct Ending {
     /// Neither the rule nor a jump that leads to it tests anything, so it stands in for a policy.
     #[serde(default)]
     pub catch_all: bool,
-    /// The jump into the rule's chain.
+    /// The jump into the rule's chain. For the policy, the RETURN or goto that skips the rest of the base chain.
     #[serde(default)]
     pub entry: Option<Box<RuleRef>>,
     /// Since that jump: the comments of the jumps taken, and of the first rule of each chain entered.
@@ -290,7 +293,7 @@ pub struct Shadow {
 impl Ending {
     /// Nobody singled this packet out: it fell through.
     pub fn is_default(&self) -> bool {
-        self.rule.is_none() || self.catch_all
+        if self.rule.is_none() { self.entry.is_none() } else { self.catch_all }
     }
 
     pub fn comment(&self) -> &str {

@@ -7,7 +7,7 @@ use ipnet::IpNet;
 use crate::{
     chains::Action,
     decode::bytes::from_c,
-    fields::{ESTABLISHED, INVALID, NEW},
+    fields::{ESTABLISHED, INVALID, NEW, NFT_UNTRACKED, XT_DNAT, XT_SNAT, XT_UNTRACKED},
     packet::{Protocol, ip_from},
     rule::{Comparison, Field, Rule, Step, Test, Verdict},
 };
@@ -215,7 +215,9 @@ fn value(field: &Field, ipv4: bool, bytes: &[u8], mask: Option<&Vec<u8>>) -> Str
         (Field::Transport { offset: TCP_FLAGS_AT, length: 1 }, &[flags]) => {
             format!("{flags:#x}/{:#x}", mask.and_then(|mask| mask.first()).unwrap_or(&u8::MAX))
         }
-        (Field::State, _) => states(native(mask.map_or(bytes, Vec::as_slice)) as u16),
+        (Field::State, _) => {
+            states(native(mask.map_or(bytes, Vec::as_slice)) as u16, &[(NFT_UNTRACKED, "untracked")])
+        }
         (Field::Mark | Field::Status, _) => {
             format!(
                 "{:#x}{}",
@@ -226,6 +228,12 @@ fn value(field: &Field, ipv4: bool, bytes: &[u8], mask: Option<&Vec<u8>>) -> Str
         (Field::InterfaceIndex { .. } | Field::Length | Field::AddressType { .. }, _) => {
             native(bytes).to_string()
         }
+        (Field::Opaque(name), _) if name.starts_with('@') => {
+            bytes.iter().fold("0x".to_owned(), |text, byte| format!("{text}{byte:02x}"))
+        }
+        (Field::Opaque(name), _) if name.contains(' ') => native(bytes).to_string(),
+        // Its byte order is not known.
+        (Field::Opaque(_), _) if bytes.iter().any(|byte| *byte != 0) => "...".to_owned(),
         _ => bytes.iter().fold(0_u128, |number, byte| number << 8 | u128::from(*byte)).to_string(),
     }
 }
@@ -255,11 +263,11 @@ fn interface(prefix: &[u8]) -> String {
     format!("{}{}", from_c(prefix), if prefix.contains(&0) { "" } else { "*" })
 }
 
-fn states(bits: u16) -> String {
-    let names = [(INVALID, "invalid"), (ESTABLISHED, "established"), (1 << 2, "related"), (NEW, "new")];
-    let known: Vec<&str> =
-        names.into_iter().filter(|(bit, _)| bits & bit != 0).map(|(_, name)| name).collect();
-    if bits < 16 { known.join(",") } else { format!("{bits:#x}") }
+/// The two backends share only the first four bits.
+fn states(bits: u16, others: &[(u16, &str)]) -> String {
+    let shared = [(INVALID, "invalid"), (ESTABLISHED, "established"), (1 << 2, "related"), (NEW, "new")];
+    let names = shared.iter().chain(others).filter(|(bit, _)| bits & bit != 0);
+    names.map(|(_, name)| *name).collect::<Vec<_>>().join(",")
 }
 
 fn test(test: &Test) -> (String, String) {
@@ -281,7 +289,10 @@ fn test(test: &Test) -> (String, String) {
         }
         Test::TcpFlags { mask, value } => ("flags".into(), format!("{value:#x}/{mask:#x}")),
         Test::Mark { value, mask } => ("mark".into(), format!("{value:#x}/{mask:#x}")),
-        Test::State(bits) => ("ct state".into(), states(bits)),
+        Test::State(bits) => (
+            "ct state".into(),
+            states(bits, &[(XT_SNAT, "snat"), (XT_DNAT, "dnat"), (XT_UNTRACKED, "untracked")]),
+        ),
         Test::AddressType { source, mask } => {
             (name(&Field::AddressType { source }, true), format!("{mask:#x}"))
         }

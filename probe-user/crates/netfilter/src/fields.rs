@@ -12,10 +12,10 @@ use crate::{
 pub const INVALID: u16 = 1;
 pub const ESTABLISHED: u16 = 1 << 1;
 pub const NEW: u16 = 1 << 3;
-const NFT_UNTRACKED: u16 = 1 << 6;
-const XT_SNAT: u16 = 1 << 6;
-const XT_DNAT: u16 = 1 << 7;
-const XT_UNTRACKED: u16 = 1 << 8;
+pub const NFT_UNTRACKED: u16 = 1 << 6;
+pub const XT_SNAT: u16 = 1 << 6;
+pub const XT_DNAT: u16 = 1 << 7;
+pub const XT_UNTRACKED: u16 = 1 << 8;
 const ICMP6: u8 = 58;
 const RTN_UNICAST: u32 = 1;
 const RTN_LOCAL: u32 = 2;

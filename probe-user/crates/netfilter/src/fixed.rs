@@ -51,6 +51,7 @@ pub fn syn(tuple: Tuple) -> Subject {
         source_is_local: false,
         destination_is_local: false,
         discovery: None,
+        from_priority: None,
     }
 }
 

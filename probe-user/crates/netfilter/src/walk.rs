@@ -74,7 +74,8 @@ fn sees(base: &BaseChain, subject: &Subject) -> bool {
     // NAT chains see only the first packet of a connection.
     let is_first =
         !subject.reply && subject.tracking.entry().is_some_and(|entry| !entry.has(Entry::CONFIRMED));
-    base.hook == subject.hook && family && on_device && (is_first || !base.nat)
+    let is_ahead = subject.from_priority.is_none_or(|priority| base.priority >= priority);
+    base.hook == subject.hook && is_ahead && family && on_device && (is_first || !base.nat)
 }
 
 fn walk(
@@ -96,6 +97,7 @@ fn walk(
         acts: vec![],
         via: vec![],
         entry: None,
+        left_by: None,
         trail: vec![],
         entered: vec![],
         unconditional: true,
@@ -104,6 +106,7 @@ fn walk(
         complete: true,
     };
     if walker.chain(&base.name, true) {
+        walker.entry = walker.left_by.take();
         walker.end(if base.drops_by_default { Action::Drop } else { Action::Accept }, None, None, 0);
     }
     let Walker { endings, complete, entered, acts, mark, .. } = walker;
@@ -132,6 +135,8 @@ struct Walker<'a, S> {
     acts: Vec<Acted>,
     via: Vec<String>,
     entry: Option<Box<RuleRef>>,
+    /// The base chain's own RETURN or goto by which the packet may skip the rest of it.
+    left_by: Option<Box<RuleRef>>,
     trail: Vec<String>,
     entered: Vec<String>,
     /// No rule on the way here tested anything.
@@ -256,6 +261,9 @@ impl<S: RuleSource> Walker<'_, S> {
                     }
                 }
                 self.via.truncate(depth);
+            }
+            if may_return && self.via.is_empty() && self.left_by.is_none() {
+                self.left_by = Some(Box::new(self.reference(name, index, rule)));
             }
             if !may_go_on {
                 return may_return;

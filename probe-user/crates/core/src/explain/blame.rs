@@ -5,6 +5,7 @@
 
 use probe_model::{
     event::IcmpError,
+    network::{Link, Mac},
     path::Zone,
     trail::{
         Decided, Decision, DeviceState, Leg, ListenerState, Martian, RuleAct, RuleEffect, Switching,
@@ -84,7 +85,7 @@ impl Blame {
                 .unwrap_or(0);
             if is_renewed { (since..death).rfind(is_spoiler) } else { (0..death).find(is_spoiler) }
         };
-        let unplugged = earlier.iter().position(|decision| matches!(&decision.what, Decided::Device(device) if matches!(device.state, DeviceState::OffBridge(_) | DeviceState::InBridge(..) | DeviceState::SharesMac(_))));
+        let unplugged = earlier.iter().position(|decision| matches!(&decision.what, Decided::Device(device) if matches!(device.state, DeviceState::OffBridge(_) | DeviceState::InBridge(..) | DeviceState::SharesMac(_) | DeviceState::Tentative(_))));
         let turn = unplugged
             // Wherever it was redirected to, its frame was not addressed for there.
             .or_else(|| spoils(Custody).filter(|_| fatal.contains(&Custody) && fatal.contains(&Frame)))
@@ -114,7 +115,7 @@ fn obstacle(decisions: &[Decision], waiting: usize) -> Option<usize> {
         Decided::Queue(queue) => {
             queue.qdiscs.iter().any(|qdisc| qdisc.limit == Some(0) || qdisc.kind == "blackhole")
         }
-        Decided::Left(_) | Decided::Program(_) | Decided::Rule(_) => false,
+        Decided::Left(_) | Decided::Program(_) | Decided::Rule(_) | Decided::NextHop(_) => false,
         _ => true,
     };
     let may_stop = |index: &usize| match &decisions[*index].what {
@@ -136,7 +137,14 @@ fn obstacle(decisions: &[Decision], waiting: usize) -> Option<usize> {
         is_local
             || !matches!(&decisions[*index].what, Decided::Program(program) if program.filters.iter().all(|filter| filter.description.contains('[')))
     };
-    exchange.clone().rfind(stops).or_else(|| exchange.find(|index| may_stop(index) && is_plain(index)))
+    let Some(stop) = exchange.clone().rfind(stops) else {
+        return exchange.find(|index| may_stop(index) && is_plain(index));
+    };
+    let is_misaddressed = refused_frame(&decisions[stop]).is_some()
+        || matches!(&decisions[stop].what, Decided::Switched(switched) if matches!(switched.how, Switching::NoHairpin | Switching::NoSuchMac));
+    exchange
+        .rfind(|index| is_misaddressed && matches!(decisions[*index].what, Decided::NextHop(_)))
+        .or(Some(stop))
 }
 
 /// The aspects of the packet that could have made it die so.
@@ -236,15 +244,17 @@ fn spoilt_by(index: usize, decisions: &[Decision], story: &Story) -> &'static [A
             !routing.is_owned || (decision.leg, decision.zone) == (Leg::Reply, Zone::Server),
             &[Destination],
         ),
+        Decided::Route(routing) if routing.is_to_loopback => &[Destination],
         Decided::Route(routing) => {
             let gave_it = routing.route.as_ref().and_then(|route| route.options.source)
                 == Some(story.tuple.source.ip());
             only_if(index == 0 && decision.zone != Zone::Node && routing.borrows_source && gave_it, &[Source])
         }
-        Decided::NextHop(hop) => only_if(
-            hop.link.flags.no_arp || hop.entry.as_ref().is_some_and(|entry| entry.pinned().is_some()),
-            &[Frame],
-        ),
+        Decided::NextHop(hop) => {
+            let pinned = hop.entry.as_ref().and_then(|entry| entry.pinned());
+            let was_rewritten = later.iter().filter_map(refused_frame).any(|(_, mac)| Some(mac) != pinned);
+            only_if(hop.link.flags.no_arp || (pinned.is_some() && !was_rewritten), &[Frame])
+        }
         Decided::Switched(switched) => {
             only_if(switched.how == Switching::Forwards { is_static: true }, &[Frame])
         }
@@ -255,7 +265,8 @@ fn spoilt_by(index: usize, decisions: &[Decision], story: &Story) -> &'static [A
                 matches!(
                     next.what,
                     Decided::Unseen(_) | Decided::Vanished | Decided::Dropped(_) | Decided::Looped(_)
-                )
+                ) || (next.namespace == decision.namespace
+                    && refused_frame(next).is_some_and(|(link, _)| link.name != program.device))
             });
             only_if(went_astray && program.filters.iter().any(|filter| filter.redirects), &[Custody])
         }
@@ -284,6 +295,12 @@ fn spoilt_by_rule(rule: &RuleAct, story: &Story) -> &'static [Aspect] {
     }
 }
 
+/// The device that refused a frame, and the MAC that the frame was addressed to.
+fn refused_frame(decision: &Decision) -> Option<(&Link, Mac)> {
+    let Decided::Device(device) = &decision.what else { return None };
+    if let DeviceState::OtherHost(mac) = device.state { Some((&device.link, mac)) } else { None }
+}
+
 fn redirects(decision: &Decision) -> bool {
     match &decision.what {
         Decided::Program(program) => program.filters.iter().any(|filter| filter.redirects),
@@ -308,6 +325,7 @@ fn explains(index: usize, death: usize, decisions: &[Decision]) -> bool {
             | Decided::NotForwarded { .. }
             | Decided::Route(_)
             | Decided::Martian(_)
+            | Decided::Switched(_)
             | Decided::Vanished
     );
     let is_refused = matches!(&dead.what, Decided::Listener(listener) if !matches!(listener.state, ListenerState::Full | ListenerState::Takes | ListenerState::Unknown));
@@ -323,6 +341,11 @@ fn explains(index: usize, death: usize, decisions: &[Decision]) -> bool {
         Decided::Unseen(_) => !decisions[..index].last().is_some_and(redirects),
         Decided::Route(routing) if matches!(dead.what, Decided::Expired(_)) => {
             routing.route.as_ref().is_some_and(|route| route.options.hop_limit.is_some())
+        }
+        Decided::Route(routing)
+            if routing.borrows_source && index == 0 && matches!(dead.what, Decided::Left(_)) =>
+        {
+            true
         }
         Decided::Route(routing) => match &dead.what {
             Decided::Listener(_) => {
@@ -341,7 +364,8 @@ fn explains(index: usize, death: usize, decisions: &[Decision]) -> bool {
             _ => false,
         },
         Decided::NextHop(_) => {
-            matches!(&dead.what, Decided::Device(device) if matches!(device.state, DeviceState::OtherHost(_)))
+            (refused_frame(dead).is_some()
+                || matches!(&dead.what, Decided::Left(left) if !left.link.is_tunnel() && dead.namespace == decision.namespace))
                 && is_latest(|what| matches!(what, Decided::NextHop(_)))
         }
         Decided::Device(device) => device.state == DeviceState::NoCarrier,
@@ -353,6 +377,7 @@ fn explains(index: usize, death: usize, decisions: &[Decision]) -> bool {
         Decided::Rule(rule) => match rule.effect {
             RuleEffect::Dnat { .. } => (is_astray || is_refused) && dead.leg == Leg::Request,
             RuleEffect::Accept => matches!(dead.what, Decided::Left(_)) && dead.leg == Leg::Request,
+            RuleEffect::Act(Act::Mark) if rule.hides.is_some() => true,
             RuleEffect::Act(Act::Mark) => decisions[index..=death].iter().any(|later| {
                 (later.namespace, later.leg) == (decision.namespace, decision.leg) && tests_the_mark(later)
             }),

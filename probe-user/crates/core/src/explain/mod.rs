@@ -133,6 +133,9 @@ impl<'a> Inquiry<'a> {
         if let Some(stale) = self.if_known(self.stale_rules(&diagnosis))? {
             diagnosis = stale;
         }
+        if let Some(unmasqueraded) = self.if_known(self.container_unmasqueraded(&diagnosis))? {
+            diagnosis = unmasqueraded;
+        }
         if diagnosis.origin.is_none() {
             diagnosis.origin = self.unless_unknown(self.origin_of(&diagnosis))?.flatten();
         }

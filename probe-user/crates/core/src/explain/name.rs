@@ -203,6 +203,7 @@ impl<'a> Inquiry<'a> {
                 None => self.rule_in_the_way(dead, verdict),
             },
             Decided::Balanced(..) => self.no_endpoints(),
+            Decided::Route(routing) if routing.is_local() => self.path_broken(dead, dead)?,
             Decided::Route(routing) => self.no_route(dead, routing)?,
             Decided::NotForwarded { interface, key } => self.not_forwarded(dead, interface, key)?,
             Decided::ReversePath(filter) => self.reverse_path(dead, filter)?,

@@ -100,6 +100,7 @@ impl Inquiry<'_> {
         let Decided::NextHop(hop) = &waiting.what else { return Ok(Verdict::Undecided) };
         Ok(match &obstacle.what {
             Decided::Unanswered(refusal) => self.question_refused(obstacle, refusal, waiting, hop)?.into(),
+            Decided::NextHop(_) => self.path_broken(obstacle, obstacle)?.into(),
             _ => return self.name_stop(obstacle),
         })
     }
@@ -137,7 +138,9 @@ impl Inquiry<'_> {
                     others.iter().map(|(key, _)| self.set_sysctl(at.namespace, key, *needed)).collect();
                 Ok(diagnosis.steps(others?))
             }
-            Refusal::NoProxy { key, has_route: true, .. } => {
+            Refusal::NoProxy { key, has_route: true, .. }
+                if route.is_none_or(|route| route.gateway.is_some() || route.is_default()) =>
+            {
                 self.needing_sysctl(diagnosis().advise(say::turn_proxy_arp_on()), at.namespace, key, 1)
             }
             Refusal::NoProxy { .. } | Refusal::NotOwned if is_gateway && let Some(mac) = refusal.link.mac => {

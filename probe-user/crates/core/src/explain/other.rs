@@ -73,6 +73,9 @@ impl Inquiry<'_> {
                     _ => look(format!("ip link show {}", shell_word(&hop.link.name))),
                 }
             }
+            Decided::Device(device) if matches!(device.state, DeviceState::Tentative(_)) => {
+                look(format!("ip address show dev {}", shell_word(&device.link.name)))
+            }
             Decided::Device(device) => look(format!("ip -d link show {}", shell_word(&device.link.name))),
             Decided::Switched(switched) => switched
                 .port

@@ -10,7 +10,7 @@ use probe_model::{
     node::{Attachment, Place},
     step::Change,
     text::shell_word,
-    words::{fault, say},
+    words::{Fault, fault, say},
 };
 use probe_netfilter::chains::{Action, Hook};
 
@@ -102,5 +102,32 @@ impl Inquiry<'_> {
             )?);
         }
         Ok(Some(diagnosis.advise(say::mend_hairpin_for_now())))
+    }
+
+    /// A nested container's packets reach the node with an address that it does not route back to their pod.
+    pub(super) fn container_unmasqueraded(&self, diagnosis: &Diagnosis) -> Ruling {
+        let is_about_the_source =
+            matches!(diagnosis.fault, Fault::Misrouted(_) | Fault::SnatMissing(_) | Fault::RpFilter(_));
+        let (address, [_, .., veth]) = (self.client_address(), &self.story.place().attachments[..]) else {
+            return Ok(None);
+        };
+        let has_come = self.story.requests().chain(self.dropped()).any(|at| at.namespace == self.node());
+        if !is_about_the_source
+            || !has_come
+            || self.story.has_far_client()
+            || address != self.story.tuple.source.ip()
+        {
+            return Ok(None);
+        }
+        let Some(link) = self.link_to_pod(self.node(), address)? else { return Ok(None) };
+        let is_routed =
+            self.route_to(self.node(), address)?.is_some_and(|back| back.output() == Some(link.index));
+        let name = self.network(veth.namespace)?.map(|pod| pod.name_of(veth.device));
+        Ok(name.filter(|_| !is_routed).map(|name| {
+            Diagnosis::observed(fault::SnatMissing::new(name))
+                .summed_up(say::container_keeps_its_address())
+                .proof(say::container_unknown_to_node(address, link))
+                .advise(say::masquerade_in_the_pod())
+        }))
     }
 }

@@ -255,11 +255,12 @@ impl<'a> Inquiry<'a> {
                 }
             }
             (None, None, _) => {
-                let lacks = self.network(namespace)?.is_some_and(|network| {
-                    !network.links.iter().any(|link| has_address_like(link, destination))
-                });
+                let veth = self.veths().find(|veth| veth.namespace == namespace);
+                let own =
+                    self.network(namespace)?.zip(veth).and_then(|(network, veth)| network.link(veth.device));
+                let bare = own.filter(|link| !has_address_like(link, destination));
                 diagnosis
-                    .proofs(lacks.then(|| say::has_no_address(at.zone)))
+                    .proofs(bare.map(|link| say::device_has_no_address(link, at.zone)))
                     .advise(say::restore_route_in(at.zone))
             }
         })

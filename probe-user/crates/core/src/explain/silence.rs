@@ -50,8 +50,19 @@ impl<'a> Inquiry<'a> {
             (_, Some(departure), Some(network)) if last.leg == Leg::Request => {
                 return self.left_in_vain(departure, network);
             }
-            (Decided::Left(left), ..) if last.leg == Leg::Request => {
-                first_of!(self.pod_sought_on(left.tuple.destination.ip(), &left.link, 0))
+            (Decided::Left(left), _, Some(network)) if last.leg == Leg::Request => {
+                first_of!(self.pod_sought_on(left.tuple.destination.ip(), &left.link, 0));
+                let sent = story
+                    .requests()
+                    .rfind(|stop| (stop.namespace, stop.packet.device) == (last.namespace, left.link.index));
+                if let Some(sighting) =
+                    sent.filter(|_| story.replies().next().is_none() && !left.link.is_bridge())
+                {
+                    return self.left_in_vain(
+                        &Departure { sighting: sighting.clone(), tunnel: false, outer: None },
+                        network,
+                    );
+                }
             }
             _ => {}
         }
@@ -114,7 +125,7 @@ impl<'a> Inquiry<'a> {
         }
         first_of!(self.by_another_interface(), self.not_translated(None), self.wrong_way_out(left, network));
         if !departure.tunnel {
-            first_of!(self.snat_missing(left, network));
+            first_of!(self.sent_from_cluster_ip(left, network), self.snat_missing(left, network));
         }
         first_of!(self.allowance(departure), self.dead_endpoint());
         let peer = departure.outer.map(|outer| outer.destination);
@@ -125,7 +136,11 @@ impl<'a> Inquiry<'a> {
             tunnel_port: peer.map(|peer| peer.port()),
         };
         let diagnosis = Diagnosis::inferred(fault).proofs(peer.map(say::tunnelled));
-        let advice = if self.story.target.is_metadata() {
+        let lender = self.lender(left, network).filter(|_| !departure.tunnel);
+        let diagnosis = diagnosis.proofs(lender.map(|owner| say::source_is_another_devices(left, owner)));
+        let advice = if let Some(owner) = lender {
+            Some(say::see_the_way_back(left, owner))
+        } else if self.story.target.is_metadata() {
             Some(say::check_metadata_service())
         } else if departure.tunnel {
             Some(say::open_tunnel_both_ways())
@@ -138,6 +153,38 @@ impl<'a> Inquiry<'a> {
         };
         let diagnosis = diagnosis.proof(say::nothing_followed());
         Ok(diagnosis.advise(advice).into())
+    }
+
+    /// The device that has the packet's source address, if that is not the one by which it left.
+    fn lender<'n>(&self, left: &Packet, network: &'n Network) -> Option<&'n Link> {
+        let (source, used) = (left.tuple.source.ip(), network.routing_link(left.device)?);
+        network
+            .owner_of(source)
+            .filter(|owner| owner.index != used.index && !network.is_on_link(used, source))
+    }
+
+    /// A client on the node gets the ClusterIP as its source where the node has that address, as under IPVS.
+    fn sent_from_cluster_ip(&self, left: &Packet, network: &Network) -> Ruling {
+        let (source, endpoint) = (left.tuple.source.ip(), left.tuple.destination.ip());
+        let is_services = self.story.target.cluster_ip && source == self.story.target.address.ip();
+        let Some(owner) = self.lender(left, network).filter(|_| is_services) else { return Ok(None) };
+        let rule = NewRule {
+            iptables: format!("-s {source} -d {endpoint} -j MASQUERADE"),
+            nft: format!("{0} saddr {source} {0} daddr {endpoint} masquerade", self.family()),
+        };
+        Ok(Some(
+            Diagnosis::inferred(fault::SnatMissing::new(&left.device_name))
+                .summed_up(say::leaves_as_the_service())
+                .proof(say::source_is_another_devices(left, owner))
+                .advise(say::masquerade_the_service())
+                .step(self.add_first(
+                    self.node(),
+                    "nat",
+                    Hook::Postrouting,
+                    &rule,
+                    Change::Masquerade(endpoint),
+                )?),
+        ))
     }
 
     /// Whether something beyond an uplink has answered a pod's own address of this packet's family.

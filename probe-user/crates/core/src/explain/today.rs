@@ -72,6 +72,7 @@ impl<'a> Inquiry<'a> {
             source_is_local: inward.is_none(),
             destination_is_local: network.is_some_and(|network| network.owner_of(destination.ip()).is_some()),
             discovery: None,
+            from_priority: None,
         };
         Ok(self.ask(RulesFor { namespace, subject: Box::new(subject) })?.map_or(&[], Vec::as_slice))
     }

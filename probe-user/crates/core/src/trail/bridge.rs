@@ -1,7 +1,7 @@
 //! A bridge: its ports, its forwarding entries, and br_netfilter.
 
 use probe_model::{
-    event::Point,
+    event::{Namespace, Point},
     lookup::{BridgeEntry, Sysctl},
     network::Link,
     step::Change,
@@ -121,6 +121,32 @@ impl<'a> Walker<'a> {
         self.switch(bridge)
     }
 
+    /// The namespace and the device behind a port.
+    fn behind(&mut self, port: u32) -> Option<(Namespace, &'a Link)> {
+        let (pod, device) = self.peer_of(self.link(port).ok()?)?;
+        Some((pod, self.state.network(pod)?.link(device)?))
+    }
+
+    /// The pod behind `port` gets no frames if the bridge itself or their sender has its MAC.
+    fn check_addressee(&mut self, bridge: &Link, port: u32) -> Step {
+        let Some((pod, link)) = self.behind(port).filter(|(_, link)| link.kind == "veth") else {
+            return Ok(());
+        };
+        let from = self.cargo.from_port.filter(|from| *from != port);
+        let twin =
+            match from.filter(|from| self.behind(*from).is_some_and(|(_, sender)| sender.mac == link.mac)) {
+                Some(from) => self.link(from)?,
+                None if link.mac == bridge.mac && self.cargo.mac == bridge.mac => bridge,
+                None => return Ok(()),
+            };
+        if !self.believes(SIGN) {
+            return Ok(());
+        }
+        (self.is_witnessed, self.namespace) = (self.seen.dropped().is_some(), pod);
+        let state = DeviceState::SharesMac(twin.name.clone());
+        Err(self.end_with(Decided::Device(Box::new(Device { link: link.clone(), state }))))
+    }
+
     /// Sends the frame to the port that its MAC is known at, or else floods it.
     pub(super) fn switch(&mut self, bridge: &'a Link) -> Step<Next> {
         let (network, namespace) = (self.network()?, self.namespace);
@@ -138,6 +164,8 @@ impl<'a> Walker<'a> {
                 && (!link.is_pair() || self.is_exit(bridge))
                 && Some(link.index) != self.cargo.from_port
         });
+        owner.map_or(Ok(()), |port| self.check_addressee(bridge, port))?;
+        let entry = entry.filter(|entry| entry.port != bridge.index);
         let by_state = entry.map(|entry| entry.port).or(owner);
         let chosen = match (by_state, &seen[..]) {
             (Some(port), [only]) if port != *only && entry.is_some() => Some(*only),
@@ -167,6 +195,10 @@ impl<'a> Walker<'a> {
             (None, None) if owners.is_none() => return Err(Halt::Lost),
             (None, None) if self.cargo.mac.is_some() => {
                 return Err(self.stop(self.switched(bridge, None, Switching::NoSuchMac), SIGN));
+            }
+            // The bridge has lost its own addresses, and the next hop may have been among them.
+            (None, None) if !self.cargo.is_ipv4() && self.sysctl(&bridge.ipv6_switch()) == Some(1) => {
+                return self.input(bridge);
             }
             (None, None) => {
                 let nobody =

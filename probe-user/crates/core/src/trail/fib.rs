@@ -17,6 +17,11 @@ pub fn possibilities(network: &Network, packet: &Selector) -> Vec<Routing> {
         destination,
         rule: Some(rule.clone()),
         device: route.as_ref().and_then(|route| route.device).map(|device| network.name_of(device)),
+        is_to_loopback: route
+            .as_ref()
+            .filter(|route| route.kind == RouteKind::Unicast)
+            .and_then(|route| network.link(route.device?))
+            .is_some_and(|link| link.loopback),
         borrows_source: route.as_ref().and_then(|route| route.options.source.zip(route.device)).is_some_and(
             |(source, device)| network.owner_of(source).is_none_or(|owner| owner.index != device),
         ),
@@ -69,6 +74,7 @@ pub fn possibilities(network: &Network, packet: &Selector) -> Vec<Routing> {
         route: None,
         device: None,
         is_owned,
+        is_to_loopback: false,
         borrows_source: false,
         passed_over,
         unused_tables,

@@ -34,7 +34,8 @@ impl<'a> Walker<'a> {
 
     /// Of the routings that the state allows, the one that fits what the packet did next.
     pub(super) fn look_up(&self, input: &str) -> Step<Routing> {
-        let mut all = fib::possibilities(self.network()?, &self.selector(input));
+        let network = self.network()?;
+        let mut all = fib::possibilities(network, &self.selector(input));
         let fits = |routing: &Routing| match self.seen.next_in(self.namespace) {
             Some(_)
                 if self.dropped_at(&[Stage::Route]).is_some()
@@ -47,7 +48,16 @@ impl<'a> Walker<'a> {
             }),
             None => self.is_connect_failure() && routing.output().is_none() && !routing.is_local(),
         };
-        Ok(all.swap_remove(all.iter().position(fits).unwrap_or(0)))
+        // Of a multipath route's next hops, a silent one is the likeliest to have got it.
+        let is_silent = |routing: &Routing| {
+            routing.route.as_ref().is_some_and(|route| route.options.is_multipath)
+                && network
+                    .neighbours
+                    .iter()
+                    .any(|entry| entry.address == routing.next_hop() && entry.is_unresolved())
+        };
+        let best = all.iter().enumerate().min_by_key(|(_, routing)| (!fits(routing), !is_silent(routing)));
+        Ok(all.swap_remove(best.map_or(0, |(index, _)| index)))
     }
 
     /// The route that a local sender without a source or a mark would get.
@@ -156,19 +166,29 @@ impl<'a> Walker<'a> {
         }
         let [own_value, all_value] = [link.name.as_str(), "all"]
             .map(|scope| self.sysctl(&format!("net/ipv4/conf/{scope}/rp_filter")).unwrap_or(0));
-        if own_value.max(all_value) == 0 {
+        if own_value.max(all_value) == 0 && self.dropped_at(&[Stage::Route]).is_none() {
             return Ok(());
         }
+        let by_mark = self.device_settings(link, "src_valid_mark").into_iter().find(|(_, value)| *value != 0);
         let forward =
             self.selector(routing.device.as_deref().filter(|_| !routing.is_local()).unwrap_or(LOOPBACK));
         let backward = Selector {
             source: forward.destination,
             destination: source,
             transport: forward.transport.map(|(protocol, from, to)| (protocol, to, from)),
-            mark: if self.device_setting(link, "src_valid_mark") == 0 { Some(0) } else { forward.mark },
+            mark: if by_mark.is_none() { Some(0) } else { forward.mark },
             input: forward.input,
         };
         let mut ways = fib::possibilities(network, &backward);
+        if ways[0].is_local() && self.device_setting(link, "accept_local") == 0 {
+            let back = Box::new(ways.swap_remove(0));
+            let tests_the_mark = back.rule.as_ref().is_some_and(|rule| rule.mark.is_some());
+            let by_mark = by_mark.filter(|_| tests_the_mark).map(|(key, _)| key);
+            return Err(self.stop(Decided::Martian(Martian::LocalWayBack { back, by_mark }), AT_ROUTING));
+        }
+        if own_value.max(all_value) == 0 {
+            return Ok(());
+        }
         // Loose mode needs some route back, and an interface with an address.
         let is_loose =
             own_value.max(all_value) == 2 && link.addresses.iter().any(|subnet| subnet.addr().is_ipv4());
@@ -207,10 +227,8 @@ impl<'a> Walker<'a> {
         }
         self.ipsec(IpsecDirection::Fwd)?;
         self.ipsec(IpsecDirection::Out)?;
-        self.check_size(
-            output,
-            routing.route.as_ref().and_then(|route| route.options.mtu).unwrap_or(output.mtu),
-        )?;
+        let own_mtu = routing.route.as_ref().and_then(|route| route.options.mtu);
+        self.check_size(output, own_mtu.unwrap_or(output.mtu), own_mtu.is_some())?;
         if !self.cargo.is_balanced {
             self.hook(Hook::Forward, Some(input), Some(output))?;
         }
@@ -229,10 +247,10 @@ impl<'a> Walker<'a> {
         Ok(())
     }
 
-    pub(super) fn check_size(&mut self, link: &Link, mtu: u32) -> Step {
+    pub(super) fn check_size(&mut self, link: &Link, mtu: u32, by_route: bool) -> Step {
         match self.dropped_at(&[Stage::Size]).filter(|packet| packet.length > mtu) {
             Some(packet) => {
-                let state = DeviceState::TooBig { length: packet.length, mtu };
+                let state = DeviceState::TooBig { length: packet.length, mtu, by_route };
                 Err(self.stop(
                     Decided::Device(Box::new(Device { link: link.clone(), state })),
                     Sign::Drop(&[Stage::Size]),

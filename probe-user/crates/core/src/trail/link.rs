@@ -2,7 +2,7 @@
 
 use probe_model::{
     event::Point,
-    lookup::{QdiscsOf, TcFilters},
+    lookup::{PodBehind, QdiscsOf, TcFilters},
     network::{Direction, Link, Qdisc, TcFilter},
     step::Change,
     target::is_link_local,
@@ -82,13 +82,24 @@ impl<'a> Walker<'a> {
         if self.is_exit(link) {
             return Err(self.leave(link));
         }
-        let (namespace, peer) = self.peer_of(link).or_else(|| self.lower_device(link)).ok_or(Halt::Lost)?;
+        let Some((namespace, peer)) = self.peer_of(link).or_else(|| self.lower_device(link)) else {
+            return Err(if self.leads_out(link) { self.leave(link) } else { Halt::Lost });
+        };
         if let Some(peer) = self.state.network(namespace).and_then(|network| network.link(peer)) {
-            self.check_size(link, peer.mtu.min(link.mtu))?;
+            self.check_size(link, peer.mtu.min(link.mtu), false)?;
         }
         // Neither the mark nor the entry crosses into another namespace.
         (self.namespace, self.cargo.mark, self.cargo.from_port) = (namespace, Some(0), None);
         Ok(if link.shares_a_device() { Next::Transmit(peer) } else { Next::Receive(peer) })
+    }
+
+    /// Whether a device of the node that has no default route still leads out of it.
+    fn leads_out(&self, link: &Link) -> bool {
+        let has_no_pod =
+            || self.state.read(PodBehind { device: link.index }).is_some_and(|pod| pod.is_none());
+        self.namespace == self.node
+            && (matches!(link.kind.as_str(), "bond" | "team" | "vlan")
+                || (link.peer_namespace.is_some() && has_no_pod()))
     }
 
     /// The node's device under a pod's further macvlan or ipvlan.
@@ -124,6 +135,21 @@ impl<'a> Walker<'a> {
             self.namespace = veth.namespace;
             return Ok(Next::Receive(veth.device));
         }
+        let is_cover = |other: &&Link| {
+            other.up
+                && other.flags.takes_all
+                && (other.peer, other.peer_namespace) == (Some(link.index), None)
+        };
+        if let Some(macvlan) = self
+            .network()?
+            .links
+            .iter()
+            .find(is_cover)
+            .filter(|macvlan| macvlan.addresses.iter().all(|own| is_link_local(own.addr())))
+        {
+            return Err(self
+                .stop(device(link, DeviceState::Covered(macvlan.name.clone())), Sign::Drop(&[Stage::Any])));
+        }
         let upper = self.network()?.routing_link(link.index).unwrap_or(link);
         let is_port = upper.is_bridge() && upper.index != link.index;
         match self.routed_by(link).filter(|routed| routed.index != upper.index) {
@@ -142,10 +168,27 @@ impl<'a> Walker<'a> {
         self.input(upper)
     }
 
+    /// Why a sender has no IPv6 address of a wider scope than its link's, although `link` lists one.
+    pub(super) fn unusable_address(&self, link: &Link) -> Option<Decided> {
+        let source = self.cargo.source();
+        let address = link
+            .flags
+            .tentative
+            .first()
+            .filter(|_| source.is_ipv6() && (source.is_unspecified() || is_link_local(source)))?;
+        Some(device(link, DeviceState::Tentative(*address)))
+    }
+
     /// From a device to routing.
     pub(super) fn input(&mut self, link: &'a Link) -> Step<Next> {
         if !self.cargo.is_ipv4() && self.sysctl(&link.ipv6_switch()) == Some(1) {
             return Err(self.stop(device(link, DeviceState::Ipv6Off), Sign::Drop(&[Stage::Any])));
+        }
+        let destination = self.cargo.destination();
+        if link.flags.tentative.contains(&destination) {
+            return Err(
+                self.stop(device(link, DeviceState::Tentative(destination)), Sign::Drop(&[Stage::Any]))
+            );
         }
         if self.cargo.discovery.is_some() {
             return self.take_discovery(link);
@@ -189,7 +232,10 @@ impl<'a> Walker<'a> {
             .filter(|decision| decision.leg == self.cargo.leg)
             .map(|decision| &decision.what);
         let is_sure = leg.fold(false, |is_sure, what| match what {
-            Decided::NextHop(hop) => hop.entry.as_ref().is_some_and(|entry| entry.pinned().is_some()),
+            Decided::NextHop(hop) => {
+                self.cargo.discovery.is_some()
+                    || hop.entry.as_ref().is_some_and(|entry| entry.pinned().is_some())
+            }
             Decided::Switched(switched) => is_sure || switched.how == Switching::Forwards { is_static: true },
             Decided::Program(_) => false,
             _ => is_sure,

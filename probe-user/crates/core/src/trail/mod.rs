@@ -11,6 +11,8 @@ mod conntrack;
 pub mod fib;
 mod ip;
 mod link;
+mod marks;
+mod nat;
 mod neighbour;
 mod netfilter;
 mod sightings;
@@ -139,6 +141,7 @@ struct Walker<'a> {
     namespace: Namespace,
     cargo: Cargo,
     trackers: HashMap<Namespace, Tracker>,
+    markings: Vec<marks::Marking>,
     pods: Vec<&'a Place>,
     visited: Vec<(Namespace, u32, Leg, Tuple)>,
     decisions: Vec<Decision>,
@@ -170,6 +173,7 @@ fn walk(evidence: Evidence, changes: Option<&[(Namespace, Change)]>) -> Result<O
         namespace: story.place().namespace,
         cargo: Cargo::new(Leg::Request, tuple),
         trackers: HashMap::new(),
+        markings: Vec::new(),
         pods: Vec::new(),
         visited: Vec::new(),
         decisions: Vec::new(),

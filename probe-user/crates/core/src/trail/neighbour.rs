@@ -4,7 +4,8 @@ use std::net::IpAddr;
 
 use probe_model::{
     event::{Tracking, Tuple},
-    network::Link,
+    network::{Link, Neighbour},
+    step::Change,
     trail::{Decided, Leg, NextHop, Refusal, Unanswered},
 };
 use probe_netfilter::chains::{Discovery, Hook};
@@ -33,7 +34,16 @@ impl<'a> Walker<'a> {
         let was_dropped = self.dropped_at(&[Stage::Neighbour]).is_some()
             && self.seen.devices_ahead(self.namespace).is_empty();
         let is_unresolved = entry.is_some_and(|entry| entry.is_unresolved()) && self.believes(SIGN);
-        if !was_dropped && !is_unresolved {
+        // A route that a step adds may lead to a pod that does not answer for the address.
+        let is_new = entry.is_none()
+            && !link.flags.no_arp
+            && !self.is_exit(link)
+            && self.cargo.discovery.is_none()
+            && self
+                .state
+                .changes(self.namespace)
+                .any(|change| matches!(change, Change::Route(route) if route.device == Some(link.index)));
+        if !was_dropped && !is_unresolved && !is_new {
             return Ok(());
         }
         let waiting = self.decisions.len() - 1;
@@ -136,6 +146,14 @@ impl<'a> Walker<'a> {
             }
         }
         self.turn_to_answer();
+        // ARP answers to the MAC that asked, but IPv6 goes by its neighbour table.
+        let (asker, network) = (self.cargo.destination(), self.network()?);
+        let is_pinned = |entry: &Neighbour| {
+            (entry.device, entry.address) == (link.index, asker) && entry.pinned().is_some()
+        };
+        if address.is_ipv6() && (link.flags.no_arp || network.neighbours.iter().any(is_pinned)) {
+            self.next_hop(link, asker)?;
+        }
         self.send_discovery(link)
     }
 

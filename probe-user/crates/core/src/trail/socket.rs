@@ -5,9 +5,9 @@ use probe_model::{
     event::Tracking,
     lookup::{SocketErrorsIn, SocketsOn, SourcePortsFor},
     network::{BoundSocket, IpsecDirection, Link, RouteKind},
-    trail::{Decided, Leg, Listener, ListenerState, Routing, Sent, TtlSource},
+    trail::{Decided, Leg, Listener, ListenerState, Routing, RuleEffect, Sent, TtlSource},
 };
-use probe_netfilter::chains::Hook;
+use probe_netfilter::chains::{Act, Hook};
 
 use super::{
     End, Halt, Next, Sign, Step, USUAL_TTL, Walker,
@@ -40,11 +40,37 @@ impl<'a> Walker<'a> {
             };
             self.cargo.tuple.source = source.unwrap_or(self.cargo.tuple.source);
         }
+        let ttl = first.map(|first| first.ttl).filter(|ttl| *ttl != 0);
+        self.send_from_own_address(ttl).unwrap_or_else(|| self.send_as_it_is(ttl))
+    }
+
+    /// A request may first be seen after a rule has rewritten its source. `None` unless a rule explains that source.
+    fn send_from_own_address(&mut self, ttl: Option<u8>) -> Option<Step<Next>> {
+        let seen = self.cargo.source();
+        if self.cargo.leg != Leg::Request || self.network().ok()?.owner_of(seen).is_some() {
+            return None;
+        }
+        let own = self.own_address(self.output_link(&self.route_to(self.cargo.destination()).ok()?).ok()?)?;
+        let (cargo, trackers, known) = (self.cargo.clone(), self.trackers.clone(), self.decisions.len());
+        self.cargo.tuple.source.set_ip(own);
+        let step = self.send_as_it_is(ttl);
+        let rewrites = RuleEffect::Act(Act::Address { source: true, to: Some(seen) });
+        let mut made = self.decisions[known..].iter();
+        if made.any(|decision| matches!(&decision.what, Decided::Rule(rule) if rule.effect == rewrites)) {
+            return Some(step);
+        }
+        (self.cargo, self.trackers) = (cargo, trackers);
+        self.decisions.truncate(known);
+        None
+    }
+
+    fn send_as_it_is(&mut self, seen_ttl: Option<u8>) -> Step<Next> {
         let mut routing = self.route_output()?;
         let link = self.output_link(&routing)?;
-        let sent = self.sent(link, &routing, first.map(|first| first.ttl).filter(|ttl| *ttl != 0));
+        let sent = self.sent(link, &routing, seen_ttl);
         self.cargo.ttl = sent.ttl;
         self.note(Decided::Sent(sent));
+        self.unusable_address(link).into_iter().for_each(|unusable| self.note(unusable));
         let before = (self.cargo.destination(), self.cargo.mark);
         self.hook(Hook::Output, None, Some(link))?;
         if (self.cargo.destination(), self.cargo.mark) != before {
@@ -90,7 +116,12 @@ impl<'a> Walker<'a> {
             {
                 return Err(self.end_with(Decided::Ports(ports.clone())));
             }
-            self.check_link(self.output_link(&routing)?)
+            if routing.kind() == Some(RouteKind::Broadcast) {
+                return Err(Halt::End(End::Stopped(self.decisions.len() - 1)));
+            }
+            let link = self.output_link(&routing)?;
+            self.check_link(link)?;
+            self.unusable_address(link).map_or(Ok(()), |unusable| Err(self.end_with(unusable)))
         });
         let errno = match self.decisions.last().map(|decision| &decision.what) {
             Some(Decided::Route(routing)) => match (routing.kind(), &routing.route) {

@@ -1,7 +1,7 @@
 //! In which netfilter hook a packet was dropped, and by which rules it may have been.
 
 use probe_model::{
-    event::{DropSite, Packet, Protocol},
+    event::{DropSite, Entry, Packet, Protocol},
     network::Network,
 };
 use probe_netfilter::chains::{Action, Backend, Ending, Hook, Interface, Subject, Walk};
@@ -84,12 +84,14 @@ fn subject(packet: &Packet, hook: Hook, bridged: bool, network: &Network) -> Sub
     // A tunnel's outer packet is what the rules saw.
     let outer = packet.tunnel();
     let tuple = outer.unwrap_or(packet.tuple);
+    // A reply that conntrack could not match to its request is a new flow to the rules.
+    let starts_its_entry = packet.tracking.entry().is_some_and(|entry| !entry.has(Entry::CONFIRMED));
     Subject {
         hook,
         bridged,
         protocol: if outer.is_some() { Protocol::Udp } else { packet.protocol },
         tuple,
-        reply: packet.reply && outer.is_none(),
+        reply: packet.reply && outer.is_none() && !starts_its_entry,
         tcp_flags: if outer.is_some() { 0 } else { packet.tcp_flags },
         ttl: outer.is_none().then_some(packet.ttl),
         length: outer.is_none().then_some(packet.length),
@@ -100,6 +102,7 @@ fn subject(packet: &Packet, hook: Hook, bridged: bool, network: &Network) -> Sub
         source_is_local: network.owner_of(tuple.source.ip()).is_some(),
         destination_is_local: network.owner_of(tuple.destination.ip()).is_some(),
         discovery: None,
+        from_priority: None,
     }
 }
 

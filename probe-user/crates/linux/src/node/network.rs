@@ -11,6 +11,7 @@ use probe_model::network::{
     ForwardingEntry, Link, LinkFlags, Mac, Neighbour, NeighbourState, Network, PolicyRule, Route, RouteKind,
     RouteOptions,
 };
+use probe_model::target::is_link_local;
 use probe_netfilter::{
     decode::bytes::{Attributes, attribute, native},
     packet::{ip_from, octets},
@@ -54,6 +55,8 @@ const BR_STATE_FORWARDING: u64 = 3;
 const IFLA_BR_VLAN_FILTERING: u16 = 7;
 const IFLA_BR_NF_CALL_IPTABLES: u16 = 36;
 const IFLA_XDP_PROG_ID: u16 = 4;
+const IFLA_MACVLAN_MODE: u16 = 1;
+const MACVLAN_MODE_PASSTHRU: u32 = 8;
 const NDA_MASTER: u16 = 9;
 const RTAX_MTU: u16 = 2;
 const RTAX_HOPLIMIT: u16 = 10;
@@ -71,9 +74,10 @@ pub fn links() -> io::Result<Vec<Link>> {
 pub fn wiring() -> io::Result<Network> {
     let mut links = links()?;
     links.sort_unstable_by_key(|link| link.index);
-    for (index, address) in dump(libc::RTM_GETADDR, &[0; IFADDRMSG], address)? {
+    for (index, address, is_tentative) in dump(libc::RTM_GETADDR, &[0; IFADDRMSG], address)? {
         if let Ok(position) = links.binary_search_by_key(&index, |link| link.index) {
             links[position].addresses.push(address);
+            links[position].flags.tentative.extend(is_tentative.then(|| address.addr()));
         }
     }
     // The addresses tell the local routes that the kernel makes for them, and IPVS has thousands.
@@ -81,7 +85,10 @@ pub fn wiring() -> io::Result<Network> {
         |message: &[u8]| matches!(message, [_, _, _, _, _, libc::RTPROT_KERNEL, _, libc::RTN_LOCAL, ..]);
     let routes =
         dump(libc::RTM_GETROUTE, &[0; RTMSG], |message| (!is_implied(message)).then(|| routes(message)))?;
-    let matters = |route: &Route| route.kind != RouteKind::Other;
+    let matters = |route: &Route| {
+        route.kind != RouteKind::Other
+            && !(route.kind == RouteKind::Broadcast && route.destination.addr().is_loopback())
+    };
     Ok(Network {
         links,
         routes: routes.into_iter().flatten().filter(matters).collect(),
@@ -181,6 +188,9 @@ fn link(message: &[u8]) -> Option<Link> {
             no_multicast_flood: of_port(IFLA_BRPORT_MCAST_FLOOD) == Some(0),
             no_broadcast_flood: of_port(IFLA_BRPORT_BCAST_FLOOD) == Some(0),
             locked: of_port(IFLA_BRPORT_LOCKED) == Some(1),
+            tentative: Vec::new(),
+            takes_all: kind == "macvlan"
+                && info.nested(libc::IFLA_INFO_DATA).native(IFLA_MACVLAN_MODE) == Some(MACVLAN_MODE_PASSTHRU),
             filters_vlans: bridge_has(IFLA_BR_VLAN_FILTERING),
             calls_netfilter: bridge_has(IFLA_BR_NF_CALL_IPTABLES),
         },
@@ -188,10 +198,12 @@ fn link(message: &[u8]) -> Option<Link> {
     })
 }
 
-fn address(message: &[u8]) -> Option<(u32, IpNet)> {
+fn address(message: &[u8]) -> Option<(u32, IpNet, bool)> {
     let attributes = Attributes::after(message, IFADDRMSG);
     let local = attributes.ip(libc::IFA_LOCAL).or(attributes.ip(libc::IFA_ADDRESS))?;
-    Some((native(message, 4)?, IpNet::new(local, message[1]).ok()?))
+    let is_tentative = u32::from(*message.get(2)?) & (libc::IFA_F_TENTATIVE | libc::IFA_F_OPTIMISTIC)
+        == libc::IFA_F_TENTATIVE;
+    Some((native(message, 4)?, IpNet::new(local, message[1]).ok()?, is_tentative && !is_link_local(local)))
 }
 
 fn neighbour(message: &[u8]) -> Option<Neighbour> {
@@ -268,6 +280,7 @@ fn route_kind(number: u8) -> RouteKind {
     match number {
         libc::RTN_UNICAST => RouteKind::Unicast,
         libc::RTN_LOCAL => RouteKind::Local,
+        libc::RTN_BROADCAST => RouteKind::Broadcast,
         libc::RTN_BLACKHOLE => RouteKind::Blackhole,
         libc::RTN_UNREACHABLE => RouteKind::Unreachable,
         libc::RTN_PROHIBIT => RouteKind::Prohibit,

@@ -55,6 +55,7 @@ impl Services {
             tracking: Tracking::Entry(Entry { original: tuple, reply: tuple.reversed(), status: 0 }),
             source_is_local: false,
             discovery: None,
+            from_priority: None,
             destination_is_local: false,
         };
         let mut endpoints = self.virtual_server(protocol, address).unwrap_or_else(|| {

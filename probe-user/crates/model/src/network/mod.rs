@@ -66,6 +66,10 @@ pub struct LinkFlags {
     pub no_broadcast_flood: bool,
     /// It takes only frames whose source has a forwarding entry for this port.
     pub locked: bool,
+    /// Those of its IPv6 addresses that have not passed duplicate address detection.
+    pub tentative: Vec<IpAddr>,
+    /// For a macvlan in passthru mode, which takes every frame of the device below it.
+    pub takes_all: bool,
     /// For a bridge.
     pub filters_vlans: bool,
     /// This bridge shows its frames to IP's hooks, whatever the sysctl says.

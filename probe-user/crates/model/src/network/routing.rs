@@ -16,6 +16,7 @@ pub const LOCAL_TABLE: u32 = 255;
 pub enum RouteKind {
     Unicast,
     Local,
+    Broadcast,
     Blackhole,
     Unreachable,
     Prohibit,

@@ -153,7 +153,7 @@ causes! {
         the pods. Correct whatever bootstraps new nodes too."
     }
     HairpinBroken "hairpin-broken" (endpoint: SocketAddr; interface: String) {
-        "The Service sends the pod's request back to that same pod, and it cannot get there.",
+        "NAT sends the pod's request back to that same pod, and it cannot get there.",
         "That needs SNAT, since a pod drops what comes from its own address. On a bridge, the pod's \
         port also needs hairpin mode.",
         "Turn hairpin on where Services are implemented: hairpinMode in the bridge plugin, or \

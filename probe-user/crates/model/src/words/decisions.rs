@@ -58,8 +58,13 @@ impl fmt::Display for Decision {
             Decided::Martian(Martian::OwnSource { address, owner }) => format!(
                 "its source {address} is also an address of {owner} {place}, and may not come from outside"
             ),
+            Decided::Martian(Martian::LocalWayBack { back, by_mark }) => format!(
+                "its source is refused as a local address: {}{}",
+                routing_words(back, place),
+                by_mark.as_ref().map(|key| format!(", and its mark counts there since {} is 1", sysctl_name(key))).unwrap_or_default()
+            ),
             Decided::Martian(Martian::LinkLocalSource(address)) => format!(
-                "its source {address} is link-local, and is not forwarded {place}: the sender has no address of a wider scope"
+                "its source {address} is link-local, and is not forwarded {place}: the sender has no usable address of a wider scope"
             ),
             Decided::Expired(ttl) => format!("the {noun} has a TTL of {ttl} {place}, and cannot be forwarded"),
             Decided::Looped(device) => format!("the {noun} comes back by {device} {place}, and goes round in a loop"),
@@ -128,6 +133,9 @@ fn rule_words(act: &RuleAct, noun: &str, place: Zone) -> String {
         RuleEffect::Accept | RuleEffect::Act(Act::Return) => {
             format!("keeps the {noun} from the rest of its NAT chain")
         }
+        RuleEffect::Act(Act::Mark) if let Some((base, ending)) = &act.hides => {
+            format!("changes the {noun}'s mark, so that it misses another ({})", say::rule(base, ending))
+        }
         RuleEffect::Act(Act::Mark) => format!("marks the {noun}"),
         RuleEffect::Act(Act::Notrack) => format!("exempts the {noun} from conntrack and NAT (NOTRACK)"),
         RuleEffect::Act(Act::Zone(_)) => format!("picks the {noun}'s conntrack zone"),
@@ -162,6 +170,7 @@ fn conntrack_words(tracked: &Tracked, place: Zone) -> String {
 fn route_listing(route: &Route, device: Option<&str>) -> String {
     let kind = match route.kind {
         RouteKind::Local => Some("local"),
+        RouteKind::Broadcast => Some("broadcast"),
         RouteKind::Throw => Some("throw"),
         kind => kind.discard_word(),
     };
@@ -201,6 +210,9 @@ pub(super) fn routing_words(routing: &Routing, place: Zone) -> String {
                 RouteKind::Local => format!(
                     "no device {place} has {destination}, but the route `{listing}`{by_rule} takes it for a local address"
                 ),
+                RouteKind::Broadcast => {
+                    format!("{destination} is a broadcast address {place}, by the route `{listing}`{by_rule}")
+                }
                 _ => format!("the route to {destination} {place} is `{listing}`{by_rule}"),
             }
         }
@@ -299,12 +311,19 @@ fn device_words(Device { link, state }: &Device, noun: &str, place: Zone) -> Str
                 "{name} is a port of the bridge {bridge}, which gets all that it receives, but the route uses {routed}"
             )
         }
-        DeviceState::SharesMac(bridge) => {
-            format!("{name} {place} has the MAC {mac}, and so has its bridge {bridge}")
+        DeviceState::SharesMac(other) => {
+            format!("{name} {place} has the MAC {mac}, which its bridge has at {other} too")
         }
         DeviceState::Ipv6Off => format!("{} is 1 {place}", sysctl_name(&link.ipv6_switch())),
-        DeviceState::TooBig { length, mtu } => {
-            format!("it has {length} bytes, and the way by {name} {place} has an MTU of {mtu}")
+        DeviceState::Tentative(address) => {
+            format!("the address {address} of {name} {place} is tentative, and cannot be used")
+        }
+        DeviceState::Covered(macvlan) => {
+            format!("{macvlan} is a macvlan in passthru mode, and takes all that {name} {place} receives")
+        }
+        DeviceState::TooBig { length, mtu, by_route } => {
+            let way = if *by_route { "route" } else { "way" };
+            format!("it has {length} bytes, and the {way} by {name} {place} has an MTU of {mtu}")
         }
         DeviceState::OtherHost(addressee) => {
             format!("frames are addressed to {addressee}, but {name} {place} is {mac}")

@@ -154,6 +154,8 @@ pub mod meta_key {
     pub const OIF: u64 = 5;
     pub const IIFNAME: u64 = 6;
     pub const OIFNAME: u64 = 7;
+    pub const SKUID: u64 = 10;
+    pub const SKGID: u64 = 11;
     pub const NFPROTO: u64 = 15;
     pub const L4PROTO: u64 = 16;
     pub const PKTTYPE: u64 = 19;
@@ -164,6 +166,7 @@ pub mod ct_key {
     pub const STATE: u64 = 0;
     pub const DIRECTION: u64 = 1;
     pub const STATUS: u64 = 2;
+    pub const MARK: u64 = 3;
     pub const SRC: u64 = 8;
     pub const DST: u64 = 9;
     pub const PROTOCOL: u64 = 10;

@@ -111,7 +111,7 @@ fn step(name: &str, data: Attributes) -> Option<Step> {
             let field = match data.big(payload::BASE)? {
                 nft::PAYLOAD_NETWORK_HEADER => Field::Network { offset, length },
                 nft::PAYLOAD_TRANSPORT_HEADER => Field::Transport { offset, length },
-                _ => opaque(),
+                _ => Field::Opaque(format!("@ll,{},{}", offset.saturating_mul(8), length.saturating_mul(8))),
             };
             load(payload::DREG, field.clone()).or_else(|| store(payload::SREG, field))
         }
@@ -204,6 +204,8 @@ fn meta_field(key: u64) -> Option<Field> {
         meta_key::IIFNAME | meta_key::OIFNAME => Field::InterfaceName { output: key == meta_key::OIFNAME },
         meta_key::NFPROTO => Field::Family,
         meta_key::L4PROTO => Field::Protocol,
+        meta_key::SKUID => Field::Opaque("meta skuid".to_owned()),
+        meta_key::SKGID => Field::Opaque("meta skgid".to_owned()),
         _ => return None,
     })
 }
@@ -214,6 +216,7 @@ fn conntrack_field(key: u64, direction: Option<u64>) -> Option<Field> {
         ct_key::STATE => Field::State,
         ct_key::DIRECTION => Field::Direction,
         ct_key::STATUS => Field::Status,
+        ct_key::MARK => Field::Opaque("ct mark".to_owned()),
         ct_key::PROTOCOL => Field::Protocol,
         ct_key::SRC | ct_key::SRC_IP | ct_key::SRC_IP6 => Field::EntryAddress { reply, source: true },
         ct_key::DST | ct_key::DST_IP | ct_key::DST_IP6 => Field::EntryAddress { reply, source: false },

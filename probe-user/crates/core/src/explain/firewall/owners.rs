@@ -71,11 +71,6 @@ impl Inquiry<'_> {
         walks: &[Walk],
     ) -> Result<Diagnosis, Pending> {
         let namespace = at.namespace;
-        let opened =
-            |suspect: &Suspect| Change::Accept(Box::new((suspect.walk.base.clone(), suspect.ending.clone())));
-        let rehearsable = |(steps, advice): (Vec<Step>, Sentence)| {
-            (steps.into_iter().map(|step| step.making(namespace, opened(&found[0]))).collect(), advice)
-        };
         let (first, shown) = (found[0], &found[..found.len().min(MAX_CANDIDATES_SHOWN)]);
         let mut listings: Vec<Step> = shown
             .iter()
@@ -107,6 +102,13 @@ impl Inquiry<'_> {
         }
         let is_meant = found.iter().any(Suspect::is_meant);
         let opening = if is_meant { None } else { self.opening(&first.walk.base, subject)? };
+        let opened = |suspect: &Suspect| Change::Accept {
+            ending: Box::new((suspect.walk.base.clone(), suspect.ending.clone())),
+            with_replies: !matches!(opening, Some(Opening::Inbound { .. } | Opening::Outbound { .. })),
+        };
+        let rehearsable = |(steps, advice): (Vec<Step>, Sentence)| {
+            (steps.into_iter().map(|step| step.making(namespace, opened(&first))).collect(), advice)
+        };
         Ok(match (origin, opening) {
             (Some(Origin::Ufw), _) => through_owner(
                 diagnosis,
@@ -154,8 +156,10 @@ impl Inquiry<'_> {
                 Some(format!("{tool} {verb} KUBE-FIREWALL -m comment --comment {comment} -j DROP"))
             };
             let step = command("-D").map(|run| {
-                Step { undo: command("-A"), ..Step::on_node(run) }
-                    .making(self.node(), Change::Accept(Box::new((base.clone(), ending.clone()))))
+                Step { undo: command("-A"), ..Step::on_node(run) }.making(
+                    self.node(),
+                    Change::Accept { ending: Box::new((base.clone(), ending.clone())), with_replies: true },
+                )
             });
             return Ok(Some(claim(Origin::IptablesVersionSkew).steps(step)));
         }

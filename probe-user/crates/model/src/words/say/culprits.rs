@@ -1,6 +1,7 @@
 //! What is said of any decision that is to blame.
 
 use crate::{
+    network::RouteKind,
     path::Zone,
     trail::{Decided, Decision, Device, DeviceState, Leg, ListenerState, Martian, RuleEffect, TtlSource},
     words::{Cause, Sentence},
@@ -37,7 +38,7 @@ fn subject(culprit: &Decision) -> &'static str {
         Decided::NextHop(hop) if hop.link.flags.no_arp => "a device with ARP off",
         Decided::NextHop(_) => "a fixed neighbour entry",
         Decided::Unanswered(_) => "a setting of ARP or ND",
-        Decided::Route(routing) if routing.is_local() => "a local route",
+        Decided::Route(routing) if routing.kind() == Some(RouteKind::Local) => "a local route",
         Decided::Route(_) => "a route",
         Decided::Device(_) => "a device",
         Decided::Switched(_) => "a bridge",
@@ -69,6 +70,7 @@ pub fn culprit_in_short(culprit: &Decision) -> Sentence {
             | Martian::OwnSource { address, .. }
             | Martian::LinkLocalSource(address),
         ) => address.to_string(),
+        Decided::Martian(Martian::LocalWayBack { back, .. }) => back.destination.to_string(),
         Decided::Route(routing) => routing.destination.to_string(),
         Decided::EarlyDemux(key) => crate::host::sysctl_name(key),
         other => other.kind().to_owned(),
@@ -88,10 +90,21 @@ pub fn broken_by(culprit: &Decision, is_seen: bool) -> Sentence {
         Decided::Martian(Martian::LinkLocalSource(_)) => {
             "refuses to forward a packet with a link-local source".to_owned()
         }
-        Decided::Route(routing) if routing.is_local() => format!("keeps the {noun} from leaving"),
+        Decided::Martian(Martian::LocalWayBack { .. }) => {
+            format!("takes the {noun}'s source for a local address")
+        }
+        Decided::Route(routing) if routing.is_local() || routing.is_to_loopback => {
+            format!("keeps the {noun} from leaving")
+        }
         Decided::Route(_) => format!("gives the {noun} a source that its reply does not find"),
         Decided::Device(device) if matches!(device.state, DeviceState::SharesMac(_)) => {
-            "has its bridge's MAC".to_owned()
+            "shares its MAC with another".to_owned()
+        }
+        Decided::Device(device) if matches!(device.state, DeviceState::Tentative(_)) => {
+            "cannot use its IPv6 address".to_owned()
+        }
+        Decided::Device(device) if matches!(device.state, DeviceState::Covered(_)) => {
+            "loses its frames to a macvlan".to_owned()
         }
         Decided::Device(device) if device.state == DeviceState::Ipv6Off => "has IPv6 turned off".to_owned(),
         Decided::Device(device) if matches!(device.state, DeviceState::InBridge(..)) => {
@@ -148,6 +161,19 @@ pub fn undo(culprit: &Decision, is_seen: bool) -> Sentence {
         Decided::Martian(Martian::LinkLocalSource(_)) => {
             "Give the sender its IPv6 address back; for a pod, recreate it."
         }
+        Decided::Martian(Martian::LocalWayBack { by_mark: Some(_), .. }) => {
+            "Turn src_valid_mark off there, or keep that policy rule from matching on the way back. A new namespace \
+             inherits the setting from the node, where a VPN may have turned it on."
+        }
+        Decided::Martian(Martian::LocalWayBack { .. }) => {
+            "Narrow that local route, so that it leaves out the sender."
+        }
+        Decided::Route(routing) if routing.is_to_loopback => {
+            "Point that route at the device that leads to the destination."
+        }
+        Decided::Route(routing) if routing.kind() == Some(RouteKind::Broadcast) => {
+            "Correct the prefix of the address that made that route, or remove the route."
+        }
         Decided::Route(routing) if routing.is_local() && routing.is_owned => {
             "That address is the client's too. Only one of the two may have it."
         }
@@ -157,6 +183,12 @@ pub fn undo(culprit: &Decision, is_seen: bool) -> Sentence {
         Decided::Route(_) => "Make that route give a source address that is routed back here.",
         Decided::Device(device) if matches!(device.state, DeviceState::SharesMac(_)) => {
             "Give that device a MAC of its own."
+        }
+        Decided::Device(device) if matches!(device.state, DeviceState::Tentative(_)) => {
+            "Duplicate address detection has not passed. If `ip address` says dadfailed, something else on the link has that address."
+        }
+        Decided::Device(device) if matches!(device.state, DeviceState::Covered(_)) => {
+            "Give that macvlan another mode, or a device of its own."
         }
         Decided::Switched(_) => "Put that setting of the bridge back, and stop whatever changes it.",
         Decided::Unanswered(_) => "Put that setting back, and stop whatever changes it.",
@@ -169,7 +201,8 @@ pub fn undo(culprit: &Decision, is_seen: bool) -> Sentence {
         Decided::Device(device)
             if matches!(device.state, DeviceState::InBridge(..) | DeviceState::OffBridge(_)) =>
         {
-            "Attach that device as it was, and stop whatever moved it. If it belongs in that bridge, move its addresses and routes there."
+            "Make the route and the bridge agree. Either the device was moved, or the route was, as when a second \
+             device gets the same subnet."
         }
         Decided::Martian(_) => "Find the NAT rule or the duplicate address that gave it that source.",
         Decided::EarlyDemux(_) => {

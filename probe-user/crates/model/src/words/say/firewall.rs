@@ -30,7 +30,7 @@ sentences! {
         "That firewall is the pod's own, so no step goes around it. Change it in whatever writes it there.";
     rule_damaged() => "The rule is damaged: it was meant only for packets with a mark.";
     no_safe_opening() =>
-        "No rule accepts it, and no step is sure to open it without going around another rule.";
+        "No rule accepts it before that, and no step is sure to open it without going around another rule.";
     use_firewalls_tool() => "Change it with the firewall's own tool, so that the change lasts.";
     calico_unknown_interface() =>
         "Calico has not set this pod's interface up, and drops its traffic until it has. See that \
@@ -51,9 +51,9 @@ sentences! {
     change_policy(dropped: &Packet, direction: Option<Direction>) =>
         "It is blocked by {}, which is changed in the cluster and not on the node.", whose(direction, dropped.reply);
     steps_allow(opening: Opening) =>
-        "No rule accepts it. The steps allow {}, after every other rule. They last until the chain is \
-         rewritten, so add the same to whatever manages it.", extent(opening);
-    owners_steps_allow(opening: Opening) => "No rule accepts it. The steps below allow {}.", extent(opening);
+        "No rule accepts it before that. The steps allow {}, after every rule that it meets today. They last until \
+         the chain is rewritten, so add the same to whatever manages it.", extent(opening);
+    owners_steps_allow(opening: Opening) => "No rule accepts it before that. The steps below allow {}.", extent(opening);
     trusted_zone_allows(opening: Opening) =>
         "{} As members of the trusted zone they also reach every port of this node.",
         owners_steps_allow(opening);
@@ -78,6 +78,11 @@ pub fn rule_at(base: &BaseChain, rule: &RuleRef) -> Sentence {
 /// The rule or policy at which a walk ends.
 pub fn rule(base: &BaseChain, ending: &Ending) -> Sentence {
     match &ending.rule {
+        None if let Some(skip) = &ending.entry => Sentence(format!(
+            "{}; that leads to the policy of {}, which is drop",
+            rule_at(base, skip),
+            base.name
+        )),
         None => Sentence(format!(
             "{}: the policy of {} is drop, and no rule accepts it",
             table_of(base),

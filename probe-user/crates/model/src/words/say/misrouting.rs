@@ -18,7 +18,7 @@ sentences! {
     bridge_is_empty(link: &Link) =>
         "no pod of this node has that address, and nothing is attached to {}", link.name;
     routed_inwards(route: &Route, destination: IpAddr, link: &Link) =>
-        "the route to {} takes {destination} to {}, inside the node", route.destination, link.name;
+        "the route to {} takes {destination} to {}, which has no default route", route.destination, link.name;
     went_into_tunnel(packet: &Packet, destination: IpAddr, tunnel: &Link, place: Zone) =>
         "the {} for {destination} went into the tunnel {} {place}, and nothing came back",
         packet.noun(), tunnel.name;
@@ -47,8 +47,8 @@ sentences! {
     route_metadata_by_primary() =>
         "Some clouds serve metadata only on the primary interface, to its own address. Route it there.";
     move_overlapping_range() =>
-        "A range of this node overlaps the network outside. Move it, in the settings of Docker or the CNI \
-         that owns the device. The step routes this one address past it.";
+        "A range of this node overlaps the network outside. Move it, in the settings of whatever owns the \
+         device, such as Docker or the CNI. The step routes this one address past it.";
     keep_out_of_tunnel() =>
         "Keep the cluster's ranges and the metadata address out of the tunnel, in the settings of the VPN \
          that owns it. Any steps send only this destination around it.";

@@ -7,6 +7,7 @@ use probe_netfilter::chains::BaseChain;
 use crate::{
     event::{Entry, Packet, Protocol, Tuple},
     host::sysctl_name,
+    network::Link,
     text::listed,
     trail::Bypass,
 };
@@ -50,13 +51,18 @@ sentences! {
     pod_is_gone(endpoint: SocketAddr) => "{} was a pod of this node, and no pod has that address now", endpoint.ip();
     rule_is_gone(endpoint: SocketAddr) => "the node's rules have stopped giving {endpoint} since";
 
+    container_unknown_to_node(address: IpAddr, link: &Link) =>
+        "it reached the node with the container's own address {address}, which the node does not route to {}", link.name;
+
     // Summaries
+    container_keeps_its_address() => "The pod passes on its container's request with an address that leads nowhere.";
     knows_no_local_endpoint() => "kube-proxy knows no endpoint of the Service on this node, and the Service wants one.";
     endpoint_went_first() =>
         "An endpoint went away while the node still sent the Service's traffic to it, as in a rolling update.";
     answered_from_elsewhere() => "The reply comes from another address than the one that the client asked.";
 
     // Advice
+    masquerade_in_the_pod() => "Masquerade the container's range in the pod, as Docker does unless its iptables option is off.";
     show_bridge_to_conntrack(bypass: &Bypass) =>
         "{} {}, and keep it so at boot. Traffic within every bridge of the node then meets the FORWARD chain, so \
          see first that it is accepted there.",

@@ -21,6 +21,7 @@ sentences! {
         "there is a route, so a connect hook refused it, as a socket load balancer does";
     lacks_address(destination: IpAddr, place: Zone) => "no device {place} has the address {destination}";
     has_no_address(place: Zone) => "no device {place} has an address of that family to send from";
+    device_has_no_address(link: &Link, place: Zone) => "{} {place} has no address of that family", link.name;
     has_lost_its_address(link: &Link, like: IpAddr) =>
         "the node has no default route, and {} is up without an IPv{} address", link.name, if like.is_ipv4() { 4 } else { 6 };
     leads_nowhere(link: &Link) => "{} is no uplink and leads to no pod, and the packet went no further", link.name;

@@ -9,6 +9,7 @@ use crate::{
     event::{DropSite, Packet},
     finding::Finding,
     lookup::Lookup,
+    network::Link,
     node::Cloud,
     path::Zone,
     words::{DropReason, Sentence},
@@ -53,7 +54,20 @@ sentences! {
     proxy_hung_up() => "it hung up without an answer, and the proxy did not connect onward";
     proxy_mute() => "it did not answer, and the proxy did not connect onward";
 
+    source_is_another_devices(left: &Packet, owner: &Link) =>
+        "its source {} is an address of {}, and not of {}", left.tuple.source.ip(), owner.name, left.device_name;
+
+    // Summaries
+    leaves_as_the_service() => "The request leaves with the ClusterIP as its source, so its reply cannot come back here.";
+
     // Advice
+    masquerade_the_service() =>
+        "Restore the rule that masquerades the node's own requests to Services. Under kube-proxy it is in \
+         KUBE-POSTROUTING, so see what flushes that.";
+    see_the_way_back(left: &Packet, owner: &Link) =>
+        "See first that {} accepts {}, the address of {}, and has a route back to it. If not, give the request \
+         another source. If so, the node cannot see where it was lost.",
+        left.tuple.destination.ip(), left.tuple.source.ip(), owner.name;
     look_beyond(left: &Packet, cloud: Option<Cloud>) =>
         "The node cannot see where it was lost. Check the {} between {} and {}, and that the peer is up.",
         match cloud {
