@@ -60,7 +60,10 @@ fn target(message: &str) -> Option<(Option<IpAddr>, String)> {
             _ if is_tls => "tls://",
             _ => "",
         };
-        let is_name = host.starts_with(char::is_alphabetic) && !host.contains(':');
+        // The kernel says "flooding on port 80".
+        let is_name = host.starts_with(char::is_alphabetic)
+            && !host.contains(':')
+            && !["on", "to", "at"].contains(&host);
         (port != 0 && (ip.is_some() || is_name)).then(|| (ip, format!("{scheme}{place}")))
     })
 }

@@ -101,7 +101,7 @@ fn a_queue_takes_nothing(stage: &mut Stage) -> Option<Change> {
 }
 
 fn a_pods_own_device_is_down(stage: &mut Stage) -> Option<Change> {
-    Change::script(stage.some_pod()?, "ip link set eth0 down", &["eth0", "down"])
+    Change::script(stage.some_pod()?, "ip link set eth0 down", &["eth0|veth-server", "down|no carrier"])
 }
 
 fn the_uplink_is_down(stage: &mut Stage) -> Option<Change> {
@@ -285,7 +285,8 @@ fn a_pod_has_ipv6_off(stage: &mut Stage) -> Option<Change> {
 }
 
 fn a_pods_device_has_a_tiny_mtu(stage: &mut Stage) -> Option<Change> {
-    let pod = stage.some_pod()?;
+    // A server that loses its IPv6 address to this leaves no sign of which port on a bridge it was.
+    let pod = stage.some_pod().filter(|pod| *pod == "pod" || !(stage.is_bridged() && stage.variant.ipv6))?;
     Change::script(
         pod,
         format!("ip link set eth0 mtu {}", if stage.variant.ipv6 { 1200 } else { 68 }),

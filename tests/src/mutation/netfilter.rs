@@ -297,7 +297,8 @@ fn a_rule_translates_it_to_loopback(stage: &mut Stage) -> Option<Change> {
 
 fn a_rule_translates_it_to_the_client(stage: &mut Stage) -> Option<Change> {
     let own = SocketAddr::new(stage.address("pod"), stage.server.port());
-    tagged(stage, "node", on_entering(stage, "nat").dnat(own)).filter(|_| stage.has_pod())
+    tagged(stage, "node", on_entering(stage, "nat").dnat(own))
+        .filter(|_| stage.has_pod() && stage.is_service())
 }
 
 fn a_pods_own_rule_gives_it_a_foreign_source(stage: &mut Stage) -> Option<Change> {
@@ -390,7 +391,7 @@ fn a_map_translates_it_to_nobody(stage: &mut Stage) -> Option<Change> {
 
 fn a_rule_drops_only_its_data(stage: &mut Stage) -> Option<Change> {
     let (namespace, rule) = anywhere(stage, &["raw", "mangle", "filter"]);
-    tagged(stage, namespace, rule.with("--tcp-flags PSH PSH", "tcp flags psh / psh").drop())
+    tagged(stage, namespace, rule.with("--tcp-flags PSH PSH", r"tcp flags \& psh != 0").drop())
         .filter(|_| !stage.is_udp())
 }
 

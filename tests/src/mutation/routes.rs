@@ -186,7 +186,7 @@ fn a_pod_has_lost_its_address(stage: &mut Stage) -> Option<Change> {
     Change::script(
         stage.some_pod()?,
         "$IP address flush dev eth0 scope global",
-        &["no address|no device|no pod or device"],
+        &["no address|no usable address|no device|no pod or device"],
     )
 }
 

@@ -150,6 +150,7 @@ fn obstacle(decisions: &[Decision], waiting: usize) -> Option<usize> {
 /// The aspects of the packet that could have made it die so.
 fn depends_on(dead: &Decision, trail: &Observation, story: &Story, memory: &Memory) -> Vec<Aspect> {
     let is_reply = dead.leg == Leg::Reply;
+    let is_hairpin = trail.decisions.iter().any(|decision| matches!(&decision.what, Decided::Rule(rule) if matches!(rule.effect, RuleEffect::Dnat { to, .. } if to.ip() == story.source_on_entering(decision.namespace))));
     let by_address = if is_reply { vec![Tracking, Source, Destination] } else { vec![Destination] };
     match &dead.what {
         Decided::Listener(listener) => match &listener.state {
@@ -167,6 +168,10 @@ fn depends_on(dead: &Decision, trail: &Observation, story: &Story, memory: &Memo
         Decided::Route(_) | Decided::NextHop(_) | Decided::NotForwarded { .. } => by_address,
         Decided::ReversePath(_) | Decided::Martian(Martian::OwnSource { .. }) if is_reply => {
             vec![Source, Tracking, Custody]
+        }
+        Decided::Martian(Martian::OwnSource { .. }) if is_hairpin => vec![Destination, Source, Custody],
+        Decided::Switched(switched) if is_hairpin && switched.how == Switching::NoHairpin => {
+            vec![Destination]
         }
         Decided::ReversePath(_) | Decided::Martian(Martian::OwnSource { .. }) => vec![Source, Custody],
         Decided::Device(device) if matches!(device.state, DeviceState::OtherHost(_)) => {
@@ -248,7 +253,18 @@ fn spoilt_by(index: usize, decisions: &[Decision], story: &Story) -> &'static [A
         Decided::Route(routing) => {
             let gave_it = routing.route.as_ref().and_then(|route| route.options.source)
                 == Some(story.tuple.source.ip());
-            only_if(index == 0 && decision.zone != Zone::Node && routing.borrows_source && gave_it, &[Source])
+            let is_tunnelled = later.iter().any(|next| {
+                next.namespace == decision.namespace
+                    && matches!(&next.what, Decided::Left(left) if left.link.is_tunnel())
+            });
+            only_if(
+                index == 0
+                    && decision.zone != Zone::Node
+                    && routing.borrows_source
+                    && gave_it
+                    && !is_tunnelled,
+                &[Source],
+            )
         }
         Decided::NextHop(hop) => {
             let pinned = hop.entry.as_ref().and_then(|entry| entry.pinned());

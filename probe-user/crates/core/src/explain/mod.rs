@@ -43,7 +43,7 @@ use probe_model::{
     network::Network,
     path::Zone,
     time::Time,
-    words::say,
+    words::{Fault, say},
 };
 
 use self::blame::Blame;
@@ -130,6 +130,10 @@ impl<'a> Inquiry<'a> {
             Verdict::Found(diagnosis) => diagnosis,
             other => return Ok(other),
         };
+        // The kernel's reason is the last resort, so a recording that was cut before the node was read has no say.
+        if matches!(diagnosis.fault, Fault::KernelDrop(_) | Fault::UnexplainedDrop(_)) {
+            self.network(self.node())?;
+        }
         if let Some(stale) = self.if_known(self.stale_rules(&diagnosis))? {
             diagnosis = stale;
         }

@@ -18,6 +18,11 @@ use crate::{
     },
 };
 
+/// A rule that rewrites a field which TCP relies on, such as a sequence number.
+fn tampers(decision: &Decision) -> Option<&Decision> {
+    matches!(&decision.what, Decided::Rule(rule) if rule.is_certain && rule.effect == RuleEffect::Act(Act::Field)).then_some(decision)
+}
+
 impl<'a> Inquiry<'a> {
     pub(super) fn decision(&self, index: Option<usize>) -> Option<&'a Decision> {
         self.trail.decisions.get(index?)
@@ -36,6 +41,13 @@ impl<'a> Inquiry<'a> {
             Symptom::Unfilled => return Ok(self.unfilled()?.into()),
             Symptom::Undelivered => return self.undelivered(),
             Symptom::Fragmentary => return Ok(self.fragment_lost().into()),
+            Symptom::HungUp { reset: true } if let Some(rule) = self.last(tampers) => {
+                let diagnosis =
+                    self.path_broken(rule, rule)?.only_inferred().summed_up(say::reset_after_tampering(rule));
+                return Ok(diagnosis
+                    .proofs([say::decision(rule), say::reset_after_accepting(story.endpoint())])
+                    .into());
+            }
             Symptom::HungUp { .. } | Symptom::Mute | Symptom::Gap(_) | Symptom::Reset { .. } => {
                 return self.stuck(symptom);
             }
@@ -219,7 +231,7 @@ impl<'a> Inquiry<'a> {
                 _ => self.device_fault(dead, device)?,
             },
             Decided::Switched(switched) if switched.how == Switching::NoSuchMac => {
-                self.nobody_on_bridge(switched)
+                self.nobody_on_bridge(switched)?
             }
             Decided::Queue(queue) => self.qdisc(dead, queue),
             Decided::Program(program) => self.tc(dead, program),

@@ -4,11 +4,12 @@ use probe_model::{
     diagnosis::Diagnosis,
     event::Namespace,
     lookup::PodsAt,
-    network::{MAIN_TABLE, Mac, Neighbour, NeighbourState},
+    network::{Link, MAIN_TABLE, Mac, Neighbour, NeighbourState},
+    path::Zone,
     step::{Change, Step},
     text::shell_word,
-    trail::{Decided, Decision, Leg, NextHop, Refusal, Switched, Unanswered},
-    words::{fault, say},
+    trail::{Decided, Decision, Device, DeviceState, Leg, NextHop, Refusal, Switched, Unanswered},
+    words::{Sentence, fault, say},
 };
 
 use super::{Inquiry, Verdict, first_of};
@@ -64,6 +65,7 @@ impl Inquiry<'_> {
             && exchange().any(|decision| decision.namespace != at.namespace);
         Ok(Diagnosis::observed(fault)
             .proofs(on_empty_bridge.map(say::no_pod_on_bridge))
+            .proofs(self.dead_port(&hop.link)?.filter(|_| on_empty_bridge.is_some()))
             .proofs(should_work.then(|| say::exchange_should_work(hop)))
             .advise(
                 on_empty_bridge
@@ -77,7 +79,7 @@ impl Inquiry<'_> {
     }
 
     /// The node still has a MAC for a pod that is gone.
-    pub(super) fn nobody_on_bridge(&self, switched: &Switched) -> Diagnosis {
+    pub(super) fn nobody_on_bridge(&self, switched: &Switched) -> Result<Diagnosis, Pending> {
         let hop =
             self.last(
                 |decision| if let Decided::NextHop(hop) = &decision.what { Some(hop.address) } else { None },
@@ -88,7 +90,19 @@ impl Inquiry<'_> {
             interface: Some(switched.bridge.name.clone()),
             endpoint,
         };
-        Diagnosis::observed(fault).summed_up(say::next_hop_is_gone(switched))
+        Ok(Diagnosis::observed(fault)
+            .summed_up(say::next_hop_is_gone(switched))
+            .proofs(self.dead_port(&switched.bridge)?))
+    }
+
+    /// A pod whose own device is down has lost its IPv6 address, so only its port shows where it was.
+    fn dead_port(&self, bridge: &Link) -> Result<Option<Sentence>, Pending> {
+        let links = self.network(self.node())?.into_iter().flat_map(|node| &node.links);
+        let mut ports = links.filter(|link| link.master == Some(bridge.index) && link.flags.no_carrier);
+        let only = ports.next().filter(|_| ports.next().is_none());
+        Ok(only.map(|port| {
+            say::device(&Device { link: port.clone(), state: DeviceState::NoCarrier }, Zone::Node)
+        }))
     }
 
     /// `obstacle` stopped the exchange that the packet was `waiting` for.

@@ -310,7 +310,8 @@ impl<'a> Inquiry<'a> {
 
     fn ipv6_is_off(&self, namespace: Namespace, link: &Link) -> Ruling {
         let is_off = self.story.target.address.is_ipv6()
-            && self.try_ask(Sysctl { namespace, key: link.ipv6_switch() })? == Some(&1);
+            && (link.is_too_narrow_for_ipv6()
+                || self.try_ask(Sysctl { namespace, key: link.ipv6_switch() })? == Some(&1));
         is_off.then(|| self.device_is(namespace, link, DeviceState::Ipv6Off)).transpose()
     }
 

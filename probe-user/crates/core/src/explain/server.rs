@@ -10,7 +10,7 @@ use probe_model::{
     step::Step,
     target::BuiltIn,
     trail::{Decided, Decision, Leg, Listener, ListenerState, RuleAct, RuleEffect},
-    words::{Sentence, fault, say},
+    words::{Cause, Sentence, fault, say},
 };
 use probe_netfilter::chains::Action;
 
@@ -321,7 +321,12 @@ impl Inquiry<'_> {
                 .steps(self.clamp(None)?))
         };
         let diagnosis = match *symptom {
-            Symptom::HungUp { reset: true } => self.refused(say::reset_after_accepting(endpoint))?,
+            Symptom::HungUp { reset: true } => match self.refused(say::reset_after_accepting(endpoint))? {
+                refusal if refusal.cause() == Cause::ConnectionRefused => {
+                    refusal.advise(say::ask_why_it_resets(endpoint))
+                }
+                by_a_proxy => by_a_proxy,
+            },
             Symptom::HungUp { .. } if story.asked.is_none() => return Ok(Verdict::Harmless(Outcome::Ok)),
             Symptom::HungUp { .. } => silent(say::closed_without_answer(endpoint)),
             Symptom::Gap(bytes) if bytes >= LARGE_SEGMENT => {

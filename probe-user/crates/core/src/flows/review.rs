@@ -211,7 +211,14 @@ fn review_closed(flow: &Flow, at: Time, socket: &Socket, clock: &Clock) -> Revie
     if error == Some(Errno::ECONNREFUSED) {
         return ill(Symptom::Refused);
     }
-    if (was_reset || flow.peer_closed.is_some()) && ended_too_soon(flow, was_reset) {
+    // `check` wants no more than the handshake.
+    let is_reset_at_once = was_reset
+        && socket.was_open
+        && !socket.has_received
+        && flow.is_whole()
+        && !story.process.is_check
+        && at.since(story.started) < clock.timeout;
+    if is_reset_at_once || ((was_reset || flow.peer_closed.is_some()) && ended_too_soon(flow, was_reset)) {
         return ill(Symptom::HungUp { reset: was_reset });
     }
     let idle = Duration::from_millis(socket.idle_ms);

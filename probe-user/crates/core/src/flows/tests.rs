@@ -120,6 +120,16 @@ impl Bench {
         }
     }
 
+    fn tell(&mut self, time: u64, socket: Socket) {
+        self.feed(Input::Event(Event { at: at(time), namespace: NODE, what: What::Socket(socket) }));
+        self.feed(Input::Tick(at(time + 100)));
+        self.feed(Input::Tick(at(time + 200)));
+    }
+
+    fn give_up(&mut self, time: u64) {
+        self.tell(time, giving_up());
+    }
+
     /// A finding is due within 3 s.
     fn wait_until_due(&mut self) {
         (100..3000).step_by(25).for_each(|milliseconds| self.feed(Input::Tick(at(milliseconds))));
@@ -149,6 +159,7 @@ fn nothing_is_inferred_once_events_were_lost() {
     bench.send_syn(40000);
     bench.feed(Input::Lost(7));
     bench.wait_until_due();
+    bench.give_up(3000);
     assert_eq!((bench.causes, bench.outcomes, bench.lost), (vec![], vec![Outcome::Undiagnosed], 7));
 }
 
@@ -160,7 +171,23 @@ fn a_failure_that_went_unseen_takes_a_lease_unless_events_were_lost() {
         bench.feed(unseen);
         // The lease for the doubt has ended by then.
         (100..6000).step_by(25).for_each(|milliseconds| bench.feed(Input::Tick(at(milliseconds))));
-        assert_eq!((bench.outcomes, bench.engine.lease.is_held()), (vec![Outcome::Undiagnosed], takes_lease));
+        assert_eq!(bench.engine.lease.is_held(), takes_lease);
+        bench.give_up(6000);
+        assert_eq!(bench.outcomes, [Outcome::Undiagnosed]);
+    }
+}
+
+#[test]
+fn silence_counts_only_under_its_last_outcome() {
+    let answered = Socket { change: SocketChange::Established, unacked: 40001, ..giving_up() };
+    for (end, outcome) in [(giving_up(), Outcome::Failed), (answered, Outcome::Slow)] {
+        let mut bench = Bench::new();
+        bench.send_syn(40000);
+        bench.wait_until_due();
+        assert_eq!((&bench.causes[..], &bench.outcomes[..]), (&[Cause::NoReply][..], &[][..]));
+        bench.tell(4000, end);
+        bench.feed(Input::Finish(at(4500)));
+        assert_eq!((bench.causes, bench.outcomes), (vec![Cause::NoReply], vec![outcome]));
     }
 }
 

@@ -3,7 +3,7 @@
 use probe_model::{
     event::{Namespace, Point},
     lookup::{BridgeEntry, Sysctl},
-    network::Link,
+    network::{Link, Mac},
     step::Change,
     trail::{Bypass, Decided, Decision, Device, DeviceState, Leg, Refusal, Switched, Switching, Unanswered},
 };
@@ -90,10 +90,12 @@ impl<'a> Walker<'a> {
         });
         self.bridge_hook(Hook::Prerouting, Some(port), None)?;
         let network = self.network()?;
-        let is_own = |mac| {
-            network.links.iter().any(|link| {
-                link.mac == Some(mac) && [link.index, link.master.unwrap_or_default()].contains(&bridge.index)
-            })
+        let is_own = |mac: Mac| {
+            mac.is_group()
+                || network.links.iter().any(|link| {
+                    link.mac == Some(mac)
+                        && [link.index, link.master.unwrap_or_default()].contains(&bridge.index)
+                })
         };
         if self.cargo.mac.map_or(network.owner_of(self.cargo.next_hop).is_some(), is_own) {
             self.bridge_hook(Hook::Input, Some(port), None)?;

@@ -47,13 +47,14 @@ impl Walker<'_> {
             .requests()
             .chain(dropped)
             .filter(|at| at.namespace == self.namespace && at.packet.wrapper.is_none());
-        let mut entries =
+        let entries =
             here.filter_map(|at| at.packet.tracking.entry()).chain(self.story.entry_in(self.namespace));
         entries
-            .find(|entry| {
+            .filter(|entry| {
                 entry.original.destination == arrived.destination
                     && entry.original.source.ip() == arrived.source.ip()
             })
+            .min_by_key(|entry| entry.snat().is_none())
             .copied()
     }
 

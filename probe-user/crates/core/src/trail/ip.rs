@@ -147,6 +147,15 @@ impl<'a> Walker<'a> {
         }
         let routing = self.follow(routing, AT_ROUTING)?;
         self.validate_source(link, &routing)?;
+        // What came in a broadcast or multicast frame is not forwarded, and TCP does not take it.
+        if let Some(mac) =
+            self.cargo.mac.filter(|mac| mac.is_group() && (self.is_tcp() || !routing.is_local()))
+        {
+            let refusal = Device { link: link.clone(), state: DeviceState::OtherHost(mac) };
+            return Err(
+                self.stop(Decided::Device(Box::new(refusal)), Sign::Drop(&[Stage::Forward, Stage::Socket]))
+            );
+        }
         if routing.is_local() { self.deliver(link) } else { self.forward(link, &routing) }
     }
 

@@ -181,7 +181,9 @@ impl<'a> Walker<'a> {
 
     /// From a device to routing.
     pub(super) fn input(&mut self, link: &'a Link) -> Step<Next> {
-        if !self.cargo.is_ipv4() && self.sysctl(&link.ipv6_switch()) == Some(1) {
+        if !self.cargo.is_ipv4()
+            && (link.is_too_narrow_for_ipv6() || self.sysctl(&link.ipv6_switch()) == Some(1))
+        {
             return Err(self.stop(device(link, DeviceState::Ipv6Off), Sign::Drop(&[Stage::Any])));
         }
         let destination = self.cargo.destination();
@@ -221,7 +223,7 @@ impl<'a> Walker<'a> {
             .and_then(|packet| packet.drop_site()?.frame_destination);
         let Some(mac) = dropped
             .or(self.cargo.mac)
-            .filter(|mac| link.mac.is_some_and(|own| own != *mac) && mac.0[0] & 1 == 0)
+            .filter(|mac| link.mac.is_some_and(|own| own != *mac) && !mac.is_group())
         else {
             return Ok(());
         };

@@ -42,7 +42,10 @@ impl<'a> Sightings<'a> {
             Some(at) => {
                 at.packet.has(Packet::SYN) || at.packet.dns_id().is_some() || story.established.is_none()
             }
-            None => story.established.is_none(),
+            None => {
+                story.established.is_none()
+                    || (matches!(symptom, Symptom::HungUp { .. }) && story.asked.is_none())
+            }
         };
         let may_have_stopped = match symptom {
             Symptom::Untraced(reply) => !reply.connected,
@@ -210,6 +213,10 @@ impl<'a> Walker<'a> {
             .position(is_here)
             .and_then(|index| self.seen.ahead.drain(..=index).next_back())
         {
+            // What br_netfilter has translated passes the bridge itself before its SNAT.
+            if link.is_bridge() && self.cargo.from_port.is_some() {
+                return Ok(());
+            }
             let (ours, seen) = (self.cargo.tuple, stop.packet.tuple);
             if (ours.source.ip(), ours.destination) != (seen.source.ip(), seen.destination)
                 && self.expects_sightings()

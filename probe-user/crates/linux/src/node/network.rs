@@ -213,7 +213,7 @@ fn neighbour(message: &[u8]) -> Option<Neighbour> {
             if attributes
                 .get(libc::NDA_LLADDR)
                 .and_then(mac)
-                .is_some_and(|mac| mac != Mac::default() && mac.0[0] & 1 == 0) =>
+                .is_some_and(|mac| mac != Mac::default() && !mac.is_group()) =>
         {
             NeighbourState::Noarp
         }

@@ -19,6 +19,13 @@ fn is_default<T: Default + PartialEq>(value: &T) -> bool {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Mac(pub [u8; 6]);
 
+impl Mac {
+    /// Broadcast or multicast.
+    pub fn is_group(self) -> bool {
+        self.0[0] & 1 == 1
+    }
+}
+
 impl fmt::Display for Mac {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.0.map(|byte| format!("{byte:02x}")).join(":"))
@@ -84,6 +91,11 @@ pub struct ForwardingEntry {
 }
 
 impl Link {
+    /// The kernel turns IPv6 off on such a device.
+    pub fn is_too_narrow_for_ipv6(&self) -> bool {
+        (1..1280).contains(&self.mtu)
+    }
+
     pub fn is_tunnel(&self) -> bool {
         const KINDS: [&str; 10] =
             ["vxlan", "geneve", "ipip", "sit", "ip6tnl", "gre", "gretap", "ip6gre", "wireguard", "tun"];

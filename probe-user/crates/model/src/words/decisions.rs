@@ -314,6 +314,9 @@ fn device_words(Device { link, state }: &Device, noun: &str, place: Zone) -> Str
         DeviceState::SharesMac(other) => {
             format!("{name} {place} has the MAC {mac}, which its bridge has at {other} too")
         }
+        DeviceState::Ipv6Off if link.is_too_narrow_for_ipv6() => {
+            format!("{name} {place} has an MTU of {}, and IPv6 needs 1280", link.mtu)
+        }
         DeviceState::Ipv6Off => format!("{} is 1 {place}", sysctl_name(&link.ipv6_switch())),
         DeviceState::Tentative(address) => {
             format!("the address {address} of {name} {place} is tentative, and cannot be used")

@@ -45,12 +45,19 @@ fn faults() -> Vec<(Cause, Scene)> {
             Cause::NoRoute,
             Scene::new().with(|scene| {
                 scene.pod.routes.clear();
+                scene.story.stops.clear();
                 scene.symptom = Symptom::ConnectFailed(Errno::ENETUNREACH.0);
             }),
         ),
         (Cause::VethDown, Scene::new().with(|scene| scene.node.links[1].up = false)),
         (Cause::VethMacStale, Scene::new().with(|scene| scene.node.links[1].mac = Some(Mac([6; 6])))),
-        (Cause::RpFilter, Scene::dropped(Some("IP_RPFILTER"), "ip_rcv_finish_core")),
+        (
+            Cause::RpFilter,
+            Scene::dropped(Some("IP_RPFILTER"), "ip_rcv_finish_core").with(|scene| {
+                scene.node.routes.pop();
+                scene.sysctls.insert("net/ipv4/conf/all/rp_filter", 1);
+            }),
+        ),
         (Cause::ForwardingDisabled, unroutable(Some("IP_INADDRERRORS")).with(forwarding_off)),
         // Before 5.17 the two share a location, and there is no reason.
         (Cause::ForwardingDisabled, unroutable(None).with(forwarding_off)),
@@ -112,10 +119,21 @@ fn another_service_gets_the_same_causes_and_its_own_name_in_the_steps() {
 }
 
 #[test]
-fn of_two_faults_the_earlier_is_named() {
-    let scene = Scene::dropped(Some("IP_RPFILTER"), "ip_rcv_finish_core")
-        .with(|scene| scene.node.links[1].up = false);
-    assert_eq!(diagnosis(&scene).map(|found| found.cause()), Some(Cause::VethDown));
+fn what_the_packet_got_past_is_not_blamed() {
+    let scene = Scene::filtered(None).with(|scene| scene.node.links[1].mac = Some(Mac([6; 6])));
+    assert_eq!(diagnosis(&scene).map(|found| found.cause()), Some(Cause::FirewallDrop));
+}
+
+#[test]
+fn a_step_is_withheld_where_a_second_fault_is_in_the_way() {
+    let scene = Scene::filtered(None).with(|scene| _ = scene.node.routes.pop());
+    let found =
+        diagnosis(&scene.with(|scene| _ = scene.sysctls.insert("net/ipv4/conf/ens5/forwarding", 0))).unwrap();
+    assert_eq!((found.cause(), found.steps.len()), (Cause::FirewallDrop, 0));
+    assert!(
+        found.evidence.iter().any(|line| line.to_string().contains("still not get through")),
+        "{found:?}"
+    );
 }
 
 #[test]

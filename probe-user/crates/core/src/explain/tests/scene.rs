@@ -3,7 +3,7 @@
 use std::{collections::HashMap, net::SocketAddr, sync::Arc, time::Duration};
 
 use probe_model::{
-    event::{DropSite, Point, Protocol, Tuple},
+    event::{DropSite, Entry, Packet, Point, Protocol, Tracking, Tuple},
     exchange::Settings,
     lookup::{Answer, Lookup},
     network::Network,
@@ -32,12 +32,14 @@ pub struct Scene {
 }
 
 impl Scene {
-    /// A healthy node, on which a SYN to the API's ClusterIP has not been seen anywhere yet.
+    /// A healthy node, on which a SYN to the API's ClusterIP has been seen only as it left the pod.
     pub fn new() -> Self {
         let target =
             Arc::new(Target { cluster_ip: true, ..BuiltIn::API.at(CLUSTER_IP, Source::PodsResolver) });
         let tuple = Tuple { source: (POD_IP, 40000).into(), destination: CLUSTER_IP };
-        let story = Story::new(target, Protocol::Tcp, tuple, place_of_pod(), Time(1));
+        let mut story = Story::new(target, Protocol::Tcp, tuple, place_of_pod(), Time(1));
+        let packet = Packet { device: ETH0, routed_to: ETH0, ..syn(tuple) };
+        story.stops.push(Sighting { at: Time(1), namespace: POD, packet });
         let (sysctls, walks, memory) = Default::default();
         Self { story, symptom: Symptom::Silence, node: node(), pod: pod(), sysctls, walks, memory }
     }
@@ -57,6 +59,8 @@ impl Scene {
         let (scene, site) = (Self::new(), Arc::new(DropSite { reason, location, ..DropSite::default() }));
         let mut packet = syn(Tuple { destination: ENDPOINT, ..scene.story.tuple });
         (packet.point, packet.device, packet.ingress) = (Point::Drop(site.clone()), VETH, VETH);
+        packet.tracking =
+            Tracking::Entry(Entry { original: scene.story.tuple, reply: packet.tuple.reversed(), status: 0 });
         Self {
             symptom: Symptom::Dropped(Arc::new(Sighting { at: Time(1), namespace: NODE, packet }), site),
             ..scene

@@ -14,6 +14,8 @@ sentences! {
     skips_netfilter(unseen: &Decision) => "it has no conntrack entry, so no NAT rule would reach it: {unseen}";
 
     // Summaries
+    reset_after_tampering(rule: &Decision) =>
+        "The connection is reset at once, and the likely reason is a netfilter rule {}.", rule.zone;
     discovery_dies(obstacle: &Decision) =>
         "The next hop's MAC cannot be resolved, because {} {} stops the ARP or ND exchange.",
         subject(obstacle), obstacle.zone;
@@ -196,7 +198,7 @@ pub fn undo(culprit: &Decision, is_seen: bool) -> Sentence {
             "A UDP server must not call `connect` on the socket that it serves on."
         }
         Decided::Device(device) if device.state == DeviceState::Ipv6Off => {
-            "Turn IPv6 on for that device, and restore the addresses and routes that it lost; for a pod's, recreate the pod."
+            "Undo that, and restore the addresses and routes that it lost; for a pod's, recreate the pod."
         }
         Decided::Device(device)
             if matches!(device.state, DeviceState::InBridge(..) | DeviceState::OffBridge(_)) =>

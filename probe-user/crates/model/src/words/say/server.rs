@@ -66,6 +66,8 @@ sentences! {
         "the connection to {endpoint} had been idle for {seconds:.1} s; the client then sent data, and got a reset";
 
     // Advice
+    ask_why_it_resets(endpoint: SocketAddr) =>
+        "Something does listen at {endpoint}. Read its log, and that of any proxy or load balancer in front of it.";
     correct_target_port(rule: &RuleAct) =>
         "If one of those is the server, correct the Service's targetPort, which {} holds. If not, start the server.",
         rule.rule.chain;
