@@ -163,7 +163,15 @@ pub fn is_routine_drop(site: &DropSite, packet: &Packet, place: &Place) -> bool 
     let flooded = Stage::Frame.fits(site)
         && place.attachments.first().is_some_and(|veth| veth.device == packet.device)
         && !place.addresses.contains(&packet.tuple.destination.ip());
-    flooded || ((in_sockets || by_reason) && !is_harmful)
+    // The kernel gives up on the rest of a datagram half a minute or more after its client has.
+    let is_stale_fragment = site.reason_is(&["FRAG_REASM_TIMEOUT"])
+        || site.location_is(&[
+            "ip_expire",
+            "ip6_frag_expire",
+            "nf_ct_frag6_expire",
+            "ip6frag_expire_frag_queue",
+        ]);
+    flooded || is_stale_fragment || ((in_sockets || by_reason) && !is_harmful)
 }
 
 /// A server discards a SYN that it has answered before in the same place as one that it refuses.
