@@ -23,7 +23,7 @@ pub struct Node {
     host: HostRoot,
     topology: Topology,
     rulesets: HashMap<Namespace, Ruleset>,
-    answered: Option<Vec<Entry>>,
+    answered: Option<(Vec<Entry>, bool)>,
     allowances: Allowances,
 }
 
@@ -153,8 +153,12 @@ impl Node {
             }
             &Lookup::PrecedentsFor(PrecedentsFor { source, .. }) => {
                 let answered = self.answered.take().map_or_else(conntrack::answered, Ok)?;
-                let answered = self.answered.insert(answered);
-                Some(Answer::PrecedentsFor(conntrack::precedents(answered, source, self.topology.own())))
+                let (answered, is_whole) = self.answered.insert(answered);
+                let precedents = conntrack::precedents(answered, source, self.topology.own());
+                if !precedents.source_answered && !*is_whole {
+                    return Err(io::Error::other("its table is too large to search"));
+                }
+                Some(Answer::PrecedentsFor(precedents))
             }
             &Lookup::TcFilters(TcFilters { namespace, device }) => {
                 Some(Answer::TcFilters(self.within(namespace, || tc::filters(device))?))

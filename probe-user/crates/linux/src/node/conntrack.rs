@@ -90,8 +90,9 @@ pub fn holder(protocol: Protocol, tuple: Tuple) -> io::Result<Tuple> {
     entry(&reply).map(|entry| entry.original).ok_or(io::ErrorKind::InvalidData.into())
 }
 
-pub fn answered() -> io::Result<Vec<Entry>> {
-    open()?.0.dump(CT_GET, &[0; NFGENMSG], MAX_ENTRIES, |message| {
+/// Also says whether those are all.
+pub fn answered() -> io::Result<(Vec<Entry>, bool)> {
+    open()?.0.sample(CT_GET, &[0; NFGENMSG], MAX_ENTRIES, |message| {
         entry(message).filter(|entry| entry.has(Entry::SEEN_REPLY))
     })
 }

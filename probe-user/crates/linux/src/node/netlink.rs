@@ -19,6 +19,7 @@ use probe_netfilter::decode::bytes::native;
 const HEADER: usize = 16;
 const REQUEST: u16 = 0x1;
 const ACKNOWLEDGE: u16 = 0x4;
+const DUMP_INTERRUPTED: u16 = 0x10;
 const DUMP: u16 = 0x300;
 const ERROR: u16 = 2;
 const DONE: u16 = 3;
@@ -30,6 +31,13 @@ pub const IFADDRMSG: usize = 8;
 /// Also that of a neighbour and of a policy rule.
 pub const RTMSG: usize = 12;
 pub const TCMSG: usize = 20;
+
+enum Extent {
+    Whole,
+    /// The table changed meanwhile, so entries may be missing or there twice.
+    Interrupted,
+    Cut,
+}
 
 pub struct Netlink(OwnedFd);
 
@@ -51,8 +59,7 @@ impl Netlink {
         Ok(reply)
     }
 
-    /// Collects what `parse` makes of the first `most` messages. After a dump that was cut short, the
-    /// socket is of no further use, so this takes it.
+    /// Collects what `parse` makes of each message. Fails if there are over `most`, or if the table keeps changing.
     pub fn dump<T>(
         self,
         kind: u16,
@@ -60,13 +67,44 @@ impl Netlink {
         most: usize,
         mut parse: impl FnMut(&[u8]) -> Option<T>,
     ) -> io::Result<Vec<T>> {
+        const TRIES: usize = 8;
+        for _ in 0..TRIES {
+            match self.dump_once(kind, body, most, &mut parse)? {
+                (_, Extent::Cut) => return Err(io::Error::other(format!("it has over {most} entries"))),
+                (items, Extent::Whole) => return Ok(items),
+                (_, Extent::Interrupted) => {}
+            }
+        }
+        Err(io::Error::other("it kept changing while it was read"))
+    }
+
+    /// The same for a table in which finding something is enough. Also says whether that was all of it.
+    pub fn sample<T>(
+        self,
+        kind: u16,
+        body: &[u8],
+        most: usize,
+        parse: impl FnMut(&[u8]) -> Option<T>,
+    ) -> io::Result<(Vec<T>, bool)> {
+        self.dump_once(kind, body, most, parse)
+            .map(|(items, extent)| (items, matches!(extent, Extent::Whole)))
+    }
+
+    /// After one that was cut, the socket is of no further use.
+    fn dump_once<T>(
+        &self,
+        kind: u16,
+        body: &[u8],
+        most: usize,
+        mut parse: impl FnMut(&[u8]) -> Option<T>,
+    ) -> io::Result<(Vec<T>, Extent)> {
         let (mut items, mut seen) = (Vec::new(), 0);
-        self.exchange(kind, REQUEST | DUMP, body, |message| {
+        let extent = self.exchange(kind, REQUEST | DUMP, body, |message| {
             items.extend(parse(message));
             seen += 1;
-            seen < most
+            seen <= most
         })?;
-        Ok(items)
+        Ok((items, extent))
     }
 
     fn exchange(
@@ -75,12 +113,12 @@ impl Netlink {
         flags: u16,
         body: &[u8],
         mut wants_more: impl FnMut(&[u8]) -> bool,
-    ) -> io::Result<()> {
+    ) -> io::Result<Extent> {
         let length = (HEADER + body.len()) as u32;
         let request =
             [&length.to_ne_bytes()[..], &kind.to_ne_bytes(), &flags.to_ne_bytes(), &[0; 8], body].concat();
         send(self.0.as_raw_fd(), &request, MsgFlags::empty())?;
-        let mut buffer = vec![0; 32 << 10];
+        let (mut buffer, mut extent) = (vec![0; 32 << 10], Extent::Whole);
         loop {
             let received = match recv(self.0.as_raw_fd(), &mut buffer, MsgFlags::empty()) {
                 Err(nix::Error::EINTR) => continue,
@@ -89,12 +127,15 @@ impl Netlink {
             let mut rest = &buffer[..received];
             while let Some(length) = native(rest, 0).map(|length| length as usize) {
                 let message = rest.get(HEADER..length).ok_or(io::ErrorKind::InvalidData)?;
+                if u16::from_ne_bytes([rest[6], rest[7]]) & DUMP_INTERRUPTED != 0 {
+                    extent = Extent::Interrupted;
+                }
                 if matches!(u16::from_ne_bytes([rest[4], rest[5]]), ERROR | DONE) {
                     let errno = (native(message, 0).unwrap_or(0) as i32).wrapping_neg();
-                    return if errno > 0 { Err(io::Error::from_raw_os_error(errno)) } else { Ok(()) };
+                    return if errno > 0 { Err(io::Error::from_raw_os_error(errno)) } else { Ok(extent) };
                 }
                 if !wants_more(message) {
-                    return Ok(());
+                    return Ok(Extent::Cut);
                 }
                 rest = rest.get(length.next_multiple_of(4)..).unwrap_or_default();
             }
