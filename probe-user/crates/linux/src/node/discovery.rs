@@ -29,7 +29,7 @@ fn from(source: &'static str, addresses: impl IntoIterator<Item = SocketAddr>) -
     (!found.is_empty()).then_some(found)
 }
 
-/// Asks each source in turn, until one knows.
+/// Asks each source in turn, until one knows. Pods come last, since they can say what they like.
 pub fn discover(target: &BuiltIn, host: &HostRoot, topology: &Topology, ruleset: &mut Ruleset) -> Vec<Found> {
     let (index, node) = (&topology.index, topology.node);
     let pods: Vec<&[u32]> = index
@@ -56,8 +56,8 @@ pub fn discover(target: &BuiltIn, host: &HostRoot, topology: &Topology, ruleset:
             )
         };
         from("the environment", api_in(&own.collect()))
-            .or_else(|| from("the pods' environments", in_pods()))
             .or_else(rules)
+            .or_else(|| from("the pods' environments", in_pods()))
     } else {
         let in_pods = || commonest(pods.iter().filter_map(|pod| cluster_resolver(pod)));
         let listed = Kubelet::find(host).setting("--cluster-dns", "clusterDNS").unwrap_or_default().value;

@@ -1,10 +1,10 @@
 //! The kubelet's settings, from its command line and its files.
 
-use std::fs;
+use std::{fs, os::unix::fs::MetadataExt};
 
 use probe_model::host::Quote;
 
-use super::{namespaces, processes::nul_separated, root::HostRoot};
+use super::{namespaces, pods, processes::nul_separated, root::HostRoot};
 
 /// Where distributions keep its configuration, for when its process cannot be seen.
 const USUAL_CONFIGS: [&str; 5] = [
@@ -16,15 +16,25 @@ const USUAL_CONFIGS: [&str; 5] = [
 ];
 const MAX_FOLDER_DEPTH: usize = 3;
 
-fn process_named(name: &str) -> Option<u32> {
-    namespaces::all_processes().find(|process| {
+/// Any process can take any name. One that is not root, or is not on the node's network, is not the node's own.
+fn processes_named(name: &str) -> impl Iterator<Item = u32> {
+    let network = |process: &str| fs::read_link(format!("/proc/{process}/ns/net")).ok();
+    let own = network("thread-self");
+    namespaces::all_processes().filter(move |process| {
         fs::read_to_string(format!("/proc/{process}/comm")).is_ok_and(|comm| comm.trim_end() == name)
+            && fs::metadata(format!("/proc/{process}")).is_ok_and(|folder| folder.uid() == 0)
+            && network(&process.to_string()) == own
     })
+}
+
+/// Unlike kube-proxy it is in no pod, not even one on the host's network.
+fn kubelet() -> Option<u32> {
+    processes_named("kubelet").find(|process| pods::uid_of_process(*process).is_none())
 }
 
 /// `None` where the kubelet is not to be seen either, as in k3s, which holds both in one process.
 pub fn has_kube_proxy_beside() -> Option<bool> {
-    process_named("kubelet").map(|_| process_named("kube-proxy").is_some())
+    kubelet().map(|_| processes_named("kube-proxy").next().is_some())
 }
 
 pub fn flag(name: &str) -> Option<String> {
@@ -32,7 +42,7 @@ pub fn flag(name: &str) -> Option<String> {
 }
 
 fn arguments() -> Vec<String> {
-    process_named("kubelet").map(|process| nul_separated(process, "cmdline")).unwrap_or_default()
+    kubelet().map(|process| nul_separated(process, "cmdline")).unwrap_or_default()
 }
 
 /// The last of several wins.

@@ -51,6 +51,7 @@ pub struct Topology {
 /// Every place, as it was while the node had these links.
 struct Census {
     taken: Instant,
+    took: Duration,
     links: Vec<u32>,
     places: Vec<Place>,
     /// It was taken after the questions at hand were asked.
@@ -107,16 +108,18 @@ impl Topology {
     /// Entering every pod is dear, so it is done again only if the node's links have changed or no place seems to fit.
     pub fn places_where(&mut self, fits: impl Fn(&Place) -> bool) -> Vec<Place> {
         const TRUSTED_FOR: Duration = Duration::from_secs(10);
+        /// One part in so many, on addresses that are nobody's.
+        const MOST_TIME_SPENT: u32 = 20;
         let links: Vec<u32> = self.own().links.iter().map(|link| link.index).collect();
         let known = self.census.take().filter(|census| {
             let is_current = census.links == links && census.taken.elapsed() < TRUSTED_FOR;
-            census.is_fresh || (is_current && census.places.iter().any(&fits))
+            // Whoever can send the node a packet can make it look for an address that no place has.
+            let is_too_soon = census.taken.elapsed() < census.took * MOST_TIME_SPENT;
+            census.is_fresh || (is_current && (is_too_soon || census.places.iter().any(&fits)))
         });
-        let census = known.unwrap_or_else(|| Census {
-            taken: Instant::now(),
-            links,
-            places: self.places(),
-            is_fresh: true,
+        let census = known.unwrap_or_else(|| {
+            let (taken, places) = (Instant::now(), self.places());
+            Census { taken, took: taken.elapsed(), links, places, is_fresh: true }
         });
         self.census.insert(census).places.iter().filter(|place| fits(place)).cloned().collect()
     }
