@@ -132,7 +132,7 @@ spec:
           args:
             - daemon
             - --output=json
-            - --listen=[::]:9654
+            - --listen=127.0.0.1:9654
           env:
             - name: PROBE_NODE_NAME
               valueFrom:

@@ -17,8 +17,9 @@ podAnnotations: {}
 
 # The pod is on the host's network, so this port must be free on every node.
 port: 9654
-# Metrics are served on every address of the node. Set this where nothing scrapes them from outside.
-loopbackOnly: false
+# Metrics name pods and the kernel, so they are served only on loopback until podMonitor.enabled is set. For another
+# way of scraping, set this to false: they are then served on every address of the node.
+loopbackOnly: null
 # More destinations to watch, each as [NAME=][SCHEME://]WHERE, such as `orders=db.example.com:5432`,
 # `svc/shop/cart` or `any`.
 targets: []

@@ -48,6 +48,18 @@ pub fn check(shell: &Shell) -> Result<()> {
             "the chart takes --set {mistyped}"
         );
     }
+    for (values, address) in [
+        ("port=9654", "127.0.0.1"),
+        ("podMonitor.enabled=true", "[::]"),
+        ("loopbackOnly=false", "[::]"),
+        ("podMonitor.enabled=true,loopbackOnly=true", "127.0.0.1"),
+    ] {
+        let rendered = cmd!(shell, "{helm} template deploy/chart --set {values}").read()?;
+        ensure!(
+            rendered.contains(&format!("--listen={address}:9654")),
+            "with {values}, it must listen on {address}"
+        );
+    }
     check_capabilities(shell)?;
     check_dashboard(shell)
 }

@@ -58,7 +58,8 @@ spec:
             - daemon
             - --output=json
             {{- /* Not status.hostIP: a Node that its cloud has not initialised has none, and the pod would not start. */}}
-            - --listen={{ if .Values.loopbackOnly }}127.0.0.1{{ else }}[::]{{ end }}:{{ .Values.port }}
+            {{- $loopbackOnly := ternary .Values.loopbackOnly (not .Values.podMonitor.enabled) (kindIs "bool" .Values.loopbackOnly) }}
+            - --listen={{ if $loopbackOnly }}127.0.0.1{{ else }}[::]{{ end }}:{{ .Values.port }}
             {{- if not .Values.kubernetes.events }}
             - --no-events
             {{- end }}
