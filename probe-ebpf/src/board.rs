@@ -1,5 +1,7 @@
 //! The memory that userspace maps, and so reads and writes without a system call.
 
+use core::cell::UnsafeCell;
+
 use crate::{
     Endpoint,
     requests::{SLOTS, Way},
@@ -26,23 +28,47 @@ pub mod switch {
 #[repr(C)]
 pub struct Board {
     /// See [`switch`].
-    pub switches: u32,
+    pub switches: Shared<u32>,
     /// The inode of the node's network namespace.
-    pub node: u32,
+    pub node: Shared<u32>,
     /// The kernel sets this when it loses a record, and userspace clears it.
-    pub has_lost: u32,
+    pub has_lost: Shared<u32>,
     /// The same for a change in any count.
-    pub has_counted: u32,
+    pub has_counted: Shared<u32>,
     /// IPv4 resolvers that are targets, by [`Board::resolver_at`]. One whose place is taken is only in `TARGETS`.
-    pub resolvers: [u64; RESOLVERS],
+    pub resolvers: [Shared<u64>; RESOLVERS],
     /// The IPv4 ways that are counted in `LANE_COUNTS`, by [`Board::lane_of`]. Only userspace writes them.
-    pub lanes: [[u64; 2]; LANES],
+    pub lanes: [[Shared<u64>; 2]; LANES],
     /// A bit for each watched end, by [`Board::place_of`]. It dismisses other hosts' port 443.
-    pub ends: [u32; 2048],
+    pub ends: [Shared<u32>; 2048],
     /// For each slot of `REQUESTS`: since when it waits, or 0 if it is free.
-    pub waiting_since: [u64; SLOTS as usize],
+    pub waiting_since: [Shared<u64>; SLOTS as usize],
     /// And its key, which is quicker to search here.
-    pub keys: [u32; SLOTS as usize],
+    pub keys: [Shared<u32>; SLOTS as usize],
+}
+
+/// A word that other CPUs and userspace change at any time. BPF has no atomic load or store before Linux 6.15, but
+/// makes each aligned access in one piece.
+#[repr(transparent)]
+pub struct Shared<T>(UnsafeCell<T>);
+
+// SAFETY: it exists only in the kernel, where such accesses race as `READ_ONCE` and `WRITE_ONCE` do.
+unsafe impl<T: Copy> Sync for Shared<T> {}
+
+impl<T: Copy> Shared<T> {
+    /// Its value now.
+    #[inline(always)]
+    pub fn get(&self) -> T {
+        // SAFETY: the pointer is valid and aligned, and no reference to the value is ever made.
+        unsafe { self.0.get().read_volatile() }
+    }
+
+    /// Of two CPUs that set it at once, one wins.
+    #[inline(always)]
+    pub fn set(&self, value: T) {
+        // SAFETY: as in `get`.
+        unsafe { self.0.get().write_volatile(value) }
+    }
 }
 
 #[inline(always)]

@@ -19,6 +19,8 @@ pub enum Source {
     Required(&'static str, &'static str),
     /// The same, for a field that only adds detail.
     Optional(&'static str, &'static str),
+    /// The offset in bits of a struct's one-bit member, which only adds detail.
+    Bit(&'static str, &'static str),
     /// The size of a struct.
     Size(&'static str),
     /// The id of a struct in BTF.
@@ -87,6 +89,7 @@ fields! {
     TcpBytesSent = Required("tcp_sock", "bytes_sent"),
     TcpBytesReceived = Required("tcp_sock", "bytes_received"),
     TcpOutOfOrder = Required("tcp_sock", "out_of_order_queue.rb_node"),
+    TcpFastOpenConnect = Bit("tcp_sock", "fastopen_connect"),
     TcpTimeouts = Required("inet_connection_sock", "icsk_retransmits"),
     TcpLastAck = Required("tcp_sock", "rcv_tstamp"),
     TcpLastData = Required("inet_connection_sock", "icsk_ack.lrcvtime"),
@@ -121,6 +124,7 @@ fields! {
     CanCast = Loader,
     CanLoadUntyped = Loader,
     HasRanges = Loader,
+    StallJiffies = Loader,
     HasDropReason = Loader,
     RegisterArg0 = Loader,
     RegisterArg1 = Loader,

@@ -26,6 +26,11 @@ pub mod kind {
     pub const RETRANSMIT: u32 = 9;
     /// A [`Kept`](super::Kept).
     pub const KEPT: u32 = 10;
+    /// A [`Caller`](super::Caller) whose connection to a range had worked so far. If the kernel has counted it, it has
+    /// its `first_seq`.
+    pub const CONNECTED: u32 = 11;
+    /// A [`Caller`](super::Caller) whose socket got its addresses, and may send no SYN before its first write.
+    pub const CONNECT_DEFERRED: u32 = 12;
 }
 
 /// In [`Packet::flags`]: it travels from the target to the client.

@@ -23,10 +23,12 @@ pub const ANSWERED: u16 = 1 << 4;
 pub const DROPPED: u16 = 1 << 5;
 /// In [`Request::flags`]: it came in from another node, which only a shared kernel shows beforehand.
 pub const FOREIGN: u16 = 1 << 6;
-/// In [`Request::flags`]: a fragment of its answer came that was not the last.
+/// In [`Request::flags`]: some fragments of its answer came, and not all.
 pub const PARTIAL: u16 = 1 << 7;
 /// In [`Request::flags`]: the client sent it again after it was [`OVERDUE`], so an answer may be to that.
 pub const RESENT: u16 = 1 << 8;
+/// In [`Request::flags`]: it came into the node by a device. No flag is higher.
+pub const FROM_POD: u16 = 1 << 9;
 
 /// In place of a slot's time: userspace is to take it at its next sweep.
 pub const HANDED_OVER: u64 = 1;
@@ -85,9 +87,11 @@ pub struct Counts {
     pub nanoseconds: u64,
     /// Requests that worked and were not reported.
     pub unfollowed: u64,
+    /// Those of them that were pods'.
+    pub of_pods: u64,
     /// Queries that the node dropped.
     pub dropped: u64,
-    /// Queries that found no slot, so that their fate is unknown.
+    /// Requests that found no slot, so that their fate is unknown.
     pub untracked: u64,
     /// When the latest answer came.
     pub last_answer: u64,

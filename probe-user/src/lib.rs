@@ -13,9 +13,12 @@ mod fleet;
 pub mod fuzz;
 #[cfg_attr(not(all(feature = "node", target_os = "linux")), path = "no_node.rs")]
 mod node;
+mod plan;
+mod protocol;
 mod recording;
 mod remote;
 mod report;
+mod signals;
 
 /// Runs the command line.
 pub fn main() -> std::process::ExitCode {

@@ -86,7 +86,10 @@ pub fn prepare(shell: &Shell, selection: &Selection) -> Result<()> {
     if !selection.includes_this_machine() {
         return Ok(());
     }
-    machine::install(shell, &[PACKAGES, &["busybox", "conntrack", "ethtool", "ipset", "tshark"]].concat())?;
+    machine::install(
+        shell,
+        &[PACKAGES, &["busybox", "conntrack", "ethtool", "ipset", "openssl", "tshark"]].concat(),
+    )?;
     tools::link_beside(shell, &build::static_programs(shell, ARCH)?)
 }
 

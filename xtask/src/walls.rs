@@ -1,4 +1,4 @@
-//! What the pure crates may depend on. Their `clippy.toml` keeps the standard library's I/O out.
+//! What may depend on what. The pure crates' `clippy.toml` keeps the standard library's I/O out.
 
 use anyhow::{Result, ensure};
 use xshell::{Shell, cmd};
@@ -27,6 +27,10 @@ pub fn check(shell: &Shell) -> Result<()> {
     for name in tree.read()?.lines().filter_map(|line| line.split(' ').next()) {
         ensure!(ALLOWED.contains(&name), "the pure crates now depend on {name}; see xtask/src/walls.rs");
     }
+    let users = cmd!(shell, "grep -rlE '\\bcli::' probe-user/src --exclude-dir=cli --exclude=lib.rs")
+        .ignore_status()
+        .read()?;
+    ensure!(users.is_empty(), "only `main` may use `cli`, and these do: {users}");
     let workstation =
         cmd!(shell, "cargo tree --locked -p probe-user --target aarch64-apple-darwin --edges normal");
     let tree = workstation.read()?;

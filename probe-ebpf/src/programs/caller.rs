@@ -155,9 +155,13 @@ pub fn returned(status: i32) {
     let Some(dial) = take_dial() else { return };
     let error = status.wrapping_neg();
     let is_udp = dial.target.protocol == u16::from(UDP);
-    if (error == 0 && is_udp) || !matches!(error, 0 | EISCONN | EALREADY | EINPROGRESS) {
+    // A TCP socket that is still here without an error has put off its SYN.
+    let is_targets = || filter::target(&dial.target) & watched::DIALLED != 0;
+    if (error == 0 && (is_udp || (socket::may_defer_syn(Pointer(dial.sock)) && is_targets())))
+        || !matches!(error, 0 | EISCONN | EALREADY | EINPROGRESS)
+    {
         connected(Pointer(dial.sock), &dial.target, 0, error as u32);
-        if !is_udp {
+        if !is_udp && error != 0 {
             _ = DIALLING.insert(dial.sock, dial, 0);
         }
     }
@@ -177,7 +181,13 @@ fn connected(sock: Pointer, target: &Endpoint, first_seq: u32, error: u32) {
         }
     }
     ring::report(&local, |caller: &mut Caller| {
-        let kind = if error == 0 { kind::CONNECT } else { kind::CONNECT_FAILED };
+        let kind = match error {
+            0 if first_seq == 0 && local.protocol == u16::from(TCP) && socket::may_defer_syn(sock) => {
+                kind::CONNECT_DEFERRED
+            }
+            0 => kind::CONNECT,
+            _ => kind::CONNECT_FAILED,
+        };
         ring::stamp(&mut caller.head, kind, sock.follow(Field::SockNet));
         caller.sock = sock.0;
         caller.dialled = *target;

@@ -80,7 +80,7 @@ pub fn give_role(port: u16, role: u32) {
 #[inline(always)]
 pub fn may_be_target(address: u32, port: u16) -> bool {
     let (word, bit) = Board::place_of(address, port);
-    board().is_some_and(|board| board.ends[word] & bit != 0)
+    board().is_some_and(|board| board.ends[word].get() & bit != 0)
 }
 
 /// Whether this end is certainly of no interest. Most ports say so without the folded address.
@@ -119,7 +119,7 @@ pub fn note_balanced(endpoint: &Endpoint, dialled: &Endpoint) {
     let differs = endpoint.folded() != dialled.folded() || endpoint.port != dialled.port;
     let Some(board) = board().filter(|_| differs) else { return };
     let (word, bit) = Board::place_of(endpoint.folded(), endpoint.port);
-    board.ends[word] |= bit;
+    board.ends[word].set(board.ends[word].get() | bit);
     let dns = if endpoint.protocol == u16::from(TCP) { 0 } else { PortUse::DNS };
     give_role(endpoint.port, PortUse::TARGET | PortUse::BALANCED | dns);
     // The map evicts rather than fills, so there is no failure to handle.

@@ -1,4 +1,5 @@
-//! Gives the later fragments of a UDP datagram the ports and the DNS header of its first.
+//! Gives the later fragments of a UDP datagram the ports and the DNS header of its first, and tells when all
+//! of them have come.
 
 use aya_ebpf::{macros::map, maps::LruHashMap};
 use probe_ebpf::records::{self, fragment};
@@ -15,7 +16,16 @@ struct Datagram {
     dns: u32,
     /// 0 where a later fragment came first.
     has_start: u32,
+    /// A bit for each fragment that has come, by its offset. No link is so narrow that two share one.
+    come: u32,
+    bytes: u32,
+    /// Known once its last fragment has come.
+    length: u32,
 }
+
+/// A DNS answer is far shorter than 32 of these.
+const BYTES_PER_BIT: u32 = 512;
+const UDP_HEADER: u32 = 8;
 
 /// By the datagram's id, which NAT and reassembly both keep.
 #[map]
@@ -26,15 +36,20 @@ static DATAGRAMS: LruHashMap<u32, Datagram> = LruHashMap::with_max_entries(1024,
 pub fn complete(seen: &mut Seen, is_tracked: bool) -> Option<()> {
     let headers = &mut seen.headers;
     let (id, is_first) = (headers.fragment >> 16, headers.fragment & fragment::OFFSET == 0);
+    let (offset, payload) =
+        (headers.fragment & fragment::OFFSET, headers.length.wrapping_sub(headers.header_length));
     let this = Datagram {
         seen_at: (now() >> 30) as u32,
         addresses: headers.source.folded() ^ headers.destination.folded(),
         ports: [headers.source.port, headers.destination.port],
         dns: seen.dns,
         has_start: is_first.into(),
+        come: 1,
+        bytes: payload.wrapping_add(UDP_HEADER),
+        length: u32::MAX,
     };
     // SAFETY: map values stay valid while we run. One that is evicted meanwhile gives another datagram's ports.
-    let known = unsafe { DATAGRAMS.get(id) }.filter(|known| {
+    let known = DATAGRAMS.get_ptr_mut(id).map(|known| unsafe { &mut *known }).filter(|known| {
         this.seen_at.wrapping_sub(known.seen_at) <= 1 && (is_tracked || known.addresses == this.addresses)
     });
     match known {
@@ -43,10 +58,18 @@ pub fn complete(seen: &mut Seen, is_tracked: bool) -> Option<()> {
         Some(known) if !is_first => {
             [headers.source.port, headers.destination.port] = known.ports;
             (seen.dns, seen.flags) = (known.dns, seen.flags | records::DNS);
+            let bit = 1 << (offset / BYTES_PER_BIT % 32);
+            if known.come & bit == 0 {
+                (known.come, known.bytes) = (known.come | bit, known.bytes.wrapping_add(payload));
+            }
+            if headers.fragment & fragment::MORE == 0 {
+                known.length = offset.wrapping_add(payload);
+            }
+            seen.lacks_fragments = (known.bytes < known.length).into();
             return Some(());
         }
         // The map evicts rather than fills, so there is no failure to handle.
-        _ => _ = DATAGRAMS.insert(id, this, 0),
+        _ => (_, seen.lacks_fragments) = (DATAGRAMS.insert(id, this, 0), 1),
     }
     is_first.then_some(())
 }

@@ -174,6 +174,7 @@ fn namespace_of(owner: Option<Typed>, field: Field) -> u32 {
 fn locate(skb: Typed, seen: &mut Seen) {
     let own = namespace_of(skb.follow(Field::SkbSocket), Field::SockNet);
     (seen.namespace, seen.device, seen.mark) = (own, 0, skb.load(Field::SkbMark));
+    seen.ingress = skb.load(Field::SkbIngress);
     if let Some(device) = skb.follow(Field::SkbDevice) {
         (seen.namespace, seen.device) =
             (namespace_of(Some(device), Field::DeviceNet), device.load(Field::DeviceIndex));
@@ -182,10 +183,10 @@ fn locate(skb: Typed, seen: &mut Seen) {
     if seen.namespace == own {
         seen.site |= site::AT_SOCKET;
     }
-    if board().is_some_and(|board| board.node == seen.namespace) {
+    if board().is_some_and(|board| board.node.get() == seen.namespace) {
         let is_exit = |index: u32| EXITS.get_ptr(index).is_some();
         seen.site |= site::IN_NODE;
-        if is_exit(skb.load(Field::SkbIngress)) {
+        if is_exit(seen.ingress) {
             seen.site |= site::FROM_OUTSIDE;
         }
         if !seen.is_at(site::DROP) && is_exit(seen.device) {

@@ -133,12 +133,8 @@ fn note_query(seen: &mut Seen) -> u32 {
 #[inline(never)]
 fn follow_snat(seen: &Seen) {
     let port = seen.headers.source.port;
-    if let Some(mut old) = Slot::find(key(seen.dns, seen.original[0].port)).filter(Slot::is_waiting) {
-        old.free();
-        if let Some(mut new) = Slot::free_for(key(seen.dns, port)) {
-            *new.request = *old.request;
-            new.occupy(key(seen.dns, port));
-        }
+    if let Some(old) = Slot::find(key(seen.dns, seen.original[0].port)).filter(Slot::is_waiting) {
+        old.move_to(key(seen.dns, port));
     }
 }
 
@@ -231,7 +227,7 @@ fn note_answer(seen: &mut Seen) -> u32 {
     // What lies beyond the exits shows only where one kernel serves several nodes.
     let is_in_sight = seen.is_at(site::IN_NODE) || flags & LEFT == 0;
     let is_awaited = slot.is_waiting() && flags & (ANSWERED | DROPPED) == 0 && is_in_sight;
-    if is_awaited && seen.headers.fragment & records::fragment::MORE != 0 && !seen.is_at(site::DROP) {
+    if is_awaited && seen.lacks_fragments != 0 && !seen.is_at(site::DROP) {
         slot.request.flags = flags | PARTIAL;
     } else if is_awaited {
         (slot.request.flags, slot.request.rcode) = (flags | ANSWERED, rcode as u16);
@@ -241,12 +237,7 @@ fn note_answer(seen: &mut Seen) -> u32 {
         seen.blur();
         let is_error = is_error(rcode);
         if flags & (ONWARD | FOREIGN) == 0 && (seen.is_at(site::IN_NODE) || flags & IN_NODE != 0) {
-            slots::count_answer(
-                &slot.request.way,
-                slot.request.started,
-                rcode,
-                flags & FOLLOWED == 0 && !is_error,
-            );
+            slots::count_answer(&slot.request.way, slot.request, rcode, flags & FOLLOWED == 0 && !is_error);
         }
         quotas::note_answered(&slot.request.client);
         if slot.is_overdue()

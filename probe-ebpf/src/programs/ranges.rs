@@ -1,7 +1,7 @@
 //! Watches every TCP connection to a range, and reports only those that look wrong.
 //!
-//! The caller and the SYN's way out are kept until the handshake ends. If it fails or is slow, they are
-//! reported, and the connection is followed like any other from then on.
+//! The SYN's way out is kept until the handshake ends, and the caller until the close. If the handshake fails or is
+//! slow, or the connection stalls, they are reported, and it is followed like any other from then on.
 
 use aya_ebpf::{
     macros::map,
@@ -30,7 +30,7 @@ use crate::{
 /// The protocol of a value is 0 where a part is left out, as loopback is.
 #[map]
 static RANGES: LpmTrie<RangeKey, Way> = LpmTrie::with_max_entries(256, 0);
-/// By the address of a socket that is connecting. The loader sets the size.
+/// By the address of an open socket. Its `first_seq` is 0 until it has been counted. The loader sets the size.
 #[map]
 static CONNECTING: LruHashMap<u64, Caller> = LruHashMap::with_max_entries(1, 0);
 /// A caller is too large for the stack.
@@ -63,24 +63,38 @@ pub fn connecting(sock: Pointer) {
     socket::read_ends(sock, &mut draft.local, &mut draft.remote);
     if covers(&draft.remote) {
         ring::stamp(&mut draft.head, kind::CONNECT, sock.follow(Field::SockNet));
-        (draft.dialled, draft.cgroup[0]) = (draft.remote, 0);
+        (draft.dialled, draft.cgroup[0], draft.first_seq) = (draft.remote, 0, 0);
         caller::describe_process(draft);
         // The map evicts rather than fills, so there is no failure to handle.
         #[expect(clippy::needless_borrows_for_generic_args, reason = "a copy would not fit the stack")]
         let _ = CONNECTING.insert(sock.0, &*draft, 0);
+    } else {
+        closed(sock);
     }
 }
 
 #[inline(never)]
 pub fn established(sock: Pointer) {
     // SAFETY: only this socket's hooks write its entry, and the memory stays valid while we run.
-    let Some(caller) = (unsafe { CONNECTING.get(sock.0) }) else { return };
-    let first_seq = sock.get::<u32>(Field::TcpSendNext).wrapping_sub(1);
+    let Some(caller) = CONNECTING.get_ptr_mut(sock.0).map(|caller| unsafe { &mut *caller }) else { return };
+    let first_seq = first_seq(sock);
     // Only a SYN that passed the node has a slot, so no other node's connection is counted.
     if let (Some(mut slot), Some(way)) = (Slot::find(first_seq), range_of(&caller.remote)) {
-        slots::count_answer(way, slot.request.started, 0, true);
+        slots::count_answer(way, slot.request, 0, true);
         slot.free();
+        caller.first_seq = first_seq;
     }
+}
+
+/// During the handshake. Under Fast Open, the SYN may have had data.
+#[inline(always)]
+fn first_seq(sock: Pointer) -> u32 {
+    let data: u64 = sock.get(Field::TcpBytesSent);
+    sock.get::<u32>(Field::TcpSendNext).wrapping_sub(1).wrapping_sub(data as u32)
+}
+
+#[inline(never)]
+pub fn closed(sock: Pointer) {
     _ = CONNECTING.remove(sock.0);
 }
 
@@ -91,7 +105,7 @@ pub fn handshake_looks_wrong(sock: Pointer) {
     let Some(kept) = (unsafe { CONNECTING.get(sock.0) }) else { return };
     let mut local = kept.local;
     local.port = u16::from_be(sock.get(Field::SockLocalPort));
-    let first_seq = sock.get::<u32>(Field::TcpSendNext).wrapping_sub(1);
+    let first_seq = first_seq(sock);
     filter::remember(&local, first_seq, Conntrack::NONE);
     ring::report(&local, |caller: &mut Caller| *caller = Caller { local, first_seq, ..*kept });
     if let Some(mut slot) = Slot::find(first_seq) {
@@ -106,8 +120,17 @@ pub fn handshake_looks_wrong(sock: Pointer) {
 pub fn stream_looks_wrong(sock: Pointer) {
     let (mut local, mut remote) = (Endpoint::zeroed(), Endpoint::zeroed());
     socket::read_ends(sock, &mut local, &mut remote);
-    if covers(&remote) {
-        filter::remember(&local, 0, Conntrack::NONE);
+    if !covers(&remote) {
+        return;
+    }
+    filter::remember(&local, 0, Conntrack::NONE);
+    // SAFETY: as in `established`.
+    if let Some(kept) = unsafe { CONNECTING.get(sock.0) } {
+        ring::report(&local, |caller: &mut Caller| {
+            *caller = *kept;
+            (caller.head.kind, caller.local) = (kind::CONNECTED, local);
+        });
+        closed(sock);
     }
 }
 
@@ -125,12 +148,21 @@ pub fn note_handshake(seen: &mut Seen) {
         } else {
             slots::advance(slot.request, seen);
         }
-    } else if !is_answer
-        && !seen.is_at(site::FROM_OUTSIDE | site::DROP)
-        && let Some(mut slot) = Slot::free_for(key)
-    {
+    } else if !is_answer && !seen.is_at(site::FROM_OUTSIDE | site::DROP) && covers(&seen.original[1]) {
+        // Nothing would free the slot of a SYN to another target.
+        start(key, seen);
+    }
+}
+
+#[inline(always)]
+fn start(key: u32, seen: &Seen) {
+    if let Some(mut slot) = Slot::free_for(key) {
         slot.start(key, seen, now());
         slots::advance(slot.request, seen);
+    } else if seen.is_at(site::AT_EXIT)
+        && let Some(counts) = range_of(&seen.original[1]).and_then(slots::counts)
+    {
+        counts.untracked += 1;
     }
 }
 
@@ -141,6 +173,10 @@ pub fn by_dropped_handshake(seen: &mut Seen) -> Option<Match> {
         return None;
     }
     let reply = seen.headers.control & ACK != 0;
+    // Only clients on the node are watched.
+    if !reply && seen.is_at(site::FROM_OUTSIDE) {
+        return None;
+    }
     seen.read_original();
     seen.flags |= records::UNFOLLOWED;
     covers(if reply && !seen.conntrack.has_entry() { &seen.headers.source } else { &seen.original[1] })

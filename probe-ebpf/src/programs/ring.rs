@@ -64,7 +64,7 @@ fn note_loss(client: &Endpoint) {
     let lost = LOST.get_ptr_mut(0).map(|lost| unsafe { &mut *lost });
     if let (Some([all, unnamed]), Some(board)) = (lost, board()) {
         (*all, *unnamed) = (*all + 1, *unnamed + u64::from(!is_named));
-        board.has_lost = 1;
+        board.has_lost.set(1);
     }
 }
 

@@ -40,8 +40,12 @@ pub struct Seen {
     pub namespace: u32,
     pub device: u32,
     pub mark: u32,
+    /// The device by which it came into this namespace, or 0.
+    pub ingress: u32,
     /// A DNS message's id and flags, if `flags` says so.
     pub dns: u32,
+    /// It is a fragment, and not all of its datagram has come.
+    pub lacks_fragments: u32,
 
     /// See [`Seen::read_original`].
     pub original: [Endpoint; 2],
@@ -68,7 +72,7 @@ impl Seen {
             seen.is_lent = 1;
             seen.blur();
             (seen.flags, seen.dns, seen.conntrack) = (0, 0, Conntrack::NONE);
-            (seen.headers.seq, seen.headers.ack) = (0, 0);
+            (seen.headers.seq, seen.headers.ack, seen.lacks_fragments) = (0, 0, 0);
             work(seen);
             seen.blur();
             seen.is_lent = 0;

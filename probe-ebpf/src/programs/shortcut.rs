@@ -10,7 +10,7 @@ use probe_ebpf::{
     board::{Board, RESOLVERS, switch},
     layout::{ABSENT, Field},
     records::Headers,
-    requests::{ANSWERED, IN_NODE, LEFT},
+    requests::{ANSWERED, FROM_POD, IN_NODE, LEFT},
 };
 
 use crate::{
@@ -29,9 +29,9 @@ use crate::{
 pub fn settle<const BY_CAST: bool>(skb: *mut __sk_buff, bytes: &impl Bytes, is_outgoing: bool) -> Option<()> {
     let (board, mut headers) = (board()?, Headers::zeroed());
     let word = headers::parse_plain_datagram(bytes, &mut headers)?;
-    if is_outgoing && word & IS_ANSWER == 0 && board.switches & HOOKED_EARLIER == 0 {
+    if is_outgoing && word & IS_ANSWER == 0 && board.switches.get() & HOOKED_EARLIER == 0 {
         note_query::<BY_CAST>(skb, board, &headers, word)
-    } else if !is_outgoing && word & IS_ANSWER != 0 && board.switches & switch::EVERY_QUERY == 0 {
+    } else if !is_outgoing && word & IS_ANSWER != 0 && board.switches.get() & switch::EVERY_QUERY == 0 {
         note_answer(&headers, word)
     } else {
         None
@@ -64,7 +64,7 @@ fn note_query<const BY_CAST: bool>(
     let [client, dialled] = &original;
     let (place, packed) = Board::resolver_at(dialled);
     // A query that still waits under its port from before SNAT must be moved.
-    if board.resolvers[blurred_index(place as u32) % RESOLVERS] != packed
+    if board.resolvers[blurred_index(place as u32) % RESOLVERS].get() != packed
         || (client.port != headers.source.port && Slot::is_waited_for(key(word, client.port)))
     {
         return None;
@@ -73,9 +73,12 @@ fn note_query<const BY_CAST: bool>(
     let mut slot = Slot::free_for(key)?;
     quotas::note_asked(client, now)?;
     let request = &mut *slot.request;
-    (request.started, request.flags, request.rcode, request.status) = (now, IN_NODE | LEFT, 0, status);
+    let ingress;
     // SAFETY: it is the program's context, and these fields are open to both kinds of program.
-    (request.device, request.mark) = unsafe { ((*skb).ifindex, (*skb).mark) };
+    (request.device, request.mark, ingress) =
+        unsafe { ((*skb).ifindex, (*skb).mark, (*skb).ingress_ifindex) };
+    let flags = IN_NODE | LEFT | if ingress == 0 { 0 } else { FROM_POD };
+    (request.started, request.flags, request.rcode, request.status) = (now, flags, 0, status);
     (request.namespace, request.outer[0].protocol) = (0, 0);
     set(&mut request.client, client);
     set(&mut request.way.dialled, dialled);
@@ -89,11 +92,15 @@ fn note_query<const BY_CAST: bool>(
 #[inline(always)]
 fn note_answer(headers: &Headers, word: u32) -> Option<()> {
     let (mut slot, rcode) = (Slot::find(key(word, headers.destination.port))?, word & 0xf);
-    if !slot.is_waiting() || slot.is_overdue() || slot.request.flags != IN_NODE | LEFT || is_error(rcode) {
+    if !slot.is_waiting()
+        || slot.is_overdue()
+        || slot.request.flags & !FROM_POD != IN_NODE | LEFT
+        || is_error(rcode)
+    {
         return None;
     }
-    (slot.request.flags, slot.request.rcode) = (IN_NODE | LEFT | ANSWERED, rcode as u16);
-    slots::count_answer(&slot.request.way, slot.request.started, rcode, true);
+    (slot.request.flags, slot.request.rcode) = (slot.request.flags | ANSWERED, rcode as u16);
+    slots::count_answer(&slot.request.way, slot.request, rcode, true);
     quotas::note_answered(&slot.request.client);
     slot.free();
     Some(())

@@ -8,7 +8,7 @@ use aya_ebpf::{
     maps::{Array, PerCpuArray, PerCpuHashMap},
 };
 use probe_ebpf::{
-    board::{Board, LANES},
+    board::{Board, LANES, Shared},
     records,
     requests::{self, Counts, LATENCY_BOUNDS, Request, SLOTS, Way},
 };
@@ -34,8 +34,8 @@ static NO_COUNTS: Counts = bytemuck::zeroed();
 
 pub struct Slot {
     pub request: &'static mut Request,
-    waiting_since: &'static mut u64,
-    key: &'static mut u32,
+    waiting_since: &'static Shared<u64>,
+    key: &'static Shared<u32>,
 }
 
 /// The three slots that a key may be in. It is never in more than one.
@@ -47,18 +47,18 @@ fn indexes(key: u32) -> [usize; 3] {
 
 impl Slot {
     #[inline(always)]
-    fn at(board: &'static mut Board, index: usize) -> Option<Self> {
+    fn at(board: &'static Board, index: usize) -> Option<Self> {
         let index = blurred_index(index as u32) % SLOTS as usize;
-        // SAFETY: map values stay valid while we run, and any bits make a valid request.
+        // SAFETY: map values stay valid while we run, any bits make a valid request, and no program holds two slots.
         let request = unsafe { &mut *REQUESTS.get_ptr_mut(index as u32)? };
-        Some(Self { request, waiting_since: &mut board.waiting_since[index], key: &mut board.keys[index] })
+        Some(Self { request, waiting_since: &board.waiting_since[index], key: &board.keys[index] })
     }
 
     /// The slot that has this key, or had it last.
     #[inline(always)]
     pub fn find(key: u32) -> Option<Self> {
         let board = board()?;
-        let index = indexes(key).into_iter().find(|index| board.keys[*index] == key)?;
+        let index = indexes(key).into_iter().find(|index| board.keys[*index].get() == key)?;
         Self::at(board, index)
     }
 
@@ -71,19 +71,36 @@ impl Slot {
     #[inline(always)]
     pub fn free_for(key: u32) -> Option<Self> {
         let (board, indexes) = (board()?, indexes(key));
-        let own = indexes.into_iter().find(|index| board.keys[*index] == key);
-        let index = own.or_else(|| indexes.into_iter().find(|index| board.waiting_since[*index] == 0))?;
+        let own = indexes.into_iter().find(|index| board.keys[*index].get() == key);
+        let index =
+            own.or_else(|| indexes.into_iter().find(|index| board.waiting_since[*index].get() == 0))?;
         Self::at(board, index).filter(|slot| !slot.is_waiting())
+    }
+
+    /// Moves its request to the slot of another key, if one is free.
+    #[inline(always)]
+    pub fn move_to(mut self, key: u32) {
+        self.free();
+        let request: *const Request = self.request;
+        if let Some(mut new) = Self::free_for(key) {
+            if !core::ptr::eq(request, new.request) {
+                // SAFETY: it is another slot than `new`, and stays valid while we run.
+                *new.request = unsafe { *request };
+            }
+            new.occupy(key);
+        }
     }
 
     #[inline(always)]
     pub fn occupy(&mut self, key: u32) {
-        (self.request.key, *self.key, *self.waiting_since) = (key, key, self.request.started);
+        self.request.key = key;
+        self.key.set(key);
+        self.waiting_since.set(self.request.started);
     }
 
     #[inline(always)]
     pub fn is_waiting(&self) -> bool {
-        *self.waiting_since != 0
+        self.waiting_since.get() != 0
     }
 
     #[inline(always)]
@@ -93,18 +110,18 @@ impl Slot {
 
     #[inline(always)]
     pub fn free(&mut self) {
-        *self.waiting_since = 0;
+        self.waiting_since.set(0);
     }
 
     /// Makes userspace take it at its next sweep.
     #[inline(always)]
     pub fn hand_over(&mut self) {
-        *self.waiting_since = requests::HANDED_OVER;
+        self.waiting_since.set(requests::HANDED_OVER);
     }
 
     #[inline(always)]
     pub fn is_overdue(&self) -> bool {
-        *self.waiting_since == requests::OVERDUE
+        self.waiting_since.get() == requests::OVERDUE
     }
 
     #[inline(always)]
@@ -140,6 +157,8 @@ pub fn advance(request: &mut Request, seen: &Seen) {
         set(&mut request.way.endpoint, &seen.headers.destination);
         (request.device, request.mark) = (seen.device, seen.mark);
         request.status = seen.status;
+        // Whatever the node has not sent itself is a pod's.
+        request.flags |= if seen.ingress == 0 { 0 } else { requests::FROM_POD };
         request.flags |= requests::IN_NODE | if seen.is_at(site::LEAVING) { requests::LEFT } else { 0 };
     }
 }
@@ -149,12 +168,12 @@ pub fn advance(request: &mut Request, seen: &Seen) {
 pub fn counts(way: &Way) -> Option<&'static mut Counts> {
     let board = board()?;
     // Reading first keeps the cache line shared between CPUs.
-    if board.has_counted == 0 {
-        board.has_counted = 1;
+    if board.has_counted.get() == 0 {
+        board.has_counted.set(1);
     }
     let (lane, packed) = Board::lane_of(way);
     let lane = blurred_index(lane as u32) % LANES;
-    let counts = if board.lanes[lane][0] == packed[0] && board.lanes[lane][1] == packed[1] {
+    let counts = if board.lanes[lane][0].get() == packed[0] && board.lanes[lane][1].get() == packed[1] {
         LANE_COUNTS.get_ptr_mut(lane as u32)
     } else {
         COUNTS.get_ptr_mut(way).or_else(|| {
@@ -168,10 +187,10 @@ pub fn counts(way: &Way) -> Option<&'static mut Counts> {
 }
 
 #[inline(always)]
-pub fn count_answer(way: &Way, started: u64, rcode: u32, is_unfollowed: bool) {
+pub fn count_answer(way: &Way, request: &Request, rcode: u32, is_unfollowed: bool) {
     let Some(counts) = counts(way) else { return };
     let now = now();
-    let nanoseconds = now.wrapping_sub(started);
+    let nanoseconds = now.wrapping_sub(request.started);
     let exceeds = |bound: u32| ((u64::from(bound) * 1000).wrapping_sub(nanoseconds) >> 63) as u32;
     let bucket = match exceeds(LATENCY_BOUNDS[0]) {
         0 => 0,
@@ -183,5 +202,6 @@ pub fn count_answer(way: &Way, started: u64, rcode: u32, is_unfollowed: bool) {
     counts.answers[blurred_index(rcode).min(6)] += 1;
     counts.nanoseconds += nanoseconds;
     counts.unfollowed += u64::from(is_unfollowed);
+    counts.of_pods += u64::from(is_unfollowed) & u64::from(request.flags / requests::FROM_POD);
     counts.last_answer = now;
 }

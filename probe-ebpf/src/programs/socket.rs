@@ -4,13 +4,13 @@ use aya_ebpf::helpers::generated::bpf_jiffies64;
 use bytemuck::Zeroable;
 use probe_ebpf::{
     Endpoint, PortUse, TCP,
-    layout::Field,
+    layout::{ABSENT, Field},
     records::{self, Packet, Socket, kind},
 };
 
 use crate::{
     filter,
-    kernel::{AF_INET6, Pointer, Typed, mapped},
+    kernel::{AF_INET6, Pointer, Typed, layout, mapped},
     ranges, ring,
 };
 
@@ -18,6 +18,7 @@ const ESTABLISHED: u8 = 1;
 pub const SYN_SENT: u8 = 2;
 const SYN_RECV: u8 = 3;
 const CLOSE: u8 = 7;
+const CLOSE_WAIT: u8 = 8;
 const LAST_ACK: u8 = 9;
 const LISTEN: u8 = 10;
 
@@ -45,6 +46,22 @@ fn idle_jiffies(sock: Pointer) -> u32 {
     now.wrapping_sub(sock.get(Field::TcpLastAck)).min(now.wrapping_sub(sock.get(Field::TcpLastData)))
 }
 
+/// Whether it lacks a part of the answer, or all of it, and has heard nothing for longer than a loss takes to repair.
+#[inline(never)]
+fn has_waited_in_vain(sock: Pointer) -> bool {
+    let is_unanswered =
+        sock.get::<u64>(Field::TcpBytesSent) > 0 && sock.get::<u64>(Field::TcpBytesReceived) <= 1;
+    (is_unanswered || !sock.follow(Field::TcpOutOfOrder).is_null())
+        && idle_jiffies(sock) >= layout(Field::StallJiffies)
+}
+
+/// Under `TCP_FASTOPEN_CONNECT` with a cookie, the SYN leaves only with the first write.
+#[inline(always)]
+pub fn may_defer_syn(sock: Pointer) -> bool {
+    let bit = layout(Field::TcpFastOpenConnect);
+    bit != ABSENT && sock.plus(bit / 8).read::<u8>() >> (bit % 8) & 1 != 0
+}
+
 /// Adds what only the sending socket knows about a request.
 #[inline(always)]
 pub fn describe_sender(sock: Pointer, packet: &mut Packet) {
@@ -69,6 +86,10 @@ pub fn state_changed(sock: Typed, old: u32, new: u32) {
             (_, SYN_SENT) => ranges::connecting(sock.opaque()),
             (SYN_SENT, ESTABLISHED) => ranges::established(sock.opaque()),
             (SYN_SENT, _) => ranges::handshake_looks_wrong(sock.opaque()),
+            (ESTABLISHED | CLOSE_WAIT, _) if has_waited_in_vain(sock.opaque()) => {
+                ranges::stream_looks_wrong(sock.opaque())
+            }
+            (ESTABLISHED | CLOSE_WAIT, _) => ranges::closed(sock.opaque()),
             _ => {}
         }
     }

@@ -60,9 +60,8 @@ impl Bytes for Direct {
     #[inline(always)]
     fn read<T: Pod>(&self, offset: u32) -> Option<T> {
         let at = self.start + offset as usize;
-        // SAFETY: it lies within the packet, and any bytes make a valid `Pod`. Both architectures take loads at
-        // any alignment, and the IP header starts at an even address at least.
-        (at + size_of::<T>() <= self.end).then(|| unsafe { (at as *const T).read() })
+        // SAFETY: it lies within the packet, and any bytes make a valid `Pod`.
+        (at + size_of::<T>() <= self.end).then(|| unsafe { (at as *const T).read_unaligned() })
     }
 }
 
@@ -143,7 +142,7 @@ fn examine<const PART: u8>(skb: *mut __sk_buff, start: u32, seen: &mut Seen) -> 
     let frame = &Frame { skb, start };
     if PART == EITHER_WAY { seen.parse(frame, frame) } else { seen.parse(&Direct::of(skb), frame) }?;
     // SAFETY: as in `may_matter`.
-    (seen.device, seen.mark) = unsafe { ((*skb).ifindex, (*skb).mark) };
+    (seen.device, seen.mark, seen.ingress) = unsafe { ((*skb).ifindex, (*skb).mark, (*skb).ingress_ifindex) };
     let is_outgoing = is_outgoing::<PART>(skb);
     seen.site = site::IN_NODE | site::AT_EXIT | if is_outgoing { site::LEAVING } else { site::FROM_OUTSIDE };
     if is_outgoing && !seen.is_wrapped() && layout(Field::SkbConntrack) != ABSENT {

@@ -3,54 +3,60 @@
 use anyhow::{Result, ensure};
 
 use super::{
-    Found, Invocation,
+    Found,
     cluster::{self, ClusterFlags},
     flags::{Flags, RecordFlag},
     remote::RemoteFlags,
-    spec::host_name,
 };
-use crate::{node, remote};
+use crate::{
+    node,
+    plan::{Results, Work, spec::host_name},
+    remote,
+};
 
 const MAX_NAMES: usize = 16;
 
 #[derive(clap::Args)]
 pub struct Arguments {
     #[command(flatten)]
-    pub flags: Flags,
+    flags: Flags,
     #[command(flatten)]
-    pub record: RecordFlag,
+    record: RecordFlag,
     /// Also look this name up from each client, as it would; repeatable
     #[arg(long, env = "PROBE_RESOLVE", value_name = "NAME", value_delimiter = ',', value_parser = host_name)]
-    pub resolve: Vec<String>,
+    resolve: Vec<String>,
+    /// Exit 2 if fewer pods were asked, on all nodes together
+    #[arg(long, env = "PROBE_MIN_PODS", value_name = "N", default_value_t = 0, hide_default_value = true)]
+    min_pods: usize,
     /// Instead, examine every Node and NodeClaim. This needs only a kubeconfig, and no root or node
     #[arg(long, env = "PROBE_CLUSTER", value_parser = clap::builder::FalseyValueParser::new())]
     cluster: bool,
     #[command(flatten)]
     remote: RemoteFlags,
     #[command(flatten)]
-    pub kubernetes: ClusterFlags,
+    kubernetes: ClusterFlags,
 }
 
-pub async fn run(arguments: Arguments, invocation: &Invocation) -> Result<Found> {
-    let Arguments { flags, record, resolve, remote, kubernetes, .. } = &arguments;
-    flags.targets.validate(&flags.expect)?;
+pub async fn run(arguments: Arguments, is_plugin: bool) -> Result<Found> {
+    let Arguments { flags, record, resolve, min_pods, cluster, remote, kubernetes } = arguments;
+    let (plan, results) = (flags.plan()?, Results { format: flags.output, record: record.record, min_pods });
     ensure!(
         resolve.len() <= MAX_NAMES,
         "there are {} names to resolve, and the limit is {MAX_NAMES}",
         resolve.len()
     );
-    if arguments.cluster {
+    if cluster {
         ensure!(
-            record.record.is_none(),
+            results.record.is_none(),
             "--cluster traces nothing, so there is nothing for --record to keep"
         );
+        ensure!(min_pods == 0, "--cluster asks from no pod, so --min-pods cannot be met");
         ensure!(!remote.names_nodes(), "--cluster examines every Node's records, and runs on none");
-        cluster::check(flags, kubernetes).await
-    } else if remote.is_wanted(invocation, kubernetes) {
-        remote::run(remote::Job { verb: remote::Verb::Check, flags, record, remote, kubernetes, invocation })
-            .await
+        cluster::check(&flags, &kubernetes).await
+    } else if remote.is_wanted(is_plugin, &kubernetes) {
+        remote::run(remote.job(plan, Work::Check(resolve), &kubernetes), results).await
     } else {
-        flags.require_whole_pod_name()?;
-        node::check(arguments).await
+        plan.require_whole_pod_name()?;
+        node::run(plan, Work::Check(resolve), kubernetes.access(), results).await
     }
 }

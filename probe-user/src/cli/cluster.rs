@@ -4,20 +4,13 @@ use std::{ffi::OsString, time::Instant};
 
 use anyhow::{Context, Result};
 use hyper::Uri;
-use probe_model::{
-    exchange::{Effect, Mode},
-    recording::Ready,
-    text::counted,
-};
+use probe_model::{exchange::Mode, recording::Ready, text::counted};
 
-use super::{
-    Found,
-    ending::{Signals, summarise},
-    flags::Flags,
-};
+use super::{Found, flags::Flags};
 use crate::{
-    cluster::{Access, Examination, Request},
-    report::{Format, Report},
+    cluster::{Access, Request},
+    report::{Format, Report, ending::summarise},
+    signals::Signals,
 };
 
 #[derive(clap::Args)]
@@ -32,9 +25,13 @@ pub struct ClusterFlags {
     /// From a workstation: the kubeconfig's context
     #[arg(long)]
     pub context: Option<String>,
-    /// From a workstation: where short-lived pods are made, and that of a --pod without one
+    /// From a workstation: that of a --pod without one. Without --pod, it stands for --probe-namespace
     #[arg(short, long)]
     pub namespace: Option<String>,
+    /// From a workstation: where probe's DaemonSet is, and where its privileged pods are made [default: kube-system;
+    /// for those pods, without --pod, the context's]
+    #[arg(long, env = "PROBE_NAMESPACE", value_name = "NAMESPACE")]
+    probe_namespace: Option<String>,
 }
 
 /// Credentials never go out in the clear.
@@ -45,6 +42,7 @@ fn server(text: &str) -> Result<Uri, String> {
 }
 
 impl ClusterFlags {
+    /// On a node, `~/.kube/config` is not used: it may be another cluster's, which has no such Node.
     pub fn access(&self) -> Access {
         let kubeconfig = self
             .kubeconfig
@@ -54,15 +52,14 @@ impl ClusterFlags {
         Access { kubeconfig, context: self.context.clone(), server: self.api_server.clone() }
     }
 
+    /// The namespace that the user has named for probe's own pods. Beside `--pod`, `-n` is a tenant's.
+    pub fn probe_namespace(&self, names_a_pod: bool) -> Option<String> {
+        self.probe_namespace.clone().or(self.namespace.clone().filter(|_| !names_a_pod))
+    }
+
     pub fn access_as_kubectl(&self) -> Access {
         let usual = std::env::home_dir().map(|home| home.join(".kube/config")).filter(|path| path.exists());
         Access { kubeconfig: self.access().kubeconfig.or(usual.map(OsString::from)), ..self.access() }
-    }
-}
-
-pub fn take_findings(report: &mut Report, examination: &Examination) {
-    for finding in &examination.findings {
-        report.take(&Effect::finding(finding.clone(), false));
     }
 }
 
@@ -76,7 +73,8 @@ pub async fn check(flags: &Flags, cluster: &ClusterFlags) -> Result<Found> {
     if flags.output == Format::Json {
         report.ready(&Ready { time: Some(std::time::SystemTime::now()), ..Ready::default() });
     }
-    take_findings(&mut report, &examination);
+    report.tally.expect(&flags.expect);
+    report.take_findings(&examination.findings);
     report.results(&[]);
     examination.notes.iter().for_each(|note| report.note(note));
     let verdict = if examination.findings.is_empty() {

@@ -1,29 +1,29 @@
-//! The flags of `probe daemon`.
+//! `probe daemon`.
 
 use std::{net::SocketAddr, path::PathBuf};
 
-use super::{cluster::ClusterFlags, flags::Flags};
-use crate::report::Format;
+use super::{Found, cluster::ClusterFlags, flags::Flags};
+use crate::{node, plan::Daemon, report::Format};
 
 #[derive(clap::Args)]
 pub struct Arguments {
     #[command(flatten)]
-    pub flags: Flags,
+    flags: Flags,
     /// Where to serve /metrics, /healthz, /readyz and, to loopback clients only, /findings; repeatable
     #[arg(long, env = "PROBE_LISTEN", value_name = "ADDR:PORT", default_value = "127.0.0.1:9654")]
     #[arg(value_delimiter = ',', value_parser = listen_address)]
-    pub listen: Vec<SocketAddr>,
+    listen: Vec<SocketAddr>,
     /// Keep a recording of each new finding in this folder: 64 MiB at most, the oldest out first
     #[arg(long, env = "PROBE_RECORD_DIR", value_name = "DIR")]
-    pub record: Option<PathBuf>,
+    record: Option<PathBuf>,
     #[command(flatten)]
-    pub kubernetes: ClusterFlags,
+    kubernetes: ClusterFlags,
     /// Do not post findings as Events on Pods and Nodes
     #[arg(long, env = "PROBE_NO_EVENTS", value_parser = clap::builder::FalseyValueParser::new())]
-    pub no_events: bool,
+    no_events: bool,
     /// Set the Node's condition ProbeNetworkFault while a fault of this node cuts its pods off
     #[arg(long, env = "PROBE_NODE_CONDITION", value_parser = clap::builder::FalseyValueParser::new())]
-    pub node_condition: bool,
+    node_condition: bool,
 }
 
 /// IPv4 may be in brackets too, since a manifest does not know the family of its node's address.
@@ -36,4 +36,18 @@ impl Arguments {
     pub fn logs_json(&self) -> bool {
         self.flags.output == Format::Json
     }
+}
+
+pub async fn run(arguments: Arguments) -> anyhow::Result<Found> {
+    let Arguments { flags, listen, record, kubernetes, no_events, node_condition } = arguments;
+    let plan = flags.plan()?;
+    plan.require_whole_pod_name()?;
+    let daemon = Daemon {
+        format: flags.output,
+        listen,
+        record_dir: record,
+        posts_events: !no_events,
+        sets_condition: node_condition,
+    };
+    node::daemon(plan, kubernetes.access(), daemon).await
 }

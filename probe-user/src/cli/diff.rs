@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::{Found, print};
 use crate::{
-    recording::{Detail, Recording},
+    recording::{Detail, Source},
     report::{
         Format,
         diff::{Comparison, Side},
@@ -32,8 +32,13 @@ pub fn run(arguments: &Arguments) -> Result<Found> {
 }
 
 fn side(path: &Path) -> Result<Side> {
-    let recording = Recording::open(path)?;
+    let recording = Source::new(path.to_owned())?.open()?;
     let mut side = Side::new(&recording.header);
-    recording.replay(Detail::default(), |heard| side.take(heard))?;
+    let replayed = recording.replay(Detail::default(), |heard| side.take(heard))?;
+    anyhow::ensure!(
+        replayed.next.is_none(),
+        "{} holds several recordings; `diff` takes one for each node",
+        path.display()
+    );
     Ok(side)
 }

@@ -38,11 +38,22 @@ async fn findings_of(api: &Api, daemon: &Pod) -> Result<Vec<Value>> {
 pub async fn run(Arguments { nodes, pod, output, kubernetes }: Arguments) -> Result<Found> {
     let api = Api::connect(&kubernetes.access_as_kubectl()).await?;
     let pod = pod.map(|pod| api.whole_pod_name(&pod, kubernetes.namespace.as_deref()));
-    let mut daemons =
-        api.daemons(kubernetes.namespace.as_deref()).await.context("cannot list probe's pods")?;
+    let namespace = kubernetes.probe_namespace(pod.is_some());
+    let mut daemons = api.daemons(namespace.as_deref()).await.context("cannot list probe's pods")?;
+    if daemons.is_empty()
+        && let Some(choice) = api.daemons_elsewhere().await
+    {
+        anyhow::bail!("{choice}");
+    }
     let mut wanted = nodes.node;
     if let Some(labels) = &nodes.selector {
-        wanted.extend(api.node_names(Some(labels)).await?);
+        wanted.extend(
+            api.nodes(Some(labels))
+                .await?
+                .into_iter()
+                .filter(|(_, unfit)| unfit.is_none())
+                .map(|(name, _)| name),
+        );
     }
     daemons.retain(|daemon| {
         (wanted.is_empty() && nodes.selector.is_none()) || wanted.contains(&daemon.spec.node_name)

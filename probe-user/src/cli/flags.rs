@@ -5,7 +5,7 @@ use std::{path::PathBuf, time::Duration};
 use probe_model::expectation::{Expectation, pod_glob};
 
 use super::targets::TargetFlags;
-use crate::report::Format;
+use crate::{plan::Plan, report::Format};
 
 #[derive(clap::Args)]
 pub struct Flags {
@@ -17,18 +17,18 @@ pub struct Flags {
     /// Only this pod; globs are allowed
     #[arg(long, env = "PROBE_POD", value_name = "NAMESPACE/NAME", value_parser = pod)]
     pub pod: Option<String>,
-    /// Silence that counts as a failure
-    #[arg(long, env = "PROBE_TIMEOUT", value_name = "DURATION", default_value = "1s", value_parser = timeout)]
-    pub timeout: Duration,
+    /// Silence that counts as a failure [default: 1s]
+    #[arg(long, env = "PROBE_TIMEOUT", value_name = "DURATION", value_parser = timeout)]
+    pub timeout: Option<Duration>,
     /// What is blocked on purpose: it is shown as expected, and does not make the exit status 1
     #[arg(long, env = "PROBE_EXPECT", value_name = "CAUSE[:TARGET[:POD]]", value_delimiter = ',')]
     pub expect: Vec<Expectation>,
     /// This machine's Node [default: as the kubelet names it, or the host name]
     #[arg(long, env = "PROBE_NODE_NAME", value_name = "NAME")]
     pub node_name: Option<String>,
-    /// Where the host's files are
-    #[arg(long, env = "PROBE_HOST_ROOT", value_name = "DIR", default_value = "/")]
-    pub host_root: PathBuf,
+    /// Where the host's files are [default: /]
+    #[arg(long, env = "PROBE_HOST_ROOT", value_name = "DIR")]
+    pub host_root: Option<PathBuf>,
     /// Print every connection, with its path, TTLs and NAT
     #[arg(short, long, env = "PROBE_VERBOSE", value_parser = clap::builder::FalseyValueParser::new())]
     pub verbose: bool,
@@ -43,9 +43,17 @@ pub struct RecordFlag {
 }
 
 impl Flags {
-    /// Only a workstation has a current namespace.
-    pub fn require_whole_pod_name(&self) -> anyhow::Result<()> {
-        self.pod.as_deref().map(pod_glob).transpose().map(drop).map_err(|why| anyhow::anyhow!("--pod: {why}"))
+    pub fn plan(&self) -> anyhow::Result<Plan> {
+        self.targets.validate(&self.expect)?;
+        Ok(Plan {
+            targets: self.targets.targets(),
+            pod: self.pod.clone(),
+            timeout: self.timeout,
+            expect: self.expect.clone(),
+            node_name: self.node_name.clone(),
+            host_root: self.host_root.clone(),
+            verbose: self.verbose,
+        })
     }
 }
 

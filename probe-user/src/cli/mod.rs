@@ -1,25 +1,23 @@
 //! The command line: one file per command, with wiring only.
 
-pub mod check;
-pub mod cluster;
+mod agent;
+mod check;
+mod cluster;
 mod completions;
-pub mod cues;
-pub mod daemon;
+mod daemon;
 mod diff;
-pub mod ending;
 mod explain;
 mod findings;
-pub mod flags;
-pub mod remote;
+mod flags;
+mod remote;
 mod replay;
-pub mod spec;
-pub mod targets;
-pub mod trace;
+mod targets;
+mod trace;
 
 use std::{ffi::OsString, io::Write, path::Path, process::ExitCode};
 
 use anyhow::Result;
-use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, parser::ValueSource};
+use clap::{CommandFactory, FromArgMatches, Parser};
 use probe_model::text::printable;
 use tracing_subscriber::{
     filter::{LevelFilter, Targets},
@@ -27,7 +25,7 @@ use tracing_subscriber::{
     util::SubscriberInitExt,
 };
 
-use crate::report::layout::paragraph;
+use crate::report::{ending::Found, layout::paragraph};
 
 /// Explains why pods time out reaching IMDS, the Kubernetes API, DNS or any other destination: which pod, where
 /// the packet died, why, and how to fix it.
@@ -55,26 +53,16 @@ enum Command {
     Explain(explain::Arguments),
     /// Print a shell's completion script
     Completions(completions::Arguments),
-}
-
-/// Whether something was found.
-pub type Found = bool;
-
-/// How probe was called.
-pub struct Invocation {
-    /// As `kubectl probe`.
-    pub is_plugin: bool,
-    /// The flags that mean the same on another machine, also those that came from the environment.
-    pub portable_flags: Vec<String>,
+    /// For a workstation's probe to call
+    #[command(hide = true)]
+    Agent(agent::Arguments),
 }
 
 pub fn main() -> ExitCode {
-    forget_empty_variables();
-    let outcome = arguments().map(parse).and_then(|(command, invocation)| {
-        start_logging(matches!(&command, Command::Daemon(arguments) if arguments.logs_json()));
-        run(command, &invocation)
-    });
-    match outcome {
+    tidy_environment();
+    let (command, is_plugin) = parse(std::env::args_os().collect());
+    start_logging(matches!(&command, Command::Daemon(arguments) if arguments.logs_json()));
+    match run(command, is_plugin) {
         Ok(found) => ExitCode::from(u8::from(found)),
         Err(error) => {
             // With stderr closed, the status is all that is left.
@@ -84,55 +72,28 @@ pub fn main() -> ExitCode {
     }
 }
 
-/// A manifest or a unit file often sets a variable to nothing to mean "not set".
-fn forget_empty_variables() {
+fn tidy_environment() {
     for (name, value) in std::env::vars_os() {
-        if value.is_empty()
-            && name.to_str().is_some_and(|name| name.starts_with("PROBE_") && !name.contains('='))
-        {
-            // SAFETY: this is the first thing that the program does, so there is no other thread.
-            unsafe { std::env::remove_var(name) };
-        }
-    }
-}
-
-/// Those of `probe agent`, which a workstation starts, come from stdin.
-fn arguments() -> Result<Vec<OsString>> {
-    let mut arguments: Vec<OsString> = std::env::args_os().collect();
-    if arguments.get(1).is_some_and(|verb| verb == "agent") {
-        arguments.splice(1.., cues::listen()?.into_iter().map(OsString::from));
-    }
-    Ok(arguments)
-}
-
-fn portable_flags(definition: &clap::Command, matches: &ArgMatches) -> Option<Vec<String>> {
-    const PORTABLE: [&str; 9] =
-        ["imds", "api", "dns", "pod-identity", "target", "timeout", "expect", "resolve", "host-root"];
-    let (verb, matches) = matches.subcommand()?;
-    let mut flags = Vec::new();
-    for flag in definition.find_subcommand(verb)?.get_arguments() {
-        let (id, Some(name)) =
-            (flag.get_id().as_str(), flag.get_long().filter(|name| PORTABLE.contains(name)))
+        let (Some(name), Some(value)) = (name.to_str().filter(|name| !name.contains('=')), value.to_str())
         else {
             continue;
         };
-        if matches.value_source(id) != Some(ValueSource::DefaultValue) {
-            flags.extend(
-                matches
-                    .get_raw(id)
-                    .into_iter()
-                    .flatten()
-                    .map(|value| format!("--{name}={}", value.display())),
-            );
+        // A manifest or a unit file often sets a variable to nothing to mean "not set".
+        if value.is_empty() && name.starts_with("PROBE_") {
+            // SAFETY: this is the first thing that the program does, so there is no other thread.
+            unsafe { std::env::remove_var(name) };
+        } else if name.eq_ignore_ascii_case("NO_PROXY") {
+            // SAFETY: as above.
+            unsafe { std::env::set_var(name, crate::cluster::without_empty_items(value)) };
         }
     }
-    Some(flags)
 }
 
-/// One line about the environment reads better than a note on every flag.
-fn parse(arguments: Vec<OsString>) -> (Command, Invocation) {
+/// Also says whether probe was called as `kubectl probe`.
+fn parse(arguments: Vec<OsString>) -> (Command, bool) {
     let is_plugin =
         arguments.first().is_some_and(|path| Path::new(path).file_name() == Some("kubectl-probe".as_ref()));
+    // One line about the environment reads better than a note on every flag.
     let definition = Command::command().mut_subcommands(|command| {
         let flag =
             command.get_arguments().find_map(|flag| Some((flag.get_long()?, flag.get_env()?.display())));
@@ -144,13 +105,9 @@ fn parse(arguments: Vec<OsString>) -> (Command, Invocation) {
         }
     });
     let mut definition = if is_plugin { definition.bin_name("kubectl probe") } else { definition };
-    let parsed = definition.try_get_matches_from_mut(arguments).and_then(|matches| {
-        let invocation = Invocation {
-            is_plugin,
-            portable_flags: portable_flags(&definition, &matches).unwrap_or_default(),
-        };
-        Ok((Command::from_arg_matches(&matches)?, invocation))
-    });
+    let parsed = definition
+        .try_get_matches_from_mut(arguments)
+        .and_then(|matches| Ok((Command::from_arg_matches(&matches)?, is_plugin)));
     parsed.unwrap_or_else(|error| {
         // Help that could not be written is a failure too.
         let is_unwritten = error.print().is_err_and(|error| error.kind() != std::io::ErrorKind::BrokenPipe);
@@ -175,17 +132,14 @@ fn start_logging(json: bool) {
     }
 }
 
-fn run(command: Command, invocation: &Invocation) -> Result<Found> {
+fn run(command: Command, is_plugin: bool) -> Result<Found> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let found = runtime.block_on(async {
         match command {
-            Command::Trace(arguments) => trace::run(arguments, invocation).await,
-            Command::Check(arguments) => check::run(arguments, invocation).await,
-            Command::Daemon(arguments) => {
-                arguments.flags.targets.validate(&arguments.flags.expect)?;
-                arguments.flags.require_whole_pod_name()?;
-                crate::node::daemon(arguments).await
-            }
+            Command::Trace(arguments) => trace::run(arguments, is_plugin).await,
+            Command::Check(arguments) => check::run(arguments, is_plugin).await,
+            Command::Daemon(arguments) => daemon::run(arguments).await,
+            Command::Agent(arguments) => agent::run(arguments).await,
             Command::Findings(arguments) => findings::run(arguments).await,
             Command::Replay(arguments) => replay::run(arguments).await,
             Command::Diff(arguments) => diff::run(&arguments),

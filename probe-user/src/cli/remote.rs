@@ -2,7 +2,14 @@
 
 use std::path::PathBuf;
 
-use super::{Invocation, cluster::ClusterFlags};
+use super::cluster::ClusterFlags;
+use crate::{
+    plan::{Plan, Work},
+    remote::{Job, Machines},
+};
+
+/// With its registry, since CRI-O refuses a short name, and with a version, since it runs as root on the node.
+const IMAGE: &str = "docker.io/library/busybox:1.37.0";
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "From a workstation")]
@@ -16,7 +23,7 @@ pub struct RemoteFlags {
     #[arg(long, conflicts_with_all = ["node", "selector"])]
     pub all_nodes: bool,
     /// For the short-lived pod on a node without the DaemonSet. It needs only sh and the usual tools
-    #[arg(long, env = "PROBE_IMAGE", default_value = "busybox:stable")]
+    #[arg(long, env = "PROBE_IMAGE", default_value = IMAGE)]
     pub image: String,
     /// A static probe to send; repeatable, for other architectures [default: beside this one, or this one]
     #[arg(long, env = "PROBE_BINARY", value_name = "FILE", value_delimiter = ',')]
@@ -37,18 +44,36 @@ pub struct NodeFlags {
 }
 
 impl RemoteFlags {
-    pub fn names_kubernetes_nodes(&self) -> bool {
-        self.all_nodes || !self.nodes.node.is_empty() || self.nodes.selector.is_some()
-    }
-
     pub fn names_nodes(&self) -> bool {
-        !self.ssh.is_empty() || self.names_kubernetes_nodes()
+        !self.ssh.is_empty() || self.all_nodes || !self.nodes.node.is_empty() || self.nodes.selector.is_some()
     }
 
-    pub fn is_wanted(&self, invocation: &Invocation, kubernetes: &ClusterFlags) -> bool {
-        self.names_nodes()
-            || invocation.is_plugin
-            || kubernetes.context.is_some()
-            || !crate::node::IS_POSSIBLE
+    pub fn is_wanted(&self, is_plugin: bool, kubernetes: &ClusterFlags) -> bool {
+        self.names_nodes() || is_plugin || kubernetes.context.is_some() || !crate::node::IS_POSSIBLE
+    }
+
+    pub fn job(self, plan: Plan, work: Work, kubernetes: &ClusterFlags) -> Job {
+        let machines = Machines {
+            ssh: self.ssh,
+            nodes: self.nodes.node,
+            selector: self.nodes.selector,
+            all_nodes: self.all_nodes,
+        };
+        Job {
+            // A host that ssh names may belong to another cluster than kubectl's usual one.
+            access: if machines.has_only_ssh() && kubernetes.context.is_none() {
+                kubernetes.access()
+            } else {
+                kubernetes.access_as_kubectl()
+            },
+            namespace: kubernetes.namespace.clone(),
+            probe_namespace: kubernetes.probe_namespace(plan.pod.is_some()),
+            image: self.image,
+            binaries: self.binary,
+            parallel: self.parallel.into(),
+            machines,
+            plan,
+            work,
+        }
     }
 }

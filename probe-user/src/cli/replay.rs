@@ -7,6 +7,7 @@ use anyhow::{Result, ensure};
 use super::Found;
 use crate::{
     fleet::{self, Member},
+    recording::Source,
     report::Format,
 };
 
@@ -34,10 +35,7 @@ pub async fn run(Arguments { files, output, verbose, pcap }: Arguments) -> Resul
         !pcap.as_ref().is_some_and(is_input),
         "--pcap would overwrite a recording; it takes the file to write"
     );
-    let members = files.into_iter().map(|file| Member { label: None, recording: Ok(file) }).collect();
-    fleet::show(
-        members,
-        &fleet::Options { format: output, verbose, pcap, are_live: false, ran_together: false },
-    )
-    .await
+    let member = |file| Ok(Member { label: None, recording: Ok(Source::new(file)?) });
+    let members = files.into_iter().map(member).collect::<Result<_>>()?;
+    fleet::show(members, &fleet::Options { format: output, verbose, pcap, ..Default::default() }).await
 }

@@ -1,4 +1,4 @@
-//! The flags that name targets, and what stands in for those that are not given.
+//! The flags that name targets.
 
 use std::net::SocketAddr;
 
@@ -8,7 +8,7 @@ use probe_model::{
     target::{BuiltIn, TargetName},
 };
 
-use super::spec::Spec;
+use crate::plan::{Targets, spec::Spec};
 
 /// Each is a label of the metrics.
 const MAX_TARGETS: usize = 64;
@@ -58,10 +58,12 @@ pub struct TargetFlags {
 }
 
 impl TargetFlags {
-    /// `None` if its flag is not given; empty for `none`.
-    pub fn given(&self, target: &BuiltIn) -> Option<Vec<SocketAddr>> {
-        let choices = self.choices().find(|(known, _)| *known == target)?.1;
-        (!choices.is_empty()).then(|| choices.iter().filter_map(|choice| choice.0).collect())
+    pub fn targets(&self) -> Targets {
+        let given = self.choices().filter(|(_, choices)| !choices.is_empty());
+        let built_in = given.map(|(target, choices)| {
+            (target.name.clone(), choices.iter().filter_map(|choice| choice.0).collect())
+        });
+        Targets { built_in: built_in.collect(), others: self.others.clone(), service_ports: Vec::new() }
     }
 
     fn choices(&self) -> impl Iterator<Item = (&'static BuiltIn, &Vec<Choice>)> {

@@ -5,43 +5,40 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::{
-    Found, Invocation,
+    Found,
     cluster::ClusterFlags,
     flags::{Flags, RecordFlag, duration},
     remote::RemoteFlags,
 };
-use crate::{node, remote};
+use crate::{
+    node,
+    plan::{Results, Work},
+    remote,
+};
 
 #[derive(clap::Args)]
 pub struct Arguments {
     #[command(flatten)]
-    pub flags: Flags,
+    flags: Flags,
     #[command(flatten)]
-    pub record: RecordFlag,
+    record: RecordFlag,
     /// Stop after this long [default: at Ctrl-C]
     #[arg(long, env = "PROBE_DURATION", value_parser = duration)]
-    pub duration: Option<Duration>,
+    duration: Option<Duration>,
     #[command(flatten)]
     remote: RemoteFlags,
     #[command(flatten)]
-    pub kubernetes: ClusterFlags,
+    kubernetes: ClusterFlags,
 }
 
-pub async fn run(arguments: Arguments, invocation: &Invocation) -> Result<Found> {
-    let Arguments { flags, record, duration, remote, kubernetes } = &arguments;
-    flags.targets.validate(&flags.expect)?;
-    if remote.is_wanted(invocation, kubernetes) {
-        remote::run(remote::Job {
-            verb: remote::Verb::Trace(*duration),
-            flags,
-            record,
-            remote,
-            kubernetes,
-            invocation,
-        })
-        .await
+pub async fn run(arguments: Arguments, is_plugin: bool) -> Result<Found> {
+    let Arguments { flags, record, duration, remote, kubernetes } = arguments;
+    let (plan, results) =
+        (flags.plan()?, Results { format: flags.output, record: record.record, min_pods: 0 });
+    if remote.is_wanted(is_plugin, &kubernetes) {
+        remote::run(remote.job(plan, Work::Trace(duration), &kubernetes), results).await
     } else {
-        flags.require_whole_pod_name()?;
-        node::trace(arguments).await
+        plan.require_whole_pod_name()?;
+        node::run(plan, Work::Trace(duration), kubernetes.access(), results).await
     }
 }

@@ -17,7 +17,9 @@ use kube::{
 };
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
+
+use super::transport;
 
 const TOKEN: &str = "/var/run/secrets/kubernetes.io/serviceaccount/token";
 /// Short, since `check` waits for it, and a ClusterIP that is broken never answers.
@@ -42,9 +44,14 @@ impl Access {
     async fn config(&self) -> Result<Config> {
         if let Some(paths) = &self.kubeconfig {
             let options = KubeConfigOptions { context: self.context.clone(), ..KubeConfigOptions::default() };
-            return Config::from_custom_kubeconfig(read_kubeconfigs(paths)?, &options)
+            let kubeconfig = read_kubeconfigs(paths)?;
+            let own_proxy = transport::proxy_in(&kubeconfig, self.context.as_ref());
+            let mut config = Config::from_custom_kubeconfig(kubeconfig, &options)
                 .await
-                .map_err(|error| anyhow!("cannot use the kubeconfig {}: {error}", paths.display()));
+                .map_err(|error| anyhow!("cannot use the kubeconfig {}: {error}", paths.display()))?;
+            let is_local = transport::is_loopback(self.server.as_ref().unwrap_or(&config.cluster_url));
+            config.proxy_url = own_proxy.or(config.proxy_url.filter(|_| !is_local));
+            return Ok(config);
         }
         if !self.has_credentials() {
             bail!("there are no credentials; give --kubeconfig");
@@ -117,10 +124,10 @@ impl Api {
         if let Some(server) = &access.server {
             config.cluster_url = server.clone();
         }
-        (config.connect_timeout, config.default_retry) = (Some(CONNECT_DEADLINE), false);
+        config.connect_timeout = Some(CONNECT_DEADLINE);
         let authority = config.cluster_url.authority().map_or("", |authority| authority.as_str());
         let server = authority.rsplit('@').next().unwrap_or_default().to_owned();
-        let client = Client::try_from(config).map_err(|error| anyhow!(innermost(&error)));
+        let client = transport::client(&config).map_err(|error| anyhow!(innermost(&*error)));
         Ok(Self { client: client.context("cannot use the credentials")?, server })
     }
 
@@ -130,7 +137,7 @@ impl Api {
     ) -> Result<T, Failure> {
         let request = request.map_err(|error| Failure::Other(error.to_string()))?;
         let unreachable = |why| Failure::Unreachable { server: self.server.clone(), why };
-        match timeout(DEADLINE, self.client.request(request)).await {
+        match timeout(DEADLINE, self.send_until_admitted(request)).await {
             Ok(Ok(answer)) => Ok(answer),
             Ok(Err(kube::Error::Api(status))) => Err(match status.code {
                 404 => Failure::NotFound,
@@ -143,6 +150,24 @@ impl Api {
             Ok(Err(error)) => Err(Failure::Other(innermost(&error))),
             Err(_) => Err(unreachable(format!("no answer in {} s", DEADLINE.as_secs()))),
         }
+    }
+
+    /// A server that says 429 has not acted on the request, so even one that creates something is sent again.
+    async fn send_until_admitted<T: DeserializeOwned>(
+        &self,
+        request: hyper::Request<Vec<u8>>,
+    ) -> kube::Result<T> {
+        const MOST_RETRIES: usize = 10;
+        for _ in 0..MOST_RETRIES {
+            match self.client.request(request.clone()).await {
+                Err(kube::Error::Api(status)) if status.code == 429 => {
+                    let seconds = status.details.map_or(1, |details| details.retry_after_seconds.max(1));
+                    sleep(Duration::from_secs(seconds.into())).await;
+                }
+                other => return other,
+            }
+        }
+        self.client.request(request).await
     }
 
     pub async fn get<T: DeserializeOwned>(&self, path: &str, name: &str) -> Result<Option<T>, Failure> {

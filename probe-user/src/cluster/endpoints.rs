@@ -7,11 +7,11 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use probe_model::{event::Protocol, lookup::Answer, target::Service};
-use probe_netfilter::kube_proxy::ServicePort;
 use serde::Deserialize;
 use tokio::{runtime::Runtime, time::timeout};
 
 use super::api::{Access, Api};
+use crate::plan::ServicePort;
 
 /// A finding waits for this.
 const DEADLINE: Duration = Duration::from_millis(500);
@@ -61,6 +61,15 @@ impl Slice {
     pub fn endpoints(&self) -> impl Iterator<Item = &Endpoint> {
         self.endpoints.iter().flatten()
     }
+
+    /// Those behind the port with this name, in one family.
+    fn ready(&self, name: &str, is_ipv4: bool) -> impl Iterator<Item = SocketAddr> {
+        let port = self.ports.iter().flatten().find(|port| port.name == name).map(|port| port.port);
+        let ready = self.endpoints().filter(|endpoint| endpoint.conditions.ready != Some(false));
+        let ips =
+            ready.filter_map(|endpoint| endpoint.addresses.first()).filter(move |ip| ip.is_ipv4() == is_ipv4);
+        ips.filter_map(move |ip| Some(SocketAddr::new(*ip, port?)))
+    }
 }
 
 impl Api {
@@ -71,25 +80,30 @@ impl Api {
             .await?)
     }
 
-    async fn ports(&self, service: &Service) -> Result<Vec<ServicePort>> {
+    /// Their endpoints are those in `slices`.
+    pub async fn ports(&self, service: &Service, slices: &[Slice]) -> Result<Vec<ServicePort>> {
         let path = format!("/api/v1/namespaces/{}/services", service.namespace);
-        let Some(Object { spec }) = self.get(&path, &service.name).await? else {
-            bail!("the API has no such Service either")
-        };
+        let mut found = None;
+        for name in service.names() {
+            found = self.get::<Object>(&path, name).await?;
+            if found.is_some() {
+                break;
+            }
+        }
+        let Some(Object { spec }) = found else { bail!("the API has no such Service") };
         let mut ports = Vec::new();
         for ip in spec.cluster_ips.iter().filter_map(|ip| ip.parse::<IpAddr>().ok()) {
             for Port { name, port, protocol } in &spec.ports {
-                let protocol = [Protocol::Tcp, Protocol::Udp]
+                let known = [Protocol::Tcp, Protocol::Udp]
                     .into_iter()
                     .find(|known| known.name().eq_ignore_ascii_case(protocol));
-                let port = ServicePort {
+                ports.extend(known.map(|protocol| ServicePort {
                     service: service.clone(),
                     name: name.clone(),
                     protocol,
                     address: (ip, *port).into(),
-                    is_cluster_ip: true,
-                };
-                ports.extend(protocol.map(|_| port));
+                    endpoints: slices.iter().flat_map(|slice| slice.ready(name, ip.is_ipv4())).collect(),
+                }));
             }
         }
         ensure!(
@@ -130,34 +144,11 @@ impl Endpoints {
     }
 
     pub fn ports(&self, service: &Service) -> Result<Vec<ServicePort>> {
-        self.runtime.block_on(async { Api::connect(&self.access).await?.ports(service).await })
-    }
-
-    /// The ready endpoints of one of the Service's addresses.
-    pub fn behind(
-        &self,
-        service: &Service,
-        protocol: Protocol,
-        address: SocketAddr,
-    ) -> Result<Vec<SocketAddr>> {
-        let ports = self.ports(service)?;
-        let own = ports
-            .iter()
-            .find(|port| port.address == address && port.protocol == Some(protocol))
-            .context("no such port")?;
-        let mut found = Vec::new();
-        for slice in
-            self.runtime.block_on(async { Api::connect(&self.access).await?.slices(service).await })?
-        {
-            let Some(port) = slice.ports.iter().flatten().find(|port| port.name == own.name) else {
-                continue;
-            };
-            let ready = slice.endpoints().filter(|endpoint| endpoint.conditions.ready != Some(false));
-            let ips = ready
-                .filter_map(|endpoint| endpoint.addresses.first())
-                .filter(|ip| ip.is_ipv4() == address.is_ipv4());
-            found.extend(ips.map(|ip| SocketAddr::new(*ip, port.port)));
-        }
-        Ok(found)
+        self.runtime.block_on(async {
+            let api = Api::connect(&self.access).await?;
+            let slices =
+                api.slices(service).await.inspect_err(|error| tracing::debug!("no endpoints: {error:#}"));
+            api.ports(service, &slices.unwrap_or_default()).await
+        })
     }
 }

@@ -7,6 +7,7 @@ mod census;
 mod endpoints;
 mod machine;
 mod pods;
+mod transport;
 
 use std::{collections::HashSet, thread};
 
@@ -22,7 +23,8 @@ pub use self::{
     api::{Access, Api, Failure, resolve_without_plugins},
     endpoints::{Endpoints, Slice},
     machine::Machine,
-    pods::Pod,
+    pods::{Pod, USUAL_NAMESPACE, why_unfit},
+    transport::without_empty_items,
 };
 
 pub struct Examination {

@@ -1,17 +1,24 @@
 //! What a workstation does with Nodes and pods: it finds them, makes and deletes its own, and runs commands in them.
 
+use std::collections::BTreeSet;
+
 use anyhow::{Context, Result, anyhow, ensure};
 use kube::{
     api::{AttachParams, AttachedProcess, DeleteParams, PostParams},
     core::Request,
 };
-use probe_model::cluster::{Metadata, Node};
+use probe_model::{
+    cluster::{Metadata, Node},
+    text::listed,
+};
 use serde::{Deserialize, de::IgnoredAny};
 use serde_json::Value;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::api::{Api, Failure};
 
+/// Where the chart is installed unless the user says otherwise.
+pub const USUAL_NAMESPACE: &str = "kube-system";
 const MAX_OBJECTS: u32 = 50_000;
 const MAX_PAGE_BYTES: u64 = 16 << 20;
 
@@ -39,6 +46,16 @@ pub struct Status {
     pub container_statuses: Vec<Value>,
 }
 
+/// Why probe cannot run on this Node.
+pub fn why_unfit(node: &Node) -> Option<&'static str> {
+    let label = |key| node.metadata.labels.get(key).map(String::as_str);
+    if label("kubernetes.io/os").is_some_and(|system| system != "linux") {
+        return Some("it does not run Linux");
+    }
+    (label("eks.amazonaws.com/compute-type") == Some("fargate"))
+        .then_some("it is on Fargate, which allows no privileged pod")
+}
+
 fn pods_of(namespace: &str) -> String {
     format!("/api/v1/namespaces/{namespace}/pods")
 }
@@ -64,7 +81,7 @@ fn upgrade_failed(error: kube::Error, what: &str) -> anyhow::Error {
         kube::Error::UpgradeConnection(kube::client::UpgradeConnectionError::ProtocolSwitch(status))
             if status == 403 =>
         {
-            anyhow!("forbidden: you may not use {what} there")
+            anyhow!("forbidden: {what} takes both `get` and `create` there")
         }
         other => anyhow!("cannot use {what}; the API server may not reach the kubelet ({other})"),
     }
@@ -83,11 +100,11 @@ impl Api {
         }
     }
 
-    pub async fn node_names(&self, labels: Option<&str>) -> Result<Vec<String>> {
+    /// Each name, with why probe cannot run there.
+    pub async fn nodes(&self, labels: Option<&str>) -> Result<Vec<(String, Option<&'static str>)>> {
         let mut names = Vec::new();
-        let is_whole = self
-            .list_where("/api/v1/nodes", labels, MAX_OBJECTS, |node: Node| names.push(node.metadata.name))
-            .await;
+        let take = |node: Node| names.push((node.metadata.name.clone(), why_unfit(&node)));
+        let is_whole = self.list_where("/api/v1/nodes", labels, MAX_OBJECTS, take).await;
         ensure!(is_whole.context("cannot list the Nodes")?, "there are over {MAX_OBJECTS} Nodes");
         Ok(names)
     }
@@ -102,26 +119,43 @@ impl Api {
         labels: Option<&str>,
         each: impl FnMut(Pod),
     ) -> Result<(), Failure> {
-        self.list_where(&namespace.map_or("/api/v1/pods".to_owned(), pods_of), labels, MAX_OBJECTS, each)
-            .await
-            .map(drop)
+        let path = namespace.map_or("/api/v1/pods".to_owned(), pods_of);
+        let is_whole = self.list_where(&path, labels, MAX_OBJECTS, each).await?;
+        is_whole.then_some(()).ok_or_else(|| Failure::Other(format!("there are over {MAX_OBJECTS} pods")))
     }
 
-    /// The running pods of probe's DaemonSets. Who may not look everywhere may yet look where they usually are.
-    pub async fn daemons(&self, namespace: Option<&str>) -> Result<Vec<Pod>, Failure> {
-        let (mut pods, mut result) = (Vec::new(), Ok(()));
-        for scope in [None, Some(namespace.unwrap_or("kube-system"))] {
-            let keep = |pod: Pod| {
-                let is_daemon = pod.spec.host_network
-                    && pod.metadata.owner_references.iter().any(|owner| owner.kind == "DaemonSet");
-                pods.extend((is_daemon && pod.is_running()).then_some(pod));
-            };
-            result = self.each_pod(scope, Some("app.kubernetes.io/name=probe"), keep).await;
-            if !matches!(result, Err(Failure::Refused(_))) {
-                break;
-            }
+    /// The running pods of probe's DaemonSet. Whoever can make pods in a namespace can pass for it there, so only the
+    /// namespace that the user named is trusted, or else the chart's.
+    pub async fn daemons(&self, named: Option<&str>) -> Result<Vec<Pod>, Failure> {
+        let found = self.daemons_in(Some(named.unwrap_or(USUAL_NAMESPACE))).await?;
+        if found.is_empty() && named.is_some() {
+            return Ok(self.daemons_in(Some(USUAL_NAMESPACE)).await.unwrap_or_default());
         }
-        result.map(|()| pods)
+        Ok(found)
+    }
+
+    /// Asks the user to choose, if pods in other namespaces claim to be the daemon.
+    pub async fn daemons_elsewhere(&self) -> Option<String> {
+        let namespaces = BTreeSet::from_iter(
+            self.daemons_in(None).await.ok()?.into_iter().map(|pod| pod.metadata.namespace),
+        );
+        (!namespaces.is_empty()).then(|| {
+            format!(
+                "pods in {} have the label of probe's daemon, which anybody can give a pod. To use those of a namespace \
+                 that you trust, name it with --probe-namespace",
+                listed(&Vec::from_iter(namespaces))
+            )
+        })
+    }
+
+    async fn daemons_in(&self, namespace: Option<&str>) -> Result<Vec<Pod>, Failure> {
+        let mut pods = Vec::new();
+        let keep = |pod: Pod| {
+            let is_daemon = pod.spec.host_network
+                && pod.metadata.owner_references.iter().any(|owner| owner.kind == "DaemonSet");
+            pods.extend((is_daemon && pod.is_running()).then_some(pod));
+        };
+        self.each_pod(namespace, Some("app.kubernetes.io/name=probe"), keep).await.map(|()| pods)
     }
 
     pub async fn create_pod(&self, namespace: &str, pod: &Value) -> Result<Pod, Failure> {

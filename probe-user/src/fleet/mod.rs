@@ -15,12 +15,13 @@ use probe_model::{
 
 pub use self::node::{Node, State};
 use crate::{
-    cli::{
-        Found,
-        ending::{Signals, summarise},
+    recording::{Detail, Heard, Source},
+    report::{
+        Format, Report,
+        ending::{Found, require_pods, summarise},
+        fleet, json, pcap,
     },
-    recording::{Detail, Heard, Recording},
-    report::{Format, Report, fleet, json, pcap},
+    signals::Signals,
 };
 
 const MAX_RECORDINGS: usize = 5000;
@@ -29,17 +30,19 @@ pub struct Member {
     /// How the user named its node.
     pub label: Option<String>,
     /// Or why there is none.
-    pub recording: Result<PathBuf, String>,
+    pub recording: Result<Source, String>,
 }
 
+#[derive(Default)]
 pub struct Options {
     pub format: Format,
     pub verbose: bool,
     pub pcap: Option<PathBuf>,
     /// They were made for this report, so one that could not see everything makes it fail.
     pub are_live: bool,
-    /// Each recorded all that the others did.
-    pub ran_together: bool,
+    pub min_pods: usize,
+    /// About the run as a whole.
+    pub notes: Vec<String>,
 }
 
 pub async fn show(members: Vec<Member>, options: &Options) -> Result<Found> {
@@ -49,7 +52,9 @@ pub async fn show(members: Vec<Member>, options: &Options) -> Result<Found> {
         members.len()
     );
     match &members[..] {
-        [only] => show_one(only, options).await,
+        [only] if !only.recording.as_ref().map_or(Ok(false), Source::has_several)? => {
+            show_one(only, options).await
+        }
         several => show_several(several, options).await,
     }
 }
@@ -60,11 +65,12 @@ fn seen_everything(found: Found, is_blind: bool) -> Result<Found> {
 }
 
 async fn show_one(Member { label, recording }: &Member, options: &Options) -> Result<Found> {
-    let path =
+    let source =
         recording.as_ref().map_err(|why| anyhow!("{}: {why}", label.as_deref().unwrap_or_default()))?;
-    let recording = Recording::open(path)?;
+    let recording = source.open()?;
     let mut report = Report::new(options.format, Mode::Check, options.verbose)?;
     report.never_skip();
+    report.tally.take_settings(&recording.header.settings, &recording.header.ready.targets);
     report.ready(&recording.header.ready);
     let (mut side, mut conclusion) = (join::Side::new(&recording.header, ""), Conclusion::default());
     let replayed =
@@ -79,19 +85,28 @@ async fn show_one(Member { label, recording }: &Member, options: &Options) -> Re
             }
         });
     let sides = [side];
-    options.pcap.as_ref().map(|path| pcap::write(path, &sides, &join::join(&sides, false))).transpose()?;
+    options.pcap.as_ref().map(|path| pcap::write(path, &sides, &join::join(&sides))).transpose()?;
     conclusion.notes.extend(conclusion.cluster_causes.iter().map(|cause| {
         format!("The cluster's records show {cause} for this Node; `probe check --cluster` explains it.")
     }));
+    conclusion.notes.extend(options.notes.iter().cloned());
     // What was found before any damage is still shown.
     report.show(&conclusion);
     let is_blind = options.are_live
-        && conclusion.verdict.is_some()
-        && (!report.tally.blind_spots.is_empty() || report.tally.lost > 0);
+        && (conclusion.broke_off
+            || (conclusion.verdict.is_some()
+                && (!report.tally.blind_spots.is_empty() || report.tally.lost > 0)));
     let has_failed =
         conclusion.results.iter().any(CheckResult::is_failure) || !conclusion.cluster_causes.is_empty();
-    let found = summarise(report, replayed.as_ref().copied().unwrap_or_default(), Signals::new()?).await?;
-    replayed.and_then(|_| seen_everything(found || has_failed, is_blind))
+    let found = summarise(
+        report,
+        replayed.as_ref().map(|replayed| replayed.watched).unwrap_or_default(),
+        Signals::new()?,
+    )
+    .await?;
+    replayed?;
+    require_pods(conclusion.pods_asked(), options.min_pods)?;
+    seen_everything(found || has_failed, is_blind)
 }
 
 /// The recordings are read on every core, and each is reduced to what the join needs.
@@ -100,20 +115,21 @@ fn read_all(members: &[Member], options: &Options) -> Result<(Vec<Node>, Vec<joi
     std::thread::scope(|scope| {
         let read = |some: &[Member]| Vec::from_iter(some.iter().map(|member| Node::read(member, options)));
         let threads: Vec<_> = members.chunks(share).map(|some| scope.spawn(move || read(some))).collect();
-        threads
+        let read = threads
             .into_iter()
-            .flat_map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
-            .collect()
+            .flat_map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
+        Ok(read.collect::<Result<Vec<_>>>()?.into_iter().flatten().collect())
     })
 }
 
 async fn show_several(members: &[Member], options: &Options) -> Result<Found> {
-    let (mut nodes, sides) = read_all(members, options)?;
-    let joined = join::join(&sides, options.ran_together);
+    let (each, sides) = read_all(members, options)?;
+    let (mut nodes, node_of) = Node::merge(each, &sides);
+    let joined = join::join(&sides);
     options.pcap.as_ref().map(|path| pcap::write(path, &sides, &joined)).transpose()?;
     drop(sides);
     for Joined { side, failure, .. } in joined {
-        let tally = &mut nodes[side].side.tally;
+        let tally = &mut nodes[node_of[side]].side.tally;
         if let Some(finding) = failure.finding {
             let repeat = tally.listed.iter().any(|known| Finding::is_repeated_by(&known.finding, &finding));
             tally.count(&Effect::finding(finding, repeat));
@@ -122,13 +138,32 @@ async fn show_several(members: &[Member], options: &Options) -> Result<Found> {
     }
     let mut report = Report::new(options.format, Mode::Check, false)?;
     report.never_skip();
+    let found = match &nodes[..] {
+        [only] if only.ready.is_some() => only.show_alone(&mut report),
+        several => show_table(several, &mut report, options.verbose),
+    };
+    options.notes.iter().for_each(|note| report.note(note));
+    let watched = nodes.iter().map(|node| node.watched).max().unwrap_or(Duration::ZERO);
+    let found = summarise(report, watched, Signals::new()?).await? || found;
+    require_pods(nodes.iter().map(|node| node.conclusion.pods_asked()).sum(), options.min_pods)?;
+    seen_everything(
+        found,
+        options.are_live && nodes.iter().any(|node| matches!(node.state(), State::Unseen(_))),
+    )
+}
+
+fn show_table(nodes: &[Node], report: &mut Report, verbose: bool) -> Found {
     nodes
         .iter()
         .filter_map(|node| node.ready.as_ref())
         .for_each(|ready| report.print(|| json::ready(ready), |_| String::new()));
-    let groups = fleet::group(&nodes);
-    report.print(|| fleet::json(&groups), |style| fleet::text(&groups, style, options.verbose));
+    let groups = fleet::group(nodes);
+    report.print(|| fleet::json(&groups), |style| fleet::text(&groups, style, verbose));
     report.skip_list();
+    // The table gives a reason only for a node that has no fault.
+    for node in nodes.iter().filter(|node| matches!(node.state(), State::Fails(_))) {
+        node.side.tally.blind_spots.iter().for_each(|why| report.note(&format!("{}: {why}", node.name)));
+    }
     nodes.iter().for_each(|node| report.tally.absorb(&node.side.tally));
     let count = |wanted: fn(&State) -> bool| nodes.iter().filter(|node| wanted(&node.state())).count();
     let (failing, unseen) =
@@ -139,7 +174,5 @@ async fn show_several(members: &[Member], options: &Options) -> Result<Found> {
         counted(nodes.len(), "node"),
         if failing == 1 { "has a fault" } else { "have a fault" }
     ));
-    let watched = nodes.iter().map(|node| node.watched).max().unwrap_or(Duration::ZERO);
-    let found = summarise(report, watched, Signals::new()?).await?;
-    seen_everything(found || failing > 0, options.are_live && unseen > 0)
+    failing > 0
 }

@@ -12,13 +12,13 @@ use probe_linux::node::kubelet;
 use probe_model::recording::Clock;
 
 use crate::{
-    cli::{cluster::ClusterFlags, flags::Flags},
-    cluster::{Machine, Request},
+    cluster::{Access, Machine, Request},
+    plan::Plan,
 };
 
 /// The name that a kubelet here would register under, unless its cloud says otherwise.
-pub fn name(flags: &Flags) -> String {
-    let named = flags.node_name.clone().or_else(|| kubelet::flag("--hostname-override"));
+pub fn name(plan: &Plan) -> String {
+    let named = plan.node_name.clone().or_else(|| kubelet::flag("--hostname-override"));
     named.or_else(|| gethostname().ok()?.into_string().ok()).unwrap_or_default().to_lowercase()
 }
 
@@ -35,24 +35,20 @@ fn addresses() -> Vec<IpAddr> {
     addresses.filter_map(ip).collect()
 }
 
-/// On a node, `~/.kube/config` is not used: it may be another cluster's, which has no such Node.
-pub fn request(cluster: &ClusterFlags, flags: &Flags) -> Request {
-    let (flags_name, given_name) = (name(flags), flags.node_name.clone());
+/// To examine this machine's Node.
+pub fn request(access: Access, plan: &Plan) -> Request {
+    let (first_name, given_name) = (name(plan), plan.node_name.clone());
     let identify = move || Machine {
         name: given_name
             .clone()
             .or_else(|| Some(kubelet::flag("--hostname-override")?.to_lowercase()))
-            .unwrap_or(flags_name.clone()),
+            .unwrap_or(first_name.clone()),
         is_named: given_name.is_some(),
         uptime: clock_gettime(ClockId::CLOCK_BOOTTIME).map_or(Duration::MAX, Duration::from),
         boot_id: boot_id(),
         addresses: addresses(),
     };
-    Request {
-        access: cluster.access(),
-        machine: Some(Box::new(identify)),
-        expectations: flags.expect.clone(),
-    }
+    Request { access, machine: Some(Box::new(identify)), expectations: plan.expect.clone() }
 }
 
 pub fn clock() -> Clock {

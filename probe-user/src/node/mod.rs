@@ -4,11 +4,39 @@ mod check;
 mod daemon;
 mod driver;
 mod excerpts;
+mod link;
 mod machine;
 mod session;
 mod survey;
 mod trace;
 
-pub use self::{check::run as check, daemon::run as daemon, trace::run as trace};
+use anyhow::Result;
+
+pub use self::daemon::run as daemon;
+use self::{link::Link, session::Audience};
+use crate::{
+    cluster::Access,
+    plan::{Plan, Results, Work},
+    report::ending::Found,
+};
 
 pub const IS_POSSIBLE: bool = true;
+
+pub async fn run(plan: Plan, work: Work, access: Access, results: Results) -> Result<Found> {
+    carry_out(plan, work, access, Audience::User(results)).await
+}
+
+/// Does what a workstation asks. `settings` fill in what that leaves open.
+pub async fn serve(settings: Plan, access: Access) -> Result<Found> {
+    let (link, plan, work) = Link::accept()?;
+    let result = carry_out(plan.or(settings), work, access, Audience::Workstation(link.clone())).await;
+    link.end(result.err().map(|error| format!("{error:#}"))).await;
+    Ok(false)
+}
+
+async fn carry_out(plan: Plan, work: Work, access: Access, audience: Audience) -> Result<Found> {
+    match work {
+        Work::Trace(duration) => trace::run(plan, duration, access, audience).await,
+        Work::Check(names) => check::run(plan, &names, access, audience).await,
+    }
+}

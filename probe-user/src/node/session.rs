@@ -1,6 +1,6 @@
-//! What the live commands share: their flags, their start and their end.
+//! What the live commands share: their start and their end.
 
-use std::{path::Path, time::SystemTime};
+use std::{future::pending, path::PathBuf, time::SystemTime};
 
 use anyhow::{Context, Result, ensure};
 use probe_linux::{
@@ -8,39 +8,48 @@ use probe_linux::{
     node::{namespaces, root::HostRoot, snapshot},
 };
 use probe_model::{
-    exchange::{Mode, Settings},
+    exchange::{Effect, Mode, Settings},
     node::{HookStatus, NodeInfo},
-    recording::{Conclusion, Header, Ready},
+    recording::{Conclusion, Header, Milestone, Ready},
     target::Target,
     text::printable,
 };
 use tokio::time::Instant;
 
-use super::{driver::Recording, excerpts::Excerpts};
+use super::{
+    driver::{Driver, Recording},
+    excerpts::Excerpts,
+    link::{Link, Orders},
+    survey::Scene,
+};
 use crate::{
-    cli::{
-        Found,
-        ending::{Signals, summarise},
-        flags::Flags,
-    },
     cluster::Access,
-    node::{driver::Driver, survey::Scene},
+    plan::{Plan, Results},
+    protocol::FromNode,
     recording::Recorder,
-    report::{Report, output::Stream},
+    report::{
+        Format, Report,
+        ending::{Found, summarise},
+        output::Stream,
+    },
+    signals::Signals,
 };
 
-pub fn survey(flags: &Flags, mode: Mode, access: &Access) -> Result<Scene> {
+pub fn survey(plan: &Plan, mode: Mode, access: &Access) -> Result<Scene> {
     kernel::require_root()?;
     heap::keep_small();
-    ensure!(flags.host_root.is_dir(), "--host-root {} is not a folder", flags.host_root.display());
+    ensure!(plan.host_root().is_dir(), "--host-root {} is not a folder", plan.host_root().display());
     let node = namespaces::current().context("cannot read /proc; is it mounted?")?;
-    Scene::survey(&flags.targets, mode, HostRoot::new(&flags.host_root), node, access.clone())
+    Scene::survey(&plan.targets, mode, HostRoot::new(plan.host_root()), node, access.clone())
 }
 
-#[derive(Clone, Copy)]
-pub enum Record<'a> {
-    Whole(&'a Path),
-    Excerpts(&'a Path),
+/// Who gets the results.
+pub enum Audience {
+    User(Results),
+    /// With the folder for excerpts.
+    DaemonLog(Format, Option<PathBuf>),
+    /// It gets the recording, and makes the report itself.
+    Workstation(Link),
 }
 
 pub struct Session {
@@ -51,22 +60,23 @@ pub struct Session {
     pub started: Instant,
     /// Whether the eBPF programs could be loaded.
     pub traced: bool,
+    pub link: Option<Link>,
 }
 
 impl Session {
     /// Loads the programs, and prints that they are ready.
     pub async fn start(
-        flags: &Flags,
+        plan: &Plan,
         scene: &Scene,
         mode: Mode,
-        record: Option<Record<'_>>,
+        audience: Audience,
         access: Access,
     ) -> Result<Self> {
         let signals = Signals::new()?;
         let (kernel, hooks) =
             match kernel::load(scene.node, mode, scene.targets.iter().any(|target| target.range.is_some())) {
                 Ok((mut hooks, events)) => {
-                    hooks.is_for_every_query = mode == Mode::Check || (mode == Mode::Trace && flags.verbose);
+                    hooks.is_for_every_query = mode == Mode::Check || (mode == Mode::Trace && plan.verbose);
                     let status = hooks.status().to_vec();
                     (Some((hooks, events)), status)
                 }
@@ -87,11 +97,11 @@ impl Session {
         }
         ensure!(
             !scene.targets.is_empty()
-                || !flags.targets.others.is_empty()
+                || !plan.targets.others.is_empty()
                 || (mode == Mode::Daemon && !scene.missing.is_empty()),
             "there is no target; give --imds, --api, --dns or --target"
         );
-        let name = Some(super::machine::name(flags));
+        let name = Some(super::machine::name(plan));
         let ready = Ready {
             time: Some(SystemTime::now()),
             node: NodeInfo { name, ..scene.info.clone() },
@@ -106,35 +116,44 @@ impl Session {
             mode,
             node: ready.node.clone(),
             namespace: scene.node,
-            timeout: flags.timeout,
-            expectations: flags.expect.clone(),
-            pod: flags.pod.clone(),
+            timeout: plan.timeout(),
+            expectations: plan.expect.clone(),
+            pod: plan.pod.clone(),
             sees_connect: ready.hooks.iter().any(|hook| hook.name == "connect" && hook.available),
             sees_tokens: true,
             instance: scene.host.instance(),
-            paths: flags.verbose,
+            paths: plan.verbose,
             passages: false,
         };
         let header =
             || Header::new(settings.clone(), ready.clone(), snapshot::take(&scene.host, &ready.node));
-        let recorder = match record {
-            None => Recording::None,
-            Some(Record::Whole(path)) => Recording::Whole(Recorder::create(path, &header())?),
-            Some(Record::Excerpts(folder)) => {
-                Recording::Excerpts(Box::new(Excerpts::create(folder, header())?))
+        let (recorder, stream, format, link) = match audience {
+            Audience::User(Results { format, record: None, .. }) | Audience::DaemonLog(format, None) => {
+                (Recording::None, Stream::Stdout, format, None)
+            }
+            Audience::User(Results { format, record: Some(path), .. }) => {
+                let stream = if path.as_os_str() == "-" { Stream::Stderr } else { Stream::Stdout };
+                (Recording::Whole(Recorder::create(&path, &header())?), stream, format, None)
+            }
+            Audience::DaemonLog(format, Some(folder)) => (
+                Recording::Excerpts(Box::new(Excerpts::create(&folder, header())?)),
+                Stream::Stdout,
+                format,
+                None,
+            ),
+            Audience::Workstation(link) => {
+                let recorder = Recorder::start(Box::new(link.clone()), &header())?;
+                (Recording::Whole(recorder), Stream::Nowhere, Format::Json, Some(link))
             }
         };
-        let stream = if matches!(record, Some(Record::Whole(path)) if path == "-") {
-            Stream::Stderr
-        } else {
-            Stream::Stdout
-        };
         let traced = kernel.is_some();
-        let driver = Driver::start(settings, &scene.host, &scene.targets, kernel, recorder, access).await?;
-        let mut report = Report::to(stream, flags.output, mode, flags.verbose)?;
+        let driver =
+            Driver::start(settings.clone(), &scene.host, &scene.targets, kernel, recorder, access).await?;
+        let mut report = Report::to(stream, format, mode, plan.verbose)?;
+        report.tally.take_settings(&settings, &ready.targets);
         report.ready(&ready);
         heap::release_code();
-        Ok(Self { driver, report, signals, ready, started: Instant::now(), traced })
+        Ok(Self { driver, report, signals, ready, started: Instant::now(), traced, link })
     }
 
     /// Watches what a later survey has found.
@@ -149,13 +168,79 @@ impl Session {
         self.ready.targets = scene.targets;
     }
 
+    pub fn take(&mut self, effects: &[Effect]) {
+        for effect in effects {
+            self.report.take(effect);
+            self.link.iter().for_each(|link| link.announce(effect));
+        }
+    }
+
+    /// Whether anybody still gets what is found. A workstation gets nothing but the recording.
+    pub fn is_heard(&self) -> bool {
+        self.report.is_heard() && (self.link.is_none() || self.driver.recording_failure().is_none())
+    }
+
+    /// Until all nodes of a workstation's run are recording.
+    pub async fn wait_for_go(&mut self) {
+        if let Some(Orders { run: Some(run), .. }) =
+            self.say_and_watch(&FromNode::Ready, |orders| orders.may_go || orders.must_finish).await
+        {
+            self.driver.note(Milestone::Go(run));
+        }
+    }
+
+    /// Until they are all done, since they may be asking a server of this one.
+    pub async fn wait_for_the_others(&mut self) {
+        if self.link.is_some() {
+            self.driver.note(Milestone::Done);
+        }
+        if self.say_and_watch(&FromNode::Done, |_| false).await.is_some_and(|orders| orders.are_all_done) {
+            self.driver.note(Milestone::Stop);
+        }
+    }
+
+    /// `None` at once if there is no workstation, or after a signal.
+    async fn say_and_watch(&mut self, frame: &FromNode, has_come: fn(&Orders) -> bool) -> Option<Orders> {
+        let link = self.link.clone()?;
+        link.send(frame);
+        while !self.signals.received && self.is_heard() {
+            tokio::select! {
+                effects = self.driver.next() => self.take(&effects),
+                orders = link.until(has_come) => return Some(orders),
+                () = self.signals.next() => {}
+            }
+        }
+        None
+    }
+
     /// Judges what is pending, then summarises.
     pub async fn end(mut self) -> Result<Found> {
-        self.driver.finish().await.iter().for_each(|effect| self.report.take(effect));
-        self.driver.conclude(&Conclusion {
-            blind_spots: self.report.tally.blind_spots.clone(),
-            ..Conclusion::default()
-        });
-        summarise(self.report, self.started.elapsed(), self.signals).await
+        let last = self.driver.finish().await;
+        self.take(&last);
+        let conclusion =
+            Conclusion { blind_spots: self.report.tally.blind_spots.clone(), ..Conclusion::default() };
+        self.conclude(&conclusion).await
+    }
+
+    pub async fn conclude(self, conclusion: &Conclusion) -> Result<Found> {
+        let recorded = self.driver.conclude(conclusion);
+        let found = summarise(self.report, self.started.elapsed(), self.signals).await?;
+        recorded.map(|()| found)
+    }
+}
+
+/// Until a signal or the workstation ends this node's own part.
+pub async fn until_interrupted(signals: &mut Signals, link: Option<&Link>) {
+    let told = async {
+        match link {
+            Some(link) => link.until(|orders| orders.must_finish).await,
+            None => pending().await,
+        }
+    };
+    if !signals.received {
+        tokio::select! {
+            () = signals.next() => {}
+            _ = told => {}
+        }
     }
 }

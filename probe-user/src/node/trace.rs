@@ -15,19 +15,22 @@ use tokio::{
     time::{interval, sleep},
 };
 
-use super::session::{self, Record, Session};
+use super::session::{self, Audience, Session, until_interrupted};
 use crate::{
-    cli::{Found, trace::Arguments},
-    report::Tally,
+    cluster::Access,
+    plan::Plan,
+    report::{Tally, ending::Found},
 };
 
-pub async fn run(Arguments { flags, record, duration, kubernetes, .. }: Arguments) -> Result<Found> {
-    let access = kubernetes.access();
-    let scene = session::survey(&flags, Mode::Trace, &access)?;
-    let mut session =
-        Session::start(&flags, &scene, Mode::Trace, record.record.as_deref().map(Record::Whole), access)
-            .await?;
-    let (node, host, pod) = (scene.node, scene.host.clone(), flags.pod);
+pub async fn run(
+    plan: Plan,
+    duration: Option<Duration>,
+    access: Access,
+    audience: Audience,
+) -> Result<Found> {
+    let scene = session::survey(&plan, Mode::Trace, &access)?;
+    let mut session = Session::start(&plan, &scene, Mode::Trace, audience, access).await?;
+    let (node, host, pod) = (scene.node, scene.host.clone(), plan.pod);
     let mut scenes = scene.follow(session.driver.rewired.clone())?;
     // Looking at every pod takes a moment, which the first connections need not wait for.
     let mut survey = spawn_blocking(move || {
@@ -49,21 +52,23 @@ pub async fn run(Arguments { flags, record, duration, kubernetes, .. }: Argument
         topology.blind_spot()
     });
     let mut is_surveyed = false;
+    session.wait_for_go().await;
     let mut end = Box::pin(sleep(duration.unwrap_or(Duration::MAX)));
     let mut redraw = interval(Duration::from_millis(500));
-    while session.report.is_heard() {
+    while session.is_heard() {
         tokio::select! {
-            effects = session.driver.next() => effects.iter().for_each(|effect| session.report.take(effect)),
+            effects = session.driver.next() => session.take(&effects),
             _ = redraw.tick() => session.report.status(&status(&session.report.tally, session.started.elapsed())),
             unseen = &mut survey, if !is_surveyed => {
                 is_surveyed = true;
                 unseen?.into_iter().for_each(|why| session.report.take(&Effect::Blind(why)));
             }
             Some(scene) = scenes.recv() => session.adopt(scene),
-            () = session.signals.next() => break,
+            () = until_interrupted(&mut session.signals, session.link.as_ref()) => break,
             () = &mut end => break,
         }
     }
+    session.wait_for_the_others().await;
     if let Some(why) = if is_surveyed { None } else { survey.await? } {
         session.report.take(&Effect::Blind(why));
     }

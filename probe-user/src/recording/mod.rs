@@ -1,4 +1,4 @@
-//! A recording is the engine's inputs, so `replay` runs the very code that `trace` does.
+//! A recording is those of the engine's inputs that failures need, so `replay` runs the very code that `trace` does.
 //!
 //! It is JSON lines: a [`Header`], then one input each. docs/recordings.md describes it.
 
@@ -6,12 +6,14 @@
 pub mod fuzz;
 mod read;
 mod replay;
+#[cfg(test)]
+mod tests;
 mod write;
 
 pub use self::{
-    read::Recording,
+    read::{Recording, Source},
     replay::{Detail, Heard},
-    write::Recorder,
+    write::{MAX_WRITTEN, Recorder},
 };
 
 const MAX_BYTES: u64 = 256 << 20;

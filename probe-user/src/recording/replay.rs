@@ -11,13 +11,16 @@ use probe_model::{
     event::{Event, What},
     exchange::{Effect, Input, Settings},
     lookup::{Answer, Lookup},
-    recording::FORMAT,
     time::Time,
 };
 
 use super::Recording;
 
-/// The probe that made a recording of an older format asked less. What has no answer for this long, it never asked.
+/// The first format that holds whole trails.
+const WHOLE_TRAILS: u32 = 4;
+/// The first in which an event follows the answers that place it, and these are not given again while they hold.
+const PLACES_FIRST: u32 = 5;
+/// The probe that made a recording without whole trails asked less. What has no answer for this long, it never asked.
 const NEVER_ASKED_AFTER: Duration = Duration::from_secs(5);
 const MAX_READ_AHEAD: usize = 65_536;
 /// A request that begins this long after the last answer has its own look-ups, of a node that may have changed.
@@ -36,6 +39,13 @@ pub enum Heard<'a> {
     Effect(&'a Effect),
 }
 
+pub struct Replayed {
+    /// How long the recorded run was.
+    pub watched: Duration,
+    /// The next recording of the same file.
+    pub next: Option<Recording>,
+}
+
 struct Replay<F> {
     engine: Engine,
     take: F,
@@ -47,16 +57,27 @@ struct Replay<F> {
     /// Of an excerpt: every answer, with its place among the inputs.
     answers: Option<HashMap<Lookup, Vec<(usize, Answer)>>>,
     place: usize,
+    /// The latest answers that place events, from format 5.
+    places: Option<HashMap<Lookup, Answer>>,
 }
 
 impl<F: FnMut(Heard)> Replay<F> {
+    fn step_recorded(&mut self, input: Input) {
+        if let (Input::Answer(lookup, answer), Some(places)) = (&input, &mut self.places)
+            && lookup.is_urgent()
+        {
+            places.insert((**lookup).clone(), answer.clone());
+        }
+        (self.take)(Heard::Input(&input));
+        self.step(input);
+    }
+
     fn step(&mut self, input: Input) {
         let mut inputs = VecDeque::from([input]);
         while let Some(input) = inputs.pop_front() {
             if let Input::Answer(lookup, _) = &input {
                 self.unanswered.retain(|other| other != &**lookup);
             }
-            (self.take)(Heard::Input(&input));
             for effect in self.engine.step(input) {
                 (self.take)(Heard::Effect(&effect));
                 let Effect::Lookup(lookup) = effect else { continue };
@@ -74,6 +95,9 @@ impl<F: FnMut(Heard)> Replay<F> {
             let all = answers.get(lookup).map_or(&[][..], Vec::as_slice);
             let nearest = all.iter().find(|(place, _)| *place >= self.place).or(all.last());
             return Some(nearest.map_or(Answer::Unrecorded, |(_, answer)| answer.clone()));
+        }
+        if let Some(places) = self.places.as_ref().filter(|_| lookup.is_urgent()) {
+            return Some(places.get(lookup).cloned().unwrap_or(Answer::Unrecorded));
         }
         (self.is_older && !self.is_upcoming(lookup)).then_some(Answer::Unrecorded)
     }
@@ -98,11 +122,16 @@ impl<F: FnMut(Heard)> Replay<F> {
 }
 
 impl Recording {
-    /// Gives each input and effect to `take`, and says how long the recorded run was.
-    pub fn replay(mut self, Detail { paths, passages }: Detail, take: impl FnMut(Heard)) -> Result<Duration> {
+    /// Gives each input and effect to `take`.
+    pub fn replay(mut self, Detail { paths, passages }: Detail, take: impl FnMut(Heard)) -> Result<Replayed> {
         let engine = Engine::new(Settings { paths, passages, ..self.header.settings.clone() });
+        let (watched, _) = self.run(engine, take)?;
+        Ok(Replayed { watched, next: self.into_next()? })
+    }
+
+    pub(super) fn run(&mut self, engine: Engine, take: impl FnMut(Heard)) -> Result<(Duration, Engine)> {
         let (is_older, is_excerpt, path) =
-            (self.header.probe_recording < FORMAT, self.header.is_excerpt, self.path.clone());
+            (self.header.probe_recording < WHOLE_TRAILS, self.header.is_excerpt, self.path.clone());
         let mut replay = Replay {
             engine,
             take,
@@ -112,6 +141,7 @@ impl Recording {
             unanswered: Vec::new(),
             answers: None,
             place: 0,
+            places: (self.header.probe_recording >= PLACES_FIRST).then(HashMap::new),
         };
         let read = std::iter::from_fn(|| {
             self.next_input().with_context(|| format!("cannot read {}", path.display())).transpose()
@@ -129,7 +159,7 @@ impl Recording {
             }
             inputs = Box::new(others.into_iter());
         }
-        let (mut first, mut finished) = (None, false);
+        let (mut first, mut finished, mut is_concluded) = (None, false, false);
         let (mut horizon, mut inputs) = (Time(0), inputs.fuse());
         loop {
             let is_short = |ahead: &VecDeque<_>, horizon: Time, now| {
@@ -150,16 +180,20 @@ impl Recording {
                 (first, replay.now) = (first.or(Some(at)), replay.now.max(at));
             }
             (finished, replay.place) = (finished || matches!(input, Input::Finish(_)), place);
-            replay.step(input);
+            is_concluded |= matches!(input, Input::Concluded(_));
+            replay.step_recorded(input);
         }
         if !finished {
-            tracing::warn!("{} ends early; it is replayed up to its last whole record", path.display());
+            // A workstation concludes a recording that broke off, and says why.
+            if !is_concluded {
+                tracing::warn!("{} ends early; it is replayed up to its last whole record", path.display());
+            }
             replay.step(Input::Finish(replay.now));
         }
         // The run was killed before these were answered, or an older probe did not ask them.
         while let Some(lookup) = replay.unanswered.pop() {
             replay.step(Input::Answer(Box::new(lookup), Answer::Unrecorded));
         }
-        Ok(replay.now.since(first.unwrap_or_default()))
+        Ok((replay.now.since(first.unwrap_or_default()), replay.engine))
     }
 }

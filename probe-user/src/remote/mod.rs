@@ -1,103 +1,94 @@
 //! Runs probe on other machines. Each only records; the diagnosis is made here, from all the recordings.
 
+mod barrier;
 mod binaries;
 mod channel;
-mod chorus;
+mod conversation;
 mod pod;
 mod sites;
+mod store;
+#[cfg(test)]
+mod tests;
 mod visit;
 
-use std::{fs, path::Path, time::Duration};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use futures_util::{StreamExt, stream};
 
-use self::{binaries::Binaries, chorus::Chorus, sites::Tour, visit::Visit};
+use self::{barrier::Barrier, binaries::Binaries, sites::Sites, store::Folders, visit::Visit};
 use crate::{
-    cli::{
-        Found, Invocation,
-        cluster::ClusterFlags,
-        ending::Signals,
-        flags::{Flags, RecordFlag},
-        remote::RemoteFlags,
-    },
-    fleet::{self, Member},
+    cluster::Access,
+    fleet,
+    plan::{Plan, Results, Work},
+    report::ending::Found,
+    signals::Signals,
 };
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Verb {
-    Check,
-    /// For so long, or until Ctrl-C.
-    Trace(Option<Duration>),
+/// Those that the user named.
+pub struct Machines {
+    pub ssh: Vec<String>,
+    pub nodes: Vec<String>,
+    pub selector: Option<String>,
+    pub all_nodes: bool,
 }
 
-pub struct Job<'a> {
-    pub verb: Verb,
-    pub flags: &'a Flags,
-    pub record: &'a RecordFlag,
-    pub remote: &'a RemoteFlags,
-    pub kubernetes: &'a ClusterFlags,
-    pub invocation: &'a Invocation,
+impl Machines {
+    fn names_nodes(&self) -> bool {
+        self.all_nodes || !self.nodes.is_empty() || self.selector.is_some()
+    }
+
+    pub fn has_only_ssh(&self) -> bool {
+        !self.ssh.is_empty() && !self.names_nodes()
+    }
 }
 
-pub async fn run(job: Job<'_>) -> Result<Found> {
-    let (binaries, mut signals) = (Binaries::new(&job.remote.binary)?, Signals::new()?);
-    let record = job.record.record.as_deref();
+pub struct Job {
+    pub plan: Plan,
+    pub work: Work,
+    pub machines: Machines,
+    pub access: Access,
+    /// That of a `--pod` without one.
+    pub namespace: Option<String>,
+    /// The one that the user named for probe's own pods.
+    pub probe_namespace: Option<String>,
+    pub image: String,
+    pub binaries: Vec<PathBuf>,
+    pub parallel: usize,
+}
+
+pub async fn run(job: Job, Results { format, record, min_pods }: Results) -> Result<Found> {
+    let (binaries, mut signals) = (Binaries::new(&job.binaries)?, Signals::new()?);
     ensure!(
-        record != Some("-".as_ref()),
+        record.as_deref() != Some("-".as_ref()),
         "from a workstation, --record takes a file, or a folder for several nodes"
     );
-    let tour = signals.unless_received(Tour::plan(&job)).await.context("interrupted")??;
-    let (count, parallel) = (tour.sites.len(), usize::from(job.remote.parallel));
-    let ran_together = count <= parallel;
+    let sites = signals.unless_received(Sites::find(&job)).await.context("interrupted")??;
+    let (count, parallel) = (sites.all.len(), job.parallel);
     ensure!(
-        ran_together || job.verb != Verb::Trace(None),
+        count <= parallel || job.work != Work::Trace(None),
         "only {parallel} of these {count} nodes would be traced until Ctrl-C; give --duration, or raise --parallel"
     );
-    if let Some(folder) = record.filter(|_| count > 1) {
-        fs::create_dir_all(folder).with_context(|| format!("cannot record in {}", folder.display()))?;
-    }
-    let (scratch, chorus) = (
-        tempfile::tempdir().context("cannot make a folder for the recordings")?,
-        Chorus::new(count, ran_together)?,
-    );
-    let visit = |(index, site)| {
-        let file = scratch.path().join(format!("{index}.jsonl"));
-        Visit { job: &job, tour: &tour, site, binaries: &binaries, chorus: &chorus }.make(file)
-    };
-    let visits = stream::iter(tour.sites.iter().enumerate())
-        .map(visit)
-        .buffer_unordered(parallel)
-        .collect::<Vec<Member>>();
-    tokio::pin!(visits);
-    let mut members = loop {
+    let mut folders = Folders::new(record, count > 1 || !sites.left_out.is_empty())?;
+    let barrier = Barrier::new(count, count <= parallel)?;
+    let visits = stream::iter(&sites.all).map(|site| {
+        let visit = Visit { job: &job, sites: &sites, site, binaries: &binaries, barrier: &barrier };
+        visit.make(folders.store_for(&site.name))
+    });
+    let mut visits = Box::pin(visits.buffer_unordered(parallel).collect::<Vec<_>>());
+    let mut visited = loop {
         tokio::select! {
-            members = &mut visits => break members,
+            visited = &mut visits => break visited,
             // Each visit still collects its recording, and deletes its pod.
-            () = signals.next() => chorus.interrupt(),
+            () = signals.next() => barrier.interrupt(),
         }
     };
-    chorus.end().await;
-    members.sort_by(|a, b| a.label.cmp(&b.label));
-    record.map(|path| keep(&members, path)).transpose()?;
-    // Traces that have a duration end one by one.
-    let ran_together = ran_together && !(signals.received && job.verb == Verb::Check);
-    let options = fleet::Options {
-        format: job.flags.output,
-        verbose: job.flags.verbose,
-        pcap: None,
-        are_live: true,
-        ran_together,
-    };
-    fleet::show(members, &options).await
-}
-
-fn keep(members: &[Member], path: &Path) -> Result<()> {
-    for Member { label, recording } in members {
-        let (Some(label), Ok(file)) = (label, recording) else { continue };
-        let name = label.replace(|c: char| !c.is_ascii_alphanumeric() && !"-_.@".contains(c), "_");
-        let kept = if members.len() > 1 { path.join(format!("{name}.jsonl")) } else { path.to_owned() };
-        fs::copy(file, &kept).with_context(|| format!("cannot record to {}", kept.display()))?;
-    }
-    Ok(())
+    barrier.end().await;
+    visited.sort_by(|(one, _), (other, _)| one.label.cmp(&other.label));
+    let (members, saved): (_, Vec<Result<()>>) = visited.into_iter().unzip();
+    let notes = sites.left_out.clone();
+    let options =
+        fleet::Options { format, verbose: job.plan.verbose, pcap: None, are_live: true, min_pods, notes };
+    let found = fleet::show(members, &options).await;
+    saved.into_iter().collect::<Result<()>>().and(found)
 }

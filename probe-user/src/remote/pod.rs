@@ -8,6 +8,8 @@ use tokio::time::{Instant, sleep};
 
 use crate::cluster::{Api, Pod};
 
+/// Where this pod has the host's files, as the DaemonSet's does.
+pub const HOST_ROOT: &str = "/host";
 const TIME_TO_START: Duration = Duration::from_secs(120);
 
 /// It needs no pod network, no DNS and no token, so it starts where those are broken.
@@ -38,7 +40,7 @@ pub fn manifest(node: &str, image: &str, lifetime: Duration) -> Value {
                 "command": ["sleep", seconds.to_string()],
                 "securityContext": { "privileged": true, "runAsUser": 0 },
                 "volumeMounts": [
-                    { "name": "host", "mountPath": "/host", "readOnly": true, "mountPropagation": "HostToContainer" },
+                    { "name": "host", "mountPath": HOST_ROOT, "readOnly": true, "mountPropagation": "HostToContainer" },
                     { "name": "tmp", "mountPath": "/tmp" },
                 ],
             }],

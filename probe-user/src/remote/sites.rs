@@ -1,14 +1,14 @@
-//! Which machines a run goes to.
+//! Which machines a run goes to, and what only the API can tell them.
 
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, ensure};
-use probe_model::expectation::pod_matches;
+use probe_model::{expectation::pod_matches, text::printable};
 
 use super::Job;
 use crate::{
-    cli::spec::Where,
-    cluster::{Api, Pod, Slice},
+    cluster::{Api, Pod, Slice, USUAL_NAMESPACE},
+    plan::{Plan, spec::Where},
 };
 
 const MAX_SITES: usize = 5000;
@@ -17,81 +17,61 @@ pub struct Site {
     /// ssh's destination, or the Node.
     pub name: String,
     pub is_ssh: bool,
-    /// It has an endpoint of a target, and only records.
+    /// It hosts an endpoint of a target. It records traffic, and sends no requests.
     pub is_witness: bool,
 }
 
 #[derive(Default)]
-pub struct Tour {
-    pub sites: Vec<Site>,
+pub struct Sites {
+    pub all: Vec<Site>,
+    /// Says of each Node that a selector matched and probe cannot run on, why not.
+    pub left_out: Vec<String>,
     /// Wherever a site is a Node.
     pub api: Option<Api>,
     pub daemons: Vec<Pod>,
-    /// `--pod`, with its namespace.
-    pub pod: Option<String>,
+    /// Where a Node without a daemon gets its privileged pod.
+    pub namespace_for_pods: String,
+    /// The job's, with its pod's namespace and its Services' addresses.
+    pub plan: Plan,
 }
 
-impl Tour {
-    pub async fn plan(job: &Job<'_>) -> Result<Self> {
-        let hosts = BTreeSet::from_iter(&job.remote.ssh).into_iter().map(|name| Site {
+impl Sites {
+    pub async fn find(job: &Job) -> Result<Self> {
+        let hosts = BTreeSet::from_iter(&job.machines.ssh).into_iter().map(|name| Site {
             name: name.clone(),
             is_ssh: true,
             is_witness: false,
         });
-        let mut tour = Self { sites: hosts.collect(), pod: job.flags.pod.clone(), ..Self::default() };
-        if job.remote.names_kubernetes_nodes() || tour.sites.is_empty() {
+        let mut sites = Self { all: hosts.collect(), plan: job.plan.clone(), ..Self::default() };
+        if job.machines.has_only_ssh() {
+            job.plan.require_whole_pod_name()?;
+            let names_a_service =
+                job.plan.targets.others.iter().any(|spec| matches!(spec.place, Where::Service { .. }));
+            if names_a_service && job.access.has_credentials() {
+                sites.resolve_services(&Api::connect(&job.access).await?).await;
+            }
+        } else {
             ensure!(
-                job.remote.names_nodes() || tour.pod.is_some(),
+                job.machines.names_nodes() || job.plan.pod.is_some(),
                 "say where to run: --pod, --node, --selector, --all-nodes or --ssh"
             );
-            tour.add_nodes(job).await?;
-        } else {
-            job.flags.require_whole_pod_name()?;
+            sites.add_nodes(job).await?;
         }
         ensure!(
-            tour.sites.len() <= MAX_SITES,
+            sites.all.len() <= MAX_SITES,
             "that is {} nodes, and the limit is {MAX_SITES}",
-            tour.sites.len()
+            sites.all.len()
         );
-        Ok(tour)
+        Ok(sites)
     }
 
-    async fn add_nodes(&mut self, Job { flags, remote, kubernetes, .. }: &Job<'_>) -> Result<()> {
-        let (api, namespace) =
-            (Api::connect(&kubernetes.access_as_kubectl()).await?, kubernetes.namespace.as_deref());
-        self.pod = self.pod.take().map(|pod| api.whole_pod_name(&pod, namespace));
-        let mut nodes = BTreeSet::from_iter(remote.nodes.node.clone());
-        if remote.all_nodes || remote.nodes.selector.is_some() {
-            nodes.extend(api.node_names(remote.nodes.selector.as_deref()).await?);
-            ensure!(!nodes.is_empty(), "no Node matches; `kubectl get nodes --show-labels` lists them");
-        }
-        if let Some(glob) = &self.pod {
-            let theirs = nodes_of(&api, glob).await.with_context(|| format!("cannot find the pod {glob}"))?;
-            nodes = if nodes.is_empty() { theirs } else { &nodes & &theirs };
-            ensure!(
-                !nodes.is_empty(),
-                "no pod {glob} runs on {}",
-                if remote.names_nodes() { "those nodes" } else { "any node" }
-            );
-        }
-        let mut witnesses = BTreeSet::new();
-        for spec in &flags.targets.others {
-            let Where::Service { service, .. } = &spec.place else { continue };
-            match api.slices(service).await {
-                Ok(slices) => witnesses.extend(
-                    slices
-                        .iter()
-                        .flat_map(Slice::endpoints)
-                        .filter_map(|endpoint| endpoint.node_name.clone()),
-                ),
-                Err(error) => {
-                    tracing::warn!("the nodes behind {} do not record: {error:#}", spec.name.title())
-                }
-            }
-        }
+    async fn add_nodes(&mut self, job: &Job) -> Result<()> {
+        let api = Api::connect(&job.access).await?;
+        self.plan.pod = self.plan.pod.take().map(|pod| api.whole_pod_name(&pod, job.namespace.as_deref()));
+        let nodes = self.choose_nodes(&api, job).await?;
         let (witnesses, room) = (
-            &witnesses - &nodes,
-            usize::from(remote.parallel).saturating_sub(nodes.len() + self.sites.len()),
+            &self.resolve_services(&api).await - &nodes,
+            job.parallel.saturating_sub(nodes.len() + self.all.len()),
         );
         if witnesses.len() > room {
             tracing::warn!(
@@ -100,17 +80,75 @@ impl Tour {
             );
         }
         let site = |is_witness| move |name| Site { name, is_ssh: false, is_witness };
-        self.sites.extend(
+        self.all.extend(
             nodes.into_iter().map(site(false)).chain(witnesses.into_iter().take(room).map(site(true))),
         );
         // Who may not list pods may still be allowed to make one.
-        self.daemons = api
-            .daemons(namespace)
-            .await
-            .inspect_err(|error| tracing::debug!("no daemons: {error}"))
-            .unwrap_or_default();
+        let daemons = api.daemons(job.probe_namespace.as_deref()).await;
+        self.daemons =
+            daemons.inspect_err(|error| tracing::debug!("no daemons: {error}")).unwrap_or_default();
+        if self.daemons.is_empty()
+            && let Some(choice) = api.daemons_elsewhere().await
+        {
+            tracing::warn!("{}", printable(&choice));
+        }
+        // With --pod, the context's namespace is likely a tenant's.
+        let usual = if self.plan.pod.is_some() { USUAL_NAMESPACE } else { api.default_namespace() };
+        self.namespace_for_pods = job.probe_namespace.as_deref().unwrap_or(usual).to_owned();
         self.api = Some(api);
         Ok(())
+    }
+
+    async fn choose_nodes(&mut self, api: &Api, Job { machines, .. }: &Job) -> Result<BTreeSet<String>> {
+        let mut nodes = BTreeSet::from_iter(machines.nodes.clone());
+        if machines.all_nodes || machines.selector.is_some() {
+            for (name, unfit) in api.nodes(machines.selector.as_deref()).await? {
+                match unfit {
+                    Some(why) => self.left_out.push(format!("{name} was left out: {why}.")),
+                    None => _ = nodes.insert(name),
+                }
+            }
+            ensure!(
+                !nodes.is_empty() || self.left_out.is_empty(),
+                "probe can run on none of them. {}",
+                self.left_out[0]
+            );
+            ensure!(!nodes.is_empty(), "no Node matches; `kubectl get nodes --show-labels` lists them");
+        }
+        if let Some(glob) = &self.plan.pod {
+            let theirs = nodes_of(api, glob).await.with_context(|| format!("cannot find the pod {glob}"))?;
+            nodes = if nodes.is_empty() { theirs } else { &nodes & &theirs };
+            ensure!(
+                !nodes.is_empty(),
+                "no pod {glob} runs on {}",
+                if machines.names_nodes() { "those nodes" } else { "any node" }
+            );
+        }
+        Ok(nodes)
+    }
+
+    /// Gives the nodes of their endpoints. What cannot be read here, a node may still find in its rules.
+    async fn resolve_services(&mut self, api: &Api) -> BTreeSet<String> {
+        let (targets, mut nodes) = (&mut self.plan.targets, BTreeSet::new());
+        for spec in &targets.others {
+            let Where::Service { service, .. } = &spec.place else { continue };
+            let complain = |what, error: &anyhow::Error| {
+                tracing::warn!("cannot read {what}{}: {error:#}", spec.name.title())
+            };
+            let slices = api
+                .slices(service)
+                .await
+                .inspect_err(|error| complain("the endpoints of ", error))
+                .unwrap_or_default();
+            nodes.extend(
+                slices.iter().flat_map(Slice::endpoints).filter_map(|endpoint| endpoint.node_name.clone()),
+            );
+            if !targets.service_ports.iter().any(|known| known.service == *service) {
+                let ports = api.ports(service, &slices).await.inspect_err(|error| complain("", error));
+                targets.service_ports.extend(ports.unwrap_or_default());
+            }
+        }
+        nodes
     }
 }
 

@@ -55,6 +55,7 @@ impl Side {
     pub fn new(header: &Header) -> Self {
         let mut side = Self { facts: header.snapshot.clone(), tally: Tally::default() };
         side.tally.expect_targets(&header.ready.targets);
+        side.tally.take_settings(&header.settings, &header.ready.targets);
         side
     }
 

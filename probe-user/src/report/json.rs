@@ -154,7 +154,7 @@ pub fn summary(tally: &Tally) -> String {
         fields["worked_since"] = timestamp(listed.worked_since).into();
         fields
     };
-    let fields = json!({
+    let mut fields = json!({
         "connections": tally.connections(),
         "findings": tally.findings,
         "expected": tally.expected,
@@ -163,5 +163,12 @@ pub fn summary(tally: &Tally) -> String {
         "imds_v1": tally.imds_v1.iter().map(|(client, count)| json!({ "client": client, "count": count })).collect::<Vec<_>>(),
         "counts": tally.listed.iter().map(count).collect::<Vec<_>>(),
     });
+    for (name, list) in
+        [("unmatched_expect", json!(tally.unmet_expectations())), ("uncounted", json!(tally.uncounted))]
+    {
+        if list != json!([]) {
+            fields[name] = list;
+        }
+    }
     line("summary", &fields)
 }

@@ -1,6 +1,7 @@
 //! Tells the user: text for people, JSON lines for programs.
 
 pub mod diff;
+pub mod ending;
 pub mod explain;
 pub mod fleet;
 pub mod json;
@@ -17,7 +18,7 @@ use std::time::Duration;
 
 use probe_model::{
     exchange::{Effect, Mode},
-    finding::CheckResult,
+    finding::{CheckResult, Finding},
     recording::{Conclusion, Ready},
     text::printable,
     words::say,
@@ -114,6 +115,11 @@ impl Report {
             }
             _ => {}
         }
+    }
+
+    /// Each of them is new.
+    pub fn take_findings(&mut self, findings: &[Finding]) {
+        findings.iter().for_each(|finding| self.take(&Effect::finding(finding.clone(), false)));
     }
 
     pub fn note(&mut self, note: &str) {

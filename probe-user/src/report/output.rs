@@ -20,6 +20,8 @@ pub enum Stream {
     Stdout,
     /// While stdout has a recording.
     Stderr,
+    /// On a node that a workstation runs, which makes the report itself.
+    Nowhere,
 }
 
 enum Item {
@@ -73,7 +75,8 @@ impl Output {
         self
     }
 
-    fn queue(&self, lines: String) {
+    /// However much is waiting.
+    pub fn queue(&self, lines: String) {
         self.shared.queued.fetch_add(lines.len(), Ordering::Relaxed);
         _ = self.items.send(Item::Lines(lines));
     }
@@ -105,8 +108,11 @@ impl Output {
 }
 
 fn write_all(queue: Receiver<Item>, stream: Stream, shared: &Shared) {
-    let mut out: Box<dyn Write> =
-        if stream == Stream::Stdout { Box::new(io::stdout()) } else { Box::new(io::stderr()) };
+    let mut out: Box<dyn Write> = match stream {
+        Stream::Stdout => Box::new(io::stdout()),
+        Stream::Stderr => Box::new(io::stderr()),
+        Stream::Nowhere => Box::new(io::sink()),
+    };
     let (mut showing_status, mut result) = (false, Ok(()));
     for item in queue {
         // A terminal that cannot show the status line is no reason to stop.

@@ -1,14 +1,16 @@
 //! Counts what happened, for the summary and the exit status.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     net::{IpAddr, SocketAddr},
     time::SystemTime,
 };
 
 use probe_model::{
+    digest,
     event::Namespace,
-    exchange::Effect,
+    exchange::{Effect, Settings},
+    expectation::Expectation,
     finding::{Client, Connection, Finding, Outcome},
     target::{Target, TargetName},
     words::Fault,
@@ -17,6 +19,8 @@ use probe_model::{
 /// Findings beyond this are counted, and printed when they occur, but not listed in the summary.
 const MAX_LISTED: usize = 1024;
 const MAX_BLIND_SPOTS: usize = 16;
+/// A recording may hold any number, and these are added up.
+const MAX_COUNT: u64 = u64::MAX >> 24;
 const MAX_SUCCESSES: usize = 2048;
 
 /// A client, and the address that it asks.
@@ -73,6 +77,10 @@ pub struct Tally {
     /// Who asked IMDS without a token, and how often. Past the limit, the rest are only counted.
     pub imds_v1: Vec<(Client, u64)>,
     pub imds_v1_unlisted: u64,
+    /// Each with whether a finding has met it.
+    expectations: Vec<(Expectation, bool)>,
+    /// The kernel counts a range's working connections without their pods, so under `--pod` these have no count.
+    pub uncounted: BTreeSet<TargetName>,
 }
 
 impl Tally {
@@ -82,19 +90,35 @@ impl Tally {
         }
     }
 
+    pub fn expect(&mut self, expectations: &[Expectation]) {
+        self.expectations = expectations.iter().map(|expectation| (expectation.clone(), false)).collect();
+    }
+
+    pub fn take_settings(&mut self, settings: &Settings, targets: &[Target]) {
+        self.expect(&settings.expectations);
+        let ranges = targets.iter().filter(|target| target.range.is_some() && settings.pod.is_some());
+        self.uncounted = ranges.map(|target| target.name.clone()).collect();
+    }
+
+    pub fn unmet_expectations(&self) -> Vec<String> {
+        self.expectations
+            .iter()
+            .filter(|(_, is_met)| !is_met)
+            .map(|(expectation, _)| expectation.to_string())
+            .collect()
+    }
+
     pub fn count(&mut self, effect: &Effect) {
         match effect {
             Effect::Connection(connection) => self.count_connection(connection),
             Effect::Counted { target, counts, .. } if counts.unfollowed > 0 => {
                 self.add(target, Outcome::Ok, counts.unfollowed)
             }
-            Effect::Tokenless(client) => match self.imds_v1.iter().position(|(known, _)| known == client) {
-                Some(index) => self.imds_v1[index].1 += 1,
-                None if self.imds_v1.len() < MAX_LISTED => self.imds_v1.push((client.clone(), 1)),
-                None => self.imds_v1_unlisted += 1,
-            },
+            Effect::Total(kind, count) => self.add(&kind.target, kind.outcome, *count),
+            Effect::Worked(success, started) => self.note_success(success, *started),
+            Effect::Tokenless(client, count) => self.count_imds_v1(client, *count),
             Effect::Finding { finding, repeat, .. } => self.count_finding(finding, *repeat),
-            Effect::Lost(count) => self.lost += count,
+            Effect::Lost(count) => self.lost = self.lost.saturating_add(*count),
             Effect::Blind(why) if self.is_new_blind_spot(why) => self.blind_spots.push(why.clone()),
             _ => {}
         }
@@ -109,10 +133,25 @@ impl Tally {
         self.add(target, *outcome, connection.count);
         let has_worked = matches!(outcome, Outcome::Ok | Outcome::Slow) && connection.cause.is_none();
         let Some(started) = connection.started.filter(|_| has_worked) else { return };
-        let (key, success) = (
-            (client.namespace, client.ip, connection.address),
-            Success { started, endpoint: connection.endpoint },
+        let Connection { address, endpoint, .. } = *connection;
+        self.note_success(
+            &digest::Success { namespace: client.namespace, ip: client.ip, target: address, endpoint },
+            started,
         );
+    }
+
+    fn count_imds_v1(&mut self, client: &Client, count: u64) {
+        let total = match self.imds_v1.iter().position(|(known, _)| known == client) {
+            Some(index) => &mut self.imds_v1[index].1,
+            None if self.imds_v1.len() < MAX_LISTED => &mut self.imds_v1.push_mut((client.clone(), 0)).1,
+            None => &mut self.imds_v1_unlisted,
+        };
+        *total = total.saturating_add(count).min(MAX_COUNT);
+    }
+
+    fn note_success(&mut self, worked: &digest::Success, started: SystemTime) {
+        let (key, success) =
+            ((worked.namespace, worked.ip, worked.target), Success { started, endpoint: worked.endpoint });
         let open = self.listed.iter_mut().filter(|listed| listed.worked_since.is_none());
         open.filter(|listed| pair(&listed.finding) == Some(key)).for_each(|listed| listed.note(success));
         if self.successes.len() >= MAX_SUCCESSES {
@@ -122,6 +161,10 @@ impl Tally {
     }
 
     fn count_finding(&mut self, finding: &Finding, repeat: bool) {
+        let pod = finding.client.as_ref().and_then(|client| client.pod.as_deref());
+        for (expectation, is_met) in &mut self.expectations {
+            *is_met |= expectation.covers(finding.diagnosis.cause(), &finding.target, pod);
+        }
         let listed = if repeat {
             self.listed.iter_mut().rfind(|listed| listed.finding.is_repeated_by(finding))
         } else {
@@ -142,17 +185,28 @@ impl Tally {
             .for_each(|success| listed.note(*success));
     }
 
-    /// Adds another node's.
+    /// For a recording whose connections another has counted.
+    pub fn forget_counts(&mut self) {
+        self.outcomes.values_mut().for_each(BTreeMap::clear);
+        (self.imds_v1, self.imds_v1_unlisted) = Default::default();
+    }
+
+    /// Adds another recording's.
     pub fn absorb(&mut self, other: &Self) {
         for (target, counts) in &other.outcomes {
             self.outcomes.entry(target.clone()).or_default();
             counts.iter().for_each(|(outcome, count)| self.add(target, *outcome, *count));
         }
         self.listed.extend(other.listed.iter().take(MAX_LISTED - self.listed.len()).cloned());
-        let room = MAX_LISTED - self.imds_v1.len();
-        self.imds_v1.extend(other.imds_v1.iter().take(room).cloned());
-        self.imds_v1_unlisted +=
-            other.imds_v1_unlisted + other.imds_v1.iter().skip(room).map(|(_, count)| count).sum::<u64>();
+        other.imds_v1.iter().for_each(|(client, count)| self.count_imds_v1(client, *count));
+        self.imds_v1_unlisted += other.imds_v1_unlisted;
+        self.uncounted.extend(other.uncounted.iter().cloned());
+        for (expectation, is_met) in &other.expectations {
+            match self.expectations.iter_mut().find(|(known, _)| known == expectation) {
+                Some((_, was_met)) => *was_met |= is_met,
+                None => self.expectations.push((expectation.clone(), *is_met)),
+            }
+        }
         (self.findings, self.expected) = (self.findings + other.findings, self.expected + other.expected);
         self.lost = self.lost.saturating_add(other.lost);
     }
@@ -162,8 +216,7 @@ impl Tally {
             return;
         }
         let total = self.outcomes.entry(target.clone()).or_default().entry(outcome).or_default();
-        // A recording may hold any number.
-        *total = total.saturating_add(count).min(u64::MAX >> 16);
+        *total = total.saturating_add(count).min(MAX_COUNT);
     }
 
     pub fn is_new_blind_spot(&self, why: &String) -> bool {

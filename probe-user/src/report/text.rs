@@ -260,6 +260,13 @@ pub fn summary(
                 },
             );
         let line = match total {
+            _ if tally.uncounted.contains(target) => {
+                format!(
+                    "{} looked wrong{}; under --pod, the others are not counted",
+                    counted(total, "connection"),
+                    others.collect::<String>()
+                )
+            }
             0 => "no connections seen".to_owned(),
             _ => format!(
                 "{} of {} worked{}",
@@ -274,7 +281,7 @@ pub fn summary(
     let unlisted = (tally.findings + tally.expected).saturating_sub(MAX_FINDINGS_LISTED as u64);
     let remarks = [
         (unlisted > 0 && !has_table).then(|| format!("{unlisted} more findings are shown above.")),
-        (tally.connections() == 0 && !tally.outcomes.is_empty()).then(|| {
+        (tally.connections() == 0 && !tally.outcomes.is_empty() && tally.uncounted.is_empty()).then(|| {
             "Nothing tried a target, so nothing is proved. `probe check` makes its own requests.".to_owned()
         }),
         (tally.lost > 0).then(|| {
@@ -285,6 +292,12 @@ pub fn summary(
         }),
     ];
     text.extend(remarks.iter().flatten().chain(&tally.blind_spots).map(|remark| paragraph("", remark)));
+    text.extend(
+        tally
+            .unmet_expectations()
+            .iter()
+            .map(|unmet| paragraph("", &format!("--expect {unmet} matched nothing."))),
+    );
     let unexpected = tally.listed.iter().map(|listed| &listed.finding).filter(|finding| !finding.expected);
     let causes: std::collections::BTreeSet<&str> =
         unexpected.map(|finding| finding.diagnosis.cause().id()).collect();

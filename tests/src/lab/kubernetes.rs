@@ -19,7 +19,9 @@ pub const ADMIN: &str = "/run/kube/admin";
 /// Holds the token of the chart's service account.
 pub const CHARTS_KUBECONFIG: &str = "/run/kube/probe";
 pub const AUTHORITY: &str = "/run/kube/apiserver.crt";
-const ADMIN_TOKEN: &str = "lab-admin";
+/// The API server takes certificates that this has signed, if it is there at the start.
+pub const CLIENT_AUTHORITY: &str = "/run/clients.crt";
+pub const ADMIN_TOKEN: &str = "lab-admin";
 
 impl Lab {
     pub fn real_api_server(&self) -> SocketAddr {
@@ -63,7 +65,13 @@ impl Lab {
             --token-auth-file /run/kube/tokens --authorization-mode RBAC --allow-privileged --watch-cache=false \
             --service-account-issuer https://lab --service-account-key-file /run/kube/signer \
             --service-account-signing-key-file /run/kube/signer --kubelet-preferred-address-types InternalIP";
-        let server = self.background("vpc", "kube-apiserver", &format!("kube-apiserver {flags}"))?;
+        let clients = if fs::exists(CLIENT_AUTHORITY)? {
+            format!("--client-ca-file {CLIENT_AUTHORITY}")
+        } else {
+            String::new()
+        };
+        let server =
+            self.background("vpc", "kube-apiserver", &format!("kube-apiserver {flags} {clients}"))?;
         let address = self.real_api_server();
         eventually(|| within("vpc", || Ok(TcpStream::connect(address)?)))?;
         eventually(|| self.kube("kubectl get --raw /readyz"))?;

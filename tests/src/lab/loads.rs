@@ -1,6 +1,11 @@
 //! Bounded loads: connections by the thousand, and Services by the thousand.
 
-use std::{fmt::Write, fs, net::TcpStream, time::Duration};
+use std::{
+    fmt::Write,
+    fs,
+    net::{SocketAddr, TcpStream},
+    time::Duration,
+};
 
 use anyhow::{Result, ensure};
 
@@ -23,6 +28,17 @@ impl Lab {
                 Ok(())
             })
         }
+    }
+
+    /// Makes `count` connections that work, a millisecond apart.
+    pub fn connections(&self, namespace: &str, address: SocketAddr, count: u64) -> Result<()> {
+        within(namespace, || {
+            for _ in 0..count {
+                TcpStream::connect_timeout(&address, Duration::from_secs(5))?;
+                std::thread::sleep(Duration::from_millis(1));
+            }
+            Ok(())
+        })
     }
 
     /// Up to 249 more routed pods.

@@ -74,7 +74,7 @@ fn the_chart_installs_the_image_and_it_names_a_real_pod(lab: &mut Lab) -> Result
         "helm install probe $TOOLS/deploy/chart -n kube-system --disable-openapi-validation \
             --set env.PROBE_IMDS=$IMDS,env.PROBE_TIMEOUT=5s,dashboard.enabled=true",
     )?;
-    let page = |path| http_get("vpc", SocketAddr::new(lab.at.node, 9654), path);
+    let page = |path| http_get("node", "127.0.0.1:9654".parse()?, path);
     eventually(|| contains_all(&page("/readyz")?, &["200 OK"]))?;
     let hooks = ["kfree_skb", "connect", "symbols", "uplink_filter"];
     let available = hooks.map(|hook| format!(r#"probe_hook_available{{hook="{hook}"}} 1"#));
@@ -93,8 +93,9 @@ fn the_chart_installs_the_image_and_it_names_a_real_pod(lab: &mut Lab) -> Result
         r#"probe_finding_active{cause="imds-hop-limit",client_namespace="default",client_pod="web-0""#;
     eventually(|| contains_all(&page("/metrics")?, &[active, r#"distro="debian""#]))?;
     eventually(|| contains_all(&lab.kube("kubectl describe pod web-0")?, &["ImdsHopLimit", "hop limit 2"]))?;
-    contains_all(&page("/findings")?, &["403"])?;
-    contains_all(&http_get("node", "127.0.0.1:9654".parse()?, "/findings")?, &["default/web-0"])?;
+    contains_all(&page("/findings")?, &["default/web-0"])?;
+    let from_outside = http_get("vpc", SocketAddr::new(lab.at.node, 9654), "/metrics");
+    anyhow::ensure!(from_outside.is_err(), "nothing scrapes the metrics, so they should be on loopback only");
 
     let explained = ["FAIL  default/web-0 -> IMDS", "imds-hop-limit", "Summary after"];
     let checked = lab.kube("kubectl -n kube-system exec daemonset/probe -- probe check 2>&1 || true")?;
@@ -125,12 +126,14 @@ fn the_plugin_reaches_the_node(lab: &Lab, explained: &[&str]) -> Result<()> {
     lab.node("$IPTABLES -t raw -I PREROUTING -d $API -j DROP; $IPTABLES -t raw -I OUTPUT -d $API -j DROP")?;
     let visit = format!("--node {NODE_NAME} --image localhost/busybox --imds $IMDS --timeout 5s");
     let wanted =
-        ["created the privileged pod default/probe-visit-", "deleted", "imds-hop-limit", "firewall-drop"];
-    contains_all(&plugin(&format!("check {visit}"))?, &wanted)?;
+        ["created the privileged pod kube-system/probe-visit-", "deleted", "imds-hop-limit", "firewall-drop"];
+    contains_all(&plugin(&format!("check -n default --pod web-0 {visit}"))?, &wanted)?;
 
     let line = format!("env KUBECONFIG={ADMIN} kubectl-probe trace {visit}");
     let mut trace = lab.background("vpc", "plugin", &line)?;
-    eventually(|| contains_all(&fs::read_to_string("/run/plugin.log")?, &["created"]))?;
+    eventually(|| {
+        contains_all(&fs::read_to_string("/run/plugin.log")?, &["created the privileged pod default/"])
+    })?;
     trace.signal(nix::sys::signal::Signal::SIGINT)?;
     trace.0.wait()?;
     let left = lab.kube("kubectl get pods -o name")?;

@@ -14,6 +14,7 @@ mod guests;
 mod healthy;
 mod imds;
 mod kube_proxy;
+mod kubeconfigs;
 mod kubelet;
 mod likenesses;
 mod monitoring;
@@ -23,6 +24,7 @@ mod outcomes;
 mod pods;
 mod policies;
 mod privileges;
+mod ranges;
 mod real_programs;
 mod recordings;
 mod reports;
@@ -31,6 +33,7 @@ mod routing;
 mod servers;
 mod services;
 mod targets;
+mod trust;
 mod two_nodes;
 mod untraced;
 mod vpc_cni;
@@ -215,6 +218,9 @@ fn anywhere() -> impl Iterator<Item = Vec<Case>> {
         resolvers::ALL,
         two_nodes::ALL,
         workstation::ALL,
+        kubeconfigs::ALL,
+        ranges::ALL,
+        trust::ALL,
         bad_days::ALL,
         outcomes::ALL,
     ];

@@ -31,6 +31,7 @@ pub const ALL: &[Scenario] = &[
     scenario!(a_connection_that_gets_through_in_the_end_is_slow, ROUTED).not_in_guests(),
     scenario!(the_summary_says_when_a_fault_is_over, ROUTED).once(),
     scenario!(an_answer_loses_its_later_fragments_outside, EVERYWHERE).on_every_kernel(),
+    scenario!(the_daemon_sees_that_a_middle_fragment_is_missing, ROUTED),
     scenario!(the_node_drops_the_later_fragments, PODS),
     scenario!(a_gateway_resets_a_connection_that_idled, EVERYWHERE),
     scenario!(a_pod_is_deleted_before_its_rule, PODS),
@@ -164,6 +165,10 @@ fn drop_later_fragments(lab: &Lab, namespace: &str, device: &str) -> Result<()> 
         true => "6,48 0 0 20,21 0 3 44,40 0 0 56,69 0 1 65528,6 0 0 2,6 0 0 0",
         false => "4,40 0 0 20,69 0 1 8191,6 0 0 2,6 0 0 0",
     };
+    filter(lab, namespace, device, program)
+}
+
+fn filter(lab: &Lab, namespace: &str, device: &str, program: &str) -> Result<()> {
     let protocol = if lab.variant.ipv6 { "ipv6" } else { "ip" };
     let script = format!(
         "tc qdisc add dev {device} clsact; tc filter add dev {device} egress protocol {protocol} bpf da bytecode '{program}'"
@@ -179,6 +184,22 @@ fn an_answer_loses_its_later_fragments_outside(lab: &mut Lab) -> Result<()> {
     let mut daemon = lab.start_probe(&["daemon"])?;
     lab.fails(Dns)?;
     Finding(daemon.next_finding()?).has("/cause", "fragment-lost").map(drop)
+}
+
+fn the_daemon_sees_that_a_middle_fragment_is_missing(lab: &mut Lab) -> Result<()> {
+    start_wordy_resolver(lab)?;
+    let mut daemon = lab.start_probe(&["daemon"])?;
+    lab.works(Dns)?;
+    eventually(|| shows("/metrics", &[r#"probe_dns_queries_total{outcome="noerror""#]))?;
+    // Each drops the fragment whose offset is that of the second.
+    let program = match lab.variant.ipv6 {
+        true => "7,48 0 0 20,21 0 4 44,40 0 0 56,84 0 0 65528,21 0 1 1448,6 0 0 2,6 0 0 0",
+        false => "5,40 0 0 20,84 0 0 8191,21 0 1 185,6 0 0 2,6 0 0 0",
+    };
+    filter(lab, "vpc", "up0", program)?;
+    lab.fails(Dns)?;
+    Finding(daemon.next_finding()?).has("/cause", "fragment-lost")?;
+    daemon.stop(Signal::SIGTERM)?.expect(0, &["fragment-lost"])
 }
 
 fn the_node_drops_the_later_fragments(lab: &mut Lab) -> Result<()> {

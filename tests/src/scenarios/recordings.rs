@@ -1,8 +1,8 @@
 //! `--record`, `probe replay` and `probe diff`, on live runs. probe-user/tests has the damaged files.
 
-use std::fs;
+use std::{fs, io::Write};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use nix::sys::signal::Signal;
 
 use super::{
@@ -12,7 +12,7 @@ use crate::lab::{
     Lab,
     Target::{Api, Dns, Imds},
     probe::{Probe, Transcript, refuse_secrets},
-    processes::resident,
+    processes::{contains_all, eventually, resident},
     rules::Rule,
 };
 
@@ -23,6 +23,10 @@ pub const ALL: &[Scenario] = &[
     scenario!(a_diff_leads_with_what_explains_the_failure, ROUTED).once(),
     scenario!(the_daemon_keeps_a_recording_of_each_new_finding, ROUTED).once(),
     scenario!(a_recording_goes_through_a_pipe, ROUTED).once(),
+    scenario!(connections_that_work_are_only_counted, ROUTED).once(),
+    scenario!(an_old_connection_that_fails_is_recorded_from_its_start, ROUTED).once(),
+    scenario!(a_recording_names_nobody_whom_it_was_not_asked_to_watch, ROUTED).once(),
+    scenario!(recordings_of_one_node_are_one_node, ROUTED).once(),
 ];
 
 pub fn offline(arguments: &[&str]) -> Result<Transcript> {
@@ -66,7 +70,7 @@ fn a_killed_run_can_be_replayed(lab: &mut Lab) -> Result<()> {
 }
 
 fn a_full_disk_ends_the_recording_but_not_the_trace(lab: &mut Lab) -> Result<()> {
-    lab.node("mkdir /run/small; mount -t tmpfs -o size=16k none /run/small")?;
+    lab.node("mkdir /run/small; mount -t tmpfs -o size=8k none /run/small")?;
     let mut probe = lab.start_probe(&["trace", "--record=/run/small/recording"])?;
     (0..5).try_for_each(|_| lab.works(Imds))?;
     change_mac(lab)?;
@@ -74,7 +78,10 @@ fn a_full_disk_ends_the_recording_but_not_the_trace(lab: &mut Lab) -> Result<()>
     probe.next_finding()?;
     let live = probe.stop(Signal::SIGINT)?;
     ensure!(live.log.matches("the recording stops here").count() == 1, "{}", live.log);
-    offline(&["replay", "/run/small/recording", "--output=json"])?.expect(0, &[])
+    live.expect(2, &["veth-mac-stale"])?;
+    let replayed = offline(&["replay", "/run/small/recording", "--output=json"])?;
+    ensure!(replayed.log.contains("ends early") && replayed.status != Some(2), "{replayed:#?}");
+    Ok(())
 }
 
 fn a_diff_leads_with_what_explains_the_failure(lab: &mut Lab) -> Result<()> {
@@ -135,5 +142,101 @@ fn a_recording_goes_through_a_pipe(lab: &mut Lab) -> Result<()> {
     ))?;
     [replayed, fs::read_to_string("/run/live")?]
         .iter()
-        .try_for_each(|report| crate::lab::processes::contains_all(report, &["FAIL", "veth-mac-stale"]))
+        .try_for_each(|report| contains_all(report, &["FAIL", "veth-mac-stale"]))
+}
+
+fn block_the_api(lab: &Lab) -> Result<()> {
+    lab.rule("node", &Rule::new("filter", "forward").to(lab.at.api_server()).drop())
+}
+
+fn replays_as(live: &Transcript) -> Result<()> {
+    let replayed = offline(&["replay", "/run/recording", "--output=json"])?;
+    ensure!(replayed.text == live.text, "live:\n{}replayed:\n{}{}", live.text, replayed.text, replayed.log);
+    Ok(())
+}
+
+fn connections_that_work_are_only_counted(lab: &mut Lab) -> Result<()> {
+    let probe = lab.start_probe(&["trace", "--record=/run/recording"])?;
+    lab.connections("pod", lab.address(Api), 1000)?;
+    let live = probe.stop(Signal::SIGHUP)?;
+    live.expect(0, &[])?;
+    let (bytes, summary) = (fs::metadata("/run/recording")?.len(), live.summary()?);
+    ensure!(summary["targets"]["api"]["ok"] == 1000 && bytes < 100_000, "{bytes} bytes for {summary}");
+    replays_as(&live)
+}
+
+fn an_old_connection_that_fails_is_recorded_from_its_start(lab: &mut Lab) -> Result<()> {
+    let mut probe = lab.start_probe(&["trace", "--record=/run/recording"])?;
+    let mut watch = lab.watch_api(&lab.client)?;
+    let mut ask = || Ok::<_, anyhow::Error>(writeln!(watch.stdin.as_mut().context("no stdin")?)?);
+    for _ in 0..30 {
+        ask()?;
+        std::thread::sleep(std::time::Duration::from_millis(20));
+    }
+    lab.node("$IPTABLES -I FORWARD -p tcp --dport 6443 -j DROP")?;
+    ask()?;
+    crate::lab::Finding(probe.next_finding()?)
+        .has("/cause", "firewall-drop")?
+        .has("/client/process", "app")?;
+    watch.wait()?;
+    replays_as(&probe.stop(Signal::SIGINT)?)
+}
+
+fn a_recording_names_nobody_whom_it_was_not_asked_to_watch(lab: &mut Lab) -> Result<()> {
+    let other = lab.routed_pod("other", lab.at.pod(8))?;
+    lab.kubelet_knows_as("legal_merger-0", "0b5c1f0e-0000-4000-8000-000000000008", other.ip)?;
+    lab.kubelet_knows("shop_web-0", lab.client.ip)?;
+    lab.namespace("stranger")?;
+    let stranger = crate::lab::Client { namespace: "stranger".to_owned(), ..other.clone() };
+    lab.sh("stranger", "ip address add $API dev lo; ip link set lo up")?;
+    block_the_api(lab)?;
+    for (flags, private) in [
+        (
+            &["trace", "--pod=shop/web-0", "--record=/run/kept/one"][..],
+            &["home-banking", "merger", "due-diligence"][..],
+        ),
+        (&["daemon", "--pod=shop/web-0", "--record=/run/kept"], &["home-banking", "merger", "due-diligence"]),
+        (&["trace", "-v", "--record=/run/kept/one"], &["home-banking"]),
+    ] {
+        lab.node("rm -rf /run/kept; mkdir /run/kept")?;
+        let mut probe = lab.start_probe(flags)?;
+        for (client, name) in
+            [(&stranger, "home-banking"), (&other, "due-diligence"), (&lab.client.clone(), "app")]
+        {
+            lab.habit(&[&format!("--name={name}")]);
+            ensure!(lab.request(client, Api)?.is_some(), "{name} should fail");
+        }
+        probe.next_where(|line| line["type"] == "finding" && line["client"]["pod"] == "shop/web-0")?;
+        probe.stop(Signal::SIGTERM)?;
+        let text = lab.node("gzip -cdf /run/kept/*")?;
+        ensure!(
+            text.contains("shop/web-0") && !private.iter().any(|word| text.contains(word)),
+            "{flags:?}: {text}"
+        );
+    }
+    Ok(())
+}
+
+fn recordings_of_one_node_are_one_node(lab: &mut Lab) -> Result<()> {
+    let (other, daemon) =
+        (lab.routed_pod("other", lab.at.pod(8))?, lab.start_probe(&["daemon", "--record=/run/kept"])?);
+    let trace = lab.start_probe(&["trace", "--record=/run/kept/trace"])?;
+    block_the_api(lab)?;
+    for (client, files) in [(&lab.client, "2"), (&other, "3")] {
+        ensure!(lab.request(client, Api)?.is_some(), "it should fail");
+        eventually(|| contains_all(&lab.node("ls /run/kept | wc -l")?, &[files]))?;
+    }
+    [daemon, trace].into_iter().try_for_each(|probe| probe.stop(Signal::SIGTERM).map(drop))?;
+    let files = lab.node("gzip -cdf /run/kept/* >/run/all; ls /run/kept/*")?;
+    for files in [Vec::from_iter(files.lines()), vec!["/run/all"]] {
+        let replayed = offline(&[&["replay", "--output=json"], &files[..]].concat())?;
+        replayed.expect(1, &["firewall-drop"; 2])?;
+        let summary = replayed.summary()?;
+        ensure!(
+            replayed.of_type("ready").len() == 1 && summary["targets"]["api"]["failed"] == 2,
+            "{}",
+            replayed.text
+        );
+    }
+    Ok(())
 }

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use nix::sys::signal::Signal;
 use serde_json::json;
 
-use super::{ROUTED, Scenario, command_line::refuses, scenario, wiring::change_mac};
+use super::{ROUTED, Scenario, command_line::refuses, recordings::offline, scenario, wiring::change_mac};
 use crate::lab::{
     Finding, HOST_ROOT, Lab,
     Target::{Api, Db},
@@ -97,7 +97,29 @@ fn real_sshd_runs_probe_on_two_nodes_and_keeps_nothing(lab: &mut Lab) -> Result<
     let trace = from_workstation(lab, &["trace", "--ssh=admin@node-b"])?;
     eventually(|| lab.fails(Db).and_then(|_| contains_all(&trace.log()?, &["db: firewall-drop"])))?;
     trace.stop(Signal::SIGKILL)?;
-    eventually(|| nothing_is_left(lab))
+    eventually(|| nothing_is_left(lab))?;
+    a_dropped_link_loses_nothing(lab)
+}
+
+/// As on Container-Optimized OS, only a runtime's folder lets a program run.
+fn a_dropped_link_loses_nothing(lab: &Lab) -> Result<()> {
+    lab.node(&format!(
+        "cd {HOST_ROOT}; mkdir -p var/lib/containerd var/tmp
+        for folder in tmp var/tmp root dev/shm; do
+            if [ -d $folder ]; then mount --bind $folder $folder; mount -o remount,bind,noexec $folder; fi
+        done"
+    ))?;
+    let trace = from_workstation(lab, &["trace", "--ssh=admin@node-b", "--record=/run/kept", "-o", "json"])?;
+    eventually(|| lab.fails(Db).and_then(|_| contains_all(&trace.log()?, &["db: firewall-drop"])))?;
+    lab.sh("far", "$IPTABLES -I INPUT -p tcp --dport 22 -j REJECT --reject-with tcp-reset")?;
+    for report in [trace.wait()?, offline(&["replay", "/run/kept", "--output=json"])?] {
+        ensure!(
+            report.status == Some(1) && report.causes().contains(&"firewall-drop".to_owned()),
+            "{report:#?}"
+        );
+        contains_all(&report.text, &["The recording broke off at", "the connection was lost"])?;
+    }
+    Ok(())
 }
 
 fn real_api_server_refuses_a_visit_and_takes_a_condition(lab: &mut Lab) -> Result<()> {
@@ -109,9 +131,13 @@ fn real_api_server_refuses_a_visit_and_takes_a_condition(lab: &mut Lab) -> Resul
     let refused =
         from_workstation(lab, &["check", "--all-nodes", "--kubeconfig", CHARTS_KUBECONFIG])?.wait()?;
     ensure!(refused.status == Some(2), "{refused:#?}");
-    contains_all(&refused.text, &["cannot create a pod", "forbidden", "it does not run Linux"])?;
+    contains_all(&refused.log, &["cannot create a pod", "forbidden"])?;
+    ensure!(!refused.log.contains("node-2"), "Windows should be left out: {refused:#?}");
+    takes_no_tenants_pod_for_the_daemon(lab)?;
     for (arguments, words) in [
         (&["check", "--node=node-9"][..], "there is no such Node"),
+        (&["check", "--node=node-2"], "it does not run Linux"),
+        (&["check", "--selector=kubernetes.io/os=windows"], "node-2 was left out"),
         (&["check", "--selector=a=b"], "no Node matches"),
         (&["check", "--context=lab", "-n", "shop", "--pod=web-0"], "no pod shop/web-0 runs"),
         (&["findings"], "no daemon of probe runs there"),
@@ -119,6 +145,29 @@ fn real_api_server_refuses_a_visit_and_takes_a_condition(lab: &mut Lab) -> Resul
         refuses(command_in("vpc", binary()?).args(arguments).env("KUBECONFIG", ADMIN), words)?;
     }
     sets_and_clears_the_condition(lab)
+}
+
+fn takes_no_tenants_pod_for_the_daemon(lab: &Lab) -> Result<()> {
+    let owner = json!({ "apiVersion": "apps/v1", "kind": "DaemonSet", "name": "probe", "uid": "1" });
+    let metadata = json!({ "name": "probe", "labels": { "app.kubernetes.io/name": "probe" }, "ownerReferences": [owner] });
+    let spec = json!({ "nodeName": NODE_NAME, "hostNetwork": true, "containers": [{ "name": "probe", "image": "x" }] });
+    lab.kube("kubectl create serviceaccount default")?;
+    lab.submit(
+        "create",
+        &[json!({ "apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec })],
+    )?;
+    let status =
+        json!({ "status": { "containerStatuses": [{ "name": "probe", "state": { "running": {} } }] } });
+    lab.kube(&format!("kubectl patch pod probe --subresource status --type merge -p '{status}'"))?;
+    for (arguments, words) in [
+        (&["findings"][..], "pods in default have the label"),
+        (&["findings", "-n", "default", "--pod=web-0"], "name it with --probe-namespace"),
+        (&["findings", "--probe-namespace=default"], "not every daemon could be asked"),
+        (&["check", "--context=lab", "-n", "default", "--pod=probe"], "cannot create a pod in kube-system"),
+    ] {
+        refuses(command_in("vpc", binary()?).args(arguments).env("KUBECONFIG", ADMIN), words)?;
+    }
+    lab.kube("kubectl delete pod probe --force").map(drop)
 }
 
 fn sets_and_clears_the_condition(lab: &mut Lab) -> Result<()> {

@@ -15,6 +15,7 @@ mod flows;
 pub mod join;
 mod memory;
 mod recent;
+mod retention;
 mod story;
 mod trail;
 

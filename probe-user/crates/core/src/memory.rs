@@ -7,6 +7,7 @@ use std::{
 };
 
 use probe_model::{
+    digest::Precedent,
     event::{Fate, Namespace},
     lookup::Counters,
     time::Time,
@@ -74,15 +75,36 @@ impl Memory {
         }
     }
 
-    pub fn note_answer(&mut self, story: &Story, at: Time) {
-        let device = story.departure.as_ref().map(|left| left.sighting.packet.device);
-        self.note_endpoint_alive((story.target.address, story.endpoint()), at, device);
-        if story.place().is_node() {
-            self.host_unanswered.remove(&story.endpoint());
+    /// A recording may give it late, or twice.
+    pub fn learn(&mut self, precedent: &Precedent, at: Time) {
+        match *precedent {
+            Precedent::EndpointAnswered { target, endpoint, device } => {
+                self.note_endpoint_alive((target, endpoint), at, device)
+            }
+            Precedent::HostAnswered { endpoint } => {
+                if self.host_unanswered.get(&endpoint).is_some_and(|(silent, _)| silent <= at) {
+                    self.host_unanswered.remove(&endpoint);
+                }
+            }
+            Precedent::PodsAreRouted { is_ipv4 } => self.pods_are_routed[usize::from(is_ipv4)] = true,
+            Precedent::OnwardFailure { source, destination, fate } => {
+                self.onward_failures.insert(source, at, (destination, fate))
+            }
+            Precedent::Hops { namespace, ip, hops } => self.hops.insert((namespace, ip), at, hops),
+            Precedent::ImdsAnswered { namespace, ip, ref process } => {
+                self.imds_success.insert(((namespace, ip), process.clone()), at, ())
+            }
+            Precedent::ServedWithoutToken { namespace, ip } => {
+                self.served_without_token.insert((namespace, ip), at, ())
+            }
+            Precedent::SentDirectly { namespace, target } => {
+                self.direct_request.insert((namespace, target), at, ())
+            }
+            Precedent::Worked(_) => {}
         }
     }
 
-    pub fn note_endpoint_alive(&mut self, key: (SocketAddr, SocketAddr), at: Time, device: Option<u32>) {
+    fn note_endpoint_alive(&mut self, key: (SocketAddr, SocketAddr), at: Time, device: Option<u32>) {
         let known = self.answered.get(&key).map(|(last, device)| (last, *device));
         if known.is_none_or(|(last, _)| last < at) {
             self.answered.insert(key, at, device.or(known.and_then(|(_, device)| device)));

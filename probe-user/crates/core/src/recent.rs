@@ -28,6 +28,10 @@ impl<K: Eq + Hash, V> Recent<K, V> {
         self.0.get(key).map(|(at, value)| (*at, value))
     }
 
+    pub fn get_mut(&mut self, key: &K) -> Option<(Time, &mut V)> {
+        self.0.get_mut(key).map(|(at, value)| (*at, value))
+    }
+
     pub fn within(&self, key: &K, now: Time, span: Duration) -> Option<&V> {
         self.get(key).filter(|(at, _)| now.since(*at) < span).map(|(_, value)| value)
     }

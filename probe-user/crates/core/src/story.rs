@@ -6,6 +6,7 @@ use std::{
     time::Duration,
 };
 
+pub use probe_model::digest::Sight;
 use probe_model::{
     event::{DropSite, Entry, IcmpError, Method, Namespace, Packet, Point, Process, Protocol, Tuple},
     finding::Client,
@@ -69,17 +70,6 @@ pub enum Symptom {
     DnsError(u8),
     /// A request of `check` failed, and no hook could show how.
     Untraced(Reply),
-}
-
-/// How much of a flow was seen, and so what follows from what it did not show.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Sight {
-    /// Every device that a request crossed.
-    Traced,
-    /// Only its socket, its drops and the uplinks.
-    Partial,
-    /// Events were lost during its life.
-    Lossy,
 }
 
 /// Which end of a flow is on this node for certain. The story's `pod` is that end's.

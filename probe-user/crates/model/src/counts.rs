@@ -20,6 +20,8 @@ pub struct Counts {
     pub nanoseconds: u64,
     /// Those that worked, and have no flow.
     pub unfollowed: u64,
+    /// Those of them that were pods', and not the host's.
+    pub of_pods: u64,
     pub silent: u64,
     pub dropped: u64,
     /// There was no room to await their answers.

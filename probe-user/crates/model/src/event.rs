@@ -28,6 +28,20 @@ pub enum What {
     Kept(Kept),
 }
 
+impl Event {
+    /// Marks a DNS packet as `check`'s if it has the id that `id_for` gives its client's port.
+    pub fn mark_if_checks(&mut self, id_for: impl Fn(u16) -> u16) {
+        let (client, packet) = match &mut self.what {
+            What::Kept(kept) => (kept.tuple.source, &mut kept.packet),
+            What::Packet(packet) => {
+                (packet.tracking.entry().map_or(packet.as_request(), |entry| entry.original).source, packet)
+            }
+            What::Connect(_) | What::Socket(_) => return,
+        };
+        packet.by_check = packet.dns_id().is_some_and(|id| id == id_for(client.port()));
+    }
+}
+
 /// A request that the kernel kept to itself until it looked wrong. The event has the time at which it was sent.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Kept {
@@ -43,14 +57,14 @@ pub struct Kept {
     pub count: u64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Fate {
     Silent,
     /// With the rcode, for DNS.
     Answered(u8),
     Dropped,
-    /// A first fragment of the answer came, and the last did not.
+    /// Some fragments of the answer came, and not all.
     Partial,
 }
 
@@ -96,7 +110,22 @@ pub struct Connect {
     pub socket: Option<SocketId>,
     /// The errno, if `connect` failed before any packet.
     pub error: Option<i32>,
+    #[serde(default)]
+    pub handshake: Handshake,
     pub process: Process,
+}
+
+/// Where a TCP connection stands when its caller is reported.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Handshake {
+    #[default]
+    Begins,
+    /// Under Fast Open, it may begin only with the first write.
+    Deferred,
+    Over,
+    /// It is over, and the kernel has counted the connection as working.
+    Counted,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -108,11 +137,6 @@ pub struct Process {
     /// probe itself, talking to the API server.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_probe: bool,
-}
-
-/// The id of the DNS query that `check` sends from `port`. It marks the query where no hook names its sender.
-pub fn check_query_id(port: u16) -> u16 {
-    !port
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -260,6 +284,9 @@ pub struct Packet {
     /// The earlier packets of its request were not reported.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub unfollowed: bool,
+    /// It is a query of `check`, as its id shows.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub by_check: bool,
     /// It is a part of a datagram. A later part has the ports and the message of the first.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub fragment: Option<Fragment>,
@@ -303,6 +330,7 @@ impl Packet {
             idle_ms: 0,
             busy: false,
             unfollowed: false,
+            by_check: false,
             fragment: None,
         }
     }

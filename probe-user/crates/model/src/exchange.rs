@@ -2,20 +2,22 @@
 
 use std::{
     net::{IpAddr, SocketAddr},
-    time::Duration,
+    time::{Duration, SystemTime},
 };
 
 use serde::{Deserialize, Serialize};
 
 use crate::{
     counts::{Counted, Counts},
+    digest::{FlowNote, Kind, Precedent, Success, Totals},
     event::{Event, Namespace, Tuple},
     expectation::Expectation,
     finding::{Client, Connection, Finding},
     host::Reply,
     lookup::{Answer, Counters, Lookup},
     node::{Exit, Instance, NodeInfo},
-    recording::Conclusion,
+    passage::Crossing,
+    recording::{Conclusion, Milestone},
     target::{Target, TargetName},
     time::Time,
 };
@@ -111,6 +113,24 @@ pub enum Input {
         tuple: Tuple,
         reply: Reply,
     },
+    /// The time, as events that a recording leaves out had advanced it.
+    Now(Time),
+    /// About the flow of the last event.
+    Note(FlowNote),
+    Precedent(Time, Precedent),
+    Totals(Totals),
+    /// A request that worked came into the node, or left it. Only a join reads it, like the next two.
+    Crossed {
+        at: Time,
+        is_inbound: bool,
+        crossing: Crossing,
+    },
+    /// Requests came in from `since` to `until` that were too many to list.
+    Unlisted {
+        since: Time,
+        until: Time,
+    },
+    Reached(Milestone, Time),
     /// For whoever replays it. The engine has no use for it.
     Concluded(Box<Conclusion>),
     /// Judge what is pending: no more events will come.
@@ -147,8 +167,12 @@ pub enum Effect {
         endpoint: Option<SocketAddr>,
         counts: Box<Counts>,
     },
-    /// IMDS answered a request of this client that bore no token.
-    Tokenless(Client),
+    /// Connections of which a recording has only the number.
+    Total(Kind, u64),
+    /// One of those, which began at this time.
+    Worked(Success, SystemTime),
+    /// IMDS answered so many requests of this client that bore no token.
+    Tokenless(Client, u64),
     TokenTtl(u8),
     HopLimitNeeded(u8),
     Counters(Counters),

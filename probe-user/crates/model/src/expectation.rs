@@ -1,6 +1,6 @@
 //! Failures that are on purpose, and the globs that name pods.
 
-use std::str::FromStr;
+use std::{fmt, str::FromStr};
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::{target::TargetName, words::Cause};
 
 /// `CAUSE[:TARGET[:POD]]`: a failure that is on purpose.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Expectation {
     cause: String,
     target: Option<TargetName>,
@@ -24,6 +24,16 @@ impl Expectation {
         self.cause == cause.id()
             && self.target.as_ref().is_none_or(|name| name == target)
             && self.pod.as_deref().is_none_or(|glob| pod_matches(glob, pod))
+    }
+}
+
+impl fmt::Display for Expectation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let target = self.target.as_ref().map(TargetName::id).or(self.pod.as_ref().map(|_| "*"));
+        f.write_str(
+            &Vec::from_iter([Some(self.cause.as_str()), target, self.pod.as_deref()].into_iter().flatten())
+                .join(":"),
+        )
     }
 }
 

@@ -6,6 +6,7 @@
 pub mod cluster;
 pub mod counts;
 pub mod diagnosis;
+pub mod digest;
 pub mod errno;
 pub mod event;
 pub mod exchange;

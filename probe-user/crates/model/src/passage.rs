@@ -2,6 +2,8 @@
 
 use std::net::SocketAddr;
 
+use serde::{Deserialize, Serialize};
+
 use crate::{
     event::{Protocol, Sighting, Tuple},
     finding::Finding,
@@ -10,7 +12,8 @@ use crate::{
 };
 
 /// What stays the same from node to node, through NAT and tunnels.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum RequestId {
     FirstSeq(u32),
     /// With the ends that it had between the nodes.
@@ -21,6 +24,8 @@ pub enum RequestId {
 pub struct Passage {
     pub started: Time,
     pub protocol: Protocol,
+    /// With the ends that its client gave it.
+    pub id: Option<RequestId>,
     /// `None` if it neither left this node nor came into it.
     pub crossing: Option<Crossing>,
     pub is_lossless: bool,
@@ -31,7 +36,7 @@ pub struct Passage {
     pub finding: Option<Finding>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Crossing {
     pub id: RequestId,
     /// The request's ends, as it left or arrived.
@@ -39,5 +44,6 @@ pub struct Crossing {
     /// The device by which this node sent its part: the request, or the reply to one that came in.
     pub sent_by: Option<String>,
     /// Where a tunnel took that.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tunnel_peer: Option<SocketAddr>,
 }

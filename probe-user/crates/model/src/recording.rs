@@ -1,7 +1,7 @@
 //! The first line of a recording. Each further line is an [`Input`](crate::exchange::Input).
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     time::{Duration, SystemTime},
 };
 
@@ -9,13 +9,13 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     exchange::Settings,
-    finding::CheckResult,
+    finding::{CheckResult, Outcome},
     node::{HookStatus, NodeInfo},
     target::Target,
 };
 
 /// Raise this only for a change that an older probe would misread, and keep reading the older formats.
-pub const FORMAT: u32 = 4;
+pub const FORMAT: u32 = 5;
 
 /// What probe watches, and with what.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -49,6 +49,32 @@ pub struct Conclusion {
     /// The causes that the cluster's records showed for this Node. Those are not recorded.
     pub cluster_causes: Vec<String>,
     pub verdict: Option<String>,
+    /// The workstation wrote this, since the node's own never came. A blind spot says why.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub broke_off: bool,
+}
+
+impl Conclusion {
+    pub fn pods_asked(&self) -> usize {
+        let asked = self.results.iter().filter(|result| {
+            !result.client.host_network && !matches!(result.outcome, Outcome::NotOffered | Outcome::Abandoned)
+        });
+        // A container inside a pod has a namespace of its own, and that pod's name.
+        let pods = asked.map(|CheckResult { client, .. }| client.pod.as_ref().ok_or(client.ip));
+        BTreeSet::from_iter(pods).len()
+    }
+}
+
+/// How far a run on several nodes had come. Every node of it records from before any `Go` until after every `Done`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Milestone {
+    /// All nodes of the run with this id are recording.
+    Go(u64),
+    /// This node's own part is over.
+    Done,
+    /// So is every other's.
+    Stop,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -21,7 +21,7 @@ use probe_model::{
 };
 use tokio::time::Instant;
 
-use super::plan::Asker;
+use super::clients::Asker;
 
 /// The tracer holds a failure for 2.5 s, and then has its look-ups to do.
 pub const WAIT_FOR_VERDICT: Duration = Duration::from_secs(4);
@@ -32,6 +32,8 @@ pub const MAX_ENDPOINTS: usize = 32;
 pub enum Request {
     /// What a resolver is asked for, or what a TLS server is called; and whether a resolver's TCP port is tried too.
     Plain(String, bool),
+    /// A handshake that is not completed.
+    Knock,
     /// As many queries as it takes to resolve the name.
     LookUp(String, Arc<Setup>),
 }
@@ -197,6 +199,9 @@ impl Request {
             Self::LookUp(name, setup) => {
                 let (reply, addresses) = setup.resolve(target.address, name, timeout);
                 Ok(Ending { reply, addresses, tcp_error: None })
+            }
+            Self::Knock => {
+                Ok(Ending { reply: requests::knock(target.address, timeout), ..Ending::default() })
             }
             Self::Plain(name, tries_tcp) => {
                 let sniffer = sniff.then(|| Sniffer::start(target.address.ip()).ok()).flatten();

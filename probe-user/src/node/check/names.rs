@@ -14,13 +14,13 @@ use probe_model::{
 };
 
 use super::{
+    clients::{Asker, Clients},
     errand::{Errand, Request},
-    plan::{Asker, Plan},
     round::Round,
 };
 use crate::{
-    cli::spec::{Spec, Where},
     node::survey::MAX_ADDRESSES,
+    plan::spec::{Spec, Where},
 };
 
 const MAX_ASKED_EACH: usize = 8;
@@ -45,15 +45,20 @@ pub struct Lookups {
 
 impl Lookups {
     /// Also gives the errands of a first round.
-    pub fn plan(plan: &Plan, targets: &[Target], specs: &[Spec], resolve: &[String]) -> (Self, Vec<Errand>) {
+    pub fn plan(
+        clients: &Clients,
+        targets: &[Target],
+        specs: &[Spec],
+        resolve: &[String],
+    ) -> (Self, Vec<Errand>) {
         let hosts = specs.iter().filter_map(|spec| match &spec.place {
             Where::Host { name, port } => Some((name, Some((spec.clone(), *port)))),
             _ => None,
         });
         let names: Vec<_> = hosts.chain(resolve.iter().map(|name| (name, None))).collect();
         let (mut lookups, mut errands) = (Self::default(), Vec::new());
-        for asker in plan.askers.iter().filter(|_| !names.is_empty()) {
-            let setup = Arc::new(plan.setup_of(asker));
+        for asker in clients.askers.iter().filter(|_| !names.is_empty()) {
+            let setup = Arc::new(clients.setup_of(asker));
             let clusters =
                 targets.iter().find(|target| target.name == BuiltIn::DNS.name && asker.asks(target)).cloned();
             let own = setup.nameserver().map(|address| BuiltIn::DNS.at(address, Source::PodsResolver));

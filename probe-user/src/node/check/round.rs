@@ -1,6 +1,12 @@
 //! Paces the requests, and pairs each with the tracer's verdict.
 
-use std::{collections::BTreeSet, io, net::SocketAddr, thread, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io,
+    net::SocketAddr,
+    thread,
+    time::Duration,
+};
 
 use probe_ebpf::CHECK_THREAD;
 use probe_linux::kernel;
@@ -9,7 +15,8 @@ use probe_model::{
     exchange::{Effect, Input},
     finding::{CheckResult, Outcome},
     host::Reply,
-    target::TargetName,
+    node::Cloud,
+    target::{Dialect, TargetName},
     text::{counted, listed},
     words::Cause,
 };
@@ -18,11 +25,15 @@ use tokio::{
     time::{Instant, sleep_until},
 };
 
-use super::errand::{Ending, Errand, MAX_ENDPOINTS, Stage};
+use super::errand::{Ending, Errand, MAX_ENDPOINTS, Request, Stage};
 
 /// A token request is about five packets each way, so this is a quarter of what AWS allows link-local
 /// services.
 const LINK_LOCAL_GAP: Duration = Duration::from_millis(20);
+/// Azure's metadata service allows a machine five requests a second.
+const AZURE_GAP: Duration = Duration::from_millis(400);
+/// MySQL blocks a host after 100 connections in a row that say nothing, and masqueraded pods are one host.
+const MOST_SILENT_CONNECTIONS: usize = 8;
 const GAP: Duration = Duration::from_millis(2);
 const LOOK_AGAIN: Duration = Duration::from_millis(20);
 /// Each has a thread.
@@ -34,6 +45,11 @@ pub struct Round {
     pub(super) errands: Vec<Errand>,
     timeout: Duration,
     traced: bool,
+    cloud: Option<Cloud>,
+    /// The metadata service is not AWS's.
+    is_foreign: bool,
+    /// To each target that is only connected to.
+    connections: BTreeMap<TargetName, usize>,
     host_token_ttl: Option<u8>,
     /// When the next ordinary request may go, and when the next link-local one.
     next_turn: [Instant; 2],
@@ -45,7 +61,7 @@ pub struct Round {
 }
 
 impl Round {
-    pub fn start(mut errands: Vec<Errand>, timeout: Duration, traced: bool) -> Self {
+    pub fn start(mut errands: Vec<Errand>, timeout: Duration, traced: bool, cloud: Option<Cloud>) -> Self {
         // Only the tracer sees which endpoint a request met.
         errands
             .iter_mut()
@@ -56,6 +72,9 @@ impl Round {
             errands,
             timeout,
             traced,
+            cloud,
+            is_foreign: false,
+            connections: BTreeMap::new(),
             host_token_ttl,
             next_turn: [Instant::now(); 2],
             endings: unbounded_channel(),
@@ -117,8 +136,18 @@ impl Round {
         let errand = &mut self.errands[index];
         // Timers round up, which must not add up. Only a late start moves the schedule.
         let (lane, gap) = (errand.lane(), [GAP, LINK_LOCAL_GAP][errand.lane()]);
+        let may_be_azure = self.cloud.map_or(self.is_foreign, |cloud| cloud == Cloud::Azure);
+        let gap = if may_be_azure && errand.target.is_metadata() { AZURE_GAP } else { gap };
         self.next_turn[lane] = (self.next_turn[lane] + gap).max(now + gap / 2);
-        let (asker, target, request) = (errand.asker.clone(), errand.target.clone(), errand.next_request());
+        let (asker, target, mut request) =
+            (errand.asker.clone(), errand.target.clone(), errand.next_request());
+        if target.dialect == Dialect::Tcp && target.name.built_in().is_none() {
+            let connections = self.connections.entry(target.name.clone()).or_default();
+            *connections += 1;
+            if *connections > MOST_SILENT_CONNECTIONS {
+                request = Request::Knock;
+            }
+        }
         let (timeout, endings) = (self.timeout, self.endings.0.clone());
         let sniff = !self.traced && asker.place.is_node() && target.is_metadata();
         // The tracer tells these requests by our process and the thread's name.
@@ -136,6 +165,7 @@ impl Round {
         (errand.ended, errand.last_activity) = (errand.ended + 1, Instant::now());
         let ending = result.map_err(|error| errand.stage = Stage::Skipped(error.to_string())).ok()?;
         let reply = ending.reply.clone();
+        self.is_foreign |= reply.foreign;
         match &mut errand.ending {
             Some(known) if known.reply.error.is_some() || reply.error.is_none() => {
                 known.tcp_error = known.tcp_error.take().or(ending.tcp_error);

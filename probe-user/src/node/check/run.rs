@@ -2,11 +2,11 @@
 
 use std::{
     collections::BTreeSet,
-    io::Write,
     time::{Duration, Instant},
 };
 
 use anyhow::{Result, ensure};
+use futures_util::FutureExt;
 use probe_model::{
     exchange::Mode,
     finding::{CheckResult, Outcome},
@@ -15,33 +15,29 @@ use probe_model::{
     text::counted,
 };
 
-use super::{Lookups, Plan, Round};
+use super::{Clients, Lookups, Round};
 use crate::{
-    cli::{
-        Found,
-        check::Arguments,
-        cluster,
-        cues::{self, Cue},
-        ending::summarise,
-        spec::Where,
-    },
-    cluster::not_checked,
+    cluster::{Access, not_checked},
     node::{
-        session::{self, Session},
+        machine,
+        session::{self, Audience, Session, until_interrupted},
         survey::{MAX_ADDRESSES, is_cluster_ip},
     },
+    plan::{Plan, spec::Where},
+    report::ending::{Found, require_pods},
 };
 
-pub async fn run(Arguments { flags, record, resolve, kubernetes, .. }: Arguments) -> Result<Found> {
-    let request = crate::node::machine::request(&kubernetes, &flags);
-    let mut scene = session::survey(&flags, Mode::Check, &request.access)?;
-    let plan = Plan::survey(
+pub async fn run(plan: Plan, resolve: &[String], access: Access, audience: Audience) -> Result<Found> {
+    let min_pods = if let Audience::User(results) = &audience { results.min_pods } else { 0 };
+    let request = machine::request(access, &plan);
+    let mut scene = session::survey(&plan, Mode::Check, &request.access)?;
+    let clients = Clients::survey(
         scene.node,
         &scene.host,
-        flags.pod.as_deref(),
-        flags.targets.given(BuiltIn::DNS).is_none(),
+        plan.pod.as_deref(),
+        plan.targets.given(BuiltIn::DNS).is_none(),
     )?;
-    for address in plan.resolvers() {
+    for address in clients.resolvers() {
         if scene.targets.len() < MAX_ADDRESSES
             && !scene.targets.iter().any(|target| target.address == address)
         {
@@ -49,44 +45,33 @@ pub async fn run(Arguments { flags, record, resolve, kubernetes, .. }: Arguments
             scene.targets.push(Target { cluster_ip: is_cluster_ip(&resolver, &scene.targets), ..resolver });
         }
     }
-    let (mut lookups, queries) = Lookups::plan(&plan, &scene.targets, &flags.targets.others, &resolve);
-    let has_names = flags.targets.others.iter().any(|spec| matches!(spec.place, Where::Host { .. }));
+    let (mut lookups, queries) = Lookups::plan(&clients, &scene.targets, &plan.targets.others, resolve);
+    let has_names = plan.targets.others.iter().any(|spec| matches!(spec.place, Where::Host { .. }));
     ensure!(
-        scene.targets.is_empty() || has_names || scene.targets.iter().any(|target| plan.asks(target)),
+        scene.targets.is_empty() || has_names || scene.targets.iter().any(|target| clients.asks(target)),
         "nothing can be asked: a range is only watched, and no client here has an IP address of another target's \
          family. In a container, use the host's network"
     );
-    let mut session = Session::start(
-        &flags,
-        &scene,
-        Mode::Check,
-        record.record.as_deref().map(session::Record::Whole),
-        request.access.clone(),
-    )
-    .await?;
+    let mut session = Session::start(&plan, &scene, Mode::Check, audience, request.access.clone()).await?;
     let examining = request.once();
 
-    watch_until(&mut session, Cue::Go).await;
-    let mut errands = plan.errands(&scene.targets);
-    let mut first = Round::start(queries, flags.timeout, session.traced);
+    session.wait_for_go().await;
+    let mut errands = clients.errands(&scene.targets);
+    let mut first = Round::start(queries, plan.timeout(), session.traced, scene.info.cloud);
     go_round(&mut session, &mut first).await;
-    let (named, unknown) = lookups.conclude(&first, &mut scene.targets, &flags.expect);
+    let (named, unknown) = lookups.conclude(&first, &mut scene.targets, &plan.expect);
     unknown.into_iter().for_each(|input| session.driver.feed(input));
     if !named.is_empty() {
         session.driver.watch_now(&scene.targets).await;
         errands.extend(named);
     }
-    let mut round = Round::start(errands, flags.timeout, session.traced);
+    let mut round = Round::start(errands, plan.timeout(), session.traced, scene.info.cloud);
     go_round(&mut session, &mut round).await;
 
     let examination = session.signals.unless_received(examining).await;
-    // Other nodes may still be asking for a server of this one.
-    if cues::are_given() {
-        _ = writeln!(std::io::stderr(), "{}", cues::DONE);
-        watch_until(&mut session, Cue::Stop).await;
-    }
+    session.wait_for_the_others().await;
 
-    let Session { mut driver, mut report, signals, started, traced, .. } = session;
+    let Session { driver, report, traced, link, .. } = &mut session;
     for effect in driver.finish().await {
         round.observe(&effect);
         report.take(&effect);
@@ -94,23 +79,23 @@ pub async fn run(Arguments { flags, record, resolve, kubernetes, .. }: Arguments
     let mut results = round.results();
     results.append(&mut lookups.results);
     results.sort_by_key(|result| {
-        plan.askers.iter().position(|asker| asker.place.namespace == result.client.namespace)
+        clients.askers.iter().position(|asker| asker.place.namespace == result.client.namespace)
     });
     let blind_spots: Vec<String> =
-        plan.blind_spot.iter().cloned().chain(first.unasked()).chain(round.unasked()).collect();
+        clients.blind_spot.iter().cloned().chain(first.unasked()).chain(round.unasked()).collect();
     let is_blind = !blind_spots.is_empty() || !report.tally.blind_spots.is_empty() || report.tally.lost > 0;
     let mut notes =
-        [first.notes(), lookups.notes, round.notes(), plan.notes(&scene.targets, traced)].concat();
+        [first.notes(), lookups.notes, round.notes(), clients.notes(&scene.targets, *traced)].concat();
     let mut cluster_causes = Vec::new();
     match examination {
         Some(Ok(examination)) => {
-            cluster::take_findings(&mut report, &examination);
+            report.take_findings(&examination.findings);
             let unexpected = examination.findings.iter().filter(|finding| !finding.expected);
             cluster_causes.extend(unexpected.map(|finding| finding.diagnosis.cause().id().to_owned()));
             notes.extend(examination.notes);
         }
         // A workstation has credentials of its own for that.
-        Some(Err(error)) if !cues::are_given() => notes.push(not_checked(&error)),
+        Some(Err(error)) if link.is_none() => notes.push(not_checked(&error)),
         _ => {}
     }
     let conclusion = Conclusion {
@@ -119,34 +104,29 @@ pub async fn run(Arguments { flags, record, resolve, kubernetes, .. }: Arguments
         notes,
         blind_spots,
         cluster_causes,
+        broke_off: false,
     };
-    driver.conclude(&conclusion);
     report.show(&conclusion);
-    let found = summarise(report, started.elapsed(), signals).await?
-        || conclusion.results.iter().any(CheckResult::is_failure);
+    // A workstation judges for itself whether enough was seen.
+    let is_blind = is_blind && link.is_none();
+    let found =
+        session.conclude(&conclusion).await? || conclusion.results.iter().any(CheckResult::is_failure);
+    require_pods(conclusion.pods_asked(), min_pods)?;
     ensure!(found || !is_blind, "not everything could be seen, so this does not show that the node is well");
     Ok(found)
 }
 
-/// Returns at once where no workstation gives cues.
-async fn watch_until(Session { driver, report, .. }: &mut Session, cue: Cue) {
-    while cues::are_given() {
-        tokio::select! {
-            effects = driver.next() => effects.iter().for_each(|effect| report.take(effect)),
-            () = cues::until(cue) => break,
-        }
-    }
-}
-
 /// No request goes out before the events of the earlier ones have been read, so that none is lost. At the end
 /// no verdict is still to come, which the next round would take for its own.
-async fn go_round(Session { driver, report, signals, .. }: &mut Session, round: &mut Round) {
+async fn go_round(Session { driver, report, signals, link, .. }: &mut Session, round: &mut Round) {
     const REDRAW: Duration = Duration::from_millis(100);
     let (mut drawn, mut ended) = (Instant::now() - REDRAW, None);
-    while !signals.received
-        && !(round.is_over()
-            && (!round.has_look_ups() || ended.get_or_insert_with(Instant::now).elapsed() > REDRAW))
+    while !(round.is_over()
+        && (!round.has_look_ups() || ended.get_or_insert_with(Instant::now).elapsed() > REDRAW))
     {
+        if until_interrupted(signals, link.as_ref()).now_or_never().is_some() {
+            break;
+        }
         if drawn.elapsed() >= REDRAW {
             drawn = Instant::now();
             report.status(&round.progress());

@@ -55,7 +55,7 @@ impl CutOff {
             {
                 self.0.remove(&connection.target);
             }
-            Effect::Counted { target, counts, .. } if counts.unfollowed > 0 => _ = self.0.remove(target),
+            Effect::Counted { target, counts, .. } if counts.of_pods > 0 => _ = self.0.remove(target),
             Effect::Counters(_) => {
                 self.0.values_mut().for_each(|pods| pods.retain(|_, (at, _)| at.elapsed() < FAILING_FOR))
             }
@@ -73,5 +73,73 @@ impl CutOff {
             let causes: Vec<Cause> = pods.values().filter_map(|(_, cause)| *cause).collect();
             Some(Fault { target: target.clone(), cause: *causes.iter().min().filter(|_| causes.len() >= 2)? })
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use probe_model::{counts::Counts, diagnosis::Diagnosis, finding::Client, node::Place, words::fault};
+
+    use super::*;
+
+    const DNS: &TargetName = &BuiltIn::DNS.name;
+
+    fn failure(pod: u32, diagnosis: Diagnosis) -> Finding {
+        let place = Place { namespace: Namespace(pod), ..Place::default() };
+        let client =
+            Client { host_network: pod == 0, ..Client::at(&place, [198, 51, 100, pod as u8].into()) };
+        let (address, path, time, node) = Default::default();
+        Finding {
+            diagnosis,
+            target: DNS.clone(),
+            address,
+            client: Some(client),
+            path,
+            expected: false,
+            time,
+            node,
+        }
+    }
+
+    fn on_the_node(pod: u32) -> Finding {
+        failure(pod, Diagnosis::observed(fault::VethMacStale::new("eni1")))
+    }
+
+    fn after(findings: impl IntoIterator<Item = Finding>) -> CutOff {
+        let mut cut_off = CutOff::default();
+        findings.into_iter().for_each(|finding| cut_off.take(&Effect::finding(finding, false)));
+        cut_off
+    }
+
+    #[test]
+    fn it_takes_two_pods_that_were_not_meant_to_fail() {
+        assert!(after([1, 2].map(on_the_node)).is_cut_off(DNS));
+        assert!(!after([1, 1].map(on_the_node)).is_cut_off(DNS));
+        assert!(!after([0, 1].map(on_the_node)).is_cut_off(DNS));
+        assert!(!after([on_the_node(1), Finding { expected: true, ..on_the_node(2) }]).is_cut_off(DNS));
+    }
+
+    #[test]
+    fn only_a_pods_answer_ends_it() {
+        for (of_pods, is_cut_off) in [(0, true), (1, false)] {
+            let (mut cut_off, counts) =
+                (after([1, 2].map(on_the_node)), Counts { unfollowed: 5, of_pods, ..Counts::default() });
+            cut_off.take(&Effect::Counted { target: DNS.clone(), endpoint: None, counts: Box::new(counts) });
+            assert_eq!(cut_off.is_cut_off(DNS), is_cut_off);
+        }
+    }
+
+    #[test]
+    fn a_silence_beyond_the_node_sets_no_condition() {
+        let beyond = |pod| {
+            failure(
+                pod,
+                Diagnosis::inferred(fault::NoReply::new(std::net::SocketAddr::from(([192, 0, 2, 53], 53)))),
+            )
+        };
+        assert!(after([1, 2].map(beyond)).is_cut_off(DNS) && after([1, 2].map(beyond)).fault().is_none());
+        assert!(
+            after([1, 2].map(on_the_node)).fault().is_some_and(|fault| fault.cause == Cause::VethMacStale)
+        );
     }
 }

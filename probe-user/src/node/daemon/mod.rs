@@ -31,8 +31,12 @@ use tokio::{
 };
 
 use self::{cut_off::CutOff, http::Page, metrics::Metrics};
-use super::session::{self, Record, Session};
-use crate::cli::{Found, daemon::Arguments};
+use super::session::{self, Audience, Session};
+use crate::{
+    cluster::Access,
+    plan::{Daemon, Plan},
+    report::ending::Found,
+};
 
 /// The node's counters are read every few seconds, through the same loop and threads as everything else.
 const STUCK_AFTER: Duration = Duration::from_secs(60);
@@ -104,25 +108,24 @@ impl State {
     }
 }
 
-pub async fn run(
-    Arguments { flags, listen, record, kubernetes, no_events, node_condition }: Arguments,
-) -> Result<Found> {
+pub async fn run(plan: Plan, access: Access, daemon: Daemon) -> Result<Found> {
+    let Daemon { format, listen, record_dir, posts_events, sets_condition } = daemon;
     let mut listeners = Vec::new();
     for address in listen {
         let advice = || format!("cannot listen on {address}; choose another address with --listen");
         listeners.push(bind(address).await.with_context(advice)?);
     }
-    let request = super::machine::request(&kubernetes, &flags);
-    let scene = session::survey(&flags, Mode::Daemon, &request.access)?;
+    let request = super::machine::request(access, &plan);
+    let scene = session::survey(&plan, Mode::Daemon, &request.access)?;
     let mut session = Session::start(
-        &flags,
+        &plan,
         &scene,
         Mode::Daemon,
-        record.as_deref().map(Record::Excerpts),
+        Audience::DaemonLog(format, record_dir),
         request.access.clone(),
     )
     .await?;
-    let metrics = Metrics::new(flags.targets.others.iter().map(|spec| spec.name.clone()))?;
+    let metrics = Metrics::new(plan.targets.others.iter().map(|spec| spec.name.clone()))?;
     metrics.describe(&session.ready);
     let state = State {
         metrics,
@@ -152,7 +155,7 @@ pub async fn run(
     }
     let (mut cut_off, (fault, faults)) = (CutOff::default(), tokio::sync::watch::channel(None));
     let (mut examinations, mut announcer) =
-        attendant::start(request, scene.host.clone(), node_condition.then_some(faults))?;
+        attendant::start(request, scene.host.clone(), sets_condition.then_some(faults))?;
     let mut standing: Vec<Finding> = Vec::new();
     let mut scenes = scene.follow(session.driver.rewired.clone())?;
     loop {
@@ -184,7 +187,7 @@ pub async fn run(
                 Effect::Lost(1..) => {
                     state.missed = Some((Instant::now(), "events were lost in the last minute".to_owned()))
                 }
-                Effect::Finding { finding, .. } if !no_events => announcer.announce(finding),
+                Effect::Finding { finding, .. } if posts_events => announcer.announce(finding),
                 _ => {}
             }
             state.metrics.take(effect);

@@ -13,16 +13,17 @@ use std::{
     time::{Duration, UNIX_EPOCH},
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use probe_core::Engine;
 use probe_linux::{
     heap,
     kernel::{self, Depth, Events, Hooks},
     node::{exits::Changes, root::HostRoot},
+    requests::dns::check_query_id,
 };
 use probe_model::{
     exchange::{Effect, Input, Mode, Settings},
-    recording::Conclusion,
+    recording::{Conclusion, Milestone},
     target::Target,
     time::Time,
 };
@@ -115,7 +116,10 @@ impl Driver {
             workers: Workers::start(settings.namespace, host, hooks, access, outbox)?,
             events: events.map(watch_readable).transpose()?,
             changes: watch_readable(changes)?,
-            engine: Engine::new(settings.clone()),
+            engine: match recorder {
+                Recording::None => Engine::new(settings.clone()),
+                _ => Engine::recording(settings.clone()),
+            },
             inbox,
             recorder,
             last_tick: Instant::now(),
@@ -181,9 +185,13 @@ impl Driver {
         self.drain().is_some() && !self.engine.has_backlog()
     }
 
-    pub fn feed(&mut self, input: Input) {
-        self.recorder.record(&input);
-        for effect in self.engine.step(input) {
+    pub fn feed(&mut self, mut input: Input) {
+        if let Input::Event(event) = &mut input {
+            event.mark_if_checks(check_query_id);
+        }
+        let effects = self.engine.step(input);
+        self.engine.take_records().iter().for_each(|input| self.recorder.record(input));
+        for effect in effects {
             if let (
                 Effect::Announced(finding) | Effect::Finding { finding, repeat: false, is_announced: false },
                 Recording::Excerpts(excerpts),
@@ -290,9 +298,18 @@ impl Driver {
         std::mem::take(&mut self.effects)
     }
 
-    /// Ends the recording with what the engine does not know.
-    pub fn conclude(mut self, conclusion: &Conclusion) {
+    pub fn note(&mut self, milestone: Milestone) {
+        self.feed(Input::Reached(milestone, kernel::now()));
+    }
+
+    pub fn recording_failure(&self) -> Option<&io::Error> {
+        if let Recording::Whole(recorder) = &self.recorder { recorder.failure() } else { None }
+    }
+
+    /// Ends the recording with what the engine does not know. Fails if that is not whole.
+    pub fn conclude(mut self, conclusion: &Conclusion) -> Result<()> {
         self.recorder.record(&Input::Concluded(Box::new(conclusion.clone())));
         self.recorder.flush();
+        self.recording_failure().map_or(Ok(()), |error| Err(anyhow!("the recording is not whole: {error}")))
     }
 }

@@ -1,4 +1,4 @@
-//! Turns the flags into targets: their addresses, their endpoints, and which of those are on this node.
+//! Finds the plan's targets: their addresses, their endpoints, and which of those are on this node.
 
 mod names;
 mod services;
@@ -35,8 +35,8 @@ use tokio::sync::mpsc;
 
 use self::names::Names;
 use crate::{
-    cli::{spec::Where, targets::TargetFlags},
     cluster::Access,
+    plan::{Targets, spec::Where},
 };
 
 /// Of all targets together.
@@ -62,7 +62,7 @@ pub struct Scene {
     pub targets: Vec<Target>,
     /// The targets that have no address yet, and why.
     pub missing: Vec<(TargetName, String)>,
-    flags: TargetFlags,
+    wanted: Targets,
     mode: Mode,
     access: Access,
     names: Names,
@@ -70,7 +70,7 @@ pub struct Scene {
 
 impl Scene {
     pub fn survey(
-        flags: &TargetFlags,
+        wanted: &Targets,
         mode: Mode,
         host: HostRoot,
         node: Namespace,
@@ -78,7 +78,7 @@ impl Scene {
     ) -> Result<Self> {
         let (info, targets, missing, names) = Default::default();
         let mut scene =
-            Self { host, node, info, targets, missing, flags: flags.clone(), mode, access, names };
+            Self { host, node, info, targets, missing, wanted: wanted.clone(), mode, access, names };
         thread::scope(|scope| {
             let work = thread::Builder::new()
                 .name(CLUSTER_THREAD.to_owned())
@@ -130,7 +130,7 @@ impl Scene {
         let mut targets = self.built_in(&topology, &mut services)?;
         let cluster_ips: Vec<IpAddr> =
             targets.iter().filter(|target| target.cluster_ip).map(|target| target.address.ip()).collect();
-        for spec in self.flags.others.clone() {
+        for spec in self.wanted.others.clone() {
             let at = |address| {
                 Target::new(spec.name.clone(), address, Source::Flag("target".to_owned()), spec.dialect)
             };
@@ -213,7 +213,7 @@ impl Scene {
         let mut targets = Vec::new();
         for built_in in BuiltIn::ALL {
             let flag = built_in.name.id();
-            let found: Vec<(SocketAddr, Source)> = match self.flags.given(built_in) {
+            let found: Vec<(SocketAddr, Source)> = match self.wanted.given(built_in) {
                 Some(given) => {
                     given.into_iter().map(|address| (address, Source::Flag(flag.to_owned()))).collect()
                 }

@@ -13,7 +13,24 @@ use probe_model::{
 use probe_netfilter::kube_proxy::ServicePort;
 
 use super::Scene;
-use crate::cluster::Endpoints;
+use crate::{cluster::Endpoints, plan};
+
+fn as_in_rules(
+    plan::ServicePort { service, name, protocol, address, .. }: &plan::ServicePort,
+) -> ServicePort {
+    ServicePort {
+        service: service.clone(),
+        name: name.clone(),
+        protocol: Some(*protocol),
+        address: *address,
+        is_cluster_ip: true,
+    }
+}
+
+fn endpoints_of(target: &Target, ports: &[plan::ServicePort]) -> Vec<SocketAddr> {
+    let own = ports.iter().find(|port| (port.address, port.protocol) == (target.address, target.protocol()));
+    own.map(|port| port.endpoints.clone()).unwrap_or_default()
+}
 
 impl Scene {
     /// Gives `like` each of the Service's addresses that have this `port`.
@@ -27,6 +44,11 @@ impl Scene {
         let mut ports: Vec<ServicePort> =
             rules.ports().iter().filter(|known| known.service == *service).cloned().collect();
         let source = if ports.is_empty() { "the API" } else { "kube-proxy's rules" };
+        if ports.is_empty() {
+            ports.extend(
+                self.wanted.service_ports.iter().filter(|known| known.service == *service).map(as_in_rules),
+            );
+        }
         if ports.is_empty() {
             let namesakes = rules
                 .ports()
@@ -53,7 +75,13 @@ impl Scene {
                 "{}. Give --kubeconfig, to ask the API, or its ClusterIP and port",
                 unknown()
             );
-            ports = Endpoints::new(self.access.clone())?.ports(service).with_context(unknown)?;
+            ports.extend(
+                Endpoints::new(self.access.clone())?
+                    .ports(service)
+                    .with_context(unknown)?
+                    .iter()
+                    .map(as_in_rules),
+            );
         }
         let fits = |known: &&ServicePort| {
             known.protocol.is_none_or(|protocol| protocol == like.protocol())
@@ -87,6 +115,9 @@ impl Scene {
 
     /// An eBPF dataplane keeps its endpoints to itself. The daemon asks the API only for those of the user's targets.
     pub(super) fn add_endpoints_of_balancer(&self, target: &mut Target) {
+        if target.endpoints.is_empty() {
+            target.endpoints = endpoints_of(target, &self.wanted.service_ports);
+        }
         let is_wanted = self.info.dataplane.proxy_mode == ProxyMode::Ebpf
             && (self.mode != Mode::Daemon || target.name.built_in().is_none())
             && target.cluster_ip
@@ -94,7 +125,7 @@ impl Scene {
             && self.access.has_credentials();
         let Some(service) = target.service.as_ref().filter(|_| is_wanted) else { return };
         let read = || -> Result<Vec<SocketAddr>> {
-            Endpoints::new(self.access.clone())?.behind(service, target.protocol(), target.address)
+            Ok(endpoints_of(target, &Endpoints::new(self.access.clone())?.ports(service)?))
         };
         target.endpoints = read()
             .inspect_err(|error| tracing::debug!("no endpoints of {target}: {error:#}"))

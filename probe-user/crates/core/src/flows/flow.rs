@@ -3,7 +3,9 @@
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use probe_model::{
-    event::{IcmpError, Message, Method, Packet, Point, Protocol, Socket, SocketChange, SocketId, Wrapper},
+    event::{
+        Connect, IcmpError, Message, Method, Packet, Point, Protocol, Socket, SocketChange, SocketId, Wrapper,
+    },
     finding::Outcome,
     node::Exit,
     time::Time,
@@ -11,6 +13,7 @@ use probe_model::{
 
 use super::{cases::CaseId, follow_up::OpenFailure, fragments::Fragments, stream::Stream};
 use crate::{
+    retention::Keeping,
     story::{Departure, Sighting, Story, Symptom},
     trail::stage::is_unawaited,
 };
@@ -102,6 +105,11 @@ pub struct Flow {
     pub is_batch: bool,
     /// Where the latest IMDS request ends that was looked at for a token.
     pub audited: Option<u32>,
+    /// Its socket may send no SYN until then, and no sign of one has been seen.
+    pub awaits_first_write: bool,
+    pub keeping: Keeping,
+    /// The `connect` of its UDP socket, until that is given to the recording.
+    pub opening: Option<Box<Connect>>,
 }
 
 impl Flow {
@@ -132,6 +140,9 @@ impl Flow {
             count: 1,
             is_batch: false,
             audited: None,
+            awaits_first_write: false,
+            keeping: Keeping::Discarded,
+            opening: None,
             story,
         }
     }
@@ -158,12 +169,22 @@ impl Flow {
         self.stage = Stage::Done;
         (self.story.stops, self.story.departure) = (Vec::new(), None);
         (self.loss, self.minor_loss) = (None, None);
+        if self.keeping.is_held() {
+            self.keeping = Keeping::Discarded;
+        }
     }
 
     pub fn on_socket(&mut self, at: Time, socket: Socket) {
         self.last_seen = at;
         if self.closed.is_some() {
             return;
+        }
+        // Where its SYN was not seen, only the socket tells that there was one.
+        if socket.send_next != socket.unacked
+            || !socket.was_connecting
+            || socket.change == SocketChange::Established
+        {
+            self.awaits_first_write = false;
         }
         if socket.change == SocketChange::Established {
             self.story.established = Some(at);
@@ -212,6 +233,9 @@ impl Flow {
     pub fn on_packet(&mut self, sighting: Sighting, exit: Option<&Exit>) {
         let (at, packet) = (sighting.at, &sighting.packet);
         self.last_seen = at;
+        if std::mem::take(&mut self.awaits_first_write) {
+            self.story.started = at;
+        }
         if let Some(Wrapper::Icmp { from, error }) = packet.wrapper {
             // An established connection outlives ICMP errors.
             let fatal = !packet.reply && self.story.established.is_none() && error != IcmpError::TooBig;

@@ -270,6 +270,7 @@ impl Engine {
             .min_by_key(|(_, flow)| flow.story.started)
             .map(|(id, _)| id);
         let Some((id, flow)) = nearest.and_then(|id| Some((id, self.flows.get(id)?))) else { return };
+        self.last_flow = Some(id);
         match kept.fate {
             Fate::Answered(rcode @ (SERVFAIL | REFUSED)) => {
                 (flow.rejection, flow.last_seen) = (Some((self.now, Symptom::DnsError(rcode))), self.now);

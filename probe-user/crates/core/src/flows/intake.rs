@@ -3,12 +3,14 @@
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use probe_model::{
+    digest::Precedent,
     event::{
-        Connect, Event, Message, Namespace, Packet, Point, Process, Protocol, Socket, SocketChange, Tuple,
-        What, Wrapper, check_query_id,
+        Connect, Event, Handshake, Message, Namespace, Packet, Point, Process, Protocol, Socket,
+        SocketChange, Tuple, What, Wrapper,
     },
     exchange::{Effect, Mode},
     expectation::pod_matches,
+    finding::Outcome,
     host::Reply,
     node::Place,
     target::Target,
@@ -24,6 +26,7 @@ use super::{
 use crate::{
     facts::Pending,
     memory::client_key,
+    retention::Keeping,
     story::{Sight, Sighting, Story, Symptom},
     trail::stage::{is_routine_drop, may_be_repeated_syn},
 };
@@ -65,8 +68,8 @@ impl Engine {
     }
 
     /// Where no hook names the sender of a query, its id does.
-    pub(super) fn is_checks_query(&self, tuple: Tuple, packet: &Packet) -> bool {
-        self.settings.mode != Mode::Trace && packet.dns_id() == Some(check_query_id(tuple.source.port()))
+    pub(super) fn is_checks_query(&self, packet: &Packet) -> bool {
+        self.settings.mode != Mode::Trace && packet.by_check
     }
 
     pub(super) fn story(
@@ -91,7 +94,7 @@ impl Engine {
     }
 
     /// A flow that is not wanted is filed as finished, so that its packets do not start another.
-    pub(super) fn start(&mut self, flow: Flow) -> Option<FlowId> {
+    pub(super) fn start(&mut self, mut flow: Flow) -> Option<FlowId> {
         let story = &flow.story;
         let wanted = match self.settings.mode {
             _ if story.process.is_probe => false,
@@ -103,11 +106,13 @@ impl Engine {
             self.lease.connecting(story, self.now);
         }
         self.make_room(story.place().namespace);
+        flow.keeping = if wanted { self.keeping_for(&flow) } else { Keeping::Discarded };
         let id = self.flows.insert(flow);
+        self.last_flow = id;
         match id {
             Some(id) if !wanted => self.flows.finish(id),
             Some(_) => {}
-            None => self.effects.push(Effect::Lost(1)),
+            None => self.count_lost(1),
         }
         id
     }
@@ -119,6 +124,13 @@ impl Engine {
             if connect.error.is_some() {
                 story.tuple.destination = story.target.address;
             }
+            if matches!(connect.handshake, Handshake::Over | Handshake::Counted) {
+                let is_counted = connect.handshake == Handshake::Counted && self.settings.pod.is_none();
+                if self.flows.of_socket(story.place().namespace, story.tuple).is_none() {
+                    self.start(Flow { counted_as: is_counted.then_some(Outcome::Ok), ..under_way(story) });
+                }
+                return Ok(());
+            }
             // The drop of a SYN to a range is reported before its caller is.
             let is_range = story.target.range.is_some();
             let known = connect.first_seq.filter(|_| is_range).and_then(|seq| self.flows.of_first_seq(seq));
@@ -128,6 +140,7 @@ impl Engine {
             }
             let mut flow = Flow::new(story, Seen::FromItsStart);
             (flow.first_seq, flow.socket) = (connect.first_seq, connect.socket);
+            flow.awaits_first_write = connect.handshake == Handshake::Deferred;
             flow.rejection = connect.error.map(|errno| (at, Symptom::ConnectFailed(errno)));
             self.start(flow);
         }
@@ -177,6 +190,7 @@ impl Engine {
         if let Some((id, flow)) =
             id.and_then(|id| Some((id, self.flows.get(id).filter(|flow| !flow.is_done())?)))
         {
+            self.last_flow = Some(id);
             flow.on_socket(at, socket.clone());
             // The client's next try may follow at once, before the flow has been reviewed.
             let waited_in_vain = socket.was_connecting && at.since(flow.story.started) >= LEAST_PATIENCE;
@@ -221,15 +235,17 @@ impl Engine {
         // A resolver may ask again with the same port and id.
         let asks_again =
             packet.protocol == Protocol::Udp && packet.own_socket && packet.point == Point::Transmit;
-        if let Some(id) = id.filter(|_| asks_again && !packet.reply) {
-            self.settle(id);
-        }
+        let ends_a_failure = id.is_some_and(|id| asks_again && !packet.reply && self.settle(id));
         if id.is_none()
             || (asks_again && id.and_then(|id| self.flows.get(id)).is_some_and(|flow| flow.is_done()))
         {
             id = self.flow_for(at, place, packet)?.and_then(|flow| self.start(flow));
         }
         let Some(id) = id else { return Ok(()) };
+        self.last_flow = Some(id);
+        if ends_a_failure {
+            self.keep_from_its_start(id);
+        }
         self.flows.alias(id, packet.as_request().source);
         let Some(flow) = self.flows.get(id) else { return Ok(()) };
         if flow.is_done() {
@@ -257,13 +273,15 @@ impl Engine {
                 self.memory.lost_imds_reply.insert(client_key(story), at, ());
             }
         }
-        if packet.own_socket && packet.tuple.destination == story.target.address && !packet.keepalive {
-            self.memory.direct_request.insert((namespace, story.target.address), at, ());
-        }
+        let target = story.target.address;
+        let is_direct = packet.own_socket && packet.tuple.destination == target && !packet.keepalive;
         let status =
             (exit.is_some() && matches!(packet.message, Some(Message::Status(_)))).then(|| packet.clone());
         flow.on_packet(Sighting { at, namespace, packet }, exit);
         self.flows.awake.insert(id);
+        if is_direct {
+            self.learn(Precedent::SentDirectly { namespace, target }, at);
+        }
         status.iter().for_each(|packet| self.take_status(id, at, packet));
         Ok(())
     }
@@ -290,7 +308,7 @@ impl Engine {
         let known = self.datagram_sockets.get(&(place.namespace, tuple.source)).map(|(_, connect)| connect);
         let known = known.filter(|connect| packet.protocol == Protocol::Udp && connect.tuple == tuple);
         let mut unknown = anonymous(packet.protocol, tuple);
-        unknown.process.is_check = self.is_checks_query(tuple, packet);
+        unknown.process.is_check = self.is_checks_query(packet);
 
         let Some(mut story) = self.story(at, place, known.unwrap_or(&unknown))? else { return Ok(None) };
         if packet.unfollowed && story.is_traced() {
@@ -302,6 +320,7 @@ impl Engine {
             under_way(story)
         };
         (flow.first_seq, flow.dns_id) = (packet.first_seq(), packet.dns_id());
+        flow.opening = known.filter(|_| self.retention.is_some()).cloned().map(Box::new);
         Ok(Some(flow))
     }
 }
@@ -314,6 +333,7 @@ pub(super) fn anonymous(protocol: Protocol, tuple: Tuple) -> Connect {
         first_seq: None,
         socket: None,
         error: None,
+        handshake: Handshake::Begins,
         process: Process::default(),
     }
 }

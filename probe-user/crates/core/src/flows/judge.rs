@@ -38,6 +38,12 @@ impl Engine {
         let mut due = Vec::new();
         // Those that worked come first, since they are evidence for those that did not.
         for id in self.flows.awake.clone() {
+            if let (Some(retention), Some(flow)) = (&mut self.retention, self.flows.peek(id)) {
+                retention.needs_tick |= flow.keeping.is_written();
+                if flow.loss.is_some() || matches!(review(flow, &clock), Review::Ill { .. }) {
+                    self.note_trouble(id);
+                }
+            }
             if self.follow_up(id) {
                 continue;
             }
@@ -101,6 +107,9 @@ impl Engine {
         let mut questions = Vec::new();
         for case in self.cases.all.values_mut().filter(|case| matches!(case.progress, Progress::Runnable)) {
             let (story, symptom, node) = (&case.story, &case.symptom, self.settings.namespace);
+            self.retention
+                .iter_mut()
+                .for_each(|retention| retention.write_precedents(story, self.scope.addresses_in(node)));
             let evidence =
                 Evidence { story, symptom, node, exits: &self.exits, facts: &self.facts, since: case.opened };
             case.progress = match diagnose(evidence, &self.settings, &self.memory) {
@@ -126,6 +135,7 @@ impl Engine {
         };
         match verdict {
             Verdict::Found(diagnosis) => {
+                self.retention.iter_mut().for_each(|retention| retention.write_precedents(&flow.story, &[]));
                 if let Some(diagnosis) = self.with_fallback(flow, diagnosis) {
                     self.report(id, symptom, diagnosis);
                 }
@@ -163,6 +173,7 @@ impl Engine {
             diagnosis = Diagnosis { recovered: true, ..diagnosis }.proof(say::got_through_later());
         }
         let failed_at = flow.loss.as_ref().map_or(flow.last_seen, |loss| loss.sighting.at);
+        self.retention.iter_mut().for_each(|retention| retention.note_failure(story, failed_at));
         let finding = |diagnosis| Finding {
             address: Some(story.target.address),
             ..self.finding(diagnosis, story.target.name.clone(), client.clone(), failed_at)

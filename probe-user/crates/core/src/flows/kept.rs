@@ -4,8 +4,10 @@ use std::sync::Arc;
 
 use probe_model::{
     counts::{Counted, Counts},
+    digest::{Kind, Precedent},
     event::{Fate, Kept, Packet, Protocol, Role},
-    exchange::Effect,
+    exchange::{Effect, Mode},
+    finding::Outcome,
     node::Place,
     time::Time,
 };
@@ -26,7 +28,9 @@ impl Engine {
         let (target, endpoint, counts) = match counted {
             Counted::Queries { dialled, endpoint, counts } => {
                 if counts.answers != Counts::default().answers {
-                    self.memory.note_endpoint_alive((*dialled, *endpoint), counts.last_answer, None);
+                    let answered =
+                        Precedent::EndpointAnswered { target: *dialled, endpoint: *endpoint, device: None };
+                    self.learn(answered, counts.last_answer);
                 }
                 (self.target(*dialled, Protocol::Udp), Some(*endpoint), counts)
             }
@@ -38,23 +42,26 @@ impl Engine {
             }
         };
         // With --pod, nothing tells whose these were.
-        let unfollowed = if self.settings.pod.is_some() { 0 } else { counts.unfollowed };
-        let counts = Box::new(Counts { unfollowed, ..counts.clone() });
-        self.effects.extend(target.map(|target| Effect::Counted {
-            target: target.name.clone(),
-            endpoint,
-            counts,
-        }));
+        let (unfollowed, of_pods) =
+            if self.settings.pod.is_some() { (0, 0) } else { (counts.unfollowed, counts.of_pods) };
+        let counts = Box::new(Counts { unfollowed, of_pods, ..counts.clone() });
+        // The daemon has a metric for the queries that found no slot.
+        if counts.untracked > 0 && (endpoint.is_none() || self.settings.mode != Mode::Daemon) {
+            self.count_lost(counts.untracked);
+        }
+        let Some(target) = target.map(|target| target.name.clone()) else { return };
+        if let Some(retention) = self.retention.as_mut().filter(|_| unfollowed > 0) {
+            retention
+                .count(Kind { target: target.clone(), outcome: Outcome::Ok, is_inbound: false }, unfollowed);
+        }
+        self.effects.push(Effect::Counted { target, endpoint, counts });
     }
 
     pub(super) fn take_kept(&mut self, at: Time, place: Arc<Place>, kept: &Kept) -> Result<(), Pending> {
         let packet = &kept.packet;
         if kept.role == Role::Onward {
-            self.memory.onward_failures.insert(
-                kept.tuple.source.ip(),
-                at,
-                (kept.tuple.destination, kept.fate),
-            );
+            let (source, destination) = (kept.tuple.source.ip(), kept.tuple.destination);
+            self.learn(Precedent::OnwardFailure { source, destination, fate: kept.fate }, at);
             return Ok(());
         }
         if kept.role == Role::Late {
@@ -72,7 +79,7 @@ impl Engine {
             self.scope.owner(kept.tuple.source.ip(), self.now)?
         };
         let mut connect = anonymous(Protocol::Udp, kept.tuple);
-        connect.process.is_check = self.is_checks_query(kept.tuple, packet);
+        connect.process.is_check = self.is_checks_query(packet);
         let story = place.map(|place| self.story(at, place, &connect)).transpose()?.flatten();
         if let (Some(target), Fate::Silent | Fate::Partial, Role::Known, 1..) =
             (self.target(kept.tuple.destination, Protocol::Udp), kept.fate, kept.role, kept.count)
@@ -118,6 +125,7 @@ impl Engine {
 
     /// Gives the flow what the hooks would have shown, had it been followed from its start.
     fn retrace(&mut self, id: FlowId, at: Time, kept: &Kept) {
+        self.last_flow = Some(id);
         self.flows.alias(id, kept.packet.tuple.source);
         let Some(flow) = self.flows.get(id).filter(|flow| !flow.is_done()) else { return };
         let (mut packet, place) = (kept.packet.clone(), flow.story.place().clone());

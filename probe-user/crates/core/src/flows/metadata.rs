@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use probe_model::{
     diagnosis::Diagnosis,
+    digest::{FlowNote, Precedent},
     event::{Message, Method, Packet},
     exchange::Effect,
     node::Cloud,
@@ -27,15 +28,21 @@ impl Engine {
         let has_odd_ttl = self.imds_handshake_ttl.is_some_and(|ttl| ttl != packet.ttl);
         if status == 200 && story.method.map_or(has_odd_ttl, |method| method == Method::Put) {
             self.effects.push(Effect::TokenTtl(packet.ttl));
+            self.retention.iter_mut().for_each(|retention| retention.note_token_ttl(packet.ttl));
         }
         let has_tokens =
             !self.memory.foreign_metadata && self.settings.node.cloud.is_none_or(|cloud| cloud == Cloud::Aws);
         // An answer may be seen twice, and acknowledges the end of its request.
         let is_new = flow.audited.replace(packet.ack) != Some(packet.ack);
         if has_tokens && is_new && story.token == Some(false) && story.method != Some(Method::Put) {
-            self.effects.push(Effect::Tokenless(story.client()));
+            let (client, (namespace, ip)) = (story.client(), client_key(story));
+            if let Some(retention) = self.retention.as_mut().filter(|_| flow.keeping.is_held()) {
+                flow.keeping.note(FlowNote::Audited(packet.ack));
+                retention.count_imds_v1(client.clone());
+            }
+            self.effects.push(Effect::Tokenless(client, 1));
             if status == 200 {
-                self.memory.served_without_token.insert(client_key(story), at, ());
+                self.learn(Precedent::ServedWithoutToken { namespace, ip }, at);
             }
         }
     }

@@ -13,6 +13,7 @@ mod losses;
 mod metadata;
 mod outcomes;
 mod passage;
+mod record;
 mod review;
 mod scope;
 mod shown;
@@ -29,6 +30,7 @@ use std::{
 };
 
 use probe_model::{
+    digest::FlowNote,
     event::{Connect, Namespace},
     exchange::{Effect, Input, Mode, Settings},
     lookup::{Answer, CountersOf, Lookup},
@@ -48,6 +50,7 @@ use crate::{
     facts::{Facts, Pending},
     memory::Memory,
     recent::Recent,
+    retention::Retention,
     story::Sight,
 };
 
@@ -80,6 +83,10 @@ pub struct Engine {
     /// The flows whose failure may yet be answered, by their deadline.
     open_failures: BTreeSet<(Time, FlowId)>,
     last_housekeeping: Option<Time>,
+    /// The flow that the last event belonged to.
+    last_flow: Option<FlowId>,
+    /// Only while recording.
+    retention: Option<Retention>,
     effects: Vec<Effect>,
 }
 
@@ -90,12 +97,17 @@ impl Engine {
 
     pub fn step(&mut self, input: Input) -> Vec<Effect> {
         match input {
-            Input::Answer(lookup, answer) => self.take_answer(*lookup, answer),
+            Input::Answer(lookup, answer) => {
+                let is_recorded = self.is_recorded(lookup.is_urgent(), &answer);
+                let copy = is_recorded.then(|| Input::Answer(lookup.clone(), answer.clone()));
+                self.take_answer(*lookup, answer);
+                copy.iter().for_each(|input| self.record(input));
+            }
             Input::Event(_) | Input::Tick(_) if self.backlog.len() >= MAX_BACKLOG => {
                 if !matches!(self.backlog.back(), Some(Input::Lost(0))) {
                     self.backlog.push_back(Input::Lost(0));
                 }
-                self.effects.push(Effect::Lost(matches!(input, Input::Event(_)).into()));
+                self.count_lost(matches!(input, Input::Event(_)).into());
             }
             input => self.backlog.push_back(input),
         }
@@ -103,9 +115,11 @@ impl Engine {
         while let Some(input) = self.backlog.pop_front() {
             if let Err(pending) = self.take(&input) {
                 self.backlog.push_front(input);
+                self.scope.take_facts();
                 self.ask(pending);
                 break;
             }
+            self.record(&input);
         }
         if self.settings.mode == Mode::Daemon {
             self.effects.extend(self.lease.update(self.now).map(Effect::Lease));
@@ -131,7 +145,7 @@ impl Engine {
     fn take(&mut self, input: &Input) -> Result<(), Pending> {
         match input {
             Input::Event(event) => {
-                self.now = self.now.max(event.at);
+                (self.now, self.last_flow) = (self.now.max(event.at), None);
                 self.take_event(event)?;
             }
             Input::Tick(now) | Input::Finish(now) => {
@@ -174,7 +188,15 @@ impl Engine {
                 self.now = self.now.max(*at);
                 self.take_attempt(*namespace, *tuple, reply)?;
             }
-            Input::Answer(..) | Input::Concluded(_) => {}
+            Input::Now(now) => self.now = self.now.max(*now),
+            Input::Note(note) => self.take_note(*note),
+            Input::Precedent(at, precedent) => self.take_precedent(precedent, *at),
+            Input::Totals(totals) => self.take_totals(totals),
+            Input::Answer(..)
+            | Input::Crossed { .. }
+            | Input::Unlisted { .. }
+            | Input::Reached(..)
+            | Input::Concluded(_) => {}
         }
         Ok(())
     }
@@ -207,6 +229,12 @@ impl Engine {
         }
     }
 
+    /// For events that a table here had no room for.
+    fn count_lost(&mut self, count: u64) {
+        self.effects.push(Effect::Lost(count));
+        self.retention.iter_mut().for_each(|retention| retention.lost += count);
+    }
+
     fn take_loss(&mut self, until: Time, count: u64, clients: Option<&[IpAddr]>) {
         self.effects.push(Effect::Lost(count));
         self.losses.note(until, clients);
@@ -216,6 +244,7 @@ impl Engine {
             }
             if !flow.story.is_lossless() {
                 flow.stream.go_blind(until);
+                flow.keeping.note(FlowNote::Skipped(until));
             }
         }
     }
@@ -225,6 +254,7 @@ impl Engine {
         for (_, flow) in self.flows.unfinished() {
             flow.story.sight = if flow.story.is_lossless() { sight } else { Sight::Lossy };
             flow.stream.go_blind(self.now);
+            flow.keeping.note(FlowNote::Skipped(self.now));
         }
     }
 
@@ -253,6 +283,11 @@ impl Engine {
         self.datagram_sockets.expire(self.now, Duration::from_secs(60));
         if self.settings.mode == Mode::Daemon {
             self.shown.expire(self.now, DAEMON_REPEATS_AFTER);
+        }
+        if let Some(retention) = &mut self.retention {
+            retention.needs_tick = true;
+            retention.write_totals();
+            retention.expire(self.now);
         }
         // A baseline, so that a later reading shows which counter rose.
         self.ask(Pending::on(CountersOf { namespace: self.settings.namespace }));

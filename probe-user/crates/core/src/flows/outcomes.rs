@@ -3,10 +3,12 @@
 use std::time::Duration;
 
 use probe_model::{
+    digest::{FlowNote, Kind, Precedent, Success},
     event::{Namespace, Protocol},
     exchange::{Effect, Mode},
     finding::{Connection, Finding, Outcome},
     passage::Passage,
+    time::Time,
     words::Cause,
 };
 
@@ -14,7 +16,7 @@ use super::{
     Engine,
     cases::Progress,
     flow::{Flow, Stage},
-    passage::passage,
+    passage::{crossing, passage},
     review::{Clock, Review, review},
     table::FlowId,
 };
@@ -104,27 +106,34 @@ impl Engine {
                 .then(|| Box::new(Passage { finding, ..passage(flow, has_failed, node, &self.exits) })),
             ..connection(flow, outcome, cause, self.settings.paths.then_some(node))
         };
-        let story = &flow.story;
-        // Only a flow that was seen on the wire shows which endpoint answered, and to what address.
-        let was_followed = story.departure.is_some() || story.endpoint() != story.target.address;
-        if let Some(at) = story.established.or(story.answered).filter(|_| flow.is_whole() && was_followed) {
-            self.memory.note_answer(story, at);
-            self.memory.pods_are_routed[usize::from(story.tuple.source.is_ipv4())] |=
-                left_as_pod(story, self.settings.namespace);
-        }
-        if let Some(hops) = story.hops().filter(|_| story.target.is_metadata()) {
-            self.memory.hops.insert(client_key(story), self.now, hops);
-            self.effects.push(Effect::HopLimitNeeded(hops.saturating_add(1)));
+        if let Some(retention) = self.retention.as_mut().filter(|_| flow.keeping.is_held()) {
+            flow.keeping.note(FlowNote::Counted(outcome));
+            let (story, Connection { client, address, endpoint, .. }) = (&flow.story, &connection);
+            if !is_sampled {
+                let kind = Kind { target: connection.target.clone(), outcome, is_inbound: client.is_remote };
+                retention.count(kind, flow.count);
+            }
+            if !is_sampled && !client.is_remote && matches!(outcome, Outcome::Ok | Outcome::Slow) {
+                let success = Success {
+                    namespace: client.namespace,
+                    ip: client.ip,
+                    target: *address,
+                    endpoint: *endpoint,
+                };
+                retention.note_precedent(Precedent::Worked(success), story.started);
+            }
+            if self.settings.mode != Mode::Daemon && self.settings.pod.is_none() {
+                retention.list_crossing(story, || crossing(flow, node, &self.exits));
+            }
         }
         if outcome == Outcome::Ok {
-            self.lease.cleared(story);
-            if story.status == Some(200) {
-                self.memory.imds_success.insert(
-                    (client_key(story), story.process.name.clone()),
-                    flow.last_seen,
-                    (),
-                );
+            self.lease.cleared(&flow.story);
+        }
+        for (precedent, at) in precedents(flow, outcome, node, self.now) {
+            if let Precedent::Hops { hops, .. } = precedent {
+                self.effects.push(Effect::HopLimitNeeded(hops.saturating_add(1)));
             }
+            self.learn(precedent, at);
         }
         if !is_sampled {
             self.effects.push(Effect::Connection(Box::new(connection)));
@@ -152,6 +161,31 @@ impl Engine {
         }
         self.cases.forget(namespace);
     }
+}
+
+/// What a flow that has ended so shows about the others.
+fn precedents(flow: &Flow, outcome: Outcome, node: Namespace, now: Time) -> Vec<(Precedent, Time)> {
+    let (story, mut found) = (&flow.story, Vec::new());
+    let ((namespace, ip), target, endpoint) = (client_key(story), story.target.address, story.endpoint());
+    // Only a flow that was seen on the wire shows which endpoint answered, and to what address.
+    let was_followed = story.departure.is_some() || endpoint != target;
+    if let Some(at) = story.established.or(story.answered).filter(|_| flow.is_whole() && was_followed) {
+        let device = story.departure.as_ref().map(|left| left.sighting.packet.device);
+        found.push((Precedent::EndpointAnswered { target, endpoint, device }, at));
+        found.extend(story.place().is_node().then_some((Precedent::HostAnswered { endpoint }, now)));
+        found.extend(
+            left_as_pod(story, node).then_some((Precedent::PodsAreRouted { is_ipv4: ip.is_ipv4() }, at)),
+        );
+    }
+    let hops = story.hops().filter(|_| story.target.is_metadata());
+    found.extend(hops.map(|hops| (Precedent::Hops { namespace, ip, hops }, now)));
+    if outcome == Outcome::Ok && story.status == Some(200) {
+        found.push((
+            Precedent::ImdsAnswered { namespace, ip, process: story.process.name.clone() },
+            flow.last_seen,
+        ));
+    }
+    found
 }
 
 /// Whether a pod's request left by an uplink with no SNAT on the node.

@@ -1,7 +1,7 @@
 //! What of a flow another node's recording can be matched against.
 
 use probe_model::{
-    event::{Namespace, Point, Protocol},
+    event::{Namespace, Point, Protocol, Tuple},
     node::Exit,
     passage::{Crossing, Passage, RequestId},
 };
@@ -29,6 +29,7 @@ pub fn passage(flow: &Flow, has_failed: bool, node: Namespace, exits: &[Exit]) -
     Passage {
         started: story.started,
         protocol: story.protocol,
+        id: id(flow, story.tuple),
         crossing: crossing(flow, node, exits),
         is_lossless: story.is_lossless(),
         request_path: path(false),
@@ -38,7 +39,7 @@ pub fn passage(flow: &Flow, has_failed: bool, node: Namespace, exits: &[Exit]) -
     }
 }
 
-fn crossing(flow: &Flow, node: Namespace, exits: &[Exit]) -> Option<Crossing> {
+pub fn crossing(flow: &Flow, node: Namespace, exits: &[Exit]) -> Option<Crossing> {
     let story = &flow.story;
     let is_sent_out = |stop: &&Sighting| {
         (stop.namespace, &stop.packet.point, stop.packet.reply)
@@ -48,10 +49,7 @@ fn crossing(flow: &Flow, node: Namespace, exits: &[Exit]) -> Option<Crossing> {
     let sent = story.stops.iter().find(is_sent_out);
     let tuple = if story.has_far_client() { as_it_arrived(story, node) } else { sent?.packet.tuple };
     Some(Crossing {
-        id: match story.protocol {
-            Protocol::Tcp => RequestId::FirstSeq(flow.first_seq?),
-            Protocol::Udp => RequestId::Query(flow.dns_id?, tuple),
-        },
+        id: id(flow, tuple)?,
         tuple,
         sent_by: sent.map(|sent| sent.packet.device_name.clone()),
         tunnel_peer: story
@@ -63,6 +61,13 @@ fn crossing(flow: &Flow, node: Namespace, exits: &[Exit]) -> Option<Crossing> {
     })
 }
 
-fn as_it_arrived(story: &Story, node: Namespace) -> probe_model::event::Tuple {
+fn id(flow: &Flow, tuple: Tuple) -> Option<RequestId> {
+    match flow.story.protocol {
+        Protocol::Tcp => flow.first_seq.map(RequestId::FirstSeq),
+        Protocol::Udp => flow.dns_id.map(|id| RequestId::Query(id, tuple)),
+    }
+}
+
+fn as_it_arrived(story: &Story, node: Namespace) -> Tuple {
     story.entry_in(node).map_or(story.tuple, |entry| entry.original)
 }

@@ -78,6 +78,13 @@ impl Clock {
 
 pub fn review(flow: &Flow, clock: &Clock) -> Review {
     let closed = flow.closed.as_ref();
+    if flow.awaits_first_write && flow.rejection.is_none() {
+        return if closed.is_some() || clock.last_call {
+            Review::Over(Outcome::Abandoned)
+        } else {
+            Review::Working
+        };
+    }
     let ending = closed.map(|(at, _)| *at).or(flow.rejection.as_ref().map(|(at, _)| *at));
     if let Some(loss) = &flow.loss {
         // Without the per-packet hooks a recovery can go unseen, so one lost segment proves nothing.

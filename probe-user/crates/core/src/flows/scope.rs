@@ -1,6 +1,6 @@
 //! Remembers which namespaces are the node's, and what their pods are called.
 
-use std::{net::IpAddr, sync::Arc, time::Duration};
+use std::{cell::RefCell, net::IpAddr, sync::Arc, time::Duration};
 
 use probe_model::{
     event::Namespace,
@@ -9,7 +9,7 @@ use probe_model::{
     time::Time,
 };
 
-use crate::{facts::Pending, recent::Recent};
+use crate::{facts::Pending, recent::Recent, retention::Fact};
 
 /// A namespace may be wired, or a pod's folder made, just after we looked.
 const UNKNOWN_FOR: Duration = Duration::from_secs(2);
@@ -20,6 +20,8 @@ pub struct Scope {
     places: Recent<Namespace, Option<Arc<Place>>>,
     owners: Recent<IpAddr, Option<Arc<Place>>>,
     pods: Recent<String, Option<String>>,
+    /// While recording: what was asked of it since `take_facts`.
+    used: Option<RefCell<Vec<Fact>>>,
 }
 
 fn recall<T: Clone>(
@@ -39,15 +41,40 @@ fn recall<T: Clone>(
 impl Scope {
     pub fn place(&self, namespace: Namespace, now: Time) -> Result<Option<Arc<Place>>, Pending> {
         recall(self.places.get(&namespace), now, KNOWN_FOR, PlaceOf { namespace })
+            .inspect(|place| self.note(|| Fact::Place(namespace, place.clone())))
     }
 
     /// Addresses pass from pod to pod, so their owners are forgotten when the node's links change.
     pub fn owner(&self, address: IpAddr, now: Time) -> Result<Option<Arc<Place>>, Pending> {
         recall(self.owners.get(&address), now, KNOWN_FOR, OwnerOf { address })
+            .inspect(|place| self.note(|| Fact::Owner(address, place.clone())))
     }
 
     pub fn pod(&self, uid: &String, now: Time) -> Result<Option<String>, Pending> {
         recall(self.pods.get(uid), now, KNOWN_FOR, PodNamed { uid: uid.clone() })
+            .inspect(|name| self.note(|| Fact::Pod(uid.clone(), name.clone())))
+    }
+
+    /// As far as they are known.
+    pub fn addresses_in(&self, namespace: Namespace) -> &[IpAddr] {
+        self.places
+            .get(&namespace)
+            .and_then(|(_, place)| place.as_ref())
+            .map_or(&[], |place| &place.addresses)
+    }
+
+    pub fn keep_facts(&mut self) {
+        self.used = Some(RefCell::default());
+    }
+
+    pub fn take_facts(&mut self) -> Vec<Fact> {
+        self.used.as_ref().map(RefCell::take).unwrap_or_default()
+    }
+
+    fn note(&self, fact: impl FnOnce() -> Fact) {
+        if let Some(used) = &self.used {
+            used.borrow_mut().push(fact());
+        }
     }
 
     pub fn learn(&mut self, lookup: &Lookup, answer: Answer, now: Time) {

@@ -113,6 +113,7 @@ impl Bench {
             first_seq: Some(seq),
             socket: None,
             error: None,
+            handshake: Default::default(),
             process: Process::default(),
         };
         for what in [What::Connect(connect), What::Packet(syn(tuple))] {

@@ -13,17 +13,12 @@ const UNSYNCHRONISED: Duration = Duration::from_secs(900);
 
 pub struct Clocks<'a> {
     sides: &'a [Side],
-    ran_together: bool,
     /// By two sides that saw the same request: the second's nanoseconds less the first's.
     offsets: HashMap<(usize, usize), i128>,
 }
 
 impl<'a> Clocks<'a> {
-    pub fn compare(
-        sides: &'a [Side],
-        arrivals: &HashMap<RequestId, Vec<(usize, &Arrival)>>,
-        ran_together: bool,
-    ) -> Self {
+    pub fn compare(sides: &'a [Side], arrivals: &HashMap<RequestId, Vec<(usize, &Arrival)>>) -> Self {
         let mut offsets = HashMap::new();
         for (near, side) in sides.iter().enumerate() {
             for (id, left) in &side.departures {
@@ -35,7 +30,7 @@ impl<'a> Clocks<'a> {
                 }
             }
         }
-        Self { sides, ran_together, offsets }
+        Self { sides, offsets }
     }
 
     /// What to add to a time of `near`, and how far off that may be.
@@ -55,14 +50,17 @@ impl<'a> Clocks<'a> {
         self.offsets.get(&(near, far)).map(|offset| (*offset, TRAVEL)).or_else(by_time_of_day)
     }
 
-    /// The times on `far` at which what left `near` at `at` may have arrived. The inner `None` is "during its run".
-    pub fn span(&self, near: usize, at: Time, far: usize) -> Option<Option<(Time, Time)>> {
-        if self.ran_together {
-            return Some(None);
-        }
-        let (offset, error) = self.offset(near, far)?;
-        let earliest = u64::try_from(i128::from(at.0) + offset - error.as_nanos() as i128).ok()?;
-        Some(Some((Time(earliest), Time(earliest) + error.saturating_mul(2).saturating_add(TRAVEL))))
+    /// Spans on `far`, in each of which lies the arrival of what left `near` at `at`.
+    pub fn spans(&self, near: usize, at: Time, far: usize) -> impl Iterator<Item = (Time, Time)> {
+        let by_clock = self.offset(near, far).and_then(|(offset, error)| {
+            let earliest = Time(u64::try_from(i128::from(at.0) + offset - error.as_nanos() as i128).ok()?);
+            Some((earliest, earliest + error.saturating_mul(2).saturating_add(TRAVEL)))
+        });
+        by_clock.into_iter().chain(self.sides[near].coverage.span_by_run(
+            at,
+            TRAVEL,
+            &self.sides[far].coverage,
+        ))
     }
 
     /// Tells apart requests that look the same.

@@ -58,7 +58,7 @@ pub fn reply(failure: &Failure, near: &Side, arrival: &Arrival, far: &Side) -> F
     let path = [
         failure.way_out(near),
         vec![Hop::Node(far.name.clone())],
-        arrival.path.clone(),
+        far.path_of(arrival),
         vec![never_reaches(near)],
     ];
     failure.explained_by(near, diagnosis, &far.name, path.concat())

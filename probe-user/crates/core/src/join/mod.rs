@@ -1,8 +1,12 @@
 //! Joins the recordings of several nodes, so that one failure is one finding, on the node where it went wrong.
 
 mod clocks;
+mod coverage;
 mod lost;
+mod repeats;
 mod side;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{HashMap, HashSet};
 
@@ -13,8 +17,11 @@ use probe_model::{
     words::{Cause, say},
 };
 
-pub use self::side::{Failure, Side};
 use self::{clocks::Clocks, side::Arrival};
+pub use self::{
+    repeats::nodes,
+    side::{Failure, Side},
+};
 
 /// A failure as all the recordings show it.
 pub struct Joined {
@@ -27,20 +34,25 @@ pub struct Joined {
     pub other_end: Option<(usize, Failure)>,
 }
 
-/// With `ran_together`, each side is known to have recorded all that the others did.
-pub fn join(sides: &[Side], ran_together: bool) -> Vec<Joined> {
+pub fn join(sides: &[Side]) -> Vec<Joined> {
+    let nodes = nodes(sides);
+    let originals = repeats::originals(sides, &nodes);
+    let original = |failure| originals.get(&failure).copied().unwrap_or(failure);
     let mut arrivals: HashMap<RequestId, Vec<(usize, &Arrival)>> = HashMap::new();
     let mut servers: HashMap<_, Vec<usize>> = HashMap::new();
     for (index, side) in sides.iter().enumerate() {
         side.arrivals
             .iter()
             .for_each(|arrival| arrivals.entry(arrival.crossing.id).or_default().push((index, arrival)));
-        side.served.keys().for_each(|address| servers.entry(*address).or_default().push(index));
+        side.coverage.addresses().for_each(|address| servers.entry(*address).or_default().push(index));
     }
-    let clocks = Clocks::compare(sides, &arrivals, ran_together);
+    let clocks = Clocks::compare(sides, &arrivals);
     let (mut joined, mut matched) = (Vec::new(), HashSet::new());
     for (near, side) in sides.iter().enumerate() {
-        for failure in side.failures.iter().filter(|failure| !failure.connection.client.is_remote) {
+        for (index, failure) in side.failures.iter().enumerate() {
+            if failure.connection.client.is_remote || originals.contains_key(&(near, index)) {
+                continue;
+            }
             let alone = || Joined { side: near, seen_by: near, failure: failure.clone(), other_end: None };
             let Some((passage, crossing)) = failure.crossing() else {
                 joined.push(alone());
@@ -50,14 +62,18 @@ pub fn join(sides: &[Side], ran_together: bool) -> Vec<Joined> {
                 failure.connection.cause,
                 Some(Cause::NoReply | Cause::EndpointDead | Cause::SnatMissing)
             );
-            let candidates = arrivals.get(&crossing.id).into_iter().flatten().filter(|(far, _)| *far != near);
+            let candidates = arrivals
+                .get(&crossing.id)
+                .into_iter()
+                .flatten()
+                .filter(|(far, _)| nodes[*far] != nodes[near]);
             let arrival = candidates
                 .min_by_key(|(far, arrival)| clocks.distance((near, passage.started), (*far, arrival.at)));
             joined.push(match arrival {
                 Some(&(far, Arrival { failure: Some(index), .. }))
                     if sides[far].failures[*index].finding.is_some() =>
                 {
-                    matched.insert((far, *index));
+                    matched.insert(original((far, *index)));
                     let theirs = at_the_other_end(failure, side, &sides[far].failures[*index], &sides[far]);
                     Joined {
                         side: far,
@@ -67,7 +83,7 @@ pub fn join(sides: &[Side], ran_together: bool) -> Vec<Joined> {
                     }
                 }
                 Some(&(far, arrival)) => {
-                    matched.extend(arrival.failure.map(|index| (far, index)));
+                    matched.extend(arrival.failure.map(|index| original((far, index))));
                     let is_lost = is_silence && passage.is_lossless && arrival.crossing.sent_by.is_some();
                     if is_lost {
                         Joined {
@@ -85,11 +101,11 @@ pub fn join(sides: &[Side], ran_together: bool) -> Vec<Joined> {
                         .get(&crossing.tuple.destination)
                         .into_iter()
                         .flatten()
-                        .filter(|far| is_silence && **far != near);
+                        .filter(|far| is_silence && nodes[**far] != nodes[near]);
                     let was_watching = |far: &&usize| {
                         clocks
-                            .span(near, passage.started, **far)
-                            .is_some_and(|span| sides[**far].watched(crossing.tuple.destination, span))
+                            .spans(near, passage.started, **far)
+                            .any(|span| sides[**far].watched(crossing.tuple.destination, span))
                     };
                     // An address that every node has, such as a local cache's, tells nothing of where it went.
                     let names: HashSet<&str> = serving.clone().map(|far| sides[*far].name.as_str()).collect();
@@ -118,7 +134,9 @@ pub fn join(sides: &[Side], ran_together: bool) -> Vec<Joined> {
     }
     for (far, side) in sides.iter().enumerate() {
         let unmatched = side.failures.iter().enumerate().filter(|(index, failure)| {
-            failure.connection.client.is_remote && !matched.contains(&(far, *index))
+            failure.connection.client.is_remote
+                && !matched.contains(&(far, *index))
+                && !originals.contains_key(&(far, *index))
         });
         joined.extend(unmatched.map(|(_, failure)| Joined {
             side: far,

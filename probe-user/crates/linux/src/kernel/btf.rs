@@ -131,7 +131,7 @@ impl<'a> Btf<'a> {
             .find(|found| !is_alias(found))
     }
 
-    /// The byte offset and type of a member, also inside anonymous structs and unions.
+    /// The offset in bits and the type of a member, also inside anonymous structs and unions.
     fn member(&self, outer: Type<'a>, name: &str) -> Option<(u32, u32)> {
         let mut pending = vec![(outer, 0_u32)];
         let mut visited = 0;
@@ -144,9 +144,9 @@ impl<'a> Btf<'a> {
                 let (own_name, id, position) =
                     (self.string(word(member, 0)?), word(member, 4)?, word(member, 8)?);
                 let bits = if parent.has_bitfields { position & 0xff_ffff } else { position };
-                let offset = base.checked_add(bits / 8).filter(|_| visited < MAX_MEMBERS_VISITED)?;
+                let offset = base.checked_add(bits).filter(|_| visited < MAX_MEMBERS_VISITED)?;
                 if own_name == name.as_bytes() {
-                    return (bits % 8 == 0).then_some((offset, id));
+                    return Some((offset, id));
                 }
                 if own_name.is_empty() {
                     pending.extend(self.without_qualifiers(id).map(|inner| (inner, offset)));
@@ -159,8 +159,8 @@ impl<'a> Btf<'a> {
     fn offset(&self, root: Type<'a>, path: &str) -> Option<u32> {
         let (mut parent, mut total) = (Some(root), 0_u32);
         for name in path.split('.') {
-            let (offset, id) = self.member(parent?, name)?;
-            (parent, total) = (self.without_qualifiers(id), total.checked_add(offset)?);
+            let (bits, id) = self.member(parent?, name).filter(|(bits, _)| bits % 8 == 0)?;
+            (parent, total) = (self.without_qualifiers(id), total.checked_add(bits / 8)?);
         }
         Some(total)
     }
@@ -197,7 +197,11 @@ impl<'a> Btf<'a> {
     pub fn layout(&self) -> Result<Layout, BtfError> {
         let mut structs = HashMap::<&[u8], Option<Type>>::new();
         for source in SOURCES {
-            if let Source::Required(name, _) | Source::Optional(name, _) | Source::Size(name) = source {
+            if let Source::Required(name, _)
+            | Source::Optional(name, _)
+            | Source::Bit(name, _)
+            | Source::Size(name) = source
+            {
                 structs.insert(name.as_bytes(), None);
             }
         }
@@ -215,6 +219,7 @@ impl<'a> Btf<'a> {
                     Some(offset(name, path).ok_or(BtfError::MissingField(name, path))?)
                 }
                 Source::Optional(name, path) => offset(name, path),
+                Source::Bit(name, member) => root(name).and_then(|found| Some(self.member(found, member)?.0)),
                 Source::Size(name) => root(name).map(|found| found.size_or_type),
                 Source::Id(name) => self.id_of(kind::STRUCT, name),
                 Source::Enumerator(name, wanted) => self

@@ -46,8 +46,9 @@ impl Reading {
         }
         let rise: Words = std::array::from_fn(|index| total[index].wrapping_sub(self.total[index]));
         *self = Self { total, changed: now };
-        let requests::Counts { answers, latencies, nanoseconds, unfollowed, dropped, untracked, .. } =
-            bytemuck::cast(rise);
+        let requests::Counts {
+            answers, latencies, nanoseconds, unfollowed, of_pods, dropped, untracked, ..
+        } = bytemuck::cast(rise);
         let times = per_cpu.iter().map(|words| bytemuck::cast::<_, requests::Counts>(*words).last_answer);
         let last_answer = Time(times.max().unwrap_or_default());
         Some(Counts {
@@ -55,6 +56,7 @@ impl Reading {
             latencies,
             nanoseconds,
             unfollowed,
+            of_pods,
             silent: 0,
             dropped,
             untracked,

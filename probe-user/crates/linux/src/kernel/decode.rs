@@ -15,8 +15,8 @@ use probe_ebpf::{
 };
 use probe_model::{
     event::{
-        CLUSTER_THREAD, Connect, DropSite, Entry, Event, Fragment, IcmpError, Message, Namespace, Packet,
-        Point, Process, Protocol, Socket, SocketChange, SocketId, Tracking, What, Wrapper,
+        CLUSTER_THREAD, Connect, DropSite, Entry, Event, Fragment, Handshake, IcmpError, Message, Namespace,
+        Packet, Point, Process, Protocol, Socket, SocketChange, SocketId, Tracking, What, Wrapper,
     },
     exchange::Input,
     network::Mac,
@@ -91,7 +91,9 @@ impl Decoder {
                 let site = self.site(&dropped);
                 What::Packet(self.packet(&dropped.packet, Point::Drop(Arc::new(site))))
             }
-            kind::CONNECT | kind::CONNECT_FAILED => What::Connect(self.connect(&read(record)?)),
+            kind::CONNECT | kind::CONNECT_FAILED | kind::CONNECTED | kind::CONNECT_DEFERRED => {
+                What::Connect(self.connect(&read(record)?))
+            }
             kind::STATE | kind::RETRANSMIT => What::Socket(self.socket(&read(record)?)?),
             _ => return None,
         };
@@ -179,6 +181,7 @@ impl Decoder {
             idle_ms: self.milliseconds(record.idle_jiffies),
             busy: has(records::BUSY),
             unfollowed: has(records::UNFOLLOWED),
+            by_check: false,
             fragment: (headers.fragment != 0).then_some(Fragment {
                 offset: (headers.fragment & fragment::OFFSET) as u16,
                 is_last: headers.fragment & fragment::MORE == 0,
@@ -202,6 +205,12 @@ impl Decoder {
             socket: (record.first_seq == 0 && protocol == Protocol::Tcp)
                 .then(|| self.socket_id(record.sock as u32)),
             error: (record.error != 0).then_some(record.error as i32),
+            handshake: match record.head.kind {
+                kind::CONNECTED if record.first_seq != 0 => Handshake::Counted,
+                kind::CONNECTED => Handshake::Over,
+                kind::CONNECT_DEFERRED => Handshake::Deferred,
+                _ => Handshake::Begins,
+            },
             process: Process {
                 name: (!is_check).then(|| from_c(&record.process)),
                 pod_uid: uid_in_cgroup(&from_c(&record.cgroup)),

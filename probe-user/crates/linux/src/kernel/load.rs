@@ -6,6 +6,7 @@ use std::{
     os::unix::fs::MetadataExt,
     sync::{Arc, atomic::Ordering},
     thread,
+    time::Duration,
 };
 
 use aya::{EbpfLoader, VerifierLogLevel};
@@ -29,7 +30,9 @@ use super::{
     symbols::Symbols,
 };
 
-/// Handshakes with a range that are under way at once.
+/// Ordinary loss is repaired sooner.
+const STALL: Duration = Duration::from_millis(400);
+/// Connections to a range whose callers are kept. Those that have been open longest give way.
 const MAX_CONNECTING: u32 = 8192;
 const CAP_SYS_ADMIN: u32 = 21;
 const CAP_PERFMON: u32 = 38;
@@ -53,6 +56,8 @@ pub fn load(node: Namespace, mode: Mode, watches_ranges: bool) -> Result<(Hooks,
     layout[Field::CanCast as usize] = cast.is_some().into();
     layout[Field::CanLoadUntyped as usize] = attach_points.has(hooks::SIGN_OF_LOADS).into();
     layout[Field::HasRanges as usize] = watches_ranges.into();
+    let jiffy: Duration = clock_getres(ClockId::CLOCK_MONOTONIC_COARSE).map_err(LoadError::refused)?.into();
+    layout[Field::StallJiffies as usize] = STALL.div_duration_f64(jiffy) as u32;
     drop(file);
 
     if let Ok(pids) = fs::metadata("/proc/self/ns/pid") {
@@ -86,7 +91,6 @@ pub fn load(node: Namespace, mode: Mode, watches_ranges: bool) -> Result<(Hooks,
         "symbols",
         symbols.is_empty().then_some("/proc/kallsyms hides addresses; drops have no location"),
     );
-    let jiffy = clock_getres(ClockId::CLOCK_MONOTONIC_COARSE).map_err(LoadError::refused)?.into();
     let decoder = Decoder::new(node, reasons, symbols, jiffy);
     let events = Events::new(&mut ebpf, board.clone(), node, decoder).map_err(LoadError::refused)?;
     Ok((hooks.keep(ebpf, board, attach_points), events))

@@ -1,17 +1,30 @@
 //! DNS queries, and the look-up of a host name as a client's C library does it.
 
 use std::{
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
     io,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket},
+    os::unix::fs::MetadataExt,
+    sync::LazyLock,
     time::Duration,
 };
 
-use probe_model::{event::check_query_id, host::Reply};
+use probe_model::host::Reply;
 use simple_dns::{CLASS, Name, Packet, PacketFlag, Question, TYPE, rdata::RData};
 
 use super::{GRACE, ended};
 
 /// The addresses in the answer. There are none for a name that does not exist.
+/// The id of the query that `check` sends from `port`. It marks the query where no hook names its sender. The key is
+/// made of this program's own inode, so a daemon that runs the same file knows it, and a pod does not.
+pub fn check_query_id(port: u16) -> u16 {
+    static KEY: LazyLock<Option<(u64, u64, i64, i64)>> = LazyLock::new(|| {
+        let file = std::fs::metadata("/proc/self/exe").ok()?;
+        Some((file.dev(), file.ino(), file.ctime(), file.ctime_nsec()))
+    });
+    BuildHasherDefault::<DefaultHasher>::new().hash_one((*KEY, port)) as u16
+}
+
 fn query(
     resolver: SocketAddr,
     name: &str,

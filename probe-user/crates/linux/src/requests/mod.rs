@@ -17,6 +17,7 @@ use rustls::{
     crypto::{CryptoProvider, ring},
     pki_types::{CertificateDer, ServerName, UnixTime},
 };
+use socket2::{Domain, Socket, Type};
 
 /// Gives the first retransmission of a SYN time to be answered.
 const GRACE: Duration = Duration::from_millis(200);
@@ -43,6 +44,20 @@ pub fn send(dialect: Dialect, address: SocketAddr, name: &str, timeout: Duration
             }
         })
     };
+    ended(result, reply)
+}
+
+/// Answers the SYN-ACK with a reset, so that the server's program never learns of the connection.
+pub fn knock(address: SocketAddr, timeout: Duration) -> Reply {
+    let connect = || {
+        let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+        // The kernel then holds the handshake's last ACK back for 200 ms.
+        socket.set_tcp_quickack(false)?;
+        socket.set_linger(Some(Duration::ZERO))?;
+        socket.connect_timeout(&address.into(), timeout + GRACE)
+    };
+    let result = connect();
+    let reply = Reply { connected: result.is_ok(), ..Reply::default() };
     ended(result, reply)
 }
 

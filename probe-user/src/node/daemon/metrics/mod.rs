@@ -1,5 +1,6 @@
 //! The daemon's metrics, and its list of recent findings. Every label has a bounded set of values.
 
+mod imds_v1;
 mod queries;
 
 use std::{
@@ -10,7 +11,7 @@ use std::{
 use anyhow::Result;
 use probe_model::{
     exchange::Effect,
-    finding::{Client, Finding, Outcome},
+    finding::{Finding, Outcome},
     recording::Ready,
     target::{BuiltIn, TargetName},
     text::printable,
@@ -28,7 +29,6 @@ use crate::report::json;
 const ACTIVE_FOR: Duration = Duration::from_secs(360);
 const MAX_RECENT: usize = 256;
 const MAX_DROP_REASONS: usize = 64;
-const MAX_V1_USERS: usize = 256;
 const CONNECT_BUCKETS: [f64; 8] = [0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1.5, 5.0];
 
 struct Recent {
@@ -54,8 +54,7 @@ pub struct Metrics {
     blind: IntGaugeVec,
     lost: IntCounter,
     cut_off: IntGaugeVec,
-    imds_v1: IntCounterVec,
-    v1_users: HashSet<[String; 3]>,
+    imds_v1: imds_v1::Clients,
     queries: queries::Queries,
     /// Those that are wanted, whether or not they have an address.
     targets: Vec<TargetName>,
@@ -138,17 +137,16 @@ impl Metrics {
                 &registry,
                 IntCounter::new("probe_events_lost_total", "Events that there was no room for."),
             )?,
-            imds_v1: counter(
+            imds_v1: imds_v1::Clients::new(counter(
                 "probe_imds_v1_requests_total",
                 "Requests to IMDS that bore no token.",
                 &["client_namespace", "client_pod", "process"],
-            )?,
+            )?),
             cut_off: gauge(
                 "probe_pods_cut_off",
                 "1 while two or more pods have failed, and none has got through since.",
                 &["target"],
             )?,
-            v1_users: HashSet::new(),
             queries: queries::Queries::default(),
             targets: BuiltIn::USUAL.iter().map(|known| known.name.clone()).chain(other_targets).collect(),
             drop_reasons: HashSet::new(),
@@ -239,7 +237,7 @@ impl Metrics {
                     .with_label_values(&[target.id(), Outcome::Ok.id()])
                     .inc_by(counts.unfollowed);
             }
-            Effect::Tokenless(client) => self.note_tokenless(client),
+            Effect::Tokenless(client, count) => self.imds_v1.add(client, *count, Instant::now()),
             Effect::TokenTtl(ttl) => only(&self.token_ttl).set((*ttl).into()),
             Effect::HopLimitNeeded(needed) => {
                 only(&self.hops_needed).set(only(&self.hops_needed).get().max((*needed).into()))
@@ -252,23 +250,13 @@ impl Metrics {
             }
             Effect::Lost(count) => self.lost.inc_by(*count),
             Effect::Announced(_)
+            | Effect::Total(..)
+            | Effect::Worked(..)
             | Effect::Answered { .. }
             | Effect::Lookup(_)
             | Effect::Lease(_)
             | Effect::Blind(_) => {}
         }
-    }
-
-    fn note_tokenless(&mut self, client: &Client) {
-        let (namespace, pod) = client.pod.as_deref().and_then(|pod| pod.split_once('/')).unwrap_or_default();
-        let labels = [namespace, pod, client.process.as_deref().unwrap_or_default()]
-            .map(|label| printable(label).into_owned());
-        if self.v1_users.len() < MAX_V1_USERS {
-            self.v1_users.insert(labels.clone());
-        }
-        let labels =
-            if self.v1_users.contains(&labels) { labels } else { ["", "", "(others)"].map(str::to_owned) };
-        self.imds_v1.with_label_values(&labels).inc();
     }
 
     fn note_finding(&mut self, finding: &Finding) {

@@ -14,7 +14,7 @@ sentences! {
         "the end of the reply reached the socket, but a part before it never did, and the node dropped \
          nothing";
     first_fragment_only(endpoint: SocketAddr) =>
-        "the first fragment of the answer from {endpoint} came, the rest did not, and no drop was seen";
+        "the first fragment of the answer from {endpoint} came, not all of the rest did, and no drop was seen";
     tests_the_way_back(back: &Routing, place: Zone) =>
         "that rule tests the route back to the sender, and {}", routing_words(back, place);
     connect_hook_refused() =>

@@ -1,5 +1,7 @@
 //! Keeps the nodes of one run in step, and shows how far they are.
 
+use std::hash::{BuildHasher, RandomState};
+
 use probe_model::text::printable;
 use tokio::sync::watch;
 
@@ -13,31 +15,33 @@ pub enum Stage {
     Ended,
 }
 
-pub struct Chorus {
+pub struct Barrier {
     nodes: usize,
-    /// Otherwise there are more than can run at once, and none waits for another.
-    is_together: bool,
+    /// The run's id. There is none if more nodes take part than can run at once, since none then waits for another.
+    pub run: Option<u64>,
     /// How many have reached each stage, or have failed before it.
     reached: watch::Sender<[usize; 3]>,
-    interrupted: watch::Sender<bool>,
+    /// How often the user has pressed Ctrl-C.
+    interruptions: watch::Sender<usize>,
     progress: Output,
 }
 
 /// One node's place in it.
-pub struct Voice<'a> {
-    chorus: &'a Chorus,
+pub struct Participant<'a> {
+    pub barrier: &'a Barrier,
     stages_reached: std::cell::Cell<usize>,
 }
 
-impl Chorus {
+impl Barrier {
     pub fn new(nodes: usize, is_together: bool) -> std::io::Result<Self> {
-        let (reached, interrupted) = Default::default();
-        Ok(Self { nodes, is_together, reached, interrupted, progress: Output::start(Stream::Stderr)? })
+        let (reached, interruptions) = Default::default();
+        let run = is_together.then(|| RandomState::new().hash_one(nodes) >> 12);
+        Ok(Self { nodes, run, reached, interruptions, progress: Output::start(Stream::Stderr)? })
     }
 
-    pub fn voice(&self) -> Voice<'_> {
+    pub fn join(&self) -> Participant<'_> {
         self.show_progress();
-        Voice { chorus: self, stages_reached: 0.into() }
+        Participant { barrier: self, stages_reached: 0.into() }
     }
 
     pub fn tell(&self, node: &str, news: &str) {
@@ -54,11 +58,11 @@ impl Chorus {
     }
 
     pub fn interrupt(&self) {
-        self.interrupted.send_replace(true);
+        self.interruptions.send_modify(|count| *count += 1);
     }
 
-    pub async fn until_interrupted(&self) {
-        _ = self.interrupted.subscribe().wait_for(|interrupted| *interrupted).await;
+    pub async fn until_interrupted(&self, times: usize) {
+        _ = self.interruptions.subscribe().wait_for(|count| *count >= times).await;
     }
 
     pub async fn end(&self) {
@@ -66,24 +70,24 @@ impl Chorus {
     }
 }
 
-impl Voice<'_> {
+impl Participant<'_> {
     pub fn reach(&self, stage: Stage) {
         let (first, last) = (self.stages_reached.get(), stage as usize);
         if first <= last {
             self.stages_reached.set(last + 1);
-            self.chorus
+            self.barrier
                 .reached
                 .send_modify(|reached| reached[first..=last].iter_mut().for_each(|count| *count += 1));
-            self.chorus.show_progress();
+            self.barrier.show_progress();
         }
     }
 
     /// Until this node has reached `stage`, and all that it runs together with.
     pub async fn until_all(&self, stage: Stage) {
-        let (Chorus { nodes, is_together, .. }, index) = (self.chorus, stage as usize);
+        let (Barrier { nodes, run, .. }, index) = (self.barrier, stage as usize);
         let has_come = |reached: &[usize; 3]| {
-            self.stages_reached.get() > index && (!is_together || reached[index] == *nodes)
+            self.stages_reached.get() > index && (run.is_none() || reached[index] == *nodes)
         };
-        _ = self.chorus.reached.subscribe().wait_for(has_come).await;
+        _ = self.barrier.reached.subscribe().wait_for(has_come).await;
     }
 }

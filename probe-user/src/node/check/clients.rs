@@ -67,7 +67,7 @@ impl Asker {
     }
 }
 
-pub struct Plan {
+pub struct Clients {
     pub askers: Vec<Arc<Asker>>,
     /// It finds out whether a default address exists here, also when `--pod` leaves it out.
     pub host: Arc<Asker>,
@@ -79,7 +79,7 @@ pub struct Plan {
     root: HostRoot,
 }
 
-impl Plan {
+impl Clients {
     pub fn survey(node: Namespace, host: &HostRoot, pod: Option<&str>, own_resolvers: bool) -> Result<Self> {
         let mut topology = Topology::new(node, host.clone());
         let (blind_spot, places) = (topology.blind_spot(), topology.places());

@@ -7,19 +7,20 @@ use std::{
 
 use ipnet::IpNet;
 use probe_model::target::{Dialect, Service, TargetName};
+use serde::{Deserialize, Serialize};
 
 const EXAMPLES: &str =
     "192.0.2.30:5432, db=db.example.com:5432, tls://svc/shop/cart:443, 192.0.2.0/24 or any";
 const MAX_NAME: usize = 300;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Spec {
     pub name: TargetName,
     pub dialect: Dialect,
     pub place: Where,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Where {
     Address(SocketAddr),
     Host {
