@@ -12,8 +12,18 @@ use xshell::{Shell, TempDir, cmd};
 use crate::{build, image, machine};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
-const EXTRAS: [&str; 6] =
-    ["README.md", "LICENSE-APACHE", "LICENSE-MIT", "probe-ebpf/LICENSE-GPL-2.0", "docs", "deploy"];
+const EXTRAS: [&str; 7] = [
+    "README.md",
+    "CHANGELOG.md",
+    "LICENSE-APACHE",
+    "LICENSE-MIT",
+    "probe-ebpf/LICENSE-GPL-2.0",
+    "docs",
+    "deploy",
+];
+const LICENSE: &str = "\
+    probe is under the MIT licence (LICENSE-MIT) or the Apache License 2.0 (LICENSE-APACHE), as you choose.\n\
+    Its eBPF programs are under the MIT licence or the GPL 2.0 (LICENSE-GPL-2.0).\n";
 const COMPLETIONS: [(&str, &str); 3] = [("bash", "probe.bash"), ("fish", "probe.fish"), ("zsh", "_probe")];
 /// Both `check` and `trace` must find its fault.
 const SCENARIO: &str = "the_forward_policy_is_drop::routed";
@@ -38,6 +48,8 @@ pub fn make(shell: &Shell, architectures: &[&str]) -> Result<PathBuf> {
             let name = format!("probe-linux-{}", machine::debian_architecture(other));
             shell.copy_file(build::static_programs(shell, other)?.join("probe"), folder.join(name))?;
         }
+        // krew looks for this name.
+        shell.write_file(folder.join("LICENSE"), LICENSE)?;
         for (kind, file) in COMPLETIONS {
             let script = cmd!(shell, "{own} completions {kind}").output()?.stdout;
             shell.write_file(folder.join("completions").join(file), script)?;
