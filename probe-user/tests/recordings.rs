@@ -129,3 +129,30 @@ fn an_oversized_file_is_refused_unread() {
     File::set_len(file.as_file(), 1 << 40).unwrap();
     assert_refused(&replay_file(&file), "larger than 256 MiB");
 }
+
+#[test]
+fn a_pipe_may_be_named_like_a_file() {
+    let mut file = NamedTempFile::new().unwrap();
+    file.write_all(FORMAT_1.as_bytes()).unwrap();
+    let script = r#"cat "$1" | "$0" replay --output=json /dev/stdin"#;
+    let output = Command::new("sh")
+        .args(["-c", script, env!("CARGO_BIN_EXE_probe")])
+        .arg(file.path())
+        .output()
+        .unwrap();
+    assert_eq!(findings(&output), FINDINGS);
+}
+
+#[test]
+fn copies_end_to_end_are_one_recording() {
+    let cut = &FORMAT_1[..FORMAT_1.len() / 2];
+    for both in [FORMAT_1.repeat(2), format!("{cut}{FORMAT_1}"), format!("{FORMAT_1}\u{feff}{FORMAT_1}")] {
+        let (output, summary) = (replay(both.as_bytes()), |output: &Output| {
+            output.stdout.rsplit(|byte| *byte == b'\n').nth(1).map(<[u8]>::to_vec)
+        });
+        assert_eq!(
+            (findings(&output), summary(&output)),
+            (FINDINGS.map(String::from).into(), summary(&replay(FORMAT_1.as_bytes())))
+        );
+    }
+}

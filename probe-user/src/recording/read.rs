@@ -3,6 +3,7 @@
 use std::{
     fs::File,
     io::{self, BufRead, BufReader, IsTerminal, Read},
+    os::unix::fs::FileTypeExt,
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -29,37 +30,41 @@ const BUFFER_BYTES: usize = 64 << 10;
 #[derive(Clone)]
 pub enum Source {
     File(PathBuf),
-    /// It can be read only once, so it is kept.
-    Stdin(Arc<[u8]>),
+    /// A pipe can be read only once, so it is kept.
+    Piped(PathBuf, Arc<[u8]>),
 }
 
 impl Source {
     pub fn new(path: PathBuf) -> Result<Self> {
-        if path != Path::new("-") {
+        let (name, pipe): (_, io::Result<Box<dyn Read>>) = if path == Path::new("-") {
+            ensure!(!io::stdin().is_terminal(), "stdin is a terminal; pipe a recording into it");
+            ("stdin".into(), Ok(Box::new(io::stdin())))
+        } else if path.metadata().is_ok_and(|about| about.file_type().is_fifo()) {
+            (path.clone(), File::open(path).map(|file| Box::new(file) as _))
+        } else {
             return Ok(Self::File(path));
-        }
-        ensure!(!io::stdin().is_terminal(), "stdin is a terminal; pipe a recording into it");
+        };
         let mut bytes = Vec::new();
-        io::stdin().take(MAX_BYTES + 1).read_to_end(&mut bytes).context("cannot read stdin")?;
+        pipe.and_then(|pipe| pipe.take(MAX_BYTES + 1).read_to_end(&mut bytes))
+            .with_context(|| format!("cannot read {}", name.display()))?;
         ensure!(
             bytes.len() as u64 <= MAX_BYTES,
-            "stdin has more than {} MiB, which probe never writes",
+            "{} has more than {} MiB, which probe never writes",
+            name.display(),
             MAX_BYTES >> 20
         );
-        Ok(Self::Stdin(bytes.into()))
+        Ok(Self::Piped(name, bytes.into()))
     }
 
     pub fn path(&self) -> &Path {
-        match self {
-            Self::File(path) => path,
-            Self::Stdin(_) => "stdin".as_ref(),
-        }
+        let (Self::File(path) | Self::Piped(path, _)) = self;
+        path
     }
 
     /// Its first recording.
     pub fn open(&self) -> Result<Recording> {
         let open = || match self {
-            Self::Stdin(bytes) => Recording::read(io::Cursor::new(bytes.clone()), self.path()),
+            Self::Piped(_, bytes) => Recording::read(io::Cursor::new(bytes.clone()), self.path()),
             Self::File(path) => {
                 let file = File::open(path)?;
                 ensure!(
