@@ -27,9 +27,10 @@ fn processes_named(name: &str) -> impl Iterator<Item = u32> {
     })
 }
 
-/// Unlike kube-proxy it is in no pod, not even one on the host's network.
+/// Unlike kube-proxy it is in no pod, not even one on the host's network, unless the whole node is in that pod.
 fn kubelet() -> Option<u32> {
-    processes_named("kubelet").find(|process| pods::uid_of_process(*process).is_none())
+    processes_named("kubelet")
+        .find(|process| pods::uid_of_process(*process).is_none_or(|pod| Some(pod) == pods::uid_of_process(1)))
 }
 
 /// `None` where the kubelet is not to be seen either, as in k3s, which holds both in one process.
