@@ -49,10 +49,10 @@ fn read<T: DeserializeOwned>() -> Option<T> {
 impl Link {
     pub fn accept() -> Result<(Self, Plan, Work)> {
         ensure!(!io::stdin().is_terminal(), "`probe agent` is for a workstation's probe to call");
-        // Written at once, since an error would end the process before a queue was empty.
-        io::Write::write_all(&mut io::stdout(), encode(&Hello::ours())?.as_bytes())?;
         let theirs: Hello =
             read().context("the workstation's probe is older than this node's; upgrade it")?;
+        // Written at once, since an error would end the process before a queue was empty.
+        io::Write::write_all(&mut io::stdout(), encode(&Hello::ours())?.as_bytes())?;
         if let Some(mismatch) = theirs.mismatch() {
             bail!("the workstation's probe {mismatch}");
         }

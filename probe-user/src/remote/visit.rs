@@ -105,7 +105,9 @@ impl Visit<'_> {
     }
 
     fn request(&self) -> (Plan, Work) {
-        let (site, plan) = (self.site, self.sites.plan.clone());
+        // The report of several nodes lists no connections, so theirs need not be recorded.
+        let verbose = self.sites.plan.verbose && self.sites.all.len() == 1;
+        let (site, plan) = (self.site, Plan { verbose, ..self.sites.plan.clone() });
         let plan = match site.is_ssh {
             true => Plan { node_name: None, ..plan },
             false => {
@@ -153,7 +155,7 @@ impl Visit<'_> {
         let said = Vec::from_iter(complaints.take().into_iter().chain(status)).join(" ");
         result.map_err(|error| match error.downcast_ref() {
             Some(Closed::BeforeHello) if has_probe => anyhow!(
-                "the probe of its DaemonSet did not answer, as one from before this release does not; upgrade the chart. {said}"
+                "the probe of its DaemonSet did not answer. If it is older than this one, upgrade the chart. {said}"
             ),
             Some(Closed::BeforeHello) if !said.is_empty() => anyhow!(said),
             Some(Closed::Later) if !said.is_empty() => anyhow!("{error} ({said})"),

@@ -134,6 +134,7 @@ fn real_api_server_refuses_a_visit_and_takes_a_condition(lab: &mut Lab) -> Resul
     contains_all(&refused.log, &["cannot create a pod", "forbidden"])?;
     ensure!(!refused.log.contains("node-2"), "Windows should be left out: {refused:#?}");
     takes_no_tenants_pod_for_the_daemon(lab)?;
+    tells_a_node_of_a_service_that_its_rules_do_not_name(lab)?;
     for (arguments, words) in [
         (&["check", "--node=node-9"][..], "there is no such Node"),
         (&["check", "--node=node-2"], "it does not run Linux"),
@@ -168,6 +169,36 @@ fn takes_no_tenants_pod_for_the_daemon(lab: &Lab) -> Result<()> {
         refuses(command_in("vpc", binary()?).args(arguments).env("KUBECONFIG", ADMIN), words)?;
     }
     lab.kube("kubectl delete pod probe --force").map(drop)
+}
+
+/// The node has no kube-proxy and, with its service account hidden, no credentials.
+fn tells_a_node_of_a_service_that_its_rules_do_not_name(lab: &Lab) -> Result<()> {
+    fs::write(
+        "/run/ssh",
+        "#!/bin/sh\nexec ip netns exec node sh -c \"mount -t tmpfs none /run/secrets; $4\"\n",
+    )?;
+    lab.node("chmod +x /run/ssh")?;
+    let mut command = command_in("vpc", binary()?);
+    command.args([
+        "check",
+        "--ssh=node",
+        "--kubeconfig",
+        ADMIN,
+        "--imds=none",
+        "--api=none",
+        "--dns=none",
+        "-o",
+        "json",
+    ]);
+    command
+        .arg("--target=names=dns://svc/kube-system/kube-dns")
+        .env("PATH", format!("/run:{}", std::env::var("PATH")?));
+    let check = Probe::start(&mut command)?.wait()?;
+    check.expect(0, &[])?;
+    Finding(check.of_type("ready").remove(0))
+        .has("/targets/0/source", "from the API")?
+        .has("/targets/0/endpoints/0", lab.at.resolver().to_string())
+        .map(drop)
 }
 
 fn sets_and_clears_the_condition(lab: &mut Lab) -> Result<()> {
