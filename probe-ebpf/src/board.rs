@@ -2,15 +2,7 @@
 
 use core::cell::UnsafeCell;
 
-use crate::{
-    Endpoint,
-    requests::{SLOTS, Way},
-};
-
-/// How many ways can be counted without a hash map.
-pub const LANES: usize = 64;
-/// How many resolvers can be recognised without one.
-pub const RESOLVERS: usize = 16;
+use crate::requests::SLOTS;
 
 /// The bits of [`Board::switches`].
 pub mod switch {
@@ -35,10 +27,6 @@ pub struct Board {
     pub has_lost: Shared<u32>,
     /// The same for a change in any count.
     pub has_counted: Shared<u32>,
-    /// IPv4 resolvers that are targets, by [`Board::resolver_at`]. One whose place is taken is only in `TARGETS`.
-    pub resolvers: [Shared<u64>; RESOLVERS],
-    /// The IPv4 ways that are counted in `LANE_COUNTS`, by [`Board::lane_of`]. Only userspace writes them.
-    pub lanes: [[Shared<u64>; 2]; LANES],
     /// A bit for each watched end, by [`Board::place_of`]. It dismisses other hosts' port 443.
     pub ends: [Shared<u32>; 2048],
     /// For each slot of `REQUESTS`: since when it waits, or 0 if it is free.
@@ -71,34 +59,11 @@ impl<T: Copy> Shared<T> {
     }
 }
 
-#[inline(always)]
-fn hash(address: u32, port: u16) -> usize {
-    ((u32::from_be(address) ^ u32::from(port) << 16).wrapping_mul(0x9e37_79b9) >> 16) as usize
-}
-
-/// With its protocol, not even the address and port of `any` look like an empty place.
-#[inline(always)]
-fn packed(end: &Endpoint) -> u64 {
-    u64::from(end.protocol) << 48 | u64::from(end.folded()) << 16 | u64::from(end.port)
-}
-
 impl Board {
     /// The word and the bit in `ends` for a folded address and a port.
     #[inline(always)]
     pub fn place_of(address: u32, port: u16) -> (usize, u32) {
-        let hash = hash(address, port);
+        let hash = ((u32::from_be(address) ^ u32::from(port) << 16).wrapping_mul(0x9e37_79b9) >> 16) as usize;
         (hash >> 5, 1 << (hash & 31))
-    }
-
-    /// An index into `resolvers`, and what stands there for `end`.
-    #[inline(always)]
-    pub fn resolver_at(end: &Endpoint) -> (usize, u64) {
-        (hash(end.folded(), end.port) / (0x1_0000 / RESOLVERS), packed(end))
-    }
-
-    /// An index into `lanes`, and what stands there for `way`.
-    #[inline(always)]
-    pub fn lane_of(Way { dialled, endpoint }: &Way) -> (usize, [u64; 2]) {
-        (hash(endpoint.folded(), endpoint.port) / (0x1_0000 / LANES), [packed(dialled), packed(endpoint)])
     }
 }

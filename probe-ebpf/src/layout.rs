@@ -4,14 +4,6 @@
 /// Stands for a field that this kernel does not have.
 pub const ABSENT: u32 = u32::MAX;
 
-/// The instruction that calls the kernel's function with this id in BTF.
-pub const fn kernel_call(id: u32) -> u64 {
-    0x2085 | (id as u64) << 32
-}
-
-/// aya cannot link a call to `bpf_rdonly_cast`, so the object has this for the loader to replace.
-pub const UNLINKED_CAST: u64 = kernel_call(0x7ca5_7ca5);
-
 /// Where the number of a [`Field`] comes from.
 #[derive(Clone, Copy, Debug)]
 pub enum Source {
@@ -23,8 +15,6 @@ pub enum Source {
     Bit(&'static str, &'static str),
     /// The size of a struct.
     Size(&'static str),
-    /// The id of a struct in BTF.
-    Id(&'static str),
     /// The value of an enumerator.
     Enumerator(&'static str, &'static str),
     /// Not in BTF as such: the loader works it out.
@@ -119,10 +109,6 @@ fields! {
     NodeName = Optional("kernfs_node", "name"),
     MemoryController = Enumerator("cgroup_subsys_id", "memory_cgrp_id"),
     PidsController = Enumerator("cgroup_subsys_id", "pids_cgrp_id"),
-    SkbType = Id("sk_buff"),
-    EntryType = Id("nf_conn"),
-    CanCast = Loader,
-    CanLoadUntyped = Loader,
     HasRanges = Loader,
     StallJiffies = Loader,
     HasDropReason = Loader,

@@ -4,7 +4,7 @@ use probe_ebpf::{Endpoint, TCP, UDP, layout::Field, records::Entry};
 
 use crate::{
     filter,
-    kernel::{AF_INET, Pointer, Reader, Typed, layout, mapped},
+    kernel::{AF_INET, Pointer, layout, mapped},
 };
 
 const INFO_MASK: u64 = 7;
@@ -81,24 +81,6 @@ impl Conntrack {
         room[STATUS]
     }
 
-    /// The same for an IPv4 entry.
-    #[inline(always)]
-    pub fn read_ipv4<const BY_CAST: bool>(self, ends: &mut [Endpoint; 2]) -> u32 {
-        let start = layout(Field::EntryTuples) + layout(Field::TupleSource);
-        if BY_CAST {
-            let entry = Typed::cast(self.entry().0, Field::EntryType);
-            for (end, at) in ends.iter_mut().zip([start, start + 4 * END as u32]) {
-                (end.address[3], end.port) = (entry.load_at(at), u16::from_be(entry.load_at(at + 16)));
-            }
-            return entry.load::<u64>(Field::EntryStatus) as u32;
-        }
-        let words: Words = self.entry().plus(start).read();
-        for (end, at) in ends.iter_mut().zip([0, END]) {
-            (end.address[3], end.port) = (words[at], (u32::from_be(words[at + 4]) >> 16) as u16);
-        }
-        words[STATUS]
-    }
-
     /// The server's end, and the client's after SNAT.
     #[inline(always)]
     pub fn read_reply(self, ends: &mut [Endpoint; 2]) {
@@ -116,26 +98,12 @@ impl Conntrack {
 
     /// The two tuples hold every end that the entry's packets bear, before and after NAT. One read gets them.
     #[inline(always)]
-    pub fn has_idle_ends(self, reader: impl Reader) -> bool {
-        let words: [u32; REPLY + 2 * END] =
-            reader.moved_to(self.original().plus(layout(Field::TupleSource))).fetch();
+    pub fn has_idle_ends(self) -> bool {
+        let words: [u32; REPLY + 2 * END] = self.original().plus(layout(Field::TupleSource)).read();
         let is_idle = |at: usize| {
             filter::is_idle(|| words[at] ^ words[at + 3], (u32::from_be(words[at + 4]) >> 16) as u16)
         };
         all_ends(words[END + 4].to_ne_bytes()[2], is_idle)
-    }
-
-    /// The same where the verifier must know the type that is loaded from.
-    #[inline(always)]
-    pub fn has_idle_ends_by_cast(self) -> bool {
-        let entry = Typed::cast(self.entry().0, Field::EntryType);
-        let start = layout(Field::EntryTuples) + layout(Field::TupleSource);
-        let is_idle = |word: usize| {
-            let at = start + 4 * word as u32;
-            let address = || entry.load_at::<u32>(at) ^ entry.load_at::<u32>(at + 12);
-            filter::is_idle(address, u16::from_be(entry.load_at(at + 16)))
-        };
-        all_ends(entry.load_at(layout(Field::EntryTuples) + layout(Field::TupleProtocol)), is_idle)
     }
 }
 

@@ -7,7 +7,7 @@ use bytemuck::{Pod, Zeroable};
 use core::{arch::asm, mem::MaybeUninit, ptr};
 use probe_ebpf::{
     Endpoint,
-    layout::{ABSENT, Field, Layout, SOURCES, UNLINKED_CAST},
+    layout::{ABSENT, Field, Layout, SOURCES},
 };
 
 pub const AF_INET: u16 = 2;
@@ -163,28 +163,10 @@ impl Pointer {
 pub struct Typed(pub *const u8);
 
 impl Typed {
-    /// Tells the verifier the type of what is at `address`. It needs [`Field::CanCast`].
-    #[inline(always)]
-    pub fn cast(address: u64, type_id: Field) -> Self {
-        let typed;
-        // SAFETY: it is a call with the usual registers, which the verifier turns into a move. Loads through
-        // the result give zeros on a fault.
-        unsafe {
-            asm!(".quad {}", const UNLINKED_CAST, out("r0") typed, inout("r1") address => _,
-                inout("r2") u64::from(layout(type_id)) => _, out("r3") _, out("r4") _, out("r5") _, options(nostack));
-        }
-        Self(typed)
-    }
-
     #[inline(always)]
     pub fn load<T: Pod>(self, field: Field) -> T {
-        self.load_at(layout(field))
-    }
-
-    #[inline(always)]
-    pub fn load_at<T: Pod>(self, offset: u32) -> T {
         // SAFETY: the verifier checks the offset and the size against the kernel's own type.
-        unsafe { ptr::read_volatile(self.0.add(offset as usize).cast()) }
+        unsafe { ptr::read_volatile(self.0.add(layout(field) as usize).cast()) }
     }
 
     /// The verifier knows the type of what it points to as well.
@@ -202,77 +184,5 @@ impl Typed {
     #[inline(always)]
     pub fn opaque(self) -> Pointer {
         Pointer::opaque(self.0 as u64)
-    }
-}
-
-/// A way to read kernel memory that survives a bad address.
-pub trait Reader: Copy {
-    /// `head` is a packet's own pointer to its buffer.
-    fn at_head(head: u64) -> Self;
-    fn skip(self, bytes: u32) -> Self;
-    fn moved_to(self, address: Pointer) -> Self;
-    fn fetch<T: Pod>(self) -> T;
-}
-
-impl Reader for Pointer {
-    #[inline(always)]
-    fn at_head(head: u64) -> Self {
-        Self(head)
-    }
-
-    #[inline(always)]
-    fn skip(self, bytes: u32) -> Self {
-        self.plus(bytes)
-    }
-
-    #[inline(always)]
-    fn moved_to(self, address: Pointer) -> Self {
-        address
-    }
-
-    #[inline(always)]
-    fn fetch<T: Pod>(self) -> T {
-        self.read()
-    }
-}
-
-/// Plain loads, which save the helper's three calls. From Linux 6.17 the verifier allows them at any distance from
-/// an untyped pointer, and guards them. The sums are spelt out, since the pointer must be their left side.
-#[derive(Clone, Copy)]
-pub struct Loads(u64);
-
-impl Loads {
-    #[inline(always)]
-    fn add(mut self, distance: u64) -> Self {
-        // SAFETY: it is an addition.
-        unsafe { asm!("{} += {}", inout(reg) self.0, in(reg) distance, options(nomem, nostack, pure)) };
-        self
-    }
-}
-
-impl Reader for Loads {
-    #[inline(always)]
-    fn at_head(head: u64) -> Self {
-        Self(head)
-    }
-
-    #[inline(always)]
-    fn skip(self, bytes: u32) -> Self {
-        self.add(bytes.into())
-    }
-
-    #[inline(always)]
-    fn moved_to(self, address: Pointer) -> Self {
-        let mut negated = self.0;
-        // SAFETY: it is a negation, after which the verifier sees a number.
-        unsafe { asm!("{0} = -{0}", inout(reg) negated, options(nomem, nostack, pure)) };
-        self.add(address.0.wrapping_add(negated))
-    }
-
-    #[inline(always)]
-    fn fetch<T: Pod>(self) -> T {
-        // SAFETY: the kernel turns a fault into zeros, or else does not load the program. Both architectures take
-        // loads at any alignment, and any bytes make a valid `Pod`.
-        unsafe { (self.0 as *const T).read() }
     }
 }

@@ -17,7 +17,6 @@ mod quotas;
 mod ranges;
 mod ring;
 mod seen;
-mod shortcut;
 mod slots;
 mod socket;
 mod uplink;
@@ -37,33 +36,19 @@ use crate::kernel::{Pointer, Typed, layout};
 
 #[btf_tracepoint(function = "net_dev_queue")]
 fn probe_transmit(context: BtfTracePointContext) -> i32 {
-    packet::crossed::<{ kind::TRANSMIT }, false>(&context);
+    packet::crossed::<{ kind::TRANSMIT }>(&context);
     0
 }
 
 #[btf_tracepoint(function = "netif_receive_skb")]
 fn probe_receive(context: BtfTracePointContext) -> i32 {
-    packet::crossed::<{ kind::RECEIVE }, false>(&context);
+    packet::crossed::<{ kind::RECEIVE }>(&context);
     0
 }
 
 #[btf_tracepoint(function = "kfree_skb")]
 fn probe_drop(context: BtfTracePointContext) -> i32 {
-    packet::dropped::<false>(&context);
-    0
-}
-
-// The same, but quicker, for kernels that allow `Typed::cast`.
-
-#[btf_tracepoint(function = "net_dev_queue")]
-fn probe_q_xmit(context: BtfTracePointContext) -> i32 {
-    packet::crossed::<{ kind::TRANSMIT }, true>(&context);
-    0
-}
-
-#[btf_tracepoint(function = "kfree_skb")]
-fn probe_q_drop(context: BtfTracePointContext) -> i32 {
-    packet::dropped::<true>(&context);
+    packet::dropped(&context);
     0
 }
 

@@ -19,7 +19,7 @@ use crate::{
     conntrack::Conntrack,
     filter::{self, Match},
     headers::{self, Bytes, ETH_P_IP, ETH_P_IPV6},
-    kernel::{Loads, Pointer, Reader, Typed, blurred, layout},
+    kernel::{Pointer, Typed, blurred, layout},
     ranges, ring,
     seen::{Seen, site},
     socket,
@@ -30,28 +30,28 @@ use crate::{
 static EXITS: HashMap<u32, u8> = HashMap::with_max_entries(1024, 0);
 
 /// The linear part of a packet. Tracing programs cannot reach page fragments; the uplink filter can.
-struct Linear<R> {
-    start: R,
+struct Linear {
+    start: Pointer,
     length: u32,
 }
 
-impl<R: Reader> Bytes for Linear<R> {
+impl Bytes for Linear {
     #[inline(always)]
     fn read<T: Pod>(&self, offset: u32) -> Option<T> {
-        (offset + size_of::<T>() as u32 <= self.length).then(|| self.start.skip(offset).fetch())
+        (offset + size_of::<T>() as u32 <= self.length).then(|| self.start.plus(offset).read())
     }
 }
 
 #[inline(always)]
-pub fn crossed<const KIND: u32, const IS_QUICK: bool>(context: &BtfTracePointContext) {
-    if !is_plainly_unrelated::<IS_QUICK>(context.as_ptr()) {
+pub fn crossed<const KIND: u32>(context: &BtfTracePointContext) {
+    if !is_plainly_unrelated(context.as_ptr()) {
         report_crossing::<KIND>(context.as_ptr());
     }
 }
 
 #[inline(always)]
-pub fn dropped<const IS_QUICK: bool>(context: &BtfTracePointContext) {
-    if !is_plainly_unrelated::<IS_QUICK>(context.as_ptr()) {
+pub fn dropped(context: &BtfTracePointContext) {
+    if !is_plainly_unrelated(context.as_ptr()) {
         // Before 5.17 there is no third argument. The constant makes the read dead code there.
         let reason = if layout(Field::HasDropReason) == 1 { context.arg::<u32>(2) } else { 0 };
         report_drop(context.as_ptr(), context.arg(1), reason);
@@ -109,10 +109,10 @@ fn report_dropped(context: *mut c_void, skb: Pointer, seen: &Seen, location: u64
 }
 
 #[inline(always)]
-fn linear_part<R: Reader>(skb: Typed) -> Linear<R> {
+fn linear_part(skb: Typed) -> Linear {
     let network_header = u32::from(skb.load::<u16>(Field::SkbNetworkHeader));
     Linear {
-        start: R::at_head(skb.load(Field::SkbHead)).skip(network_header),
+        start: Pointer(skb.load(Field::SkbHead)).plus(network_header),
         length: skb.load::<u32>(Field::SkbTail).saturating_sub(network_header),
     }
 }
@@ -122,36 +122,17 @@ fn conntrack_of(skb: Typed) -> Conntrack {
     Conntrack(if layout(Field::SkbConntrack) == ABSENT { 0 } else { skb.load(Field::SkbConntrack) })
 }
 
-#[inline(always)]
-fn is_plainly_unrelated<const IS_QUICK: bool>(context: *mut c_void) -> bool {
-    if IS_QUICK && layout(Field::CanLoadUntyped) == 1 {
-        return has_idle_ends::<Loads>(context);
-    }
-    let skb = Typed(BtfTracePointContext::new(context).arg(0));
-    // Only the headers tell a handshake with a range.
-    if IS_QUICK && !ranges::are_watched() && conntrack_of(skb).has_entry() {
-        return conntrack_of(skb).has_idle_ends_by_cast();
-    }
-    has_idle_ends_by_helper(context)
-}
-
-/// As a function of its own, its buffers do not add to the stack of the rest.
-#[inline(never)]
-fn has_idle_ends_by_helper(context: *mut c_void) -> bool {
-    has_idle_ends::<Pointer>(context)
-}
-
 /// Runs for every packet on the machine, so it takes one read: of the conntrack entry, or else of the headers.
-#[inline(always)]
-fn has_idle_ends<R: Reader>(context: *mut c_void) -> bool {
+#[inline(never)]
+fn is_plainly_unrelated(context: *mut c_void) -> bool {
     let skb = Typed(BtfTracePointContext::new(context).arg(0));
     let protocol = u16::from_be(skb.load(Field::SkbProtocol));
     if !matches!(protocol, ETH_P_IP | ETH_P_IPV6) {
         return true;
     }
-    let (conntrack, bytes) = (conntrack_of(skb), linear_part::<R>(skb));
+    let (conntrack, bytes) = (conntrack_of(skb), linear_part(skb));
     let is_idle = if conntrack.has_entry() {
-        conntrack.has_idle_ends(bytes.start)
+        conntrack.has_idle_ends()
     } else {
         headers::has_idle_ends(&bytes, protocol)
     };
@@ -198,7 +179,7 @@ fn locate(skb: Typed, seen: &mut Seen) {
 
 #[inline(always)]
 fn recognise<const KIND: u32>(context: &BtfTracePointContext, skb: Typed, seen: &mut Seen) -> Option<()> {
-    let (bytes, is_drop) = (linear_part::<Pointer>(skb), KIND == kind::DROP);
+    let (bytes, is_drop) = (linear_part(skb), KIND == kind::DROP);
     seen.conntrack = conntrack_of(skb);
     seen.parse(&bytes, &bytes)?;
     if !seen.is_wrapped() && seen.headers.header_length > bytes.length {

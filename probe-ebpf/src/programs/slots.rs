@@ -5,10 +5,10 @@
 use aya_ebpf::{
     bindings::BPF_NOEXIST,
     macros::map,
-    maps::{Array, PerCpuArray, PerCpuHashMap},
+    maps::{Array, PerCpuHashMap},
 };
 use probe_ebpf::{
-    board::{Board, LANES, Shared},
+    board::{Board, Shared},
     records,
     requests::{self, Counts, LATENCY_BOUNDS, Request, SLOTS, Way},
 };
@@ -26,10 +26,7 @@ const HOT_SLOTS: usize = 64;
 #[map]
 static REQUESTS: Array<Request> = Array::with_max_entries(SLOTS, 0);
 #[map]
-static COUNTS: PerCpuHashMap<Way, Counts> = PerCpuHashMap::with_max_entries(192, 0);
-/// A third of the cost of a counted query would be that map's hash. Userspace moves busy ways here.
-#[map]
-static LANE_COUNTS: PerCpuArray<Counts> = PerCpuArray::with_max_entries(LANES as u32, 0);
+static COUNTS: PerCpuHashMap<Way, Counts> = PerCpuHashMap::with_max_entries(256, 0);
 static NO_COUNTS: Counts = bytemuck::zeroed();
 
 pub struct Slot {
@@ -60,11 +57,6 @@ impl Slot {
         let board = board()?;
         let index = indexes(key).into_iter().find(|index| board.keys[*index].get() == key)?;
         Self::at(board, index)
-    }
-
-    #[inline(always)]
-    pub fn is_waited_for(key: u32) -> bool {
-        Self::find(key).is_some_and(|slot| slot.is_waiting())
     }
 
     /// A slot that is free for `key`.
@@ -171,17 +163,11 @@ pub fn counts(way: &Way) -> Option<&'static mut Counts> {
     if board.has_counted.get() == 0 {
         board.has_counted.set(1);
     }
-    let (lane, packed) = Board::lane_of(way);
-    let lane = blurred_index(lane as u32) % LANES;
-    let counts = if board.lanes[lane][0].get() == packed[0] && board.lanes[lane][1].get() == packed[1] {
-        LANE_COUNTS.get_ptr_mut(lane as u32)
-    } else {
-        COUNTS.get_ptr_mut(way).or_else(|| {
-            #[expect(clippy::needless_borrows_for_generic_args, reason = "a copy would not fit the stack")]
-            let _ = COUNTS.insert(way, &NO_COUNTS, BPF_NOEXIST.into());
-            COUNTS.get_ptr_mut(way)
-        })
-    };
+    let counts = COUNTS.get_ptr_mut(way).or_else(|| {
+        #[expect(clippy::needless_borrows_for_generic_args, reason = "a copy would not fit the stack")]
+        let _ = COUNTS.insert(way, &NO_COUNTS, BPF_NOEXIST.into());
+        COUNTS.get_ptr_mut(way)
+    });
     // SAFETY: it is this CPU's own value, and stays valid while we run.
     counts.map(|counts| unsafe { &mut *counts })
 }

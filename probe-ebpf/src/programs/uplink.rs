@@ -24,7 +24,6 @@ use crate::{
     kernel::{Typed, blurred, layout, now},
     ring,
     seen::{Seen, site},
-    shortcut,
 };
 
 const PACKET_OUTGOING: u32 = 4;
@@ -118,21 +117,8 @@ fn is_outgoing<const PART: u8>(skb: *mut __sk_buff) -> bool {
     PART == OUTWARD || (PART == EITHER_WAY && unsafe { (*skb).pkt_type } == PACKET_OUTGOING)
 }
 
-/// As a function of its own, it adds nothing to the stack of the rest.
-#[inline(never)]
-fn takes_shortcut<const PART: u8>(skb: *mut __sk_buff) -> bool {
-    match PART {
-        EITHER_WAY => shortcut::settle::<false>(skb, &Frame { skb, start: 0 }, is_outgoing::<PART>(skb)),
-        _ => shortcut::settle::<true>(skb, &Direct::of(skb), is_outgoing::<PART>(skb)),
-    }
-    .is_some()
-}
-
 #[inline(always)]
 pub fn look_closer<const PART: u8>(skb: *mut __sk_buff) {
-    if takes_shortcut::<PART>(skb) {
-        return;
-    }
     let start = if PART == EITHER_WAY { 0 } else { headers::ETHERNET_HEADER };
     Seen::with(kind::UPLINK_IN, |seen| _ = examine::<PART>(skb, start, seen));
 }

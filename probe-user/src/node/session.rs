@@ -152,7 +152,7 @@ impl Session {
         let mut report = Report::to(stream, format, mode, plan.verbose)?;
         report.tally.take_settings(&settings, &ready.targets);
         report.ready(&ready);
-        heap::release_code();
+        heap::release();
         Ok(Self { driver, report, signals, ready, started: Instant::now(), traced, link })
     }
 

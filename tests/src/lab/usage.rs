@@ -51,13 +51,6 @@ impl Usage {
         Ok(self.each("fdinfo", "")?.iter().filter(|info| info.contains("link_type:\ttcx")).count())
     }
 
-    /// The kernel's symbol for a program holds its tag and its name.
-    pub fn has_program(self, name: &str) -> Result<bool> {
-        let (info, symbols) = (self.each("fdinfo", "")?.concat(), fs::read_to_string("/proc/kallsyms")?);
-        let mut tags = info.lines().filter_map(|line| line.strip_prefix("prog_tag:\t"));
-        Ok(tags.any(|tag| symbols.contains(&format!("bpf_prog_{tag}_{name}"))))
-    }
-
     /// `kind` is `prog`, `map` or `link`.
     pub fn ebpf_ids(self, kind: &str) -> Result<Vec<u32>> {
         Ok(numbers(&self.each("fdinfo", "")?.concat(), &format!("{kind}_id:")).map(|id| id as u32).collect())

@@ -34,17 +34,13 @@ pub const ALL: &[Scenario] = &[
     scenario!(the_daemon_takes_the_cheapest_hooks_of_its_kernel, ROUTED).once().on_every_kernel(),
 ];
 
-/// If the verifier refused them, dearer ones would take over, and every other test would pass.
+/// If the verifier refused the tcx programs, a packet socket would take over, and every other test would pass.
 fn the_daemon_takes_the_cheapest_hooks_of_its_kernel(lab: &mut Lab) -> Result<()> {
     let release = lab.node("uname -r")?;
     let version: Vec<u32> = release.split(['.', '-', '+']).take(2).flat_map(str::parse).collect();
     let daemon = lab.start_probe(&["daemon"])?;
     let links = daemon.usage().tcx_links()?;
     ensure!(links == if version[..] >= [6, 6][..] { 2 } else { 0 }, "{links} tcx links on {release}");
-    ensure!(
-        version[..] < [6, 2][..] || daemon.usage().has_program("probe_q_drop")?,
-        "no quick twin on {release}"
-    );
     Ok(())
 }
 

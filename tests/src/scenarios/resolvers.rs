@@ -2,13 +2,12 @@
 
 use std::{
     fs,
-    net::{IpAddr, SocketAddr, UdpSocket},
+    net::{SocketAddr, UdpSocket},
     time::Duration,
 };
 
 use anyhow::{Context, Result, ensure};
 use nix::sys::signal::Signal;
-use probe_ebpf::{Endpoint, UDP, board::Board, requests::Way};
 
 use super::{EVERYWHERE, ROUTED, Scenario, check::with_resolv_conf, daemon::shows, scenario};
 use crate::lab::{
@@ -28,7 +27,7 @@ pub const ALL: &[Scenario] = &[
     scenario!(a_datagram_without_connect_is_followed_under_a_socket_balancer, ROUTED)
         .once()
         .on_every_kernel(),
-    scenario!(counts_stay_exact_when_two_endpoints_want_one_lane, ROUTED).once().on_every_kernel(),
+    scenario!(each_endpoint_has_exact_counts, ROUTED).once().on_every_kernel(),
     scenario!(a_query_is_counted_and_retraced_when_snat_changes_its_port, ROUTED).once().on_every_kernel(),
     scenario!(a_trace_counts_what_it_does_not_follow, ROUTED).once(),
     scenario!(what_a_socket_sends_elsewhere_is_not_blamed_on_dns, ROUTED).once(),
@@ -141,16 +140,9 @@ fn ask(lab: &Lab, queries: u16) -> Result<UdpSocket> {
     Ok(socket)
 }
 
-/// An endpoint's first answers are counted by its key. Then it gets a lane, unless another has that.
-fn counts_stay_exact_when_two_endpoints_want_one_lane(lab: &mut Lab) -> Result<()> {
+fn each_endpoint_has_exact_counts(lab: &mut Lab) -> Result<()> {
     let first = lab.at.resolver();
-    let lane = |ip| {
-        let IpAddr::V4(ip) = ip else { return None };
-        let endpoint = Endpoint { address: [0, 0, 0, ip.to_bits().to_be()], port: 53, protocol: UDP.into() };
-        Some(Board::lane_of(&Way { dialled: endpoint, endpoint }).0)
-    };
-    let ip = (128..255).map(|host| lab.at.vpc(host)).find(|ip| lane(*ip) == lane(first.ip()));
-    let second = SocketAddr::new(ip.context("no address shares the lane")?, 53);
+    let second = SocketAddr::new(lab.at.vpc(128), 53);
     lab.vpc(&format!("ip address add {} dev lo", second.ip()))?;
     lab.servers.dns("vpc", second, Resolver::Rcode(3))?;
     let _daemon = lab.start_probe(&["daemon"])?;

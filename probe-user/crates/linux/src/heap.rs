@@ -20,16 +20,3 @@ pub fn keep_small() {
     };
 }
 
-/// Unmaps the pages of the program's own file, most of which only its start needed. They stay in the page
-/// cache, as the first that the kernel may reclaim, and those still in use come back by themselves.
-pub fn release_code() {
-    unsafe extern "C" {
-        static __executable_start: u8;
-        static etext: u8;
-    }
-    let (start, end) = (&raw const __executable_start, &raw const etext);
-    // SAFETY: the linker puts only read-only segments between these, and nothing has written to them.
-    unsafe {
-        nix::libc::madvise(start.cast_mut().cast(), end.addr() - start.addr(), nix::libc::MADV_DONTNEED)
-    };
-}

@@ -19,8 +19,6 @@ pub struct Fields {
     pub node: AtomicU32,
     pub has_lost: AtomicU32,
     pub has_counted: AtomicU32,
-    resolvers: [AtomicU64; board::RESOLVERS],
-    lanes: [[AtomicU64; 2]; board::LANES],
     ends: [AtomicU32; 2048],
     pub waiting_since: [AtomicU64; SLOTS as usize],
     keys: [AtomicU32; SLOTS as usize],
@@ -50,19 +48,6 @@ impl Board {
         } else {
             self.switches.fetch_and(!bit, Relaxed)
         };
-    }
-
-    pub fn set_resolvers(&self, ipv4_ends: impl Iterator<Item = Endpoint>) {
-        let mut wanted = [0; board::RESOLVERS];
-        for (place, packed) in ipv4_ends.map(|end| board::Board::resolver_at(&end)) {
-            wanted[place] = packed;
-        }
-        self.resolvers.iter().zip(wanted).for_each(|(place, packed)| place.store(packed, Relaxed));
-    }
-
-    /// A lane changes only from or to zeros, so half a change matches no way.
-    pub fn set_lane(&self, lane: usize, packed: [u64; 2]) {
-        self.lanes[lane].iter().zip(packed).for_each(|(word, packed)| word.store(packed, Relaxed));
     }
 
     /// Bits are never cleared: one too many costs only time.

@@ -111,17 +111,8 @@ impl<'a> Btf<'a> {
         self.starts.iter().filter_map(|start| type_at(self.types, *start as usize).ok())
     }
 
-    fn id_of(&self, kind: u32, name: &str) -> Option<u32> {
-        let is_it = |found: Type| found.kind == kind && self.string(found.name) == name.as_bytes();
-        Some(self.all().position(is_it)? as u32 + 1)
-    }
-
     fn find(&self, kind: u32, name: &str) -> Option<Type<'a>> {
-        self.by_id(self.id_of(kind, name)?)
-    }
-
-    pub fn function_id(&self, name: &str) -> Option<u32> {
-        self.id_of(kind::FUNC, name)
+        self.all().find(|found| found.kind == kind && self.string(found.name) == name.as_bytes())
     }
 
     fn without_qualifiers(&self, id: u32) -> Option<Type<'a>> {
@@ -185,7 +176,7 @@ impl<'a> Btf<'a> {
             let rest = self
                 .strings
                 .get(found.name as usize..)
-                .filter(|_| matches!(found.kind, kind::FUNC | kind::TYPEDEF | kind::ENUM))?;
+                .filter(|_| matches!(found.kind, kind::FUNC | kind::TYPEDEF))?;
             let name = names
                 .iter()
                 .find(|name| rest.strip_prefix(name.as_bytes()).is_some_and(|end| end.starts_with(&[0])))?;
@@ -221,7 +212,7 @@ impl<'a> Btf<'a> {
                 Source::Optional(name, path) => offset(name, path),
                 Source::Bit(name, member) => root(name).and_then(|found| Some(self.member(found, member)?.0)),
                 Source::Size(name) => root(name).map(|found| found.size_or_type),
-                Source::Id(name) => self.id_of(kind::STRUCT, name),
+
                 Source::Enumerator(name, wanted) => self
                     .enumerators(name)
                     .into_iter()

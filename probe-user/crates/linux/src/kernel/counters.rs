@@ -1,16 +1,11 @@
-//! Reads the kernel's counts of requests, and gives each way of DNS queries a lane, where counting is cheaper.
+//! Reads the kernel's counts of the requests that it did not report one by one.
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    sync::atomic::Ordering::Relaxed,
-    time::Duration,
-};
+use std::{collections::HashMap, sync::atomic::Ordering::Relaxed, time::Duration};
 
 use anyhow::{Context, Result};
 use aya::{
     Ebpf,
-    maps::{MapData, PerCpuArray, PerCpuHashMap},
-    util::nr_cpus,
+    maps::{MapData, PerCpuHashMap},
 };
 use probe_ebpf::requests::{self, Way};
 use probe_model::{
@@ -85,15 +80,12 @@ fn counted(Way { dialled, endpoint }: &Way, counts: Counts) -> Input {
 pub struct Counters {
     by_way: PerCpuHashMap<MapData, WayKey, Words>,
     ways: HashMap<WayKey, Reading>,
-    by_lane: PerCpuArray<MapData, Words>,
-    open_lanes: BTreeMap<usize, (Way, Reading)>,
 }
 
 impl Counters {
     pub fn new(ebpf: &mut Ebpf) -> Result<Self> {
-        let mut take = |name| ebpf.take_map(name).with_context(|| format!("no {name} map"));
-        let (by_way, by_lane) = (take("COUNTS")?.try_into()?, take("LANE_COUNTS")?.try_into()?);
-        Ok(Self { by_way, ways: HashMap::new(), by_lane, open_lanes: BTreeMap::new() })
+        let by_way = ebpf.take_map("COUNTS").context("no COUNTS map")?.try_into()?;
+        Ok(Self { by_way, ways: HashMap::new() })
     }
 
     pub fn read(&mut self, board: &Board, now: Time, inputs: &mut Vec<Input>) {
@@ -107,33 +99,10 @@ impl Counters {
             if let Some(counts) = reading.rise(&per_cpu, now) {
                 let way = bytemuck::pod_read_unaligned(&key);
                 inputs.push(counted(&way, counts));
-                self.open_lane(board, way, now);
             } else if reading.is_stale(now) {
                 _ = self.by_way.remove(&key);
                 self.ways.remove(&key);
             }
-        }
-        self.open_lanes.retain(|lane, (way, reading)| {
-            let per_cpu = self.by_lane.get(&(*lane as u32), 0).ok();
-            inputs.extend(per_cpu.and_then(|all| reading.rise(&all, now)).map(|counts| counted(way, counts)));
-            if reading.is_stale(now) {
-                board.set_lane(*lane, [0; 2]);
-            }
-            !reading.is_stale(now)
-        });
-    }
-
-    /// A way whose lane is taken goes on being counted by its key.
-    fn open_lane(&mut self, board: &Board, way: Way, now: Time) {
-        let (lane, packed) = probe_ebpf::board::Board::lane_of(&way);
-        let fits = protocol(&way.dialled) == Protocol::Udp && address(&way.endpoint).is_ipv4();
-        if !fits || self.open_lanes.contains_key(&lane) {
-            return;
-        }
-        let zeros = nr_cpus().ok().and_then(|cpus| vec![Words::default(); cpus].try_into().ok());
-        if zeros.is_some_and(|zeros| self.by_lane.set(lane as u32, zeros, 0).is_ok()) {
-            self.open_lanes.insert(lane, (way, Reading { total: Words::default(), changed: now }));
-            board.set_lane(lane, packed);
         }
     }
 }

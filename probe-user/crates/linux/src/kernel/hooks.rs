@@ -28,9 +28,6 @@ use super::{
 const PER_PACKET: [(&str, &str); 2] =
     [("probe_transmit", "net_dev_queue"), ("probe_receive", "netif_receive_skb")];
 
-/// Programs, and their twins that dismiss a packet without a helper. Those are used where they load.
-const QUICKER: [(&str, &str); 2] = [("probe_transmit", "probe_q_xmit"), ("probe_drop", "probe_q_drop")];
-
 /// Loaded only where functions cannot be hooked.
 const PER_SYSCALL: [(&str, &str); 2] = [("probe_t_done", "sys_exit"), ("probe_t_dial", "sys_enter")];
 
@@ -50,10 +47,6 @@ const STANDING: [&str; 4] = ["kfree_skb", "inet_sock_set_state", "tcp_retransmit
 
 const UPLINK_FILTER: &str = "uplink_filter";
 const SIGN_OF_TCX: &str = "tcx_prog_attach";
-/// The function that the quicker programs and those for tcx call.
-pub const CAST: &str = "bpf_rdonly_cast";
-/// It came in the same release as loads from untyped pointers.
-pub const SIGN_OF_LOADS: &str = "bpf_features";
 
 /// The names in BTF of all that is attached to.
 pub fn attach_points() -> Vec<String> {
@@ -63,7 +56,7 @@ pub fn attach_points() -> Vec<String> {
     tracepoints
         .map(|name| format!("btf_trace_{name}"))
         .chain(functions)
-        .chain([SIGN_OF_TCX, CAST, SIGN_OF_LOADS].map(str::to_owned))
+        .chain([SIGN_OF_TCX.to_owned()])
         .collect()
 }
 
@@ -145,8 +138,6 @@ impl Hooks {
         };
         let always =
             [("probe_drop", STANDING[0]), (state, STANDING[1]), ("probe_resend", STANDING[2]), PER_PACKET[0]];
-        let always = always
-            .map(|(name, tracepoint)| (quicker(name).filter(|_| btf.has(CAST)).unwrap_or(name), tracepoint));
         preload(ebpf, btf, &[&always[..], &at_exits].concat());
         let mut standing = |name, tracepoint| attach_for_good(ebpf, btf, name, tracepoint);
         let drops = standing("probe_drop", "kfree_skb");
@@ -273,18 +264,12 @@ fn may_have_socket_balancer() -> bool {
     loaded_programs().flatten().any(|program| program.program_type() == ProgramType::CgroupSockAddr.into())
 }
 
-fn quicker(name: &str) -> Option<&'static str> {
-    QUICKER.into_iter().find_map(|(plain, quicker)| (plain == name).then_some(quicker))
-}
-
 fn loaded<'a>(
     ebpf: &'a mut Ebpf,
     btf: &AttachPoints,
     name: &str,
     tracepoint: &str,
 ) -> Result<&'a mut BtfTracePoint> {
-    let is_loaded = |twin: &&str| ebpf.program(twin).is_some_and(|program| program.fd().is_ok());
-    let name = quicker(name).filter(is_loaded).unwrap_or(name);
     let program: &mut BtfTracePoint = program(ebpf, name)?;
     if program.fd().is_err() {
         program.load(tracepoint, btf.btf()?)?;

@@ -12,12 +12,12 @@ use std::{
 use aya::{EbpfLoader, VerifierLogLevel};
 use nix::{
     sys::{
-        resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit},
+        resource::{RLIM_INFINITY, Resource, setrlimit},
         stat::minor,
     },
     time::{ClockId, clock_getres},
 };
-use probe_ebpf::layout::{ABSENT, Field, Layout, UNLINKED_CAST, kernel_call};
+use probe_ebpf::layout::{ABSENT, Field, Layout};
 use probe_model::{event::Namespace, exchange::Mode};
 
 use super::{
@@ -47,14 +47,14 @@ pub fn load(node: Namespace, mode: Mode, watches_ranges: bool) -> Result<(Hooks,
     }
     // Kernels before 5.11 count maps against this limit. If it cannot be raised, loading says so.
     _ = setrlimit(Resource::RLIMIT_MEMLOCK, RLIM_INFINITY, RLIM_INFINITY);
-    let mut loader = loader_without_btf();
+    // aya parses the kernel's BTF here, for relocations that Rust does not have. That memory is freed at once.
+    let mut loader = EbpfLoader::new();
+    loader.btf(None);
+    crate::heap::release();
     let symbols = thread::spawn(Symbols::read);
     let file = read_btf().map_err(LoadError::NoBtf)?;
     let btf = Btf::parse(&file)?;
     let ((mut layout, reasons), attach_points) = (inspect(&btf)?, btf.attach_points(hooks::attach_points()));
-    let cast = btf.function_id(hooks::CAST);
-    layout[Field::CanCast as usize] = cast.is_some().into();
-    layout[Field::CanLoadUntyped as usize] = attach_points.has(hooks::SIGN_OF_LOADS).into();
     layout[Field::HasRanges as usize] = watches_ranges.into();
     let jiffy: Duration = clock_getres(ClockId::CLOCK_MONOTONIC_COARSE).map_err(LoadError::refused)?.into();
     layout[Field::StallJiffies as usize] = STALL.div_duration_f64(jiffy) as u32;
@@ -73,13 +73,10 @@ pub fn load(node: Namespace, mode: Mode, watches_ranges: bool) -> Result<(Hooks,
         .verifier_log_level(VerifierLogLevel::DEBUG)
         .override_global("LAYOUT", &layout[..], true)
         .override_global("AYA_LOG_LEVEL", &log_level, true)
-        .load(bytemuck::cast_slice(&linked_object(cast)))
+        .load(aya::include_bytes_aligned!("programs.bpf.o"))
         .map_err(LoadError::refused)?;
     let board = Arc::new(Board::map(&ebpf).map_err(LoadError::refused)?);
     board.node.store(node.0, Ordering::Relaxed);
-    // Loading takes the most memory of all, and little of the code and the heap that came before.
-    crate::heap::release();
-    crate::heap::release_code();
     let mut hooks = Hooks::attach(&mut ebpf, &attach_points)?;
     hooks.note("ebpf", None::<&str>);
     let symbols = symbols.join().unwrap_or_default();
@@ -94,26 +91,6 @@ pub fn load(node: Namespace, mode: Mode, watches_ranges: bool) -> Result<(Hooks,
     let decoder = Decoder::new(node, reasons, symbols, jiffy);
     let events = Events::new(&mut ebpf, board.clone(), node, decoder).map_err(LoadError::refused)?;
     Ok((hooks.keep(ebpf, board, attach_points), events))
-}
-
-/// The verifier allows a call to function 0 where it is dead code.
-fn linked_object(cast: Option<u32>) -> Vec<u64> {
-    const OBJECT: &[u8] = include_bytes!("programs.bpf.o");
-    const { assert!(OBJECT.len().is_multiple_of(8)) };
-    let link = |word| if word == UNLINKED_CAST { kernel_call(cast.unwrap_or(0)) } else { word };
-    OBJECT.chunks_exact(8).map(bytemuck::pod_read_unaligned).map(link).collect()
-}
-
-/// aya's loader parses all of the kernel's BTF when it is made, for relocations that Rust does not have: 30 MiB
-/// and a tenth of a second. It does without if it cannot open the file, so for that moment no file may be opened.
-/// No other thread of ours is at work yet.
-fn loader_without_btf<'a>() -> EbpfLoader<'a> {
-    let Ok((soft, hard)) = getrlimit(Resource::RLIMIT_NOFILE) else { return EbpfLoader::new() };
-    _ = setrlimit(Resource::RLIMIT_NOFILE, 0, hard);
-    let mut loader = EbpfLoader::new();
-    _ = setrlimit(Resource::RLIMIT_NOFILE, soft, hard);
-    loader.btf(None);
-    loader
 }
 
 fn read_btf() -> io::Result<Vec<u8>> {

@@ -69,8 +69,6 @@ pub fn set_targets(ebpf: &mut Ebpf, board: &Board, targets: &[Target]) -> Result
     for address in resolvers.clone().flat_map(|target| target.endpoints.iter().chain([&target.address])) {
         give_role(ebpf, address.port(), PortUse::DNS)?;
     }
-    let addresses = resolvers.clone().map(|target| target.address).filter(SocketAddr::is_ipv4);
-    board.set_resolvers(addresses.map(|address| end(address, Protocol::Udp)));
     let has_own_resolver = resolvers.clone().any(|target| !target.served.is_empty());
     if has_own_resolver {
         give_role(ebpf, 53, PortUse::DNS)?;
