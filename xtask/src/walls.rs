@@ -4,7 +4,8 @@ use anyhow::{Result, ensure};
 use xshell::{Shell, cmd};
 
 /// None of these does I/O for us or needs Linux. `probe-core` has the other two pure crates below it.
-const ALLOWED: [&str; 12] = [
+const ALLOWED: [&str; 13] = [
+    "fnv",
     "glob",
     "humantime",
     "ipnet",

@@ -3,6 +3,9 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use http_body_util::{BodyExt, Limited};
+use hyper::client::conn::http1;
+use hyper_util::rt::TokioIo;
 use kube::{
     api::{AttachParams, AttachedProcess, DeleteParams, PostParams},
     core::Request,
@@ -13,14 +16,13 @@ use probe_model::{
 };
 use serde::{Deserialize, de::IgnoredAny};
 use serde_json::Value;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::api::{Api, Failure};
 
 /// Where the chart is installed unless the user says otherwise.
 pub const USUAL_NAMESPACE: &str = "kube-system";
 const MAX_OBJECTS: u32 = 50_000;
-const MAX_PAGE_BYTES: u64 = 16 << 20;
+const MAX_PAGE_BYTES: usize = 16 << 20;
 
 #[derive(Clone, Default, Deserialize)]
 #[serde(default)]
@@ -202,16 +204,13 @@ impl Api {
             .portforward(&daemon.metadata.name, &[port])
             .await
             .map_err(|error| upgrade_failed(error, "pods/portforward"))?;
-        let (mut stream, mut response) =
-            (forwarder.take_stream(port).context("the port was not forwarded")?, String::new());
-        stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).await?;
-        stream.take(MAX_PAGE_BYTES).read_to_string(&mut response).await?;
-        let (head, body) = response.split_once("\r\n\r\n").context("its port does not answer")?;
-        ensure!(
-            head.split(' ').nth(1) == Some("200"),
-            "it answered {}",
-            head.lines().next().unwrap_or_default()
-        );
-        Ok(body.to_owned())
+        let stream = forwarder.take_stream(port).context("the port was not forwarded")?;
+        let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
+        tokio::spawn(connection);
+        let request = hyper::Request::get(path).header("host", "localhost").body(String::new())?;
+        let response = sender.send_request(request).await.context("its port does not answer")?;
+        ensure!(response.status().is_success(), "it answered {}", response.status());
+        let body = Limited::new(response.into_body(), MAX_PAGE_BYTES).collect().await;
+        Ok(String::from_utf8(body.map_err(anyhow::Error::from_boxed)?.to_bytes().into())?)
     }
 }

@@ -9,6 +9,7 @@ use probe_model::{
 use serde_json::json;
 
 use super::{
+    card::Card,
     diff::{Comparison, suspects},
     json::{self, line},
     layout::{Style, paragraph},
@@ -150,7 +151,7 @@ pub fn text(groups: &[Group], style: Style, verbose: bool) -> String {
                 .tally
                 .groups()
                 .iter()
-                .map(|alike| text::finding(alike[0], &alike[1..], style, verbose)),
+                .map(|alike| Card::of(alike[0], &alike[1..], verbose).render(style)),
         );
     }
     if let Some((bad, good)) =

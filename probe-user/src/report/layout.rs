@@ -3,7 +3,7 @@
 use std::io::IsTerminal;
 
 use anstyle::AnsiColor;
-use probe_model::{path::Hop, text::printable};
+use probe_model::text::printable;
 
 pub const WIDTH: usize = 100;
 
@@ -66,11 +66,13 @@ fn flow<'a>(label: &str, parts: impl Iterator<Item = &'a str>, ending: &str) -> 
     text + "\n"
 }
 
-pub fn path(label: &str, steps: &[Hop]) -> String {
-    let arrow = |(index, hop): (usize, &Hop)| {
-        if index == 0 || matches!(hop, Hop::End(_)) { hop.to_string() } else { format!("--> {hop}") }
+/// Joins the hops with arrows. One that ends the path begins with `X` instead.
+pub fn path(label: &str, hops: &[impl ToString]) -> String {
+    let arrow = |(index, hop): (usize, String)| {
+        if index == 0 || hop.starts_with("X ") { hop } else { format!("--> {hop}") }
     };
-    flow(label, steps.iter().enumerate().map(arrow).collect::<Vec<_>>().iter().map(String::as_str), "")
+    let parts: Vec<String> = hops.iter().map(ToString::to_string).enumerate().map(arrow).collect();
+    if parts.is_empty() { String::new() } else { flow(label, parts.iter().map(String::as_str), "") }
 }
 
 /// Breaks a command only between its words, with backslashes, so that it can still be pasted.

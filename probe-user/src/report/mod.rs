@@ -1,5 +1,6 @@
 //! Tells the user: text for people, JSON lines for programs.
 
+mod card;
 pub mod diff;
 pub mod ending;
 pub mod explain;
@@ -25,6 +26,7 @@ use probe_model::{
 };
 
 use self::{
+    card::Card,
     layout::Style,
     output::{Output, Stream},
 };
@@ -40,7 +42,7 @@ pub enum Format {
 
 #[cfg(any(test, feature = "fuzz"))]
 pub fn in_both_formats(finding: &probe_model::finding::Finding) -> String {
-    text::finding(finding, &[], Style::default(), true) + &json::finding(finding)
+    Card::of(finding, &[], true).render(Style::default()) + &json::finding(finding)
 }
 
 pub struct Report {
@@ -108,7 +110,7 @@ impl Report {
                 self.print(|| json::answered(&words, withdrawn), |style| text::note(&words, style))
             }
             Effect::Announced(finding) | Effect::Finding { finding, repeat: false, is_announced: false } => {
-                self.print(|| json::finding(finding), |style| text::finding(finding, &[], style, verbose))
+                self.print(|| json::finding(finding), |style| Card::of(finding, &[], verbose).render(style))
             }
             Effect::Connection(connection) if self.verbose => {
                 self.print(|| json::connection(connection), |style| text::connection(connection, style))
@@ -128,7 +130,7 @@ impl Report {
 
     pub fn results(&mut self, results: &[CheckResult]) {
         self.has_table = !results.is_empty();
-        let explained = |group: &Vec<_>| text::finding(group[0], &group[1..], self.style, self.verbose);
+        let explained = |group: &Vec<_>| Card::of(group[0], &group[1..], self.verbose).render(self.style);
         let groups: String = if self.groups_findings {
             self.tally.groups().iter().map(explained).collect()
         } else {

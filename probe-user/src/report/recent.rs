@@ -2,12 +2,15 @@
 
 use std::time::Duration;
 
+use serde::Deserialize;
 use serde_json::Value;
 
 use super::{
-    layout::{self, Style, paragraph},
-    text::{INDENT, headline, section},
+    card::{Card, Remedy},
+    layout::Style,
 };
+
+const MOST_LISTED: usize = 20;
 
 fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
@@ -30,7 +33,6 @@ fn occurrence(finding: &Value) -> String {
 
 /// One fault is explained once, by its latest finding.
 pub fn render(findings: &[Value]) -> String {
-    const MOST_LISTED: usize = 20;
     let (style, mut groups) = (Style::for_stdout(), Vec::<Vec<&Value>>::new());
     let fault = |finding: &Value| {
         [&finding["cause"], &finding["target"], &finding["origin"]["id"], &finding["expected"]]
@@ -42,31 +44,33 @@ pub fn render(findings: &[Value]) -> String {
             None => groups.push(vec![finding]),
         }
     }
-    let explain = |group: &Vec<&Value>| {
-        let (latest, printable) = (group[0], |words: &str| probe_model::text::printable(words).into_owned());
-        let verdict = if latest["expected"] == true { style.strong("NOTE") } else { style.bad("FAIL") };
-        let subject = printable(&format!("{} {}", text(&latest["target"]), text(&latest["address"])));
-        let mut when: Vec<String> =
-            group.iter().take(MOST_LISTED).map(|finding| occurrence(finding)).collect();
-        when.extend((group.len() > MOST_LISTED).then(|| format!("and {} more", group.len() - MOST_LISTED)));
-        let advice = |part: &Value| Vec::from_iter(text(&part["fix"]).lines().next().map(str::to_owned));
-        [
-            headline(&verdict, &subject, &printable(text(&latest["cause"])), style),
-            paragraph(INDENT, text(&latest["summary"])) + "\n",
-            section("when", &when, paragraph),
-            section("proof", &texts(&latest["evidence"]), paragraph),
-            section("fix", &advice(latest), paragraph),
-            section("run", &texts(&latest["commands"]), layout::command),
-            section(
-                "origin",
-                &Vec::from_iter(latest["origin"]["summary"].as_str().map(str::to_owned)),
-                paragraph,
-            ),
-            section("for good", &advice(&latest["origin"]), paragraph),
-            section("run", &texts(&latest["origin"]["commands"]), layout::command),
-        ]
-        .concat()
-            + "\n"
-    };
-    groups.iter().rev().map(explain).collect()
+    groups.iter().rev().map(|group| card(group).render(style)).collect()
+}
+
+fn card(group: &[&Value]) -> Card {
+    let (latest, origin) = (group[0], &group[0]["origin"]);
+    let mut when: Vec<String> = group.iter().take(MOST_LISTED).map(|finding| occurrence(finding)).collect();
+    when.extend((group.len() > MOST_LISTED).then(|| format!("and {} more", group.len() - MOST_LISTED)));
+    Card {
+        is_expected: latest["expected"] == true,
+        is_inferred: latest["confidence"] == "inferred",
+        subject: format!("{} {}", text(&latest["target"]), text(&latest["address"])),
+        cause: text(&latest["cause"]).to_owned(),
+        summary: text(&latest["summary"]).to_owned(),
+        when,
+        path: texts(&latest["path"]),
+        proof: texts(&latest["evidence"]),
+        origin: Vec::from_iter(origin["summary"].as_str().map(str::to_owned)),
+        fix: remedy(latest),
+        for_good: remedy(origin),
+        ..Card::default()
+    }
+}
+
+/// In JSON, `fix` is the advice and then the commands, one on each line.
+fn remedy(fields: &Value) -> Remedy {
+    Remedy {
+        advice: Vec::from_iter(text(&fields["fix"]).lines().next().map(str::to_owned)),
+        steps: Vec::deserialize(&fields["steps"]).unwrap_or_default(),
+    }
 }

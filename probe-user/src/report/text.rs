@@ -1,32 +1,25 @@
-//! For someone on SSH at 3 a.m.: the verdict first, then the proof, then what to type.
+//! The text output around the findings: the start, each connection, and the summary.
 
-use std::{borrow::Cow, time::Duration};
+use std::time::Duration;
 
 use probe_model::{
-    diagnosis::Confidence,
-    finding::{Client, Connection, Finding, Outcome, Server},
+    finding::{Client, Connection, Outcome},
     recording::Ready,
-    step::{Site, Step},
     text::{counted, listed, printable},
-    words::Sentence,
 };
 
 use super::{
     Listed, Tally,
+    card::Card,
     json::timestamp,
     layout::{self, Style, WIDTH, paragraph},
 };
 
 pub const INDENT: &str = "      ";
-const MAX_STEPS_SHOWN: usize = 12;
 const MAX_FINDINGS_LISTED: usize = 20;
 
-fn label(name: &str) -> String {
+pub fn label(name: &str) -> String {
     format!("{INDENT}{name:9}")
-}
-
-fn lines<'a>(sentences: impl IntoIterator<Item = &'a Sentence>) -> Vec<String> {
-    sentences.into_iter().map(Sentence::to_string).collect()
 }
 
 /// The first line has the label, and the rest line up under it.
@@ -60,136 +53,12 @@ pub fn note(note: &str, _: Style) -> String {
     paragraph("note  ", note) + "\n"
 }
 
-fn subject(finding: &Finding) -> String {
-    printable(&finding.subject()).into_owned()
-}
-
 /// `verdict`, then `subject`, and `cause` at the right margin.
 pub fn headline(verdict: &str, subject: &str, cause: &str, style: Style) -> String {
     match (WIDTH - INDENT.len()).checked_sub(subject.chars().count() + cause.len() + 2) {
         Some(gap) => format!("{verdict}  {subject}  {:gap$}{}\n", "", style.strong(cause)),
         None => format!("{verdict}  {}\n{}", style.strong(cause), paragraph(INDENT, subject)),
     }
-}
-
-fn verdict(finding: &Finding, style: Style) -> String {
-    if finding.expected { style.strong("NOTE") } else { style.bad("FAIL") }
-}
-
-fn cause_label(finding: &Finding) -> String {
-    format!("{}{}", finding.diagnosis.cause().id(), if finding.expected { " (expected)" } else { "" })
-}
-
-/// Each step once, with where it is run and how it is undone.
-fn steps<'a>(all: impl Iterator<Item = &'a Step>) -> String {
-    let mut distinct: Vec<&Step> = Vec::new();
-    for step in all {
-        distinct.extend((!distinct.contains(&step)).then_some(step));
-    }
-    let shown = &distinct[..distinct.len().min(MAX_STEPS_SHOWN)];
-    let mut text = String::new();
-    for alike in shown.chunk_by(|a, b| a.on == b.on) {
-        let remark = (alike[0].on == Site::Workstation).then(|| "# on a workstation:".to_owned());
-        let lines: Vec<String> =
-            remark.into_iter().chain(alike.iter().map(|step| step.run.clone())).collect();
-        text += &section("run", &lines, layout::command);
-    }
-    if distinct.len() > shown.len() {
-        text += &paragraph(
-            &label(""),
-            &format!("# and {} more, which --output json gives", distinct.len() - shown.len()),
-        );
-    }
-    let undoing: Vec<String> = shown.iter().rev().filter_map(|step| step.undo.clone()).collect();
-    text + &section("to undo", &undoing, layout::command)
-}
-
-/// Each of the other clients, with the targets that it fails on.
-fn likewise(others: &[&Finding]) -> String {
-    let mut clients: Vec<(String, Vec<Cow<str>>)> = Vec::new();
-    for finding in others {
-        let (who, target) =
-            (finding.who().unwrap_or_default(), finding.address.map(|_| finding.target.title()));
-        match clients.iter_mut().find(|(known, _)| *known == who) {
-            Some((_, targets)) => targets.extend(target.filter(|target| !targets.contains(target))),
-            None => clients.push((who, Vec::from_iter(target))),
-        }
-    }
-    let words = |(who, targets): (String, Vec<Cow<str>>)| match &targets[..] {
-        [] => who,
-        [only] => format!("{who} -> {only}"),
-        several => format!("{who} -> ({})", several.join(", ")),
-    };
-    listed(&clients.into_iter().map(words).collect::<Vec<_>>())
-}
-
-/// `others` are the same fault, met by other clients or on the way to other targets.
-pub fn finding(finding: &Finding, others: &[&Finding], style: Style, with_trail: bool) -> String {
-    let group = || [finding].into_iter().chain(others.iter().copied()).map(|member| &member.diagnosis);
-    let diagnosis = &finding.diagnosis;
-    let mut text = headline(&verdict(finding, style), &subject(finding), &cause_label(finding), style);
-    let hedge =
-        if diagnosis.confidence == Confidence::Inferred { " (Inferred from the proof below.)" } else { "" };
-    text += &(paragraph(INDENT, &format!("{}{hedge}", diagnosis.summary())) + "\n");
-    if let Some(time) = timestamp(finding.time) {
-        let node = finding.node.as_ref().map(|name| format!(" on {name}")).unwrap_or_default();
-        text += &paragraph(&label("when"), &format!("{time}{node}"));
-    }
-    if let Some(Client { ip, pod: Some(_), process, .. }) = &finding.client {
-        text += &paragraph(
-            &label("client"),
-            &process.as_ref().map_or(ip.to_string(), |process| format!("{process} at {ip}")),
-        );
-    }
-    if let Some(Server { ip, port, pod, process, .. }) = &diagnosis.server {
-        let names: Vec<&str> = [pod, process].into_iter().flatten().map(String::as_str).collect();
-        let address = std::net::SocketAddr::new(*ip, *port);
-        text += &paragraph(
-            &label("server"),
-            &if names.is_empty() {
-                address.to_string()
-            } else {
-                format!("{} at {address}", names.join(", "))
-            },
-        );
-    }
-    if !others.is_empty() {
-        text += &paragraph(&label("likewise"), &likewise(others));
-    }
-    if !finding.path.is_empty() {
-        text += &layout::path(&label("path"), &finding.path);
-    }
-    text += &section("proof", &lines(&diagnosis.evidence), paragraph);
-    for (index, line) in diagnosis.trail_lines().filter(|_| with_trail).enumerate() {
-        let start = format!(
-            "{}{} {:10}",
-            label(if index == 0 { "trail" } else { "" }),
-            if line.culprit { '>' } else { ' ' },
-            line.kind
-        );
-        text += &paragraph(&start, &line.text.to_string());
-    }
-    if let Some(origin) = &diagnosis.origin {
-        text += &section(
-            "origin",
-            &[
-                vec![format!("{} ({})", origin.summary(), origin.origin.id())],
-                lines(origin.evidence.iter().filter(|line| !diagnosis.evidence.contains(line))),
-            ]
-            .concat(),
-            paragraph,
-        );
-    }
-    if finding.expected {
-        return text + &paragraph(&label("quiet"), "--expect says that this is on purpose.") + "\n";
-    }
-    let advice: Vec<String> = [diagnosis.fix()].into_iter().chain(finding.expect_hint()).collect();
-    text += &(section("fix", &advice, paragraph) + &steps(group().flat_map(|diagnosis| &diagnosis.steps)));
-    if let Some(origin) = &diagnosis.origin {
-        text += &(paragraph(&label("for good"), &origin.fix())
-            + &steps(group().flat_map(|diagnosis| &diagnosis.origin).flat_map(|origin| &origin.steps)));
-    }
-    text + "\n"
 }
 
 pub fn connection(connection: &Connection, style: Style) -> String {
@@ -207,10 +76,7 @@ pub fn connection(connection: &Connection, style: Style) -> String {
         connection.exchange().into_iter().chain(latency).chain(outcome.map(str::to_owned)).collect();
     let subject = format!("{} -> {} {}", connection.client, connection.target.title(), connection.address);
     let paths = [("request", &connection.request_path), ("reply", &connection.reply_path)];
-    let paths = paths
-        .into_iter()
-        .filter(|(_, steps)| !steps.is_empty())
-        .map(|(name, steps)| layout::path(&label(name), steps));
+    let paths = paths.into_iter().map(|(name, hops)| layout::path(&label(name), hops));
     headline(&verdict, &printable(&subject), &facts.join(", "), style) + &paths.collect::<String>()
 }
 
@@ -243,12 +109,8 @@ pub fn summary(
     {
         let over =
             timestamp(*worked_since).and_then(|time| Some(format!(", over since {}", time.get(11..19)?)));
-        text += &headline(
-            &verdict(finding, style),
-            &subject(finding),
-            &format!("{} (x{count}{})", cause_label(finding), over.unwrap_or_default()),
-            style,
-        );
+        text += &Card::of(finding, &[], false)
+            .headline(&format!(" (x{count}{})", over.unwrap_or_default()), style);
     }
     for (target, counts) in &tally.outcomes {
         let total: u64 = counts.values().sum();

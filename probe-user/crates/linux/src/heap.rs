@@ -19,4 +19,3 @@ pub fn keep_small() {
         nix::libc::mallopt(nix::libc::M_MMAP_THRESHOLD, 256 << 10)
     };
 }
-

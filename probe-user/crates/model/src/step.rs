@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use probe_netfilter::chains::{BaseChain, Ending};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::{
     event::Namespace,
@@ -11,7 +11,7 @@ use crate::{
 };
 
 /// Where a step is run.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Site {
     /// As root.
@@ -44,7 +44,7 @@ pub enum Change {
     Limit,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Step {
     pub run: String,
     pub on: Site,

@@ -1,6 +1,6 @@
 //! Keeps text from the node harmless. Any pod can choose its process and interface names.
 
-use std::{borrow::Cow, fmt::Write};
+use std::{borrow::Cow, fmt::Write, hash::Hasher};
 
 /// Escapes whatever could move a terminal's cursor, start a line or reorder one.
 pub fn printable(text: &str) -> Cow<'_, str> {
@@ -49,6 +49,13 @@ pub fn listed(items: &[impl ToString]) -> String {
         0 => shown.join(", "),
         more => format!("{} and {more} more", shown.join(", ")),
     }
+}
+
+/// A hash for tags that outlive the process. Unlike the standard library's, it is the same in every release.
+pub fn stable_hash(text: &str) -> u64 {
+    let mut hasher = fnv::FnvHasher::default();
+    hasher.write(text.as_bytes());
+    hasher.finish()
 }
 
 #[cfg(test)]

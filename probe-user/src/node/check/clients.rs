@@ -11,7 +11,8 @@ use std::{
 use anyhow::{Result, ensure};
 use probe_linux::{
     node::{
-        discovery, kubelet::Kubelet, namespaces::Index, pods, processes, root::HostRoot, topology::Topology,
+        discovery, kubelet::Kubelet, namespaces::Index, pods, processes, resolv_conf::ResolvConf,
+        root::HostRoot, topology::Topology,
     },
     requests::dns::Setup,
 };
@@ -131,7 +132,10 @@ impl Clients {
         };
         let (resolv_conf, hosts) = match discovery::resolv_conf(&asker.processes) {
             Some(resolv_conf) => (Some(resolv_conf), own("etc/hosts")),
-            None => (self.root.read("etc/resolv.conf"), self.root.read("etc/hosts")),
+            None => (
+                self.root.read("etc/resolv.conf").as_deref().map(ResolvConf::parse),
+                self.root.read("etc/hosts"),
+            ),
         };
         let families =
             [false, true].map(|is_six| asker.place.addresses.iter().any(|ip| ip.is_ipv6() == is_six));

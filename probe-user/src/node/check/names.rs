@@ -61,7 +61,8 @@ impl Lookups {
             let setup = Arc::new(clients.setup_of(asker));
             let clusters =
                 targets.iter().find(|target| target.name == BuiltIn::DNS.name && asker.asks(target)).cloned();
-            let own = setup.nameserver().map(|address| BuiltIn::DNS.at(address, Source::PodsResolver));
+            let own =
+                setup.resolv_conf.nameserver().map(|address| BuiltIn::DNS.at(address, Source::PodsResolver));
             let own = own.filter(|own| asker.address_for(own.address).is_some());
             for (name, spec) in &names {
                 let prefers_own = asker.place.is_node() && spec.is_some();

@@ -1,7 +1,5 @@
 //! Builds the steps of remedies. Each may be run twice, and says how it is undone.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
-
 use ipnet::IpNet;
 use probe_model::{
     event::Namespace,
@@ -9,7 +7,7 @@ use probe_model::{
     lookup::HostSetting,
     network::{Link, MAIN_TABLE, PolicyRule, Route, RouteKind, table_name},
     step::{Change, Step, placeholder},
-    text::shell_word,
+    text::{shell_word, stable_hash},
 };
 use probe_netfilter::chains::{Action, Backend, BaseChain, Hook, RuleRef, plain};
 
@@ -17,7 +15,6 @@ use super::Inquiry;
 use crate::facts::Pending;
 
 /// A netfilter rule, as each tool spells it.
-#[derive(Hash)]
 pub struct NewRule {
     pub iptables: String,
     pub nft: String,
@@ -26,9 +23,7 @@ pub struct NewRule {
 impl NewRule {
     /// Tells this rule from every other in nftables, which cannot look a rule up by its text.
     fn tag(&self) -> String {
-        let mut hasher = DefaultHasher::new();
-        self.hash(&mut hasher);
-        format!("probe_{:08x}", hasher.finish() as u32)
+        format!("probe_{:08x}", stable_hash(&self.nft) as u32)
     }
 }
 

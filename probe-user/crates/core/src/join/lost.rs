@@ -1,7 +1,5 @@
 //! A packet that left one node and never reached the other.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
-
 use probe_model::{
     diagnosis::Diagnosis,
     event::{Protocol, Tuple},
@@ -10,7 +8,7 @@ use probe_model::{
     passage::Crossing,
     path::{Hop, Zone},
     step::{Step, placeholder},
-    text::shell_word,
+    text::{shell_word, stable_hash},
     trail::{Decided, Decision},
     words::{fault, say},
 };
@@ -112,13 +110,9 @@ fn ask_reachability_analyzer(from: &Side, to: &Side, packet: &str) -> Step {
         word(&from.instance.id, "instance-id"),
         word(&to.instance.id, "instance-id")
     );
-    let mut hasher = DefaultHasher::new();
-    (&pair, from.booted).hash(&mut hasher);
-    let common = format!(
-        "--region {} --client-token probe-{:016x}",
-        word(&from.instance.region, "region"),
-        hasher.finish()
-    );
+    let token = stable_hash(&format!("{pair} {}", from.booted.unwrap_or_default().as_secs()));
+    let common =
+        format!("--region {} --client-token probe-{:016x}", word(&from.instance.region, "region"), token);
     Step::on_workstation(format!(
         "aws ec2 create-network-insights-path {common} {pair} --query NetworkInsightsPath.NetworkInsightsPathId --output text | \
          xargs aws ec2 start-network-insights-analysis {common} --network-insights-path-id"

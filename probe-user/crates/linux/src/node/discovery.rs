@@ -10,7 +10,8 @@ use probe_model::target::BuiltIn;
 use probe_netfilter::kube_proxy::services;
 
 use super::{
-    kubelet::Kubelet, pods, processes::environment, root::HostRoot, ruleset::Ruleset, topology::Topology,
+    kubelet::Kubelet, pods, processes::environment, resolv_conf::ResolvConf, root::HostRoot,
+    ruleset::Ruleset, topology::Topology,
 };
 
 /// Where the EKS Pod Identity agent listens, on a device of the node.
@@ -96,21 +97,20 @@ fn agent_in(environment: &BTreeMap<String, String>) -> Option<SocketAddr> {
     Some(SocketAddr::new(ip, 80))
 }
 
-/// That of these processes of one pod, if it is not the host's.
-pub fn resolv_conf(processes: &[u32]) -> Option<String> {
+/// The resolv.conf that these processes of one pod read, unless it is the host's.
+pub fn resolv_conf(processes: &[u32]) -> Option<ResolvConf> {
     let host = fs::read_to_string("/proc/1/root/etc/resolv.conf").ok();
     processes.iter().find_map(|process| {
         let text = HostRoot::new(format!("/proc/{process}/root").as_ref()).read("etc/resolv.conf")?;
         // A process that merely entered the namespace still sees the host's file.
-        (pods::uid_of_process(*process).is_some() || host.as_ref() != Some(&text)).then_some(text)
+        (pods::uid_of_process(*process).is_some() || host.as_ref() != Some(&text))
+            .then(|| ResolvConf::parse(&text))
     })
 }
 
-fn first_nameserver(resolv_conf: &str) -> Option<SocketAddr> {
-    let ip: IpAddr = resolv_conf
-        .lines()
-        .find_map(|line| line.strip_prefix("nameserver")?.split_whitespace().next()?.parse().ok())?;
-    (!ip.is_loopback()).then_some(SocketAddr::new(ip, 53))
+/// A stub resolver on the pod's own loopback is no target.
+fn first_nameserver(config: &ResolvConf) -> Option<SocketAddr> {
+    config.nameserver().filter(|server| !server.ip().is_loopback())
 }
 
 /// The resolver that these processes of one pod ask first.
@@ -120,15 +120,11 @@ pub fn resolver(processes: &[u32]) -> Option<SocketAddr> {
 
 /// The cluster's domain, if these processes of one pod search it.
 pub fn cluster_domain(processes: &[u32]) -> Option<String> {
-    let text = resolv_conf(processes)?;
-    let mut searched = text.lines().rev().find_map(|line| line.strip_prefix("search"))?.split_whitespace();
-    searched.find_map(|domain| {
-        Some(domain.strip_prefix("svc.").or(domain.split_once(".svc.").map(|(_, rest)| rest))?.to_owned())
-    })
+    resolv_conf(processes)?.cluster_domain()
 }
 
 fn cluster_resolver(processes: &[u32]) -> Option<SocketAddr> {
-    first_nameserver(&resolv_conf(processes).filter(|text| text.contains(".svc."))?)
+    first_nameserver(&resolv_conf(processes).filter(|config| config.cluster_domain().is_some())?)
 }
 
 #[cfg(test)]

@@ -17,6 +17,7 @@ mod netlink;
 pub mod network;
 pub mod pods;
 pub mod processes;
+pub mod resolv_conf;
 pub mod root;
 pub mod ruleset;
 pub mod services;

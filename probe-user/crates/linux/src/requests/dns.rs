@@ -13,8 +13,8 @@ use probe_model::host::Reply;
 use simple_dns::{CLASS, Name, Packet, PacketFlag, Question, TYPE, rdata::RData};
 
 use super::{GRACE, ended};
+use crate::node::resolv_conf::ResolvConf;
 
-/// The addresses in the answer. There are none for a name that does not exist.
 /// The id of the query that `check` sends from `port`. It marks the query where no hook names its sender. The key is
 /// made of this program's own inode, so a daemon that runs the same file knows it, and a pod does not.
 pub fn check_query_id(port: u16) -> u16 {
@@ -25,6 +25,7 @@ pub fn check_query_id(port: u16) -> u16 {
     BuildHasherDefault::<DefaultHasher>::new().hash_one((*KEY, port)) as u16
 }
 
+/// Gives the addresses in the answer. There are none for a name that does not exist.
 fn query(
     resolver: SocketAddr,
     name: &str,
@@ -65,18 +66,13 @@ pub(super) fn ask(resolver: SocketAddr, name: &str, patience: Duration, reply: &
 /// What a client has to look names up with.
 #[derive(Clone, Default)]
 pub struct Setup {
-    pub resolv_conf: String,
+    pub resolv_conf: ResolvConf,
     pub hosts: String,
     /// Whether it has IPv4, and whether IPv6.
     pub families: [bool; 2],
 }
 
 impl Setup {
-    pub fn nameserver(&self) -> Option<SocketAddr> {
-        let config = resolv_conf::Config::parse_with_errors(self.resolv_conf.as_bytes()).0;
-        Some(SocketAddr::new(config.nameservers.first()?.into(), 53))
-    }
-
     pub fn in_hosts(&self, name: &str) -> Vec<IpAddr> {
         let entry = |line: &str| {
             let mut words = line.split('#').next()?.split_whitespace();
@@ -87,24 +83,11 @@ impl Setup {
         self.hosts.lines().filter_map(entry).collect()
     }
 
-    /// The names that are tried for `name`, in order.
-    fn candidates(&self, name: &str) -> Vec<String> {
-        if let Some(absolute) = name.strip_suffix('.') {
-            return vec![absolute.to_owned()];
-        }
-        let config = resolv_conf::Config::parse_with_errors(self.resolv_conf.as_bytes()).0;
-        let mut names: Vec<String> =
-            config.get_last_search_or_domain().map(|domain| format!("{name}.{domain}")).collect();
-        let comes_first = name.matches('.').count() >= config.ndots as usize;
-        names.insert(if comes_first { 0 } else { names.len() }, name.to_owned());
-        names
-    }
-
     /// No address and no error mean that the name is unknown.
     pub fn resolve(&self, resolver: SocketAddr, name: &str, timeout: Duration) -> (Reply, Vec<IpAddr>) {
         let (mut reply, mut found) = (Reply::default(), Vec::new());
         let mut search = || {
-            for candidate in self.candidates(name) {
+            for candidate in self.resolv_conf.candidates(name) {
                 for (kind, _) in [TYPE::A, TYPE::AAAA].into_iter().zip(self.families).filter(|(_, has)| *has)
                 {
                     found.extend(query(resolver, &candidate, kind, timeout + GRACE, &mut reply)?);
@@ -122,16 +105,6 @@ impl Setup {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn search_domains_come_first_for_a_name_with_few_dots() {
-        let resolv_conf =
-            "nameserver 203.0.113.10\r\nsearch shop.svc.k8s svc.k8s\r\noptions ndots:2\r\n".to_owned();
-        let setup = Setup { resolv_conf, ..Setup::default() };
-        assert_eq!(setup.candidates("cart"), ["cart.shop.svc.k8s", "cart.svc.k8s", "cart"]);
-        assert_eq!(setup.candidates("db.example.com")[0], "db.example.com");
-        assert_eq!(setup.candidates("cart."), ["cart"]);
-    }
 
     #[test]
     fn the_hosts_file_gives_only_addresses_that_the_client_can_use() {

@@ -1,10 +1,11 @@
 //! The request of each dialect. None carries a credential, and nothing that they receive is kept.
 
 pub mod dns;
+mod metadata;
 pub mod sniffer;
 
 use std::{
-    io::{self, Read, Write},
+    io,
     net::{SocketAddr, TcpStream},
     sync::Arc,
     time::Duration,
@@ -39,7 +40,7 @@ pub fn send(dialect: Dialect, address: SocketAddr, name: &str, timeout: Duration
             }))?;
             match dialect {
                 Dialect::Tls => shake_hands(stream, address, name),
-                Dialect::Metadata => ask_for_token(stream, address, &mut reply),
+                Dialect::Metadata => metadata::ask_for_token(stream, address, patience, &mut reply),
                 Dialect::Tcp | Dialect::Dns => Ok(()),
             }
         })
@@ -70,33 +71,6 @@ fn ended(result: io::Result<()>, reply: Reply) -> Reply {
             .err()
             .map(|error| if is_timeout(&error) { "timed out".to_owned() } else { error.to_string() }),
         ..reply
-    }
-}
-
-fn ask_for_token(mut stream: TcpStream, address: SocketAddr, reply: &mut Reply) -> io::Result<()> {
-    const FOREIGN_SIGNS: [&str; 4] =
-        ["metadata-flavor: google", "server: metadata server for vm", "server: imds/", "server: microsoft-"];
-    let host = address.to_string();
-    let head = "X-aws-ec2-metadata-token-ttl-seconds: 1\r\nContent-Length: 0\r\nConnection: close";
-    stream.write_all(
-        format!("PUT /latest/api/token HTTP/1.1\r\nHost: {}\r\n{head}\r\n\r\n", host.trim_end_matches(":80"))
-            .as_bytes(),
-    )?;
-    let (mut response, mut length) = ([0; 2048], 0);
-    while length < response.len() && !response[..length].windows(4).any(|bytes| bytes == b"\r\n\r\n") {
-        match stream.read(&mut response[length..])? {
-            0 => break,
-            count => length += count,
-        }
-    }
-    let head = String::from_utf8_lossy(&response[..length]).to_lowercase();
-    reply.foreign = FOREIGN_SIGNS.iter().any(|sign| head.contains(sign));
-    match head.strip_prefix("http/").and_then(|rest| rest.split(' ').nth(1)?.parse::<u16>().ok()) {
-        // 404, 405, 411 and 501 come from services that have no tokens.
-        Some(status) if reply.foreign || matches!(status, 200..400 | 404 | 405 | 411 | 501) => Ok(()),
-        Some(status) => Err(io::Error::other(format!("answered {}", reply.refusal.insert(status)))),
-        None if length == 0 => Err(io::Error::other("closed without an answer")),
-        None => Err(io::Error::other("the answer is not HTTP")),
     }
 }
 
