@@ -2,10 +2,10 @@
 //! list of kernel fields whose offsets userspace must supply.
 #![no_std]
 
-pub mod board;
 pub mod layout;
 pub mod records;
 pub mod requests;
+pub mod shared;
 pub mod token;
 
 use bytemuck::{Pod, Zeroable};

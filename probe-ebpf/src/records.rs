@@ -24,8 +24,8 @@ pub mod kind {
     pub const STATE: u32 = 8;
     /// A [`Socket`](super::Socket) that retransmitted.
     pub const RETRANSMIT: u32 = 9;
-    /// A [`Kept`](super::Kept).
-    pub const KEPT: u32 = 10;
+    /// A [`Pending`](super::Pending).
+    pub const PENDING: u32 = 10;
     /// A [`Caller`](super::Caller) whose connection to a range had worked so far. If the kernel has counted it, it has
     /// its `first_seq`.
     pub const CONNECTED: u32 = 11;
@@ -243,7 +243,7 @@ pub struct Socket {
 /// What was kept of a request, now that it looks wrong.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-pub struct Kept {
+pub struct Pending {
     /// Only its kind is set.
     pub head: Head,
     /// It has the namespace and the time.

@@ -58,7 +58,7 @@ pub struct Request {
     /// Its source before NAT.
     pub client: Endpoint,
     /// What the client asked for, and where the request was last seen heading.
-    pub way: Way,
+    pub destination: Destination,
     /// Its source when it was last seen.
     pub source: Endpoint,
     /// The source and the destination of a tunnel's header. The protocol is 0 if there was none.
@@ -68,7 +68,7 @@ pub struct Request {
 /// The key of the `COUNTS` map. For a range, the second is zeros but for its port, which is the prefix length.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-pub struct Way {
+pub struct Destination {
     /// The target's address.
     pub dialled: Endpoint,
     /// The server behind it.

@@ -1,25 +1,13 @@
 //! The entry points. Every program only observes: none changes or drops a packet.
+//!
+//! The modules depend one way, in the order in which a packet meets them: `read`, `filter`, `report`.
 #![no_std]
 #![no_main]
 #![feature(asm_experimental_arch)]
 
-mod board;
-mod caller;
-mod conntrack;
-mod datagrams;
 mod filter;
-mod fragments;
-mod headers;
-mod kernel;
-mod packet;
-mod queries;
-mod quotas;
-mod ranges;
-mod ring;
-mod seen;
-mod slots;
-mod socket;
-mod uplink;
+mod read;
+mod report;
 
 use aya_ebpf::{
     EbpfContext,
@@ -32,35 +20,42 @@ use aya_ebpf::{
 };
 use probe_ebpf::{layout::Field, records::kind};
 
-use crate::kernel::{Pointer, Typed, layout};
+use crate::{
+    filter::datagrams,
+    read::{
+        kernel::{Pointer, Typed, layout},
+        socket::SYN_SENT,
+    },
+    report::{connect, exits, tcp, tracepoints},
+};
 
 #[btf_tracepoint(function = "net_dev_queue")]
 fn probe_transmit(context: BtfTracePointContext) -> i32 {
-    packet::crossed::<{ kind::TRANSMIT }>(&context);
+    tracepoints::crossed::<{ kind::TRANSMIT }>(&context);
     0
 }
 
 #[btf_tracepoint(function = "netif_receive_skb")]
 fn probe_receive(context: BtfTracePointContext) -> i32 {
-    packet::crossed::<{ kind::RECEIVE }>(&context);
+    tracepoints::crossed::<{ kind::RECEIVE }>(&context);
     0
 }
 
 #[btf_tracepoint(function = "kfree_skb")]
 fn probe_drop(context: BtfTracePointContext) -> i32 {
-    packet::dropped(&context);
+    tracepoints::dropped(&context);
     0
 }
 
 #[btf_tracepoint(function = "inet_sock_set_state")]
 fn probe_state(context: BtfTracePointContext) -> i32 {
-    socket::state_changed(Typed(context.arg(0)), context.arg(1), context.arg(2));
+    tcp::state_changed(Typed(context.arg(0)), context.arg(1), context.arg(2));
     0
 }
 
 #[btf_tracepoint(function = "tcp_retransmit_skb")]
 fn probe_resend(context: BtfTracePointContext) -> i32 {
-    socket::retransmitted(Typed(context.arg(0)));
+    tcp::retransmitted(Typed(context.arg(0)));
     0
 }
 
@@ -73,7 +68,7 @@ const NO_BYTES: i64 = 0;
 
 #[socket_filter]
 fn probe_uplink(context: SkBuffContext) -> i64 {
-    if uplink::may_matter::<{ uplink::EITHER_WAY }>(context.as_ptr().cast()) {
+    if exits::may_matter::<{ exits::EITHER_WAY }>(context.as_ptr().cast()) {
         // SAFETY: nothing is held that the other program would have to give back.
         unsafe { EXAMINER.tail_call(&context, 0) };
     }
@@ -82,7 +77,7 @@ fn probe_uplink(context: SkBuffContext) -> i64 {
 
 #[socket_filter]
 fn probe_examine(context: SkBuffContext) -> i64 {
-    uplink::look_closer::<{ uplink::EITHER_WAY }>(context.as_ptr().cast());
+    exits::look_closer::<{ exits::EITHER_WAY }>(context.as_ptr().cast());
     NO_BYTES
 }
 
@@ -91,13 +86,13 @@ const TCX_NEXT: i32 = -1;
 
 #[classifier]
 fn probe_egress(context: TcContext) -> i32 {
-    uplink::crossed::<{ uplink::OUTWARD }>(context.as_ptr().cast());
+    exits::crossed::<{ exits::OUTWARD }>(context.as_ptr().cast());
     TCX_NEXT
 }
 
 #[classifier]
 fn probe_ingress(context: TcContext) -> i32 {
-    uplink::crossed::<{ uplink::INWARD }>(context.as_ptr().cast());
+    exits::crossed::<{ exits::INWARD }>(context.as_ptr().cast());
     TCX_NEXT
 }
 
@@ -106,13 +101,13 @@ macro_rules! connect_hooks {
     ($entry:ident, $exit:ident) => {
         #[fentry]
         fn $entry(context: FEntryContext) -> i32 {
-            caller::dialling(Pointer::opaque(context.arg(0)), &Pointer::opaque(context.arg(1)).read());
+            connect::dialling(Pointer::opaque(context.arg(0)), &Pointer::opaque(context.arg(1)).read());
             0
         }
 
         #[fexit]
         fn $exit(context: FExitContext) -> i32 {
-            caller::returned(context.arg(4));
+            connect::returned(context.arg(4));
             0
         }
     };
@@ -123,7 +118,7 @@ connect_hooks!(probe_udp_dial, probe_udp_done);
 
 #[fentry]
 fn probe_syn(context: FEntryContext) -> i32 {
-    caller::sending_syn(Pointer::opaque(context.arg(0)));
+    connect::sending_syn(Pointer::opaque(context.arg(0)));
     0
 }
 
@@ -149,19 +144,19 @@ fn registers(context: &impl EbpfContext) -> Pointer {
 #[kprobe]
 fn probe_k_dial(context: ProbeContext) -> u32 {
     let registers = registers(&context);
-    caller::dialling(registers.follow(Field::RegisterArg0), &registers.follow(Field::RegisterArg1).read());
+    connect::dialling(registers.follow(Field::RegisterArg0), &registers.follow(Field::RegisterArg1).read());
     0
 }
 
 #[kprobe]
 fn probe_k_syn(context: ProbeContext) -> u32 {
-    caller::sending_syn(registers(&context).follow(Field::RegisterArg0));
+    connect::sending_syn(registers(&context).follow(Field::RegisterArg0));
     0
 }
 
 #[kretprobe]
 fn probe_k_done(context: RetProbeContext) -> u32 {
-    caller::returned(registers(&context).get(Field::RegisterReturn));
+    connect::returned(registers(&context).get(Field::RegisterReturn));
     0
 }
 
@@ -178,7 +173,7 @@ fn probe_k_send(context: ProbeContext) -> u32 {
 fn probe_t_dial(context: BtfTracePointContext) -> i32 {
     let syscall: u64 = context.arg(1);
     if syscall == u64::from(layout(Field::ConnectSyscall)) {
-        caller::entering_syscall(Pointer::opaque(context.arg(0)));
+        connect::entering_syscall(Pointer::opaque(context.arg(0)));
     } else if datagrams::is_sending(syscall) {
         datagrams::entering_syscall(syscall, Pointer::opaque(context.arg(0)));
     }
@@ -188,10 +183,10 @@ fn probe_t_dial(context: BtfTracePointContext) -> i32 {
 /// Stands in for `probe_state`, since a second program on one tracepoint costs more than both do.
 #[btf_tracepoint(function = "inet_sock_set_state")]
 fn probe_t_state(context: BtfTracePointContext) -> i32 {
-    if context.arg::<u32>(2) == u32::from(socket::SYN_SENT) {
-        caller::about_to_send_syn(Typed(context.arg(0)));
+    if context.arg::<u32>(2) == u32::from(SYN_SENT) {
+        connect::about_to_send_syn(Typed(context.arg(0)));
     }
-    socket::state_changed(Typed(context.arg(0)), context.arg(1), context.arg(2));
+    tcp::state_changed(Typed(context.arg(0)), context.arg(1), context.arg(2));
     0
 }
 
@@ -199,7 +194,7 @@ fn probe_t_state(context: BtfTracePointContext) -> i32 {
 fn probe_t_close(context: BtfTracePointContext) -> i32 {
     let sock = Typed(context.arg(0));
     if sock.load::<u16>(Field::SockRemotePort) == 0 && sock.get::<u32>(Field::TcpWriteSeq) == 0 {
-        caller::closing_unconnected(sock.opaque());
+        connect::closing_unconnected(sock.opaque());
     }
     0
 }
@@ -207,7 +202,7 @@ fn probe_t_close(context: BtfTracePointContext) -> i32 {
 #[btf_tracepoint(function = "sys_exit")]
 fn probe_t_done(context: BtfTracePointContext) -> i32 {
     if Typed(context.arg(0)).load::<u32>(Field::RegisterSyscall) == layout(Field::ConnectSyscall) {
-        caller::returned(context.arg::<i64>(1) as i32);
+        connect::returned(context.arg::<i64>(1) as i32);
     }
     0
 }

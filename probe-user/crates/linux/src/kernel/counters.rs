@@ -7,7 +7,7 @@ use aya::{
     Ebpf,
     maps::{MapData, PerCpuHashMap},
 };
-use probe_ebpf::requests::{self, Way};
+use probe_ebpf::requests::{self, Destination};
 use probe_model::{
     counts::{Counted, Counts},
     event::Protocol,
@@ -16,14 +16,14 @@ use probe_model::{
 };
 
 use super::{
-    board::Board,
     ends::{address, protocol},
+    shared::SharedMemory,
 };
 
 /// An endpoint that has gone makes room in the kernel after this.
 const KEPT_FOR: Duration = Duration::from_secs(60);
 
-type WayKey = [u8; size_of::<Way>()];
+type DestinationKey = [u8; size_of::<Destination>()];
 type Words = [u64; size_of::<requests::Counts>() / 8];
 
 /// One counter's totals at the last reading, and when they last changed.
@@ -68,7 +68,7 @@ fn sum(per_cpu: &[Words]) -> Words {
     std::array::from_fn(|index| per_cpu.iter().map(|words| words[index]).fold(0, u64::wrapping_add))
 }
 
-fn counted(Way { dialled, endpoint }: &Way, counts: Counts) -> Input {
+fn counted(Destination { dialled, endpoint }: &Destination, counts: Counts) -> Input {
     Input::Counted(match protocol(dialled) {
         Protocol::Udp => Counted::Queries { dialled: address(dialled), endpoint: address(endpoint), counts },
         Protocol::Tcp => {
@@ -78,30 +78,31 @@ fn counted(Way { dialled, endpoint }: &Way, counts: Counts) -> Input {
 }
 
 pub struct Counters {
-    by_way: PerCpuHashMap<MapData, WayKey, Words>,
-    ways: HashMap<WayKey, Reading>,
+    by_destination: PerCpuHashMap<MapData, DestinationKey, Words>,
+    readings: HashMap<DestinationKey, Reading>,
 }
 
 impl Counters {
     pub fn new(ebpf: &mut Ebpf) -> Result<Self> {
-        let by_way = ebpf.take_map("COUNTS").context("no COUNTS map")?.try_into()?;
-        Ok(Self { by_way, ways: HashMap::new() })
+        let by_destination = ebpf.take_map("COUNTS").context("no COUNTS map")?.try_into()?;
+        Ok(Self { by_destination, readings: HashMap::new() })
     }
 
-    pub fn read(&mut self, board: &Board, now: Time, inputs: &mut Vec<Input>) {
-        if board.has_counted.swap(0, Relaxed) == 0 {
+    pub fn read(&mut self, shared: &SharedMemory, now: Time, inputs: &mut Vec<Input>) {
+        if shared.has_counted.swap(0, Relaxed) == 0 {
             return;
         }
         // The iteration would start again after a removal.
-        let all: Vec<_> = self.by_way.iter().flatten().collect();
+        let all: Vec<_> = self.by_destination.iter().flatten().collect();
         for (key, per_cpu) in all {
-            let reading = self.ways.entry(key).or_insert(Reading { total: Words::default(), changed: now });
+            let reading =
+                self.readings.entry(key).or_insert(Reading { total: Words::default(), changed: now });
             if let Some(counts) = reading.rise(&per_cpu, now) {
-                let way = bytemuck::pod_read_unaligned(&key);
-                inputs.push(counted(&way, counts));
+                let destination = bytemuck::pod_read_unaligned(&key);
+                inputs.push(counted(&destination, counts));
             } else if reading.is_stale(now) {
-                _ = self.by_way.remove(&key);
-                self.ways.remove(&key);
+                _ = self.by_destination.remove(&key);
+                self.readings.remove(&key);
             }
         }
     }

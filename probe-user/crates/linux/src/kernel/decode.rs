@@ -70,8 +70,8 @@ impl Decoder {
 
     pub(super) fn decode(&mut self, record: &[u8], inputs: &mut Vec<Input>) -> Option<()> {
         let head: Head = read(record)?;
-        if head.kind == kind::KEPT {
-            let request = read::<records::Kept>(record)?.request;
+        if head.kind == kind::PENDING {
+            let request = read::<records::Pending>(record)?.request;
             inputs.push(kept(&request, self.node, role(&request), 0));
             return Some(());
         }

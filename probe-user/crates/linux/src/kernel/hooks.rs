@@ -9,18 +9,18 @@ use aya::{
         BtfTracePoint, FEntry, FExit, KProbe, ProgramType, loaded_programs, tp_btf::BtfTracePointLinkId,
     },
 };
-use probe_ebpf::board::switch;
+use probe_ebpf::shared::switch;
 use probe_model::{
     node::{Exit, HookStatus},
     target::Target,
 };
 
 use super::{
-    board::Board,
     btf::AttachPoints,
     error::LoadError,
     preload::preload,
     programs::{Depth, program},
+    shared::SharedMemory,
     uplinks::Uplinks,
     watchlist,
 };
@@ -62,14 +62,14 @@ pub fn attach_points() -> Vec<String> {
 
 /// How this kernel lets `connect` be hooked.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Means {
+enum ConnectHook {
     Fentry,
     Kprobe,
     Syscalls,
 }
 
 /// The hooks, while the object is still being set up.
-pub struct Attached(Vec<HookStatus>, Means);
+pub struct Attached(Vec<HookStatus>, ConnectHook);
 
 impl Attached {
     pub fn note(&mut self, name: &str, problem: Option<impl ToString>) {
@@ -84,15 +84,15 @@ impl Attached {
         self.note(name, result.err().map(|error| format!("{cost} ({})", error.root_cause())));
     }
 
-    pub fn keep(self, ebpf: Ebpf, board: Arc<Board>, btf: AttachPoints) -> Hooks {
+    pub fn keep(self, ebpf: Ebpf, shared: Arc<SharedMemory>, btf: AttachPoints) -> Hooks {
         let (leased, uplinks, is_for_every_query) = Default::default();
-        let (status, means, depth) = (self.0, self.1, Depth::Nothing);
+        let (status, connect_hook, depth) = (self.0, self.1, Depth::Nothing);
         Hooks {
             ebpf,
-            board,
+            shared,
             btf,
             status,
-            means,
+            connect_hook,
             depth,
             leased,
             uplinks,
@@ -105,10 +105,10 @@ impl Attached {
 
 pub struct Hooks {
     ebpf: Ebpf,
-    board: Arc<Board>,
+    shared: Arc<SharedMemory>,
     btf: AttachPoints,
     status: Vec<HookStatus>,
-    means: Means,
+    connect_hook: ConnectHook,
     depth: Depth,
     leased: Vec<(&'static str, BtfTracePointLinkId)>,
     uplinks: Uplinks,
@@ -122,13 +122,13 @@ pub struct Hooks {
 
 impl Hooks {
     pub(super) fn attach(ebpf: &mut Ebpf, btf: &AttachPoints) -> Result<Attached, LoadError> {
-        let functions = attach_fentries(ebpf, btf, &CONNECT).map(|()| Means::Fentry).or_else(|error| {
+        let functions = attach_fentries(ebpf, btf, &CONNECT).map(|()| ConnectHook::Fentry).or_else(|error| {
             tracing::debug!("no fentry, so trying kprobes: {error:#}");
             attach_kprobes(ebpf, &CONNECT)
-                .map(|()| Means::Kprobe)
+                .map(|()| ConnectHook::Kprobe)
                 .inspect_err(|error| tracing::debug!("no kprobes, so using tracepoints: {error:#}"))
         });
-        let mut attached = Attached(Vec::new(), *functions.as_ref().unwrap_or(&Means::Syscalls));
+        let mut attached = Attached(Vec::new(), *functions.as_ref().unwrap_or(&ConnectHook::Syscalls));
         let state = if functions.is_ok() { "probe_state" } else { "probe_t_state" };
         let [inward, outward] = probe_ebpf::TCX_PROGRAMS;
         let at_exits = if btf.has(SIGN_OF_TCX) {
@@ -184,14 +184,15 @@ impl Hooks {
         self.attach_what_is_wanted();
         let is_tracing =
             depth != Depth::Nothing && self.leased.iter().any(|(name, _)| *name == PER_PACKET[0].0);
-        self.board.switch(switch::EVERY_QUERY, is_tracing && self.is_for_every_query);
-        self.board.switch(switch::TRACING, is_tracing);
+        self.shared.switch(switch::EVERY_QUERY, is_tracing && self.is_for_every_query);
+        self.shared.switch(switch::TRACING, is_tracing);
         is_tracing
     }
 
     fn attach_what_is_wanted(&mut self) {
         let is_everything = self.depth == Depth::Everything;
-        let sees_syscalls = self.means == Means::Syscalls && (is_everything || self.has_balancer);
+        let sees_syscalls =
+            self.connect_hook == ConnectHook::Syscalls && (is_everything || self.has_balancer);
         let wanted = [
             (PER_PACKET[0], self.depth != Depth::Nothing || self.has_own_resolver || self.has_balancer),
             (PER_PACKET[1], is_everything),
@@ -199,8 +200,10 @@ impl Hooks {
             (PER_SYSCALL[1], sees_syscalls),
         ];
         // A lease must start before the client's next try, which leaves no time for the verifier.
-        let is_for_leases =
-            |name| self.depth == Depth::Nothing && (self.means == Means::Syscalls || name == PER_PACKET[1].0);
+        let is_for_leases = |name| {
+            self.depth == Depth::Nothing
+                && (self.connect_hook == ConnectHook::Syscalls || name == PER_PACKET[1].0)
+        };
         for ((name, tracepoint), is_wanted) in wanted {
             let position = self.leased.iter().position(|(leased, _)| *leased == name);
             let mut change = || {
@@ -244,11 +247,11 @@ impl Hooks {
             targets.iter().any(|target| target.is_resolver() && !target.served.is_empty());
         if !self.has_balancer && may_have_socket_balancer() {
             self.has_balancer = true;
-            self.board.switch(switch::BALANCER, true);
-            let hooked = match self.means {
-                Means::Fentry => attach_fentries(&mut self.ebpf, &self.btf, &SEND),
-                Means::Kprobe => attach_kprobes(&mut self.ebpf, &SEND),
-                Means::Syscalls => Ok(()),
+            self.shared.switch(switch::BALANCER, true);
+            let hooked = match self.connect_hook {
+                ConnectHook::Fentry => attach_fentries(&mut self.ebpf, &self.btf, &SEND),
+                ConnectHook::Kprobe => attach_kprobes(&mut self.ebpf, &SEND),
+                ConnectHook::Syscalls => Ok(()),
             };
             if let Err(error) = hooked {
                 tracing::warn!("DNS queries without connect may go unseen: {error:#}");
@@ -256,7 +259,7 @@ impl Hooks {
         }
         self.attach_what_is_wanted();
         self.btf.shrink();
-        watchlist::set_targets(&mut self.ebpf, &self.board, targets)
+        watchlist::set_targets(&mut self.ebpf, &self.shared, targets)
     }
 }
 

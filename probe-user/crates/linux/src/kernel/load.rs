@@ -21,12 +21,12 @@ use probe_ebpf::layout::{ABSENT, Field, Layout};
 use probe_model::{event::Namespace, exchange::Mode};
 
 use super::{
-    board::Board,
     btf::{BTF_PATH, Btf, BtfError},
     decode::Decoder,
     error::LoadError,
     hooks::{self, Hooks},
     ring::Events,
+    shared::SharedMemory,
     symbols::Symbols,
 };
 
@@ -75,8 +75,8 @@ pub fn load(node: Namespace, mode: Mode, watches_ranges: bool) -> Result<(Hooks,
         .override_global("AYA_LOG_LEVEL", &log_level, true)
         .load(aya::include_bytes_aligned!("programs.bpf.o"))
         .map_err(LoadError::refused)?;
-    let board = Arc::new(Board::map(&ebpf).map_err(LoadError::refused)?);
-    board.node.store(node.0, Ordering::Relaxed);
+    let shared = Arc::new(SharedMemory::map(&ebpf).map_err(LoadError::refused)?);
+    shared.node.store(node.0, Ordering::Relaxed);
     let mut hooks = Hooks::attach(&mut ebpf, &attach_points)?;
     hooks.note("ebpf", None::<&str>);
     let symbols = symbols.join().unwrap_or_default();
@@ -89,8 +89,8 @@ pub fn load(node: Namespace, mode: Mode, watches_ranges: bool) -> Result<(Hooks,
         symbols.is_empty().then_some("/proc/kallsyms hides addresses; drops have no location"),
     );
     let decoder = Decoder::new(node, reasons, symbols, jiffy);
-    let events = Events::new(&mut ebpf, board.clone(), node, decoder).map_err(LoadError::refused)?;
-    Ok((hooks.keep(ebpf, board, attach_points), events))
+    let events = Events::new(&mut ebpf, shared.clone(), node, decoder).map_err(LoadError::refused)?;
+    Ok((hooks.keep(ebpf, shared, attach_points), events))
 }
 
 fn read_btf() -> io::Result<Vec<u8>> {

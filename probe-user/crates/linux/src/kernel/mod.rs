@@ -1,6 +1,5 @@
 //! The eBPF programs from userspace: fitting them to this kernel, attaching them, and reading them.
 
-mod board;
 mod btf;
 mod counters;
 mod decode;
@@ -14,6 +13,7 @@ mod preload;
 mod programs;
 mod requests;
 mod ring;
+mod shared;
 mod symbols;
 mod uplinks;
 mod watchlist;

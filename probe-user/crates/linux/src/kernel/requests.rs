@@ -22,9 +22,9 @@ use probe_model::{
 };
 
 use super::{
-    board::Board,
     counters::Counters,
     ends::{address, protocol, tuple},
+    shared::SharedMemory,
 };
 
 /// A SYN's slot is read when it is first retransmitted. One that is older had no socket here.
@@ -33,7 +33,7 @@ const SYN_KEPT_FOR: Duration = Duration::from_secs(3);
 const MAX_OVERDUE: usize = requests::SLOTS as usize / 4;
 
 pub struct Requests {
-    board: Arc<Board>,
+    shared: Arc<SharedMemory>,
     node: Namespace,
     slots: Array<MapData, [u8; size_of::<Request>()]>,
     counters: Counters,
@@ -42,24 +42,24 @@ pub struct Requests {
 }
 
 impl Requests {
-    pub fn new(ebpf: &mut Ebpf, board: Arc<Board>, node: Namespace) -> Result<Self> {
+    pub fn new(ebpf: &mut Ebpf, shared: Arc<SharedMemory>, node: Namespace) -> Result<Self> {
         let slots = ebpf.take_map("REQUESTS").context("no REQUESTS map")?.try_into()?;
-        Ok(Self { board, node, slots, counters: Counters::new(ebpf)?, overdue: HashMap::new() })
+        Ok(Self { shared, node, slots, counters: Counters::new(ebpf)?, overdue: HashMap::new() })
     }
 
     /// Reports the queries that failed, and those that have waited for `hold`: or for `timeout`, if they are onward.
     /// A silent one is counted only when no client would wait for it any longer.
     pub fn sweep(&mut self, now: Time, timeout: Duration, hold: Duration, inputs: &mut Vec<Input>) {
-        self.counters.read(&self.board, now, inputs);
+        self.counters.read(&self.shared, now, inputs);
         let mut alike = BTreeMap::new();
         let mut report = |request: Request, role: Role| {
-            let Tuple { source, destination } = tuple(&request.client, &request.way.dialled);
+            let Tuple { source, destination } = tuple(&request.client, &request.destination.dialled);
             let own = (role == Role::Late).then_some(request.key);
             let key = (
                 role,
                 source.ip(),
                 destination,
-                address(&request.way.endpoint),
+                address(&request.destination.endpoint),
                 request.flags,
                 request.rcode,
                 own,
@@ -70,9 +70,9 @@ impl Requests {
         };
         // A drop frees a slot without a word.
         self.overdue.retain(|index, _| {
-            matches!(self.board.waiting_since[*index].load(Relaxed), OVERDUE | HANDED_OVER)
+            matches!(self.shared.waiting_since[*index].load(Relaxed), OVERDUE | HANDED_OVER)
         });
-        for (index, slot) in self.board.waiting_since.iter().enumerate() {
+        for (index, slot) in self.shared.waiting_since.iter().enumerate() {
             let since = slot.load(Relaxed);
             let waited = now
                 .since(self.overdue.get(&index).copied().filter(|_| since == OVERDUE).unwrap_or(Time(since)));
@@ -127,8 +127,10 @@ pub fn role(request: &Request) -> Role {
 
 pub fn kept(request: &Request, node: Namespace, role: Role, count: u64) -> Input {
     let has = |flag| request.flags & flag != 0;
-    let (original, on_wire) =
-        (tuple(&request.client, &request.way.dialled), tuple(&request.source, &request.way.endpoint));
+    let (original, on_wire) = (
+        tuple(&request.client, &request.destination.dialled),
+        tuple(&request.source, &request.destination.endpoint),
+    );
     let mut packet = Packet {
         device: request.device,
         mark: request.mark,

@@ -14,31 +14,36 @@ use aya::{
 use aya_log::EbpfLogger;
 use probe_model::{event::Namespace, exchange::Input, time::Time};
 
-use super::{board::Board, decode::Decoder, ends, now, requests::Requests};
+use super::{decode::Decoder, ends, now, requests::Requests, shared::SharedMemory};
 
 pub struct Events {
     ring: RingBuf<MapData>,
-    board: Arc<Board>,
+    shared: Arc<SharedMemory>,
     requests: Requests,
-    /// All that were lost, and those whose client is not among the `losers`.
+    /// All that were lost, and those whose client is not among the `lost_by`.
     lost: PerCpuArray<MapData, [u64; 2]>,
     lost_so_far: [u64; 2],
-    losers: HashMap<MapData, [u32; 4], u8>,
+    lost_by: HashMap<MapData, [u32; 4], u8>,
     log: EbpfLogger<&'static dyn log::Log>,
     decoder: Decoder,
 }
 
 impl Events {
-    pub(super) fn new(ebpf: &mut Ebpf, board: Arc<Board>, node: Namespace, decoder: Decoder) -> Result<Self> {
+    pub(super) fn new(
+        ebpf: &mut Ebpf,
+        shared: Arc<SharedMemory>,
+        node: Namespace,
+        decoder: Decoder,
+    ) -> Result<Self> {
         let mut take = |name| ebpf.take_map(name).with_context(|| format!("no {name} map"));
         Ok(Self {
             ring: take("EVENTS")?.try_into()?,
             lost: take("LOST")?.try_into()?,
             lost_so_far: [0; 2],
-            losers: take("LOSERS")?.try_into()?,
-            requests: Requests::new(ebpf, board.clone(), node)?,
+            lost_by: take("LOST_BY")?.try_into()?,
+            requests: Requests::new(ebpf, shared.clone(), node)?,
             log: EbpfLogger::init(ebpf)?,
-            board,
+            shared,
             decoder,
         })
     }
@@ -62,15 +67,15 @@ impl Events {
     }
 
     fn loss(&mut self) -> Option<Input> {
-        if self.board.has_lost.swap(0, Relaxed) == 0 {
+        if self.shared.has_lost.swap(0, Relaxed) == 0 {
             return None;
         }
-        let losers: Vec<[u32; 4]> = self.losers.keys().flatten().collect();
-        losers.iter().for_each(|loser| _ = self.losers.remove(loser));
+        let lost_by: Vec<[u32; 4]> = self.lost_by.keys().flatten().collect();
+        lost_by.iter().for_each(|client| _ = self.lost_by.remove(client));
         let per_cpu = self.lost.get(&0, 0).ok()?;
         let totals = [0, 1].map(|index| per_cpu.iter().map(|counts| counts[index]).sum::<u64>());
         let [all, unnamed] = std::mem::replace(&mut self.lost_so_far, totals);
-        let clients = (totals[1] == unnamed).then(|| losers.into_iter().map(ends::ip).collect());
+        let clients = (totals[1] == unnamed).then(|| lost_by.into_iter().map(ends::ip).collect());
         Some(Input::LostOf { at: now(), count: totals[0].saturating_sub(all), clients })
     }
 }

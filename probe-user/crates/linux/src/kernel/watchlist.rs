@@ -14,13 +14,13 @@ use bytemuck::Zeroable;
 use ipnet::IpNet;
 use probe_ebpf::{
     Endpoint, PortUse,
-    board::switch,
-    requests::{RangeKey, Way},
+    requests::{Destination, RangeKey},
+    shared::switch,
     watched,
 };
 use probe_model::{event::Protocol, node::Exit, target::Target};
 
-use super::{board::Board, ends::end};
+use super::{ends::end, shared::SharedMemory};
 
 fn map<'a>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut Map> {
     ebpf.map_mut(name).with_context(|| format!("no {name} map"))
@@ -45,7 +45,7 @@ pub fn set_exits(ebpf: &mut Ebpf, exits: &[Exit], tunnel_ports: &[u16]) -> Resul
     replace(ebpf, "EXITS", &exits.iter().map(|exit| (exit.index, 1)).collect())
 }
 
-pub fn set_targets(ebpf: &mut Ebpf, board: &Board, targets: &[Target]) -> Result<()> {
+pub fn set_targets(ebpf: &mut Ebpf, shared: &SharedMemory, targets: &[Target]) -> Result<()> {
     let mut wanted = BTreeMap::<[u8; size_of::<Endpoint>()], u8>::new();
     for target in targets.iter().filter(|target| target.range.is_none()) {
         let dialled = watched::DIALLED | if target.is_metadata() { watched::HTTP } else { 0 };
@@ -62,7 +62,7 @@ pub fn set_targets(ebpf: &mut Ebpf, board: &Board, targets: &[Target]) -> Result
     for end in
         wanted.keys().map(|key| bytemuck::pod_read_unaligned::<Endpoint>(key)).filter(|end| end.port != 0)
     {
-        board.mark(&end);
+        shared.mark(&end);
         give_role(ebpf, end.port, PortUse::TARGET)?;
     }
     let resolvers = targets.iter().filter(|target| target.is_resolver());
@@ -73,29 +73,37 @@ pub fn set_targets(ebpf: &mut Ebpf, board: &Board, targets: &[Target]) -> Result
     if has_own_resolver {
         give_role(ebpf, 53, PortUse::DNS)?;
     }
-    board.switch(switch::ONWARD, has_own_resolver);
+    shared.switch(switch::ONWARD, has_own_resolver);
     set_ranges(ebpf, targets)
 }
 
 /// Ranges come only from flags, so none is ever taken away.
 fn set_ranges(ebpf: &mut Ebpf, targets: &[Target]) -> Result<()> {
-    let mut trie: LpmTrie<_, [u8; size_of::<RangeKey>()], [u8; size_of::<Way>()]> =
+    let mut trie: LpmTrie<_, [u8; size_of::<RangeKey>()], [u8; size_of::<Destination>()]> =
         map(ebpf, "RANGES")?.try_into()?;
-    let mut insert = |range: IpNet, port: u16, way: Way| {
+    let mut insert = |range: IpNet, port: u16, destination: Destination| {
         let key =
             RangeKey { port: port.into(), address: end((range.addr(), 0).into(), Protocol::Tcp).address };
         let bits = 8 * size_of::<RangeKey>() as u32 - u32::from(range.max_prefix_len() - range.prefix_len());
-        trie.insert(&Key::new(bits, bytemuck::cast(key)), bytemuck::cast::<_, [u8; size_of::<Way>()]>(way), 0)
+        trie.insert(
+            &Key::new(bits, bytemuck::cast(key)),
+            bytemuck::cast::<_, [u8; size_of::<Destination>()]>(destination),
+            0,
+        )
     };
     for (target, range) in
         targets.iter().filter_map(|target| Some((target, target.range.as_ref()?.addresses)))
     {
         let endpoint = Endpoint { port: range.prefix_len().into(), ..Endpoint::zeroed() };
-        insert(range, target.address.port(), Way { dialled: end(target.address, Protocol::Tcp), endpoint })?;
+        insert(
+            range,
+            target.address.port(),
+            Destination { dialled: end(target.address, Protocol::Tcp), endpoint },
+        )?;
         for loopback in
             [IpNet::new(Ipv4Addr::LOCALHOST.into(), 8)?.trunc(), IpNet::new(Ipv6Addr::LOCALHOST.into(), 128)?]
         {
-            insert(loopback, target.address.port(), Way::zeroed())?;
+            insert(loopback, target.address.port(), Destination::zeroed())?;
         }
     }
     Ok(())

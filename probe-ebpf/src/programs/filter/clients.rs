@@ -1,33 +1,28 @@
-//! Decides which packets concern a target.
+//! Decides which packets concern a target, and remembers their clients.
 //!
 //! After NAT a packet may bear neither the target's address nor a conntrack entry, so the clients' own
 //! ends are remembered too. This ignores namespaces and may let too much through: userspace joins and
 //! scopes exactly.
 
-use aya_ebpf::{
-    macros::map,
-    maps::{Array, HashMap, LruHashMap},
-};
+use aya_ebpf::{macros::map, maps::LruHashMap};
 use probe_ebpf::{
-    BUSY_WINDOW_NS, Endpoint, PortUse, TCP,
-    board::Board,
+    BUSY_WINDOW_NS, Endpoint, TCP,
     records::{self, Headers},
-    watched,
 };
 
-use crate::{
-    board::board,
+use super::targets::target;
+use crate::read::{
+    config::{PORTS, keep_port},
     conntrack::Conntrack,
-    kernel::{blurred, now},
+    headers::{ACK, SYN},
+    kernel::now,
+    seen::Seen,
 };
 
 /// Longer than the keepalive interval of Kubernetes clients.
 const TCP_MEMORY_SECONDS: u32 = 120;
 const UDP_MEMORY_SECONDS: u32 = 5;
 const PACKETS_PER_WINDOW: u32 = 200;
-
-pub const SYN: u16 = 0x02;
-pub const ACK: u16 = 0x10;
 
 #[repr(C)]
 struct Client {
@@ -40,16 +35,7 @@ struct Client {
 }
 
 #[map]
-static TARGETS: HashMap<Endpoint, u8> = HashMap::with_max_entries(4096, 0);
-/// By an endpoint that a socket load balancer chose: what the client had asked for.
-#[map]
-static BALANCED: LruHashMap<Endpoint, Endpoint> = LruHashMap::with_max_entries(1024, 0);
-
-#[map]
 static CLIENTS: LruHashMap<Endpoint, Client> = LruHashMap::with_max_entries(16384, 0);
-
-#[map]
-static PORTS: Array<PortUse> = Array::with_max_entries(1 << 16, 0);
 
 #[inline(always)]
 fn seconds() -> u32 {
@@ -57,78 +43,8 @@ fn seconds() -> u32 {
 }
 
 #[inline(always)]
-pub fn port_has(port: u16, role: u32) -> bool {
-    PORTS.get(u32::from(port)).is_some_and(|used| used.roles & role != 0)
-}
-
-#[inline(always)]
-pub fn port_had_client(port: u16) -> bool {
-    PORTS.get(u32::from(port)).is_some_and(|used| used.client_until != 0)
-}
-
-#[inline(always)]
-pub fn give_role(port: u16, role: u32) {
-    // SAFETY: map values stay valid while we run, and bits are only ever added.
-    let port = PORTS.get_ptr_mut(u32::from(port)).map(|port| unsafe { &mut *port });
-    // Reading first keeps the cache line shared between CPUs.
-    if let Some(port) = port.filter(|port| port.roles & role != role) {
-        port.roles |= role;
-    }
-}
-
-/// False is certain. `address` is folded.
-#[inline(always)]
-pub fn may_be_target(address: u32, port: u16) -> bool {
-    let (word, bit) = Board::place_of(address, port);
-    board().is_some_and(|board| board.ends[word].get() & bit != 0)
-}
-
-/// Whether this end is certainly of no interest. Most ports say so without the folded address.
-#[inline(always)]
-pub fn is_idle(address: impl FnOnce() -> u32, port: u16) -> bool {
-    PORTS.get(u32::from(port)).is_none_or(|used| {
-        used.roles | used.client_until == 0
-            || (used.roles & (PortUse::TUNNEL | PortUse::DNS) | used.client_until == 0
-                && !may_be_target(address(), port))
-    })
-}
-
-/// Its bits from `watched`; 0 if it is no target.
-#[inline(always)]
-pub fn target(end: &Endpoint) -> u8 {
-    if port_has(end.port, PortUse::TARGET) { listed(end) } else { 0 }
-}
-
-#[inline(never)]
-pub fn listed(end: &Endpoint) -> u8 {
-    // SAFETY: a racing update can give a stale byte, and the memory stays valid while we run.
-    let bits = unsafe { TARGETS.get(end) }.copied();
-    blurred(bits.or_else(|| balanced(end).map(|_| watched::BALANCED)).unwrap_or(0).into()) as u8
-}
-
-/// The target that this endpoint has stood in for.
-#[inline(always)]
-pub fn balanced(end: &Endpoint) -> Option<&'static Endpoint> {
-    // SAFETY: the memory stays valid while we run, and an entry is evicted only after a thousand others came.
-    unsafe { BALANCED.get(end) }
-}
-
-/// From now on, packets for `endpoint` count as packets for `dialled`.
-#[inline(never)]
-pub fn note_balanced(endpoint: &Endpoint, dialled: &Endpoint) {
-    let differs = endpoint.folded() != dialled.folded() || endpoint.port != dialled.port;
-    let Some(board) = board().filter(|_| differs) else { return };
-    let (word, bit) = Board::place_of(endpoint.folded(), endpoint.port);
-    board.ends[word].set(board.ends[word].get() | bit);
-    let dns = if endpoint.protocol == u16::from(TCP) { 0 } else { PortUse::DNS };
-    give_role(endpoint.port, PortUse::TARGET | PortUse::BALANCED | dns);
-    // The map evicts rather than fills, so there is no failure to handle.
-    _ = BALANCED.insert(endpoint, dialled, 0);
-}
-
-#[inline(always)]
 fn client(end: &Endpoint) -> Option<&'static mut Client> {
-    // SAFETY: map values stay valid while we run. Races between CPUs only blur a count or a deadline.
+    // SAFETY: map values stay valid while we run. Races between CPUs can only miscount, or shorten a deadline.
     let port = unsafe { &mut *PORTS.get_ptr_mut(u32::from(end.port))? };
     if port.client_until == 0 {
         return None;
@@ -176,14 +92,6 @@ pub fn remember(end: &Endpoint, first_seq: u32, conntrack: Conntrack) {
                 0,
             );
         }
-    }
-}
-
-#[inline(always)]
-fn keep_port(port: u16, until: u32) {
-    if let Some(port) = PORTS.get_ptr_mut(u32::from(port)) {
-        // SAFETY: as in `client`.
-        unsafe { (*port).client_until = (*port).client_until.max(until) };
     }
 }
 
@@ -258,4 +166,18 @@ pub fn admit(headers: &Headers, conntrack: Conntrack, found: Match, rationed: bo
         PACKETS_PER_WINDOW => Some(flags | records::BUSY),
         _ => None,
     }
+}
+
+/// Recognises a packet by how its connection began.
+#[inline(always)]
+pub fn by_conntrack(seen: &mut Seen) -> Option<Match> {
+    let conntrack = seen.conntrack;
+    if !conntrack.has_entry() {
+        return None;
+    }
+    seen.read_original();
+    let [client, dialled] = &seen.original;
+    // After a socket load balancer and SNAT, only the entry still has the client's own end.
+    let is_ours = target(dialled) != 0 || is_client(client);
+    is_ours.then_some(Match { reply: conntrack.is_reply(), by_target: true })
 }

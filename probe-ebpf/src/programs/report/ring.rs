@@ -1,4 +1,4 @@
-//! The way out to userspace, and the count of what did not fit.
+//! Writes records to the ring buffer, and counts those that did not fit.
 
 use aya_ebpf::{
     bindings::{BPF_RB_AVAIL_DATA, BPF_RB_RING_SIZE},
@@ -9,9 +9,12 @@ use bytemuck::Pod;
 use probe_ebpf::{Endpoint, layout::Field, records::Head};
 
 use crate::{
-    board::board,
-    filter,
-    kernel::{Pointer, now, zero},
+    filter::clients,
+    read::{
+        config::shared,
+        kernel::{Pointer, now},
+        verifier::zero,
+    },
 };
 
 /// Once the ring is half full, each client gets only so many records in about 130 ms.
@@ -33,12 +36,12 @@ static EVENTS: RingBuf = RingBuf::with_byte_size(4096, 0);
 #[map]
 static SHARES: Array<Share> = Array::with_max_entries(1 << SHARE_BITS, 0);
 
-/// All the records that were lost, and then those whose client is not in `LOSERS`.
+/// All the records that were lost, and then those whose client is not in `LOST_BY`.
 #[map]
 static LOST: PerCpuArray<[u64; 2]> = PerCpuArray::with_max_entries(1, 0);
 /// The addresses of the clients that have lost records. Userspace takes them out.
 #[map]
-static LOSERS: HashMap<[u32; 4], u8> = HashMap::with_max_entries(1024, 0);
+static LOST_BY: HashMap<[u32; 4], u8> = HashMap::with_max_entries(1024, 0);
 
 /// Keeps room in the ring for the other clients while one floods it.
 #[inline(never)]
@@ -46,9 +49,9 @@ fn has_had_its_share(client: &Endpoint) -> bool {
     if EVENTS.query(BPF_RB_AVAIL_DATA.into()) < EVENTS.query(BPF_RB_RING_SIZE.into()) / 2 {
         return false;
     }
-    let origin = filter::origin(client);
+    let origin = clients::origin(client);
     let hash = u32::from_be(origin[2] ^ origin[3]).wrapping_mul(0x9e37_79b9) >> (32 - SHARE_BITS);
-    // SAFETY: map values stay valid while we run. Races between CPUs only blur a count.
+    // SAFETY: map values stay valid while we run. Races between CPUs can only miscount.
     let Some(share) = SHARES.get_ptr_mut(hash).map(|share| unsafe { &mut *share }) else { return false };
     let window = (now() >> SHARE_WINDOW_SHIFT) as u32;
     share.records = if share.window == window { share.records + 1 } else { 1 };
@@ -58,13 +61,13 @@ fn has_had_its_share(client: &Endpoint) -> bool {
 
 #[inline(never)]
 fn note_loss(client: &Endpoint) {
-    let origin = filter::origin(client);
-    let is_named = LOSERS.get_ptr(origin).is_some() || LOSERS.insert(origin, 1, 0).is_ok();
+    let origin = clients::origin(client);
+    let is_named = LOST_BY.get_ptr(origin).is_some() || LOST_BY.insert(origin, 1, 0).is_ok();
     // SAFETY: the pointer is to this CPU's own value.
     let lost = LOST.get_ptr_mut(0).map(|lost| unsafe { &mut *lost });
-    if let (Some([all, unnamed]), Some(board)) = (lost, board()) {
+    if let (Some([all, unnamed]), Some(shared)) = (lost, shared()) {
         (*all, *unnamed) = (*all + 1, *unnamed + u64::from(!is_named));
-        board.has_lost.set(1);
+        shared.has_lost.set(1);
     }
 }
 

@@ -4,7 +4,7 @@
 use aya_ebpf::{macros::map, maps::LruHashMap};
 use probe_ebpf::records::{self, fragment};
 
-use crate::{kernel::now, seen::Seen};
+use super::{kernel::now, seen::Seen};
 
 #[repr(C)]
 struct Datagram {

@@ -10,9 +10,9 @@ use std::{
 use anyhow::{Context, Result, bail};
 use aya::{Ebpf, maps::Map};
 use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
-use probe_ebpf::{Endpoint, board, requests::SLOTS};
+use probe_ebpf::{Endpoint, requests::SLOTS, shared};
 
-/// [`board::Board`], as one sees it who shares it with the kernel.
+/// [`shared::SharedMemory`], as one sees it who shares it with the kernel.
 #[repr(C)]
 pub struct Fields {
     switches: AtomicU32,
@@ -24,19 +24,21 @@ pub struct Fields {
     keys: [AtomicU32; SLOTS as usize],
 }
 
-const SIZE: NonZero<usize> = NonZero::new(size_of::<board::Board>()).unwrap();
+const SIZE: NonZero<usize> = NonZero::new(size_of::<shared::SharedMemory>()).unwrap();
 const _: () = assert!(size_of::<Fields>() == SIZE.get());
 
-pub struct Board(NonNull<Fields>);
+pub struct SharedMemory(NonNull<Fields>);
 
 // SAFETY: the memory belongs to no thread, and all of it is atomic.
-unsafe impl Send for Board {}
+unsafe impl Send for SharedMemory {}
 // SAFETY: as above.
-unsafe impl Sync for Board {}
+unsafe impl Sync for SharedMemory {}
 
-impl Board {
+impl SharedMemory {
     pub fn map(ebpf: &Ebpf) -> Result<Self> {
-        let Map::Array(map) = ebpf.map("BOARD").context("no BOARD map")? else { bail!("BOARD is no array") };
+        let Map::Array(map) = ebpf.map("SHARED").context("no SHARED map")? else {
+            bail!("SHARED is no array")
+        };
         let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
         // SAFETY: a new mapping replaces none, and the kernel checks its size against the map's.
         Ok(Self(unsafe { mmap(None, SIZE, access, MapFlags::MAP_SHARED, map.fd().as_fd(), 0) }?.cast()))
@@ -52,12 +54,12 @@ impl Board {
 
     /// Bits are never cleared: one too many costs only time.
     pub fn mark(&self, end: &Endpoint) {
-        let (word, bit) = board::Board::place_of(end.folded(), end.port);
+        let (word, bit) = shared::SharedMemory::bit_of(end.folded(), end.port);
         self.ends[word].fetch_or(bit, Relaxed);
     }
 }
 
-impl std::ops::Deref for Board {
+impl std::ops::Deref for SharedMemory {
     type Target = Fields;
 
     fn deref(&self) -> &Fields {
@@ -66,7 +68,7 @@ impl std::ops::Deref for Board {
     }
 }
 
-impl Drop for Board {
+impl Drop for SharedMemory {
     fn drop(&mut self) {
         // SAFETY: no reference into the mapping outlives `self`.
         _ = unsafe { munmap(self.0.cast(), SIZE.get()) };

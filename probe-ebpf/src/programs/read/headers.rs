@@ -6,18 +6,17 @@ use probe_ebpf::{
     records::{self, Headers, Packet, fragment, method},
 };
 
-use crate::{
-    filter,
-    kernel::{blurred, mapped},
-    ranges,
-};
+use super::{config::port_has, kernel::mapped, verifier::hide_bounds};
+
+pub const SYN: u16 = 0x02;
+pub const ACK: u16 = 0x10;
 
 pub const ETH_P_IP: u16 = 0x0800;
 pub const ETH_P_IPV6: u16 = 0x86dd;
 /// The first byte of an IPv4 header without options.
-const PLAIN_IPV4: u8 = 0x45;
+pub const PLAIN_IPV4: u8 = 0x45;
 // In the second word of an IPv4 header.
-const IPV4_OFFSET: u32 = 0x1fff;
+pub const IPV4_OFFSET: u32 = 0x1fff;
 const IPV4_MORE_FRAGMENTS: u32 = 0x2000;
 
 const ICMP: u8 = 1;
@@ -39,32 +38,6 @@ pub trait Bytes {
     fn read<T: Pod>(&self, offset: u32) -> Option<T>;
 }
 
-/// Nearly every packet ends here, after one read: plain TCP or UDP between ends that nobody watches.
-#[inline(always)]
-pub fn has_idle_ends(bytes: &impl Bytes, ether_type: u16) -> bool {
-    let found = if ether_type == ETH_P_IP {
-        let has_ports = |words: &[u32; 6]| {
-            words[0].to_ne_bytes()[0] == PLAIN_IPV4 && u32::from_be(words[1]) & IPV4_OFFSET == 0
-        };
-        let plain = bytes.read(0).filter(has_ports);
-        plain.map(|words| (words[2].to_ne_bytes()[1], words[3], words[4], words[5]))
-    } else {
-        let words = bytes.read::<[u32; 10]>(4);
-        words.map(|words| (words[0].to_ne_bytes()[2], words[1] ^ words[4], words[5] ^ words[8], words[9]))
-    };
-    let Some((TCP | UDP, source, destination, ports)) = found else { return false };
-    let ports = u32::from_be(ports);
-    filter::is_idle(|| destination, ports as u16) && filter::is_idle(|| source, (ports >> 16) as u16)
-}
-
-/// Whether a packet with idle ends is part of a handshake that may be with a range.
-#[inline(always)]
-pub fn may_greet_a_range(bytes: &impl Bytes, ether_type: u16) -> bool {
-    let has_syn = |control: u8| u16::from(control) & filter::SYN != 0;
-    ranges::are_watched()
-        && bytes.read(if ether_type == ETH_P_IP { 20 + 13 } else { 40 + 13 }).is_some_and(has_syn)
-}
-
 /// The common shape of a DNS message, in one read: UDP that is no tunnel, in IPv4 without options. Gives the
 /// first word of its payload.
 #[inline(always)]
@@ -74,7 +47,7 @@ pub fn parse_plain_datagram(bytes: &impl Bytes, headers: &mut Headers) -> Option
     let is_plain = (first >> 24) as u8 == PLAIN_IPV4
         && second & (IPV4_OFFSET | IPV4_MORE_FRAGMENTS) == 0
         && (third >> 16) as u8 == UDP;
-    if !is_plain || filter::port_has(ports as u16, PortUse::TUNNEL) {
+    if !is_plain || port_has(ports as u16, PortUse::TUNNEL) {
         return None;
     }
     let end = |address, port| Endpoint { address: mapped(address), port, protocol: UDP.into() };
@@ -117,9 +90,9 @@ pub fn parse(bytes: &impl Bytes, offset: u32, headers: &mut Headers) -> Option<(
         }
         _ => return None,
     };
-    let (protocol, network_length) = (blurred(protocol.into()) as u8, blurred(network_length));
+    let (protocol, network_length) = (hide_bounds(protocol.into()) as u8, hide_bounds(network_length));
     let ports = match network_length {
-        _ if blurred(headers.fragment & fragment::OFFSET) != 0 => 0,
+        _ if hide_bounds(headers.fragment & fragment::OFFSET) != 0 => 0,
         20 => words[5],
         _ => bytes.read(offset + network_length)?,
     };
@@ -161,7 +134,7 @@ fn skip_extensions(
             AUTHENTICATION => (units + 2) * 4,
             _ => (units + 1) * 8,
         };
-        length = blurred(length + size);
+        length = hide_bounds(length + size);
         next = (word >> 24) as u8;
     }
     Some((next, length))
@@ -174,7 +147,7 @@ pub fn inner_packet(bytes: &impl Bytes, outer: &mut Headers) -> Option<(u32, u32
     // In ICMP, the type and the code stand where TCP has its source port.
     let icmp_type = outer.source.port >> 8;
     match outer.source.protocol as u8 {
-        UDP if filter::port_has(outer.destination.port, PortUse::TUNNEL) => {
+        UDP if port_has(outer.destination.port, PortUse::TUNNEL) => {
             // Geneve has its options' length here. VXLAN has flags, and 0 where Geneve has a protocol.
             let word = u32::from_be(bytes.read(transport + 8)?);
             let options = if word & 0xffff == 0x6558 { (word >> 24 & 0x3f) * 4 } else { 0 };
@@ -186,7 +159,7 @@ pub fn inner_packet(bytes: &impl Bytes, outer: &mut Headers) -> Option<(u32, u32
         _ => None,
     }
     .inspect(|_| outer.control = outer.source.port)
-    .map(|(offset, wrapping)| (blurred(offset), blurred(wrapping)))
+    .map(|(offset, wrapping)| (hide_bounds(offset), hide_bounds(wrapping)))
 }
 
 /// Adds the rest of the transport header. An ICMP error may quote only its first eight bytes.

@@ -1,43 +1,33 @@
-//! Reports who addresses a target.
+//! Reports which process addresses a target.
 //!
 //! The destination is noted on entry to `connect`, before a socket load balancer can rewrite it.
 
-use aya_ebpf::{
-    bindings::bpf_pidns_info,
-    helpers::{
-        bpf_get_current_pid_tgid,
-        generated::{bpf_get_current_task, bpf_get_ns_current_pid_tgid},
-    },
-    macros::map,
-    maps::LruHashMap,
-};
+use aya_ebpf::{helpers::bpf_get_current_pid_tgid, macros::map, maps::LruHashMap};
 use bytemuck::Zeroable;
 use probe_ebpf::{
     Endpoint, TCP, UDP,
-    board::switch,
-    layout::{ABSENT, Field},
+    layout::Field,
     records::{Caller, Headers, kind},
+    shared::switch,
     watched,
 };
 
+use super::ring;
 use crate::{
-    board::is_on,
-    conntrack::Conntrack,
-    filter,
-    kernel::{AF_INET, AF_INET6, Pointer, Typed, layout, mapped, read_user},
-    quotas, ranges, ring, socket,
+    filter::{clients, quotas, ranges, targets},
+    read::{
+        config::{is_on, watches_ranges},
+        conntrack::Conntrack,
+        kernel::{Pointer, Typed, mapped, read_user},
+        socket::{self, SocketAddress, endpoint},
+        task::{current_task, describe_process},
+    },
 };
-
-/// How far below its pod's cgroup a process may be, as under systemd or Docker in a container.
-const MAX_CGROUP_DEPTH: usize = 8;
 
 const ENETUNREACH: u32 = 101;
 const EISCONN: i32 = 106;
 const EALREADY: i32 = 114;
 const EINPROGRESS: i32 = 115;
-
-/// The start of a `sockaddr_in` or `sockaddr_in6`.
-pub type SocketAddress = [u32; 6];
 
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -60,31 +50,19 @@ pub fn entering_syscall(registers: Pointer) {
     dialling(file.follow(Field::FileSocket), &address);
 }
 
-#[inline(always)]
-pub fn endpoint(address: &SocketAddress, protocol: u16) -> Option<Endpoint> {
-    let [family, port]: [u16; 2] = bytemuck::must_cast(address[0]);
-    let address = match family {
-        AF_INET => mapped(address[1]),
-        AF_INET6 => [address[2], address[3], address[4], address[5]],
-        _ => return None,
-    };
-    Some(Endpoint { address, port: u16::from_be(port), protocol })
-}
-
 /// Clients try IPv6 where there is none, and go on with IPv4, so only the latter must have a route.
 #[inline(always)]
 fn must_reach_range(end: &Endpoint) -> bool {
-    ranges::are_watched() && end.protocol == u16::from(TCP) && end.address[0] == 0 && ranges::covers(end)
+    watches_ranges() && end.protocol == u16::from(TCP) && end.address[0] == 0 && ranges::covers(end)
 }
 
 #[inline(always)]
 pub fn dialling(socket: Pointer, address: &SocketAddress) {
-    let may_be_wanted =
-        |end: &Endpoint| filter::may_be_target(end.folded(), end.port) || ranges::are_watched();
+    let may_be_wanted = |end: &Endpoint| targets::may_be_target(end.folded(), end.port) || watches_ranges();
     let Some(mut target) = endpoint(address, 0).filter(may_be_wanted) else { return };
     let sock = socket.follow(Field::SocketSock);
     target.protocol = sock.get(Field::SockProtocol);
-    if filter::target(&target) & watched::DIALLED != 0 || must_reach_range(&target) {
+    if targets::target(&target) & watched::DIALLED != 0 || must_reach_range(&target) {
         // The map evicts rather than fills, so there is no failure to handle.
         _ = DIALLING.insert(bpf_get_current_pid_tgid(), Dial { sock: sock.0, target, padding: 0 }, 0);
     }
@@ -102,7 +80,7 @@ fn take_dial() -> Option<Dial> {
 /// A range's caller is reported only if its `connect` fails.
 #[inline(always)]
 fn take_targets_dial() -> Option<Dial> {
-    take_dial().filter(|dial| filter::target(&dial.target) & watched::DIALLED != 0)
+    take_dial().filter(|dial| targets::target(&dial.target) & watched::DIALLED != 0)
 }
 
 #[inline(always)]
@@ -116,14 +94,14 @@ pub fn sending_syn(sock: Pointer) {
 #[inline(always)]
 pub fn about_to_send_syn(sock: Typed) {
     let dial = if is_on(switch::TRACING | switch::BALANCER) { take_targets_dial() } else { None };
-    if dial.is_none() && !socket::may_be_targets(sock) {
+    if dial.is_none() && !targets::may_be_targets(sock) {
         return;
     }
     let (sock, mut local, mut remote) = (sock.opaque(), Endpoint::zeroed(), Endpoint::zeroed());
     socket::read_ends(sock, &mut local, &mut remote);
     if let Some(dial) = dial.filter(|dial| dial.sock == sock.0) {
         connected(sock, &dial.target, 0, 0);
-    } else if filter::target(&remote) & watched::DIALLED != 0 {
+    } else if targets::target(&remote) & watched::DIALLED != 0 {
         connected(sock, &remote, 0, 0);
     }
 }
@@ -145,7 +123,7 @@ pub fn closing_unconnected(sock: Pointer) {
         target.port = u16::from_be(sock.get(Field::SockFlow6Port));
     }
     let has_source = local.address[0] | local.address[3] != 0;
-    if !has_source && (filter::listed(&target) & watched::DIALLED != 0 || must_reach_range(&target)) {
+    if !has_source && (targets::listed(&target) & watched::DIALLED != 0 || must_reach_range(&target)) {
         connected(sock, &target, 0, ENETUNREACH);
     }
 }
@@ -156,7 +134,7 @@ pub fn returned(status: i32) {
     let error = status.wrapping_neg();
     let is_udp = dial.target.protocol == u16::from(UDP);
     // A TCP socket that is still here without an error has put off its SYN.
-    let is_targets = || filter::target(&dial.target) & watched::DIALLED != 0;
+    let is_targets = || targets::target(&dial.target) & watched::DIALLED != 0;
     if (error == 0 && (is_udp || (socket::may_defer_syn(Pointer(dial.sock)) && is_targets())))
         || !matches!(error, 0 | EISCONN | EALREADY | EINPROGRESS)
     {
@@ -172,12 +150,12 @@ fn connected(sock: Pointer, target: &Endpoint, first_seq: u32, error: u32) {
     let (mut local, mut remote) = (Endpoint::zeroed(), Endpoint::zeroed());
     socket::read_ends(sock, &mut local, &mut remote);
     if error == 0 {
-        filter::note_balanced(&remote, target);
+        targets::note_balanced(&remote, target);
         if local.protocol == u16::from(UDP) && !quotas::will_follow(&local) {
             return;
         }
         if local.port != 0 {
-            filter::remember(&local, first_seq, Conntrack::NONE);
+            clients::remember(&local, first_seq, Conntrack::NONE);
         }
     }
     ring::report(&local, |caller: &mut Caller| {
@@ -210,59 +188,15 @@ pub fn sending_datagram(sock: Pointer, headers: &Headers) {
     let cgroup = task.follow(Field::TaskCgroups).follow(Field::CgroupsUnified);
     if task.follow(Field::TaskNamespaces).follow(Field::NamespacesNet).0 != net.0
         || sock.follow(Field::SockCgroup).0 != cgroup.0
-        || filter::target(&headers.destination) & (watched::DIALLED | watched::BALANCED) == 0
+        || targets::target(&headers.destination) & (watched::DIALLED | watched::BALANCED) == 0
     {
         return;
     }
     ring::report(&headers.source, |caller: &mut Caller| {
         ring::stamp(&mut caller.head, kind::CONNECT, net);
-        caller.dialled = *filter::balanced(&headers.destination).unwrap_or(&headers.destination);
+        caller.dialled = *targets::balanced(&headers.destination).unwrap_or(&headers.destination);
         caller.local = headers.source;
         caller.remote = headers.destination;
         describe_process(caller);
     });
-}
-
-#[inline(always)]
-pub fn current_task() -> Pointer {
-    // SAFETY: the helper takes no arguments.
-    Pointer(unsafe { bpf_get_current_task() })
-}
-
-#[inline(never)]
-pub fn describe_process(caller: &mut Caller) {
-    let task = current_task();
-    let (device, inode) = (layout(Field::PidNamespaceDevice).into(), layout(Field::PidNamespaceInode).into());
-    let mut ids = bpf_pidns_info { pid: 0, tgid: 0 };
-    // SAFETY: the helper writes only `ids`, whose size it is given: zeros, for a task of another namespace.
-    unsafe { bpf_get_ns_current_pid_tgid(device, inode, &raw mut ids, size_of_val(&ids) as u32) };
-    caller.process_id = ids.tgid;
-    task.at(Field::TaskName).read_text(&mut caller.thread);
-    task.follow(Field::TaskLeader).at(Field::TaskName).read_text(&mut caller.process);
-    let cgroups = task.follow(Field::TaskCgroups);
-    let mut name = pod_cgroup_name(cgroups.follow(Field::CgroupsUnified));
-    for controller in [layout(Field::MemoryController), layout(Field::PidsController)] {
-        if name.is_null() && controller != ABSENT {
-            let state = Pointer(cgroups.at(Field::CgroupsControllers).plus(8 * controller).read());
-            name = pod_cgroup_name(state.follow(Field::ControllerCgroup));
-        }
-    }
-    name.read_text(&mut caller.cgroup);
-}
-
-/// The kubelet calls a pod's cgroup `podUID` or `kube...-podUID.slice`, depending on its driver.
-#[inline(never)]
-fn pod_cgroup_name(mut cgroup: Pointer) -> Pointer {
-    for _ in 0..MAX_CGROUP_DEPTH {
-        if cgroup.is_null() {
-            break;
-        }
-        let name = cgroup.follow(Field::CgroupNode).follow(Field::NodeName);
-        let start = u32::from_be(name.read());
-        if start == u32::from_be_bytes(*b"kube") || start >> 8 == u32::from_be_bytes(*b"\0pod") {
-            return name;
-        }
-        cgroup = cgroup.follow(Field::CgroupParent);
-    }
-    Pointer(0)
 }

@@ -1,9 +1,9 @@
-//! What each client's DNS queries may take: slots, and room in the ring.
+//! Limits how many slots, and how much of the ring, one client's DNS queries may take.
 
 use aya_ebpf::{macros::map, maps::Array};
-use probe_ebpf::{Endpoint, board::switch};
+use probe_ebpf::{Endpoint, shared::switch};
 
-use crate::{board::is_on, kernel::now};
+use crate::read::{config::is_on, kernel::now};
 
 /// About a quarter of a second.
 const WINDOW_SHIFT: u32 = 28;
@@ -28,7 +28,7 @@ static QUOTAS: Array<Quota> = Array::with_max_entries(1024, 0);
 #[inline(always)]
 fn quota(client: &Endpoint) -> Option<&'static mut Quota> {
     let hash = u32::from_be(client.folded()).wrapping_mul(0x9e37_79b9) >> 22;
-    // SAFETY: map values stay valid while we run. Races between CPUs only blur a count.
+    // SAFETY: map values stay valid while we run. Races between CPUs can only miscount.
     QUOTAS.get_ptr_mut(hash).map(|quota| unsafe { &mut *quota })
 }
 

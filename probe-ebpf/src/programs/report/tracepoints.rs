@@ -8,21 +8,23 @@ use aya_log_ebpf::debug;
 use bytemuck::Pod;
 use core::ffi::c_void;
 use probe_ebpf::{
-    board::switch,
     layout::{ABSENT, Field},
     records::{self, Dropped, Packet, kind},
+    shared::switch,
 };
 
+use super::{connect, pending, ring};
 use crate::{
-    board::{board, is_on},
-    caller,
-    conntrack::Conntrack,
-    filter::{self, Match},
-    headers::{self, Bytes, ETH_P_IP, ETH_P_IPV6},
-    kernel::{Pointer, Typed, blurred, layout},
-    ranges, ring,
-    seen::{Seen, site},
-    socket,
+    filter::{clients, ranges, unwatched},
+    read::{
+        config::{is_on, shared},
+        conntrack::Conntrack,
+        headers::{Bytes, ETH_P_IP, ETH_P_IPV6},
+        kernel::{Pointer, Typed, layout},
+        seen::{Seen, site},
+        socket,
+        verifier::{barrier, hide_bounds},
+    },
 };
 
 /// The indexes of the devices by which packets leave the node.
@@ -75,7 +77,7 @@ fn report_packet<const KIND: u32>(skb: Pointer, seen: &Seen) {
     if KIND == kind::TRANSMIT {
         name_sender(skb, seen);
     }
-    ring::report(filter::client_end(&seen.headers, seen.flags), |packet: &mut Packet| {
+    ring::report(clients::client_end(&seen.headers, seen.flags), |packet: &mut Packet| {
         describe(skb, seen, KIND, packet)
     });
 }
@@ -94,7 +96,7 @@ fn report_drop(context: *mut c_void, location: u64, reason: u32) {
 #[inline(never)]
 fn report_dropped(context: *mut c_void, skb: Pointer, seen: &Seen, location: u64, reason: u32) {
     name_sender(skb, seen);
-    ring::report(filter::client_end(&seen.headers, seen.flags), |record: &mut Dropped| {
+    ring::report(clients::client_end(&seen.headers, seen.flags), |record: &mut Dropped| {
         describe(skb, seen, kind::DROP, &mut record.packet);
         record.location = location;
         record.reason = u64::from(reason);
@@ -123,6 +125,7 @@ fn conntrack_of(skb: Typed) -> Conntrack {
 }
 
 /// Runs for every packet on the machine, so it takes one read: of the conntrack entry, or else of the headers.
+/// It is a function of its own, so that its buffers do not add to the stack of the rest.
 #[inline(never)]
 fn is_plainly_unrelated(context: *mut c_void) -> bool {
     let skb = Typed(BtfTracePointContext::new(context).arg(0));
@@ -131,12 +134,12 @@ fn is_plainly_unrelated(context: *mut c_void) -> bool {
         return true;
     }
     let (conntrack, bytes) = (conntrack_of(skb), linear_part(skb));
-    let is_idle = if conntrack.has_entry() {
-        conntrack.has_idle_ends()
+    let is_unwatched = if conntrack.has_entry() {
+        conntrack.all_ends(|address, port| unwatched::is_unwatched(|| address, port))
     } else {
-        headers::has_idle_ends(&bytes, protocol)
+        unwatched::has_unwatched_ends(&bytes, protocol)
     };
-    is_idle && !headers::may_greet_a_range(&bytes, protocol)
+    is_unwatched && !unwatched::may_be_range_handshake(&bytes, protocol)
 }
 
 /// In the output hook a packet has a socket and no device yet.
@@ -148,7 +151,7 @@ fn net_of(device: Pointer, own_net: Pointer) -> Pointer {
 /// The inode of the namespace that `field` of `owner` points to; 0 without one.
 #[inline(always)]
 fn namespace_of(owner: Option<Typed>, field: Field) -> u32 {
-    blurred(owner.and_then(|owner| owner.follow(field)).map_or(0, |net| net.load(Field::NetInode)))
+    hide_bounds(owner.and_then(|owner| owner.follow(field)).map_or(0, |net| net.load(Field::NetInode)))
 }
 
 #[inline(never)]
@@ -160,11 +163,11 @@ fn locate(skb: Typed, seen: &mut Seen) {
         (seen.namespace, seen.device) =
             (namespace_of(Some(device), Field::DeviceNet), device.load(Field::DeviceIndex));
     }
-    seen.blur();
+    barrier();
     if seen.namespace == own {
         seen.site |= site::AT_SOCKET;
     }
-    if board().is_some_and(|board| board.node.get() == seen.namespace) {
+    if shared().is_some_and(|shared| shared.node.get() == seen.namespace) {
         let is_exit = |index: u32| EXITS.get_ptr(index).is_some();
         seen.site |= site::IN_NODE;
         if is_exit(seen.ingress) {
@@ -174,7 +177,7 @@ fn locate(skb: Typed, seen: &mut Seen) {
             seen.site |= site::LEAVING;
         }
     }
-    seen.blur();
+    barrier();
 }
 
 #[inline(always)]
@@ -192,7 +195,7 @@ fn recognise<const KIND: u32>(context: &BtfTracePointContext, skb: Typed, seen: 
     let is_settled = match KIND {
         // What arrives was sent before, or has passed an exit's program.
         kind::RECEIVE => seen.is_udp() && !is_on(switch::EVERY_QUERY),
-        _ => seen.is_settled_in_kernel(),
+        _ => pending::is_settled_in_kernel(seen),
     };
     if is_settled || !(is_drop || seen.is_udp() || is_on(switch::TRACING)) {
         return None;
@@ -202,32 +205,18 @@ fn recognise<const KIND: u32>(context: &BtfTracePointContext, skb: Typed, seen: 
 
 #[inline(never)]
 fn admit<const KIND: u32>(seen: &mut Seen) -> Option<()> {
-    let found = by_conntrack(seen).or_else(|| filter::by_address(&seen.headers));
+    let found = clients::by_conntrack(seen).or_else(|| clients::by_address(&seen.headers));
     let found =
         if KIND == kind::DROP { found.or_else(|| ranges::by_dropped_handshake(seen)) } else { found }?;
-    seen.blur();
-    seen.flags |= filter::admit(&seen.headers, seen.conntrack, found, KIND != kind::DROP)?;
+    barrier();
+    seen.flags |= clients::admit(&seen.headers, seen.conntrack, found, KIND != kind::DROP)?;
     Some(())
-}
-
-/// Recognises a packet by how its connection began.
-#[inline(always)]
-fn by_conntrack(seen: &mut Seen) -> Option<Match> {
-    let conntrack = seen.conntrack;
-    if !conntrack.has_entry() {
-        return None;
-    }
-    seen.read_original();
-    let [client, dialled] = &seen.original;
-    // After a socket load balancer and SNAT, only the entry still has the client's own end.
-    let is_ours = filter::target(dialled) != 0 || filter::is_client(client);
-    is_ours.then_some(Match { reply: conntrack.is_reply(), by_target: true })
 }
 
 #[inline(never)]
 fn name_sender(skb: Pointer, seen: &Seen) {
     if seen.is_udp() && !seen.is_wrapped() && seen.flags & records::REPLY == 0 {
-        caller::sending_datagram(skb.follow(Field::SkbSocket), &seen.headers);
+        connect::sending_datagram(skb.follow(Field::SkbSocket), &seen.headers);
     }
 }
 

@@ -1,60 +1,44 @@
 //! Watches every TCP connection to a range, and reports only those that look wrong.
 //!
-//! The SYN's way out is kept until the handshake ends, and the caller until the close. If the handshake fails or is
+//! The SYN's path is kept until the handshake ends, and the caller until the close. If the handshake fails or is
 //! slow, or the connection stalls, they are reported, and it is followed like any other from then on.
 
 use aya_ebpf::{
     macros::map,
-    maps::{LpmTrie, LruHashMap, PerCpuArray, lpm_trie::Key},
+    maps::{LruHashMap, PerCpuArray},
 };
 use bytemuck::Zeroable;
 use probe_ebpf::{
     Endpoint,
     layout::Field,
-    records::{self, Caller, kind},
-    requests::{ANSWERED, RangeKey, Way},
-    watched,
+    records::{Caller, kind},
+    requests::ANSWERED,
 };
 
-use crate::{
-    caller,
-    conntrack::Conntrack,
-    filter::{self, ACK, Match},
-    kernel::{Pointer, layout, now},
+use super::{
     ring,
-    seen::{Seen, site},
     slots::{self, Slot},
-    socket,
+};
+use crate::{
+    filter::{
+        clients,
+        ranges::{covers, range_of},
+    },
+    read::{
+        conntrack::Conntrack,
+        headers::ACK,
+        kernel::{Pointer, now},
+        seen::{Seen, site},
+        socket, task,
+    },
 };
 
-/// The protocol of a value is 0 where a part is left out, as loopback is.
-#[map]
-static RANGES: LpmTrie<RangeKey, Way> = LpmTrie::with_max_entries(256, 0);
 /// By the address of an open socket. Its `first_seq` is 0 until it has been counted. The loader sets the size.
 #[map]
 static CONNECTING: LruHashMap<u64, Caller> = LruHashMap::with_max_entries(1, 0);
 /// A caller is too large for the stack.
 #[map]
 static DRAFT: PerCpuArray<Caller> = PerCpuArray::with_max_entries(1, 0);
-
-/// A constant, so that without a range the verifier skips all of this.
-#[inline(always)]
-pub fn are_watched() -> bool {
-    layout(Field::HasRanges) == 1
-}
-
-#[inline(always)]
-fn range_of(end: &Endpoint) -> Option<&'static Way> {
-    let find = |port| {
-        RANGES.get(Key::new(8 * size_of::<RangeKey>() as u32, RangeKey { port, address: end.address }))
-    };
-    find(end.port.into()).or_else(|| find(0)).filter(|way| way.dialled.protocol != 0)
-}
-
-#[inline(never)]
-pub fn covers(end: &Endpoint) -> bool {
-    range_of(end).is_some() && filter::target(end) & (watched::DIALLED | watched::BALANCED) == 0
-}
 
 #[inline(never)]
 pub fn connecting(sock: Pointer) {
@@ -64,7 +48,7 @@ pub fn connecting(sock: Pointer) {
     if covers(&draft.remote) {
         ring::stamp(&mut draft.head, kind::CONNECT, sock.follow(Field::SockNet));
         (draft.dialled, draft.cgroup[0], draft.first_seq) = (draft.remote, 0, 0);
-        caller::describe_process(draft);
+        task::describe_process(draft);
         // The map evicts rather than fills, so there is no failure to handle.
         #[expect(clippy::needless_borrows_for_generic_args, reason = "a copy would not fit the stack")]
         let _ = CONNECTING.insert(sock.0, &*draft, 0);
@@ -79,8 +63,8 @@ pub fn established(sock: Pointer) {
     let Some(caller) = CONNECTING.get_ptr_mut(sock.0).map(|caller| unsafe { &mut *caller }) else { return };
     let first_seq = first_seq(sock);
     // Only a SYN that passed the node has a slot, so no other node's connection is counted.
-    if let (Some(mut slot), Some(way)) = (Slot::find(first_seq), range_of(&caller.remote)) {
-        slots::count_answer(way, slot.request, 0, true);
+    if let (Some(mut slot), Some(destination)) = (Slot::find(first_seq), range_of(&caller.remote)) {
+        slots::count_answer(destination, slot.request, 0, true);
         slot.free();
         caller.first_seq = first_seq;
     }
@@ -106,7 +90,7 @@ pub fn handshake_looks_wrong(sock: Pointer) {
     let mut local = kept.local;
     local.port = u16::from_be(sock.get(Field::SockLocalPort));
     let first_seq = first_seq(sock);
-    filter::remember(&local, first_seq, Conntrack::NONE);
+    clients::remember(&local, first_seq, Conntrack::NONE);
     ring::report(&local, |caller: &mut Caller| *caller = Caller { local, first_seq, ..*kept });
     if let Some(mut slot) = Slot::find(first_seq) {
         slots::report(slot.request);
@@ -123,7 +107,7 @@ pub fn stream_looks_wrong(sock: Pointer) {
     if !covers(&remote) {
         return;
     }
-    filter::remember(&local, 0, Conntrack::NONE);
+    clients::remember(&local, 0, Conntrack::NONE);
     // SAFETY: as in `established`.
     if let Some(kept) = unsafe { CONNECTING.get(sock.0) } {
         ring::report(&local, |caller: &mut Caller| {
@@ -164,21 +148,4 @@ fn start(key: u32, seen: &Seen) {
     {
         counts.untracked += 1;
     }
-}
-
-/// Recognises the drop of a SYN or a SYN-ACK that no other test has.
-#[inline(always)]
-pub fn by_dropped_handshake(seen: &mut Seen) -> Option<Match> {
-    if !are_watched() || seen.headers.control & filter::SYN == 0 {
-        return None;
-    }
-    let reply = seen.headers.control & ACK != 0;
-    // Only clients on the node are watched.
-    if !reply && seen.is_at(site::FROM_OUTSIDE) {
-        return None;
-    }
-    seen.read_original();
-    seen.flags |= records::UNFOLLOWED;
-    covers(if reply && !seen.conntrack.has_entry() { &seen.headers.source } else { &seen.original[1] })
-        .then_some(Match { reply, by_target: true })
 }

@@ -1,17 +1,15 @@
-//! A packet that got past the first test, from whichever hook.
+//! A packet that passed the first filter, as parsed from whichever hook.
 
 use aya_ebpf::{macros::map, maps::PerCpuArray};
 use probe_ebpf::{
-    Endpoint, TCP, UDP,
-    records::{self, Headers, Packet, fragment},
-    requests::Way,
+    Endpoint, UDP,
+    records::{self, Headers, Packet},
+    requests::Destination,
 };
 
-use crate::{
+use super::{
     conntrack::{self, Conntrack},
-    fragments,
-    headers::{self, Bytes},
-    queries, ranges,
+    verifier::barrier,
 };
 
 /// The bits of [`Seen::site`].
@@ -53,7 +51,7 @@ pub struct Seen {
     pub status: u32,
     entry: conntrack::Words,
     /// Room for a request's way.
-    pub way: Way,
+    pub destination: Destination,
     is_lent: u32,
 }
 
@@ -70,70 +68,13 @@ impl Seen {
         let Some(seen) = SCRATCH.get_ptr_mut(kind).map(|seen| unsafe { &mut *seen }) else { return };
         if seen.is_lent == 0 {
             seen.is_lent = 1;
-            seen.blur();
+            barrier();
             (seen.flags, seen.dns, seen.conntrack) = (0, 0, Conntrack::NONE);
             (seen.headers.seq, seen.headers.ack, seen.lacks_fragments) = (0, 0, 0);
             work(seen);
-            seen.blur();
+            barrier();
             seen.is_lent = 0;
         }
-    }
-
-    /// `start` is the same packet, or its first part if that is quicker to read.
-    #[inline(always)]
-    pub fn parse(&mut self, start: &impl Bytes, bytes: &impl Bytes) -> Option<()> {
-        match headers::parse_plain_datagram(start, &mut self.headers) {
-            Some(word) => (self.dns, self.flags) = (word, records::DNS),
-            None => {
-                self.parse_any(bytes)?;
-                if self.headers.fragment != 0 {
-                    self.name_fragment()?;
-                }
-            }
-        }
-        self.blur();
-        Some(())
-    }
-
-    #[inline(never)]
-    fn parse_any(&mut self, bytes: &impl Bytes) -> Option<()> {
-        headers::parse(bytes, 0, &mut self.headers)?;
-        self.blur();
-        if !self.is_later_fragment()
-            && let Some((offset, wrapping)) = headers::inner_packet(bytes, &mut self.headers)
-        {
-            (self.outer, self.flags) = (self.headers, wrapping);
-            headers::parse(bytes, offset, &mut self.headers)?;
-        }
-        self.blur();
-        if !matches!(self.headers.source.protocol as u8, TCP | UDP) {
-            return None;
-        }
-        if !self.is_later_fragment() {
-            headers::parse_transport(bytes, &mut self.headers);
-            self.blur();
-            if self.is_udp()
-                && let Some(word) = bytes.read::<u32>(self.headers.offset + self.headers.header_length)
-            {
-                (self.dns, self.flags) = (u32::from_be(word), self.flags | records::DNS);
-            }
-        }
-        self.blur();
-        Some(())
-    }
-
-    #[inline(always)]
-    fn is_later_fragment(&self) -> bool {
-        self.headers.fragment & fragment::OFFSET != 0
-    }
-
-    /// Only UDP is followed through its fragments. Of anything else, the first stands for the whole.
-    #[inline(always)]
-    fn name_fragment(&mut self) -> Option<()> {
-        if self.is_udp() && self.flags & records::QUOTED == 0 {
-            return fragments::complete(self, self.conntrack.has_entry());
-        }
-        (!self.is_later_fragment()).then(|| self.headers.fragment = 0)
     }
 
     /// Fills `original` with the client and what it asked for, as the packet's entry has them. Without an
@@ -144,14 +85,7 @@ impl Seen {
         if self.conntrack.has_entry() {
             self.status = self.conntrack.read_original_and_status(&mut self.entry, &mut self.original);
         }
-        self.blur();
-    }
-
-    /// Makes the compiler read its fields again, which lets the verifier's paths meet.
-    #[inline(always)]
-    pub fn blur(&mut self) {
-        // SAFETY: it has no instruction.
-        unsafe { core::arch::asm!("", options(nostack, preserves_flags)) };
+        barrier();
     }
 
     #[inline(always)]
@@ -167,21 +101,6 @@ impl Seen {
     #[inline(always)]
     pub fn is_wrapped(&self) -> bool {
         self.flags & (records::TUNNELLED | records::QUOTED) != 0
-    }
-
-    /// Keeps account of its request in the kernel, and says whether that is all that it needs.
-    #[inline(always)]
-    pub fn is_settled_in_kernel(&mut self) -> bool {
-        let is_settled = match self.flags & (records::DNS | records::QUOTED) {
-            records::DNS => queries::note(self),
-            0 if ranges::are_watched() && self.headers.control & crate::filter::SYN != 0 => {
-                ranges::note_handshake(self);
-                false
-            }
-            _ => false,
-        };
-        self.blur();
-        is_settled
     }
 
     #[inline(never)]

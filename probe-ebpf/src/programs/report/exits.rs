@@ -1,7 +1,7 @@
-//! Watches the uplinks, as a packet socket's filter or from tcx.
+//! Watches the devices by which packets leave the node, as a packet socket's filter or from tcx.
 //!
-//! It is far cheaper than a tracepoint, and only these programs here can read page
-//! fragments, where TCP payload usually lies.
+//! That is far cheaper than a tracepoint. And only these programs can read page fragments, where TCP payload
+//! usually lies.
 
 use aya_ebpf::{bindings::__sk_buff, helpers::generated::bpf_skb_load_bytes};
 use bytemuck::Pod;
@@ -10,20 +10,23 @@ use core::{
     mem::{MaybeUninit, offset_of},
 };
 use probe_ebpf::{
-    board::switch,
     layout::{ABSENT, Field},
     records::{self, Packet, kind},
+    shared::switch,
     token, watched,
 };
 
+use super::{pending, ring};
 use crate::{
-    board::is_on,
-    conntrack::Conntrack,
-    filter,
-    headers::{self, Bytes, ETH_P_IP, ETH_P_IPV6},
-    kernel::{Typed, blurred, layout, now},
-    ring,
-    seen::{Seen, site},
+    filter::{clients, targets, unwatched},
+    read::{
+        config::is_on,
+        conntrack::Conntrack,
+        headers::{self, Bytes, ETH_P_IP, ETH_P_IPV6},
+        kernel::{Typed, layout, now},
+        seen::{Seen, site},
+        verifier::{barrier, hide_bounds},
+    },
 };
 
 const PACKET_OUTGOING: u32 = 4;
@@ -91,7 +94,8 @@ impl Bytes for Frame {
 #[inline(always)]
 fn is_plainly_unrelated(bytes: &impl Bytes, protocol: u16) -> bool {
     !matches!(protocol, ETH_P_IP | ETH_P_IPV6)
-        || (headers::has_idle_ends(bytes, protocol) && !headers::may_greet_a_range(bytes, protocol))
+        || (unwatched::has_unwatched_ends(bytes, protocol)
+            && !unwatched::may_be_range_handshake(bytes, protocol))
 }
 
 #[inline(always)]
@@ -135,8 +139,8 @@ fn examine<const PART: u8>(skb: *mut __sk_buff, start: u32, seen: &mut Seen) -> 
         // The context is the kernel's own packet, which has fields that the context does not show.
         seen.conntrack = Conntrack(Typed(skb.cast()).get(Field::SkbConntrack));
     }
-    seen.blur();
-    if seen.is_settled_in_kernel() {
+    barrier();
+    if pending::is_settled_in_kernel(seen) {
         return None;
     }
     report::<PART>(skb, start, seen)
@@ -145,8 +149,8 @@ fn examine<const PART: u8>(skb: *mut __sk_buff, start: u32, seen: &mut Seen) -> 
 #[inline(never)]
 fn report<const PART: u8>(skb: *mut __sk_buff, start: u32, seen: &mut Seen) -> Option<()> {
     let frame = &Frame { skb, start };
-    let found = filter::by_address(&seen.headers)?;
-    let server = filter::target(if found.reply { &seen.headers.source } else { &seen.headers.destination });
+    let found = clients::by_address(&seen.headers)?;
+    let server = targets::target(if found.reply { &seen.headers.source } else { &seen.headers.destination });
     let is_http = server & watched::HTTP != 0 && seen.flags & records::QUOTED == 0;
     let has_data = seen.headers.length > seen.headers.header_length;
     let is_request = PART != INWARD && is_http && !found.reply && has_data;
@@ -154,10 +158,10 @@ fn report<const PART: u8>(skb: *mut __sk_buff, start: u32, seen: &mut Seen) -> O
     if (PART == OUTWARD && !is_request) || (is_inbound && !is_on(switch::TRACING)) {
         return None;
     }
-    seen.flags |= filter::admit(&seen.headers, seen.conntrack, found, true)?;
-    seen.blur();
-    let (is_http, is_request) = (blurred(is_http.into()), blurred(is_request.into()));
-    ring::report(filter::client_end(&seen.headers, seen.flags), |packet: &mut Packet| {
+    seen.flags |= clients::admit(&seen.headers, seen.conntrack, found, true)?;
+    barrier();
+    let (is_http, is_request) = (hide_bounds(is_http.into()), hide_bounds(is_request.into()));
+    ring::report(clients::client_end(&seen.headers, seen.flags), |packet: &mut Packet| {
         packet.head.kind = if seen.is_at(site::LEAVING) { kind::UPLINK_OUT } else { kind::UPLINK_IN };
         packet.head.nanoseconds = now();
         seen.describe(packet);
@@ -167,7 +171,7 @@ fn report<const PART: u8>(skb: *mut __sk_buff, start: u32, seen: &mut Seen) -> O
         // Last, where the verifier's paths have met again, so that it checks the search only once.
         if PART != INWARD && is_request != 0 {
             packet.flags |=
-                token_flag(skb, blurred(start + seen.headers.offset + seen.headers.header_length));
+                token_flag(skb, hide_bounds(start + seen.headers.offset + seen.headers.header_length));
         }
     });
     Some(())

@@ -4,7 +4,7 @@ use core::cell::UnsafeCell;
 
 use crate::requests::SLOTS;
 
-/// The bits of [`Board::switches`].
+/// The bits of [`SharedMemory::switches`].
 pub mod switch {
     /// Packets are reported at each device.
     pub const TRACING: u32 = 1;
@@ -16,34 +16,34 @@ pub mod switch {
     pub const BALANCER: u32 = 1 << 3;
 }
 
-/// The only value of the `BOARD` map.
+/// The only value of the `SHARED` map.
 #[repr(C)]
-pub struct Board {
+pub struct SharedMemory {
     /// See [`switch`].
-    pub switches: Shared<u32>,
+    pub switches: Volatile<u32>,
     /// The inode of the node's network namespace.
-    pub node: Shared<u32>,
+    pub node: Volatile<u32>,
     /// The kernel sets this when it loses a record, and userspace clears it.
-    pub has_lost: Shared<u32>,
+    pub has_lost: Volatile<u32>,
     /// The same for a change in any count.
-    pub has_counted: Shared<u32>,
-    /// A bit for each watched end, by [`Board::place_of`]. It dismisses other hosts' port 443.
-    pub ends: [Shared<u32>; 2048],
+    pub has_counted: Volatile<u32>,
+    /// A bit for each watched end, by [`SharedMemory::bit_of`]. It dismisses other hosts' port 443.
+    pub ends: [Volatile<u32>; 2048],
     /// For each slot of `REQUESTS`: since when it waits, or 0 if it is free.
-    pub waiting_since: [Shared<u64>; SLOTS as usize],
+    pub waiting_since: [Volatile<u64>; SLOTS as usize],
     /// And its key, which is quicker to search here.
-    pub keys: [Shared<u32>; SLOTS as usize],
+    pub keys: [Volatile<u32>; SLOTS as usize],
 }
 
 /// A word that other CPUs and userspace change at any time. BPF has no atomic load or store before Linux 6.15, but
 /// makes each aligned access in one piece.
 #[repr(transparent)]
-pub struct Shared<T>(UnsafeCell<T>);
+pub struct Volatile<T>(UnsafeCell<T>);
 
 // SAFETY: it exists only in the kernel, where such accesses race as `READ_ONCE` and `WRITE_ONCE` do.
-unsafe impl<T: Copy> Sync for Shared<T> {}
+unsafe impl<T: Copy> Sync for Volatile<T> {}
 
-impl<T: Copy> Shared<T> {
+impl<T: Copy> Volatile<T> {
     /// Its value now.
     #[inline(always)]
     pub fn get(&self) -> T {
@@ -59,10 +59,10 @@ impl<T: Copy> Shared<T> {
     }
 }
 
-impl Board {
+impl SharedMemory {
     /// The word and the bit in `ends` for a folded address and a port.
     #[inline(always)]
-    pub fn place_of(address: u32, port: u16) -> (usize, u32) {
+    pub fn bit_of(address: u32, port: u16) -> (usize, u32) {
         let hash = ((u32::from_be(address) ^ u32::from(port) << 16).wrapping_mul(0x9e37_79b9) >> 16) as usize;
         (hash >> 5, 1 << (hash & 31))
     }

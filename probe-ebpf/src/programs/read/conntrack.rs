@@ -2,9 +2,9 @@
 
 use probe_ebpf::{Endpoint, TCP, UDP, layout::Field, records::Entry};
 
-use crate::{
-    filter,
+use super::{
     kernel::{AF_INET, Pointer, layout, mapped},
+    verifier::mask_if_zero,
 };
 
 const INFO_MASK: u64 = 7;
@@ -73,7 +73,7 @@ impl Conntrack {
         read_ends(self.original(), ends);
     }
 
-    /// The same and the status, in one read.
+    /// Gets those two ends and the entry's status in one read.
     #[inline(never)]
     pub fn read_original_and_status(self, room: &mut Words, ends: &mut [Endpoint; 2]) -> u32 {
         self.original().plus(layout(Field::TupleSource)).read_into(room);
@@ -96,21 +96,18 @@ impl Conntrack {
         entry.info = (self.0 & INFO_MASK) as u32;
     }
 
-    /// The two tuples hold every end that the entry's packets bear, before and after NAT. One read gets them.
+    /// Whether it is for TCP or UDP, and `test` holds for each end that its packets bear before and after NAT.
+    /// `test` gets a folded address and a port. One read of the entry covers all four ends.
     #[inline(always)]
-    pub fn has_idle_ends(self) -> bool {
+    pub fn all_ends(self, test: impl Fn(u32, u16) -> bool) -> bool {
         let words: [u32; REPLY + 2 * END] = self.original().plus(layout(Field::TupleSource)).read();
-        let is_idle = |at: usize| {
-            filter::is_idle(|| words[at] ^ words[at + 3], (u32::from_be(words[at + 4]) >> 16) as u16)
-        };
-        all_ends(words[END + 4].to_ne_bytes()[2], is_idle)
+        let test = |at: usize| test(words[at] ^ words[at + 3], (u32::from_be(words[at + 4]) >> 16) as u16);
+        matches!(words[END + 4].to_ne_bytes()[2], TCP | UDP)
+            && test(0)
+            && test(END)
+            && test(REPLY)
+            && test(REPLY + END)
     }
-}
-
-/// `test` gets the word at which an end starts.
-#[inline(always)]
-fn all_ends(protocol: u8, test: impl Fn(usize) -> bool) -> bool {
-    matches!(protocol, TCP | UDP) && test(0) && test(END) && test(REPLY) && test(REPLY + END)
 }
 
 #[inline(never)]
@@ -122,7 +119,7 @@ fn read_ends(tuple: Pointer, ends: &mut [Endpoint; 2]) {
 fn fill_ends(words: &[[u32; END]; 2], ends: &mut [Endpoint; 2]) {
     let [_, family]: [u16; 2] = bytemuck::must_cast(words[0][4]);
     // Without a branch, since each would double the verifier's work.
-    let is_four = crate::kernel::mask_if_zero(u32::from(family ^ AF_INET));
+    let is_four = mask_if_zero(u32::from(family ^ AF_INET));
     for (end, words) in ends.iter_mut().zip(words) {
         let four = mapped(words[0]);
         end.address = core::array::from_fn(|index| words[index] & !is_four | four[index] & is_four);

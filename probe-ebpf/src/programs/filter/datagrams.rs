@@ -1,12 +1,13 @@
-//! Sees where a datagram without `connect` was meant to go, before a socket load balancer rewrites that.
+//! Notes where a datagram without `connect` was meant to go, before a socket load balancer rewrites that.
 
 use aya_ebpf::{macros::map, maps::PerCpuArray};
 use probe_ebpf::{Endpoint, UDP, layout::Field, watched};
 
-use crate::{
-    caller::{self, SocketAddress},
-    filter,
+use super::targets;
+use crate::read::{
     kernel::{Pointer, layout, read_user},
+    socket::{self, SocketAddress},
+    task::current_task,
 };
 
 #[repr(C)]
@@ -30,8 +31,8 @@ fn sending() -> Option<&'static mut Sending> {
 fn addressing(address: &SocketAddress) {
     let Some(sending) = sending() else { return };
     sending.thread = 0;
-    if let Some(target) = caller::endpoint(address, UDP.into())
-        && filter::target(&target) & watched::DIALLED != 0
+    if let Some(target) = socket::endpoint(address, UDP.into())
+        && targets::target(&target) & watched::DIALLED != 0
     {
         *sending = Sending { thread: current_thread(), target };
     }
@@ -65,12 +66,12 @@ pub fn sent_to(endpoint: &Endpoint) {
         sending().filter(|sending| sending.thread != 0 && sending.thread == current_thread())
     {
         sending.thread = 0;
-        filter::note_balanced(endpoint, &sending.target);
+        targets::note_balanced(endpoint, &sending.target);
     }
 }
 
 /// Programs on devices may not ask for the id on older kernels, but may ask for the task.
 #[inline(always)]
 fn current_thread() -> u64 {
-    caller::current_task().0
+    current_task().0
 }

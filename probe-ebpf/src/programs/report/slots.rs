@@ -1,6 +1,6 @@
 //! The table of requests that await an answer, and the counts of those that got one.
 //!
-//! It has no locks. Two CPUs that take one slot at once cost one request its count.
+//! It has no locks. If two CPUs take one slot at once, one request goes uncounted.
 
 use aya_ebpf::{
     bindings::BPF_NOEXIST,
@@ -8,16 +8,17 @@ use aya_ebpf::{
     maps::{Array, PerCpuHashMap},
 };
 use probe_ebpf::{
-    board::{Board, Shared},
     records,
-    requests::{self, Counts, LATENCY_BOUNDS, Request, SLOTS, Way},
+    requests::{self, Counts, Destination, LATENCY_BOUNDS, Request, SLOTS},
+    shared::{SharedMemory, Volatile},
 };
 
-use crate::{
-    board::board,
-    kernel::{blurred, blurred_index, now, set},
-    ring,
+use super::ring;
+use crate::read::{
+    config::shared,
+    kernel::now,
     seen::{Seen, site},
+    verifier::{hide_bounds, hide_index_bounds, set},
 };
 
 /// While few requests wait, they use only these slots, which stay in the processor's cache.
@@ -26,47 +27,47 @@ const HOT_SLOTS: usize = 64;
 #[map]
 static REQUESTS: Array<Request> = Array::with_max_entries(SLOTS, 0);
 #[map]
-static COUNTS: PerCpuHashMap<Way, Counts> = PerCpuHashMap::with_max_entries(256, 0);
+static COUNTS: PerCpuHashMap<Destination, Counts> = PerCpuHashMap::with_max_entries(256, 0);
 static NO_COUNTS: Counts = bytemuck::zeroed();
 
 pub struct Slot {
     pub request: &'static mut Request,
-    waiting_since: &'static Shared<u64>,
-    key: &'static Shared<u32>,
+    waiting_since: &'static Volatile<u64>,
+    key: &'static Volatile<u32>,
 }
 
 /// The three slots that a key may be in. It is never in more than one.
 #[inline(always)]
 fn indexes(key: u32) -> [usize; 3] {
-    let hash = blurred_index(key.wrapping_mul(0x9e37_79b9) >> 16);
+    let hash = hide_index_bounds(key.wrapping_mul(0x9e37_79b9) >> 16);
     [hash % HOT_SLOTS, hash / 16 % SLOTS as usize, (hash / 16 % SLOTS as usize) ^ 1]
 }
 
 impl Slot {
     #[inline(always)]
-    fn at(board: &'static Board, index: usize) -> Option<Self> {
-        let index = blurred_index(index as u32) % SLOTS as usize;
+    fn at(shared: &'static SharedMemory, index: usize) -> Option<Self> {
+        let index = hide_index_bounds(index as u32) % SLOTS as usize;
         // SAFETY: map values stay valid while we run, any bits make a valid request, and no program holds two slots.
         let request = unsafe { &mut *REQUESTS.get_ptr_mut(index as u32)? };
-        Some(Self { request, waiting_since: &board.waiting_since[index], key: &board.keys[index] })
+        Some(Self { request, waiting_since: &shared.waiting_since[index], key: &shared.keys[index] })
     }
 
     /// The slot that has this key, or had it last.
     #[inline(always)]
     pub fn find(key: u32) -> Option<Self> {
-        let board = board()?;
-        let index = indexes(key).into_iter().find(|index| board.keys[*index].get() == key)?;
-        Self::at(board, index)
+        let shared = shared()?;
+        let index = indexes(key).into_iter().find(|index| shared.keys[*index].get() == key)?;
+        Self::at(shared, index)
     }
 
     /// A slot that is free for `key`.
     #[inline(always)]
     pub fn free_for(key: u32) -> Option<Self> {
-        let (board, indexes) = (board()?, indexes(key));
-        let own = indexes.into_iter().find(|index| board.keys[*index].get() == key);
+        let (shared, indexes) = (shared()?, indexes(key));
+        let own = indexes.into_iter().find(|index| shared.keys[*index].get() == key);
         let index =
-            own.or_else(|| indexes.into_iter().find(|index| board.waiting_since[*index].get() == 0))?;
-        Self::at(board, index).filter(|slot| !slot.is_waiting())
+            own.or_else(|| indexes.into_iter().find(|index| shared.waiting_since[*index].get() == 0))?;
+        Self::at(shared, index).filter(|slot| !slot.is_waiting())
     }
 
     /// Moves its request to the slot of another key, if one is free.
@@ -123,17 +124,17 @@ impl Slot {
         request.namespace = if seen.is_at(site::AT_SOCKET) { seen.namespace } else { 0 };
         (request.device, request.status, request.outer[0].protocol) = (0, 0, 0);
         set(&mut request.source, &seen.headers.source);
-        set(&mut request.way.endpoint, &seen.headers.destination);
+        set(&mut request.destination.endpoint, &seen.headers.destination);
         set(&mut request.client, &seen.original[0]);
-        set(&mut request.way.dialled, &seen.original[1]);
+        set(&mut request.destination.dialled, &seen.original[1]);
         self.occupy(key);
     }
 }
 
 #[inline(never)]
 pub fn report(request: &Request) {
-    ring::report(&request.client, |record: &mut records::Kept| {
-        record.head.kind = records::kind::KEPT;
+    ring::report(&request.client, |record: &mut records::Pending| {
+        record.head.kind = records::kind::PENDING;
         record.request = *request;
     });
 }
@@ -146,7 +147,7 @@ pub fn advance(request: &mut Request, seen: &Seen) {
         set(&mut request.outer[1], &seen.outer.destination);
     } else if request.flags & requests::LEFT == 0 {
         set(&mut request.source, &seen.headers.source);
-        set(&mut request.way.endpoint, &seen.headers.destination);
+        set(&mut request.destination.endpoint, &seen.headers.destination);
         (request.device, request.mark) = (seen.device, seen.mark);
         request.status = seen.status;
         // Whatever the node has not sent itself is a pod's.
@@ -157,35 +158,35 @@ pub fn advance(request: &mut Request, seen: &Seen) {
 
 /// `None` while the map is full.
 #[inline(always)]
-pub fn counts(way: &Way) -> Option<&'static mut Counts> {
-    let board = board()?;
+pub fn counts(destination: &Destination) -> Option<&'static mut Counts> {
+    let shared = shared()?;
     // Reading first keeps the cache line shared between CPUs.
-    if board.has_counted.get() == 0 {
-        board.has_counted.set(1);
+    if shared.has_counted.get() == 0 {
+        shared.has_counted.set(1);
     }
-    let counts = COUNTS.get_ptr_mut(way).or_else(|| {
+    let counts = COUNTS.get_ptr_mut(destination).or_else(|| {
         #[expect(clippy::needless_borrows_for_generic_args, reason = "a copy would not fit the stack")]
-        let _ = COUNTS.insert(way, &NO_COUNTS, BPF_NOEXIST.into());
-        COUNTS.get_ptr_mut(way)
+        let _ = COUNTS.insert(destination, &NO_COUNTS, BPF_NOEXIST.into());
+        COUNTS.get_ptr_mut(destination)
     });
     // SAFETY: it is this CPU's own value, and stays valid while we run.
     counts.map(|counts| unsafe { &mut *counts })
 }
 
 #[inline(always)]
-pub fn count_answer(way: &Way, request: &Request, rcode: u32, is_unfollowed: bool) {
-    let Some(counts) = counts(way) else { return };
+pub fn count_answer(destination: &Destination, request: &Request, rcode: u32, is_unfollowed: bool) {
+    let Some(counts) = counts(destination) else { return };
     let now = now();
     let nanoseconds = now.wrapping_sub(request.started);
     let exceeds = |bound: u32| ((u64::from(bound) * 1000).wrapping_sub(nanoseconds) >> 63) as u32;
     let bucket = match exceeds(LATENCY_BOUNDS[0]) {
         0 => 0,
-        _ => LATENCY_BOUNDS.into_iter().map(|bound| blurred(exceeds(bound))).sum::<u32>(),
+        _ => LATENCY_BOUNDS.into_iter().map(|bound| hide_bounds(exceeds(bound))).sum::<u32>(),
     };
-    if let Some(count) = counts.latencies.get_mut(blurred_index(bucket)) {
+    if let Some(count) = counts.latencies.get_mut(hide_index_bounds(bucket)) {
         *count += 1;
     }
-    counts.answers[blurred_index(rcode).min(6)] += 1;
+    counts.answers[hide_index_bounds(rcode).min(6)] += 1;
     counts.nanoseconds += nanoseconds;
     counts.unfollowed += u64::from(is_unfollowed);
     counts.of_pods += u64::from(is_unfollowed) & u64::from(request.flags / requests::FROM_POD);

@@ -1,0 +1,67 @@
+//! Helpers that keep the code in a shape which the verifier checks quickly, also on Linux 5.10.
+
+use bytemuck::Zeroable;
+use core::{arch::asm, mem::MaybeUninit, ptr};
+use probe_ebpf::Endpoint;
+
+/// Always zero. It could be written, so the verifier cannot know that.
+#[unsafe(no_mangle)]
+static mut UNKNOWN_ZERO: usize = 0;
+
+/// Makes the verifier forget what it knows of `value`. Otherwise it checks all that follows once for each
+/// range that the value can have, which takes seconds.
+#[inline(always)]
+pub fn hide_bounds(value: u32) -> u32 {
+    value ^ unknown_zero() as u32
+}
+
+/// The same in a whole register. Old verifiers forget the bounds of half a one that was put on the stack.
+#[inline(always)]
+pub fn hide_index_bounds(value: u32) -> usize {
+    let mut index = value as usize ^ unknown_zero();
+    // SAFETY: it changes nothing. It keeps the compiler from moving a mask to where the verifier loses it.
+    unsafe { asm!("{0} = {0}", inout(reg) index, options(nomem, nostack, pure)) };
+    index
+}
+
+#[inline(always)]
+fn unknown_zero() -> usize {
+    // SAFETY: the pointer is to a static, which nothing writes.
+    unsafe { ptr::read_volatile(&raw const UNKNOWN_ZERO) }
+}
+
+/// All ones for zero, and zero for any other 16-bit `value`.
+#[inline(always)]
+pub fn mask_if_zero(value: u32) -> u32 {
+    hide_bounds((hide_bounds(value.wrapping_sub(1)) as i32 >> 31) as u32)
+}
+
+/// Copies whole words. Between two maps, a plain assignment would become a byte-wise `memmove`.
+#[inline(always)]
+pub fn set(end: &mut Endpoint, value: &Endpoint) {
+    let (to, from): (&mut [u32; 5], &[u32; 5]) =
+        (bytemuck::must_cast_mut(end), bytemuck::must_cast_ref(value));
+    for (to, from) in to.iter_mut().zip(from) {
+        // SAFETY: a reference is valid to write.
+        unsafe { ptr::write_volatile(to, *from) };
+    }
+}
+
+/// Fills `place` with zeros. A plain assignment would become a byte-wise `memset`.
+#[inline(always)]
+pub fn zero<T: Zeroable>(place: &mut MaybeUninit<T>) -> &mut T {
+    const { assert!(align_of::<T>() == 8) };
+    for word in 0..size_of::<T>() / 8 {
+        // SAFETY: within `place`, and aligned as asserted.
+        unsafe { ptr::write_volatile(place.as_mut_ptr().cast::<u64>().add(word), 0) };
+    }
+    // SAFETY: all of it was just zeroed, which `Zeroable` allows.
+    unsafe { place.assume_init_mut() }
+}
+
+/// A compiler barrier. Fields in a map are read again after it, so the verifier's paths merge here.
+#[inline(always)]
+pub fn barrier() {
+    // SAFETY: it has no instruction.
+    unsafe { asm!("", options(nostack, preserves_flags)) };
+}
