@@ -24,8 +24,8 @@ pub mod kind {
     pub const STATE: u32 = 8;
     /// A [`Socket`](super::Socket) that retransmitted.
     pub const RETRANSMIT: u32 = 9;
-    /// A [`Pending`](super::Pending).
-    pub const PENDING: u32 = 10;
+    /// A [`Stored`](super::Stored).
+    pub const STORED: u32 = 10;
     /// A [`Caller`](super::Caller) whose connection to a range had worked so far. If the kernel has counted it, it has
     /// its `first_seq`.
     pub const CONNECTED: u32 = 11;
@@ -240,10 +240,10 @@ pub struct Socket {
     pub out_of_order: u8,
 }
 
-/// What was kept of a request, now that it looks wrong.
+/// A stored request that now looks wrong.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-pub struct Pending {
+pub struct Stored {
     /// Only its kind is set.
     pub head: Head,
     /// It has the namespace and the time.

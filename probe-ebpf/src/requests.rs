@@ -1,4 +1,4 @@
-//! What the kernel keeps to itself while all is well: requests that await an answer, and counts of the rest.
+//! What stays in the kernel while requests work: those that await an answer, and counts of those that got one.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -45,9 +45,9 @@ pub struct Request {
     pub key: u32,
     /// [`FOLLOWED`] and its like.
     pub flags: u16,
-    /// Of the answer.
+    /// The rcode of the answer.
     pub rcode: u16,
-    /// That of its socket, or 0 if it was first seen later.
+    /// The namespace of its socket, or 0 if it was first seen later.
     pub namespace: u32,
     /// The node's device that it was last handed to, or 0.
     pub device: u32,

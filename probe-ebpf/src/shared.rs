@@ -25,13 +25,13 @@ pub struct SharedMemory {
     pub node: Volatile<u32>,
     /// The kernel sets this when it loses a record, and userspace clears it.
     pub has_lost: Volatile<u32>,
-    /// The same for a change in any count.
+    /// The kernel sets this when any count changes, and userspace clears it.
     pub has_counted: Volatile<u32>,
     /// A bit for each watched end, by [`SharedMemory::bit_of`]. It dismisses other hosts' port 443.
     pub ends: [Volatile<u32>; 2048],
     /// For each slot of `REQUESTS`: since when it waits, or 0 if it is free.
     pub waiting_since: [Volatile<u64>; SLOTS as usize],
-    /// And its key, which is quicker to search here.
+    /// The key of each slot. It is quicker to search here than in `REQUESTS`.
     pub keys: [Volatile<u32>; SLOTS as usize],
 }
 
@@ -51,7 +51,7 @@ impl<T: Copy> Volatile<T> {
         unsafe { self.0.get().read_volatile() }
     }
 
-    /// Of two CPUs that set it at once, one wins.
+    /// Stores `value`. If two CPUs store at once, one wins.
     #[inline(always)]
     pub fn set(&self, value: T) {
         // SAFETY: as in `get`.

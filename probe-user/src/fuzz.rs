@@ -26,7 +26,7 @@ pub fn records(bytes: &[u8]) {
             What::Connect(connect) => Some(connect.dialled),
             What::Packet(packet) => Some(packet.as_request().destination),
             What::Socket(socket) => Some(socket.tuple.destination),
-            What::Kept(kept) => Some(kept.tuple.destination),
+            What::Stored(kept) => Some(kept.tuple.destination),
         },
         _ => None,
     });

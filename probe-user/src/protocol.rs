@@ -65,7 +65,7 @@ pub enum FromNode {
     Finding(String),
     /// Its own part is over.
     Done,
-    /// With why, if its recording is missing or incomplete.
+    /// The node has ended. It says why if its recording is missing or incomplete.
     Ended(Option<String>),
     Alive,
 }

@@ -14,7 +14,7 @@ pub struct Signals {
     pub received: bool,
 }
 
-/// As the process was started.
+/// Whether the process was started with SIGHUP ignored.
 fn ignores_hangups() -> bool {
     static IGNORES: LazyLock<bool> = LazyLock::new(|| {
         // SAFETY: it installs no handler, and the one that it replaces is only looked at.

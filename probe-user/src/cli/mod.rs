@@ -53,7 +53,7 @@ enum Command {
     Explain(explain::Arguments),
     /// Print a shell's completion script
     Completions(completions::Arguments),
-    /// For a workstation's probe to call
+    /// A workstation's probe runs this on the node
     #[command(hide = true)]
     Agent(agent::Arguments),
 }

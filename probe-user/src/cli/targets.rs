@@ -10,7 +10,7 @@ use probe_model::{
 
 use crate::plan::{Targets, spec::Spec};
 
-/// Each is a label of the metrics.
+/// The most targets. Each is a label value of the metrics.
 const MAX_TARGETS: usize = 64;
 
 /// `None` stands for `none`.

@@ -22,7 +22,7 @@ use tokio::time::{sleep, timeout};
 use super::transport;
 
 const TOKEN: &str = "/var/run/secrets/kubernetes.io/serviceaccount/token";
-/// Short, since `check` waits for it, and a ClusterIP that is broken never answers.
+/// The deadline is short, since `check` waits for it, and a broken ClusterIP never answers.
 const CONNECT_DEADLINE: Duration = Duration::from_secs(3);
 const DEADLINE: Duration = Duration::from_secs(20);
 const PAGE: u32 = 100;
@@ -117,7 +117,7 @@ pub struct Api {
 }
 
 impl Api {
-    /// Sends nothing yet.
+    /// Makes the client. It sends nothing yet.
     pub async fn connect(access: &Access) -> Result<Self> {
         resolve_without_plugins();
         let mut config = access.config().await?;
@@ -207,7 +207,7 @@ impl Api {
         Ok(false)
     }
 
-    /// Fails where they are more than a page.
+    /// Fails if the objects do not fit one page.
     pub async fn labelled<T: DeserializeOwned>(&self, path: &str, labels: &str) -> Result<Vec<T>, Failure> {
         let page: Page<T> =
             self.send(Request::new(path).list(&ListParams::default().labels(labels).limit(PAGE))).await?;

@@ -13,7 +13,7 @@ use tokio::{runtime::Runtime, time::timeout};
 use super::api::{Access, Api};
 use crate::plan::ServicePort;
 
-/// A finding waits for this.
+/// A finding waits for this call, so its deadline is short.
 const DEADLINE: Duration = Duration::from_millis(500);
 
 #[derive(Deserialize)]
@@ -62,7 +62,7 @@ impl Slice {
         self.endpoints.iter().flatten()
     }
 
-    /// Those behind the port with this name, in one family.
+    /// The endpoints behind the port with this name, in one address family.
     fn ready(&self, name: &str, is_ipv4: bool) -> impl Iterator<Item = SocketAddr> {
         let port = self.ports.iter().flatten().find(|port| port.name == name).map(|port| port.port);
         let ready = self.endpoints().filter(|endpoint| endpoint.conditions.ready != Some(false));
@@ -114,7 +114,7 @@ impl Api {
     }
 }
 
-/// Belongs to a thread that the tracer knows as ours.
+/// This must stay on a thread whose name the tracer knows, so that its connections are not traced.
 pub struct Endpoints {
     access: Access,
     runtime: Runtime,

@@ -15,7 +15,7 @@ use probe_model::{
 
 pub use self::node::{Node, State};
 use crate::{
-    recording::{Detail, Heard, Source},
+    recording::{Detail, ReplayItem, Source},
     report::{
         Format, Report,
         ending::{Found, require_pods, summarise},
@@ -29,7 +29,7 @@ const MAX_RECORDINGS: usize = 5000;
 pub struct Member {
     /// How the user named its node.
     pub label: Option<String>,
-    /// Or why there is none.
+    /// The recording, or why there is none.
     pub recording: Result<Source, String>,
 }
 
@@ -41,7 +41,7 @@ pub struct Options {
     /// They were made for this report, so one that could not see everything makes it fail.
     pub are_live: bool,
     pub min_pods: usize,
-    /// About the run as a whole.
+    /// Notes about the run as a whole.
     pub notes: Vec<String>,
 }
 
@@ -76,9 +76,9 @@ async fn show_one(Member { label, recording }: &Member, options: &Options) -> Re
     let replayed =
         recording.replay(Detail { paths: options.verbose, passages: options.pcap.is_some() }, |heard| {
             match heard {
-                Heard::Input(Input::Concluded(last)) => conclusion = (**last).clone(),
-                Heard::Input(input) => side.hear(input),
-                Heard::Effect(effect) => {
+                ReplayItem::Input(Input::Concluded(last)) => conclusion = (**last).clone(),
+                ReplayItem::Input(input) => side.hear(input),
+                ReplayItem::Effect(effect) => {
                     report.take(effect);
                     _ = options.pcap.as_ref().map(|_| side.take(effect));
                 }

@@ -16,7 +16,7 @@ use probe_model::{
 
 use super::{MAX_RECORDINGS, Member, Options};
 use crate::{
-    recording::{Detail, Heard},
+    recording::{Detail, ReplayItem},
     report::{Report, Tally, diff::Side, ending::Found, json},
 };
 
@@ -31,12 +31,12 @@ pub struct Node {
     pub conclusion: Conclusion,
 }
 
-/// Those that matter most sort first.
+/// The outcomes that matter most sort first.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub enum State {
-    /// With the ids of the causes.
+    /// It failed, with the ids of the causes.
     Fails(BTreeSet<String>),
-    /// With the reason.
+    /// It could not be seen, for this reason.
     Unseen(String),
     Works,
     /// Its clients asked nothing, or only what failed on another node.
@@ -78,10 +78,10 @@ impl Node {
             let (ready, mut conclusion) = (Some(recording.header.ready.clone()), Conclusion::default());
             let replayed =
                 recording.replay(Detail { paths: false, passages: true }, |heard| match heard {
-                    Heard::Input(Input::Concluded(last)) => conclusion = (**last).clone(),
-                    Heard::Input(input) => joining.hear(input),
-                    Heard::Effect(effect) if joining.take(effect) => {}
-                    Heard::Effect(_) => side.take(heard),
+                    ReplayItem::Input(Input::Concluded(last)) => conclusion = (**last).clone(),
+                    ReplayItem::Input(input) => joining.hear(input),
+                    ReplayItem::Effect(effect) if joining.take(effect) => {}
+                    ReplayItem::Effect(_) => side.take(heard),
                 })?;
             conclusion.blind_spots.iter().for_each(|why| side.tally.count(&Effect::Blind(why.clone())));
             let name = label.clone().unwrap_or_else(|| joining.name.clone());

@@ -15,19 +15,19 @@ use flate2::{Compression, write::GzEncoder};
 use probe_linux::kernel;
 use probe_model::{exchange::Input, lookup::Lookup, recording::Header, words::Cause};
 
-/// Longer than any failure is held.
+/// An excerpt reaches back this far, which is longer than any failure is held.
 const BEFORE: Duration = Duration::from_secs(30);
 /// Findings that come together share a file.
 const AFTER: Duration = Duration::from_secs(1);
-/// Of the latest inputs, and again of the answers from before them.
+/// The most bytes of the latest inputs. As many again are kept of the answers from before them.
 const MAX_HELD_BYTES: usize = 2 << 20;
 const MAX_FOLDER_BYTES: u64 = 64 << 20;
 const MAX_FILES: usize = 1024;
 const PREFIX: &str = "probe-";
 const SUFFIX: &str = ".jsonl.gz";
 
-/// What a line says beyond its own moment.
-enum Lasts {
+/// For how long a line of the recording stays relevant.
+enum Validity {
     No,
     UntilItsLike(Discriminant<Input>),
     AsAnswer(Box<Lookup>),
@@ -37,7 +37,7 @@ type NamedText = (String, Vec<u8>);
 
 pub struct Excerpts {
     header: Vec<u8>,
-    latest: VecDeque<(Instant, Lasts, Vec<u8>)>,
+    latest: VecDeque<(Instant, Validity, Vec<u8>)>,
     latest_bytes: usize,
     state: Vec<(Discriminant<Input>, Vec<u8>)>,
     answers: HashMap<Box<Lookup>, (Instant, Vec<u8>)>,
@@ -77,11 +77,11 @@ impl Excerpts {
 
     pub fn record(&mut self, input: &Input) {
         let lasts = match input {
-            Input::Answer(lookup, _) => Lasts::AsAnswer(lookup.clone()),
+            Input::Answer(lookup, _) => Validity::AsAnswer(lookup.clone()),
             Input::Booted(_) | Input::Targets(_) | Input::Exits(_) | Input::Tracing(_) => {
-                Lasts::UntilItsLike(discriminant(input))
+                Validity::UntilItsLike(discriminant(input))
             }
-            _ => Lasts::No,
+            _ => Validity::No,
         };
         let text = line(input);
         self.latest_bytes += text.len();
@@ -95,12 +95,12 @@ impl Excerpts {
         {
             self.latest_bytes -= text.len();
             match lasts {
-                Lasts::No => {}
-                Lasts::UntilItsLike(kind) => {
+                Validity::No => {}
+                Validity::UntilItsLike(kind) => {
                     self.state.retain(|(known, _)| *known != kind);
                     self.state.push((kind, text));
                 }
-                Lasts::AsAnswer(lookup) => self.keep_answer(lookup, at, text),
+                Validity::AsAnswer(lookup) => self.keep_answer(lookup, at, text),
             }
         }
     }

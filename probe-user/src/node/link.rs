@@ -24,7 +24,7 @@ const LONGEST_SILENCE: Duration = Duration::from_secs(120);
 
 /// What the workstation has said so far.
 #[derive(Clone, Copy, Default)]
-pub struct Orders {
+pub struct Instructions {
     pub may_go: bool,
     /// Given with `may_go`, if all nodes of the run were recording by then.
     pub run: Option<u64>,
@@ -37,7 +37,7 @@ pub struct Orders {
 #[derive(Clone)]
 pub struct Link {
     output: Arc<Output>,
-    orders: watch::Receiver<Orders>,
+    instructions: watch::Receiver<Instructions>,
 }
 
 fn read<T: DeserializeOwned>() -> Option<T> {
@@ -57,8 +57,8 @@ impl Link {
             bail!("the workstation's probe {mismatch}");
         }
         let Some(ToNode::Start(plan, work)) = read() else { bail!("the workstation sent no plan") };
-        let (sender, orders) = watch::channel(Orders::default());
-        let link = Self { output: Arc::new(Output::start(Stream::Stdout)?), orders };
+        let (sender, instructions) = watch::channel(Instructions::default());
+        let link = Self { output: Arc::new(Output::start(Stream::Stdout)?), instructions };
         let ((frames, heard), heart) = (mpsc::sync_channel(1), link.clone());
         thread::Builder::new()
             .spawn(move || std::iter::from_fn(read).try_for_each(|frame| frames.send(frame)))?;
@@ -94,10 +94,10 @@ impl Link {
         }
     }
 
-    pub async fn until(&self, has_come: impl Fn(&Orders) -> bool) -> Orders {
-        let mut orders = self.orders.clone();
-        _ = orders.wait_for(|orders| has_come(orders) || orders.must_stop).await;
-        *orders.borrow()
+    pub async fn until(&self, has_come: impl Fn(&Instructions) -> bool) -> Instructions {
+        let mut instructions = self.instructions.clone();
+        _ = instructions.wait_for(|instructions| has_come(instructions) || instructions.must_stop).await;
+        *instructions.borrow()
     }
 
     pub async fn end(&self, failure: Option<String>) {
@@ -108,19 +108,19 @@ impl Link {
     }
 }
 
-fn follow(frames: &mpsc::Receiver<ToNode>, orders: &watch::Sender<Orders>) {
+fn follow(frames: &mpsc::Receiver<ToNode>, instructions: &watch::Sender<Instructions>) {
     while let Ok(frame) = frames.recv_timeout(LONGEST_SILENCE) {
-        orders.send_modify(|orders| match frame {
-            ToNode::Go(run) => (orders.may_go, orders.run) = (true, run),
-            ToNode::Finish => orders.must_finish = true,
-            ToNode::Stop => (orders.must_stop, orders.are_all_done) = (true, true),
+        instructions.send_modify(|instructions| match frame {
+            ToNode::Go(run) => (instructions.may_go, instructions.run) = (true, run),
+            ToNode::Finish => instructions.must_finish = true,
+            ToNode::Stop => (instructions.must_stop, instructions.are_all_done) = (true, true),
             ToNode::Start(..) | ToNode::Alive => {}
         });
     }
-    orders.send_modify(|orders| orders.must_stop = true);
+    instructions.send_modify(|instructions| instructions.must_stop = true);
 }
 
-/// For the recording.
+/// Sends what is written as frames of the recording.
 impl io::Write for Link {
     fn write(&mut self, lines: &[u8]) -> io::Result<usize> {
         let is_sent = self.send(&FromNode::Recorded(String::from_utf8_lossy(lines).into_owned()));

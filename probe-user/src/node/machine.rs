@@ -35,7 +35,7 @@ fn addresses() -> Vec<IpAddr> {
     addresses.filter_map(ip).collect()
 }
 
-/// To examine this machine's Node.
+/// The request that examines this machine's Node.
 pub fn request(access: Access, plan: &Plan) -> Request {
     let (first_name, given_name) = (name(plan), plan.node_name.clone());
     let identify = move || Machine {

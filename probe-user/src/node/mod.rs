@@ -13,7 +13,7 @@ mod trace;
 use anyhow::Result;
 
 pub use self::daemon::run as daemon;
-use self::{link::Link, session::Audience};
+use self::{link::Link, session::Recipient};
 use crate::{
     cluster::Access,
     plan::{Plan, Results, Work},
@@ -23,20 +23,20 @@ use crate::{
 pub const IS_POSSIBLE: bool = true;
 
 pub async fn run(plan: Plan, work: Work, access: Access, results: Results) -> Result<Found> {
-    carry_out(plan, work, access, Audience::User(results)).await
+    carry_out(plan, work, access, Recipient::User(results)).await
 }
 
 /// Does what a workstation asks. `settings` fill in what that leaves open.
 pub async fn serve(settings: Plan, access: Access) -> Result<Found> {
     let (link, plan, work) = Link::accept()?;
-    let result = carry_out(plan.or(settings), work, access, Audience::Workstation(link.clone())).await;
+    let result = carry_out(plan.or(settings), work, access, Recipient::Workstation(link.clone())).await;
     link.end(result.err().map(|error| format!("{error:#}"))).await;
     Ok(false)
 }
 
-async fn carry_out(plan: Plan, work: Work, access: Access, audience: Audience) -> Result<Found> {
+async fn carry_out(plan: Plan, work: Work, access: Access, recipient: Recipient) -> Result<Found> {
     match work {
-        Work::Trace(duration) => trace::run(plan, duration, access, audience).await,
-        Work::Check(names) => check::run(plan, &names, access, audience).await,
+        Work::Trace(duration) => trace::run(plan, duration, access, recipient).await,
+        Work::Check(names) => check::run(plan, &names, access, recipient).await,
     }
 }

@@ -19,8 +19,8 @@ use tokio::time::Instant;
 use super::{
     driver::{Driver, Recording},
     excerpts::Excerpts,
-    link::{Link, Orders},
-    survey::Scene,
+    link::{Instructions, Link},
+    survey::Inventory,
 };
 use crate::{
     cluster::Access,
@@ -35,18 +35,18 @@ use crate::{
     signals::Signals,
 };
 
-pub fn survey(plan: &Plan, mode: Mode, access: &Access) -> Result<Scene> {
+pub fn survey(plan: &Plan, mode: Mode, access: &Access) -> Result<Inventory> {
     kernel::require_root()?;
     heap::keep_small();
     ensure!(plan.host_root().is_dir(), "--host-root {} is not a folder", plan.host_root().display());
     let node = namespaces::current().context("cannot read /proc; is it mounted?")?;
-    Scene::survey(&plan.targets, mode, HostRoot::new(plan.host_root()), node, access.clone())
+    Inventory::survey(&plan.targets, mode, HostRoot::new(plan.host_root()), node, access.clone())
 }
 
 /// Who gets the results.
-pub enum Audience {
+pub enum Recipient {
     User(Results),
-    /// With the folder for excerpts.
+    /// The daemon's log, with the folder for excerpts.
     DaemonLog(Format, Option<PathBuf>),
     /// It gets the recording, and makes the report itself.
     Workstation(Link),
@@ -67,45 +67,44 @@ impl Session {
     /// Loads the programs, and prints that they are ready.
     pub async fn start(
         plan: &Plan,
-        scene: &Scene,
+        inventory: &Inventory,
         mode: Mode,
-        audience: Audience,
+        recipient: Recipient,
         access: Access,
     ) -> Result<Self> {
         let signals = Signals::new()?;
-        let (kernel, hooks) =
-            match kernel::load(scene.node, mode, scene.targets.iter().any(|target| target.range.is_some())) {
-                Ok((mut hooks, events)) => {
-                    hooks.is_for_every_query = mode == Mode::Check || (mode == Mode::Trace && plan.verbose);
-                    let status = hooks.status().to_vec();
-                    (Some((hooks, events)), status)
-                }
-                Err(error) if mode == Mode::Trace => {
-                    return Err(error.into());
-                }
-                Err(error) => (
-                    None,
-                    vec![HookStatus {
-                        name: "ebpf".to_owned(),
-                        available: false,
-                        note: Some(error.to_string()),
-                    }],
-                ),
-            };
-        for (name, why) in &scene.missing {
+        let (kernel, hooks) = match kernel::load(
+            inventory.node,
+            mode,
+            inventory.targets.iter().any(|target| target.range.is_some()),
+        ) {
+            Ok((mut hooks, events)) => {
+                hooks.is_for_every_query = mode == Mode::Check || (mode == Mode::Trace && plan.verbose);
+                let status = hooks.status().to_vec();
+                (Some((hooks, events)), status)
+            }
+            Err(error) if mode == Mode::Trace => {
+                return Err(error.into());
+            }
+            Err(error) => (
+                None,
+                vec![HookStatus { name: "ebpf".to_owned(), available: false, note: Some(error.to_string()) }],
+            ),
+        };
+        for (name, why) in &inventory.missing {
             tracing::warn!("{}: {}", name.title(), printable(why));
         }
         ensure!(
-            !scene.targets.is_empty()
+            !inventory.targets.is_empty()
                 || !plan.targets.others.is_empty()
-                || (mode == Mode::Daemon && !scene.missing.is_empty()),
+                || (mode == Mode::Daemon && !inventory.missing.is_empty()),
             "there is no target; give --imds, --api, --dns or --target"
         );
         let name = Some(super::machine::name(plan));
         let ready = Ready {
             time: Some(SystemTime::now()),
-            node: NodeInfo { name, ..scene.info.clone() },
-            targets: scene.targets.clone(),
+            node: NodeInfo { name, ..inventory.info.clone() },
+            targets: inventory.targets.clone(),
             hooks,
             clock: super::machine::clock(),
         };
@@ -115,40 +114,41 @@ impl Session {
         let settings = Settings {
             mode,
             node: ready.node.clone(),
-            namespace: scene.node,
+            namespace: inventory.node,
             timeout: plan.timeout(),
             expectations: plan.expect.clone(),
             pod: plan.pod.clone(),
             sees_connect: ready.hooks.iter().any(|hook| hook.name == "connect" && hook.available),
             sees_tokens: true,
-            instance: scene.host.instance(),
+            instance: inventory.host.instance(),
             paths: plan.verbose,
             passages: false,
         };
         let header =
-            || Header::new(settings.clone(), ready.clone(), snapshot::take(&scene.host, &ready.node));
-        let (recorder, stream, format, link) = match audience {
-            Audience::User(Results { format, record: None, .. }) | Audience::DaemonLog(format, None) => {
+            || Header::new(settings.clone(), ready.clone(), snapshot::take(&inventory.host, &ready.node));
+        let (recorder, stream, format, link) = match recipient {
+            Recipient::User(Results { format, record: None, .. }) | Recipient::DaemonLog(format, None) => {
                 (Recording::None, Stream::Stdout, format, None)
             }
-            Audience::User(Results { format, record: Some(path), .. }) => {
+            Recipient::User(Results { format, record: Some(path), .. }) => {
                 let stream = if path.as_os_str() == "-" { Stream::Stderr } else { Stream::Stdout };
                 (Recording::Whole(Recorder::create(&path, &header())?), stream, format, None)
             }
-            Audience::DaemonLog(format, Some(folder)) => (
+            Recipient::DaemonLog(format, Some(folder)) => (
                 Recording::Excerpts(Box::new(Excerpts::create(&folder, header())?)),
                 Stream::Stdout,
                 format,
                 None,
             ),
-            Audience::Workstation(link) => {
+            Recipient::Workstation(link) => {
                 let recorder = Recorder::start(Box::new(link.clone()), &header())?;
                 (Recording::Whole(recorder), Stream::Nowhere, Format::Json, Some(link))
             }
         };
         let traced = kernel.is_some();
         let driver =
-            Driver::start(settings.clone(), &scene.host, &scene.targets, kernel, recorder, access).await?;
+            Driver::start(settings.clone(), &inventory.host, &inventory.targets, kernel, recorder, access)
+                .await?;
         let mut report = Report::to(stream, format, mode, plan.verbose)?;
         report.tally.take_settings(&settings, &ready.targets);
         report.ready(&ready);
@@ -157,15 +157,15 @@ impl Session {
     }
 
     /// Watches what a later survey has found.
-    pub fn adopt(&mut self, scene: Scene) {
+    pub fn adopt(&mut self, inventory: Inventory) {
         let is_known =
             |target: &&Target| self.ready.targets.iter().any(|known| known.address == target.address);
-        for target in scene.targets.iter().filter(|target| !is_known(target)) {
+        for target in inventory.targets.iter().filter(|target| !is_known(target)) {
             tracing::info!(source = %target.source, "now watching {target}");
         }
-        self.driver.watch(&scene.targets);
-        self.ready.node = NodeInfo { name: self.ready.node.name.take(), ..scene.info };
-        self.ready.targets = scene.targets;
+        self.driver.watch(&inventory.targets);
+        self.ready.node = NodeInfo { name: self.ready.node.name.take(), ..inventory.info };
+        self.ready.targets = inventory.targets;
     }
 
     pub fn take(&mut self, effects: &[Effect]) {
@@ -180,33 +180,42 @@ impl Session {
         self.report.is_heard() && (self.link.is_none() || self.driver.recording_failure().is_none())
     }
 
-    /// Until all nodes of a workstation's run are recording.
+    /// Waits until all nodes of a workstation's run are recording.
     pub async fn wait_for_go(&mut self) {
-        if let Some(Orders { run: Some(run), .. }) =
-            self.say_and_watch(&FromNode::Ready, |orders| orders.may_go || orders.must_finish).await
+        if let Some(Instructions { run: Some(run), .. }) = self
+            .say_and_watch(&FromNode::Ready, |instructions| instructions.may_go || instructions.must_finish)
+            .await
         {
             self.driver.note(Milestone::Go(run));
         }
     }
 
-    /// Until they are all done, since they may be asking a server of this one.
+    /// Waits until all nodes are done, since they may be asking a server on this one.
     pub async fn wait_for_the_others(&mut self) {
         if self.link.is_some() {
             self.driver.note(Milestone::Done);
         }
-        if self.say_and_watch(&FromNode::Done, |_| false).await.is_some_and(|orders| orders.are_all_done) {
+        if self
+            .say_and_watch(&FromNode::Done, |_| false)
+            .await
+            .is_some_and(|instructions| instructions.are_all_done)
+        {
             self.driver.note(Milestone::Stop);
         }
     }
 
     /// `None` at once if there is no workstation, or after a signal.
-    async fn say_and_watch(&mut self, frame: &FromNode, has_come: fn(&Orders) -> bool) -> Option<Orders> {
+    async fn say_and_watch(
+        &mut self,
+        frame: &FromNode,
+        has_come: fn(&Instructions) -> bool,
+    ) -> Option<Instructions> {
         let link = self.link.clone()?;
         link.send(frame);
         while !self.signals.received && self.is_heard() {
             tokio::select! {
                 effects = self.driver.next() => self.take(&effects),
-                orders = link.until(has_come) => return Some(orders),
+                instructions = link.until(has_come) => return Some(instructions),
                 () = self.signals.next() => {}
             }
         }
@@ -229,11 +238,11 @@ impl Session {
     }
 }
 
-/// Until a signal or the workstation ends this node's own part.
+/// Waits until a signal or the workstation ends this node's own part.
 pub async fn until_interrupted(signals: &mut Signals, link: Option<&Link>) {
     let told = async {
         match link {
-            Some(link) => link.until(|orders| orders.must_finish).await,
+            Some(link) => link.until(|instructions| instructions.must_finish).await,
             None => pending().await,
         }
     };

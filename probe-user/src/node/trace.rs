@@ -15,7 +15,7 @@ use tokio::{
     time::{interval, sleep},
 };
 
-use super::session::{self, Audience, Session, until_interrupted};
+use super::session::{self, Recipient, Session, until_interrupted};
 use crate::{
     cluster::Access,
     plan::Plan,
@@ -26,12 +26,12 @@ pub async fn run(
     plan: Plan,
     duration: Option<Duration>,
     access: Access,
-    audience: Audience,
+    recipient: Recipient,
 ) -> Result<Found> {
-    let scene = session::survey(&plan, Mode::Trace, &access)?;
-    let mut session = Session::start(&plan, &scene, Mode::Trace, audience, access).await?;
-    let (node, host, pod) = (scene.node, scene.host.clone(), plan.pod);
-    let mut scenes = scene.follow(session.driver.rewired.clone())?;
+    let inventory = session::survey(&plan, Mode::Trace, &access)?;
+    let mut session = Session::start(&plan, &inventory, Mode::Trace, recipient, access).await?;
+    let (node, host, pod) = (inventory.node, inventory.host.clone(), plan.pod);
+    let mut scenes = inventory.follow(session.driver.rewired.clone())?;
     // Looking at every pod takes a moment, which the first connections need not wait for.
     let mut survey = spawn_blocking(move || {
         let mut topology = Topology::new(node, host.clone());
@@ -63,7 +63,7 @@ pub async fn run(
                 is_surveyed = true;
                 unseen?.into_iter().for_each(|why| session.report.take(&Effect::Blind(why)));
             }
-            Some(scene) = scenes.recv() => session.adopt(scene),
+            Some(inventory) = scenes.recv() => session.adopt(inventory),
             () = until_interrupted(&mut session.signals, session.link.as_ref()) => break,
             () = &mut end => break,
         }

@@ -37,15 +37,15 @@ pub struct Plan {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Work {
-    /// For so long, or until it is stopped.
+    /// Trace for so long, or until stopped.
     Trace(Option<Duration>),
-    /// With more names to look up.
+    /// Check, and also look these names up.
     Check(Vec<String>),
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Targets {
-    /// Those whose flag was given. One without addresses is turned off.
+    /// The built-in targets whose flag was given. One without addresses is turned off.
     pub built_in: Vec<(TargetName, Vec<SocketAddr>)>,
     pub others: Vec<Spec>,
     /// What a workstation has read of the Services among them, since a node may have no way to.
@@ -58,7 +58,7 @@ pub struct ServicePort {
     pub name: String,
     pub protocol: Protocol,
     pub address: SocketAddr,
-    /// Those that are ready.
+    /// The endpoints that are ready.
     pub endpoints: Vec<SocketAddr>,
 }
 

@@ -77,7 +77,7 @@ fn is_name(text: &str, marks: &str) -> bool {
         && text.chars().all(|c| c.is_ascii_alphanumeric() || marks.contains(c))
 }
 
-/// For `--resolve` too.
+/// Checks a host name, for `--resolve` too.
 pub fn host_name(text: &str) -> Result<String, String> {
     let bare = text.strip_suffix('.').unwrap_or(text);
     let is_sound = bare.len() <= 253 && bare.split('.').all(|label| label.len() < 64 && is_name(label, "-_"));

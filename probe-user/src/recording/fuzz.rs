@@ -4,7 +4,7 @@ use std::{io::Cursor, path::Path};
 
 use probe_model::exchange::Effect;
 
-use super::{Detail, Heard, Recording};
+use super::{Detail, Recording, ReplayItem};
 use crate::report;
 
 /// Gives how many findings there were, unless the recording was refused.
@@ -20,7 +20,7 @@ fn replay(bytes: &[u8]) -> Option<usize> {
     Recording::read(Cursor::new(bytes.to_vec()), Path::new("fuzz"))
         .ok()?
         .replay(Detail { paths: true, passages: true }, |heard| {
-            if let Heard::Effect(effect) = heard {
+            if let ReplayItem::Effect(effect) = heard {
                 take(effect)
             }
         })

@@ -12,7 +12,7 @@ mod write;
 
 pub use self::{
     read::{Recording, Source},
-    replay::{Detail, Heard},
+    replay::{Detail, ReplayItem},
     write::{MAX_WRITTEN, Recorder},
 };
 

@@ -34,7 +34,7 @@ pub struct Detail {
 }
 
 #[derive(Clone, Copy)]
-pub enum Heard<'a> {
+pub enum ReplayItem<'a> {
     Input(&'a Input),
     Effect(&'a Effect),
 }
@@ -61,14 +61,14 @@ struct Replay<F> {
     places: Option<HashMap<Lookup, Answer>>,
 }
 
-impl<F: FnMut(Heard)> Replay<F> {
+impl<F: FnMut(ReplayItem)> Replay<F> {
     fn step_recorded(&mut self, input: Input) {
         if let (Input::Answer(lookup, answer), Some(places)) = (&input, &mut self.places)
             && lookup.is_urgent()
         {
             places.insert((**lookup).clone(), answer.clone());
         }
-        (self.take)(Heard::Input(&input));
+        (self.take)(ReplayItem::Input(&input));
         self.step(input);
     }
 
@@ -79,7 +79,7 @@ impl<F: FnMut(Heard)> Replay<F> {
                 self.unanswered.retain(|other| other != &**lookup);
             }
             for effect in self.engine.step(input) {
-                (self.take)(Heard::Effect(&effect));
+                (self.take)(ReplayItem::Effect(&effect));
                 let Effect::Lookup(lookup) = effect else { continue };
                 match self.answer_at_once(&lookup) {
                     Some(answer) => inputs.push_back(Input::Answer(Box::new(lookup), answer)),
@@ -123,13 +123,17 @@ impl<F: FnMut(Heard)> Replay<F> {
 
 impl Recording {
     /// Gives each input and effect to `take`.
-    pub fn replay(mut self, Detail { paths, passages }: Detail, take: impl FnMut(Heard)) -> Result<Replayed> {
+    pub fn replay(
+        mut self,
+        Detail { paths, passages }: Detail,
+        take: impl FnMut(ReplayItem),
+    ) -> Result<Replayed> {
         let engine = Engine::new(Settings { paths, passages, ..self.header.settings.clone() });
         let (watched, _) = self.run(engine, take)?;
         Ok(Replayed { watched, next: self.into_next()? })
     }
 
-    pub(super) fn run(&mut self, engine: Engine, take: impl FnMut(Heard)) -> Result<(Duration, Engine)> {
+    pub(super) fn run(&mut self, engine: Engine, take: impl FnMut(ReplayItem)) -> Result<(Duration, Engine)> {
         let (is_older, is_excerpt, path) =
             (self.header.probe_recording < WHOLE_TRAILS, self.header.is_excerpt, self.path.clone());
         let mut replay = Replay {

@@ -8,7 +8,7 @@ use probe_model::{
     recording::{FORMAT, Header},
 };
 
-use super::{Detail, Heard, Recording, Source};
+use super::{Detail, Recording, ReplayItem, Source};
 use crate::report::{Tally, json};
 
 /// All that JSON would say of a run.
@@ -19,8 +19,8 @@ struct Said {
 }
 
 impl Said {
-    fn take(&mut self, heard: Heard) {
-        let Heard::Effect(effect) = heard else { return };
+    fn take(&mut self, heard: ReplayItem) {
+        let ReplayItem::Effect(effect) = heard else { return };
         self.tally.count(effect);
         if let Effect::Finding { finding, .. } | Effect::Announced(finding) = effect {
             self.findings += &json::finding(finding);
@@ -46,7 +46,7 @@ fn what_is_kept_of_each_run_replays_as_the_whole_does() {
         let engine = Engine::recording(recording.header.settings.clone());
         let (_, mut engine) = recording
             .run(engine, |heard| {
-                sizes.0 += usize::from(matches!(heard, Heard::Input(_)));
+                sizes.0 += usize::from(matches!(heard, ReplayItem::Input(_)));
                 whole.take(heard);
             })
             .unwrap();

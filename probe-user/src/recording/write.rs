@@ -17,7 +17,7 @@ use super::MAX_BYTES;
 pub const MAX_WRITTEN: u64 = MAX_BYTES / 3;
 
 pub struct Recorder {
-    /// Or why writing has failed. Tracing goes on without it.
+    /// Where the lines go, or why writing has failed. Tracing goes on either way.
     sink: io::Result<Box<dyn Write>>,
     pending: Vec<u8>,
     written: u64,

@@ -26,7 +26,7 @@ pub struct Barrier {
     progress: Output,
 }
 
-/// One node's place in it.
+/// One node's handle on the barrier.
 pub struct Participant<'a> {
     pub barrier: &'a Barrier,
     stages_reached: std::cell::Cell<usize>,
@@ -82,7 +82,7 @@ impl Participant<'_> {
         }
     }
 
-    /// Until this node has reached `stage`, and all that it runs together with.
+    /// Waits until this node, and every node that runs together with it, has reached `stage`.
     pub async fn until_all(&self, stage: Stage) {
         let (Barrier { nodes, run, .. }, index) = (self.barrier, stage as usize);
         let has_come = |reached: &[usize; 3]| {

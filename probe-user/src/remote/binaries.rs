@@ -19,7 +19,7 @@ const ARCHITECTURES: [(&str, u16, &str); 2] =
     [("x86_64", elf::EM_X86_64, "amd64"), ("aarch64", elf::EM_AARCH64, "arm64")];
 const MAX_BYTES: u64 = 512 << 20;
 
-/// By ELF's number for the machine.
+/// The binaries, by ELF's number for their architecture.
 pub struct Binaries(RefCell<HashMap<u16, Rc<Vec<u8>>>>);
 
 fn read(path: &Path) -> Result<(u16, Rc<Vec<u8>>)> {

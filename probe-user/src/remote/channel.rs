@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use nix::sys::signal::{SigHandler, Signal, signal};
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 
-use super::{binaries::Binaries, conversation::Closed};
+use super::{agent_link::Closed, binaries::Binaries};
 use crate::cluster::{Api, Pod};
 
 // Neither script has a single quote, a backslash or a newline, which login shells read differently.

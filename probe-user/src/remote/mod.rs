@@ -1,22 +1,22 @@
 //! Runs probe on other machines. Each only records; the diagnosis is made here, from all the recordings.
 
+mod agent_link;
 mod barrier;
 mod binaries;
 mod channel;
-mod conversation;
+mod node_run;
 mod pod;
 mod sites;
 mod store;
 #[cfg(test)]
 mod tests;
-mod visit;
 
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use futures_util::{StreamExt, stream};
 
-use self::{barrier::Barrier, binaries::Binaries, sites::Sites, store::Folders, visit::Visit};
+use self::{barrier::Barrier, binaries::Binaries, node_run::NodeRun, sites::Sites, store::Folders};
 use crate::{
     cluster::Access,
     fleet,
@@ -25,7 +25,7 @@ use crate::{
     signals::Signals,
 };
 
-/// Those that the user named.
+/// The nodes that the user named.
 pub struct Machines {
     pub ssh: Vec<String>,
     pub nodes: Vec<String>,
@@ -48,9 +48,9 @@ pub struct Job {
     pub work: Work,
     pub machines: Machines,
     pub access: Access,
-    /// That of a `--pod` without one.
+    /// The namespace of a `--pod` that names none.
     pub namespace: Option<String>,
-    /// The one that the user named for probe's own pods.
+    /// The namespace that the user named for probe's own pods.
     pub probe_namespace: Option<String>,
     pub image: String,
     pub binaries: Vec<PathBuf>,
@@ -71,15 +71,15 @@ pub async fn run(job: Job, Results { format, record, min_pods }: Results) -> Res
     );
     let mut folders = Folders::new(record, count > 1 || !sites.left_out.is_empty())?;
     let barrier = Barrier::new(count, count <= parallel)?;
-    let visits = stream::iter(&sites.all).map(|site| {
-        let visit = Visit { job: &job, sites: &sites, site, binaries: &binaries, barrier: &barrier };
-        visit.make(folders.store_for(&site.name))
+    let node_runs = stream::iter(&sites.all).map(|site| {
+        let node_run = NodeRun { job: &job, sites: &sites, site, binaries: &binaries, barrier: &barrier };
+        node_run.make(folders.store_for(&site.name))
     });
-    let mut visits = Box::pin(visits.buffer_unordered(parallel).collect::<Vec<_>>());
+    let mut node_runs = Box::pin(node_runs.buffer_unordered(parallel).collect::<Vec<_>>());
     let mut visited = loop {
         tokio::select! {
-            visited = &mut visits => break visited,
-            // Each visit still collects its recording, and deletes its pod.
+            visited = &mut node_runs => break visited,
+            // Each node's run still collects its recording, and deletes its pod.
             () = signals.next() => barrier.interrupt(),
         }
     };

@@ -26,12 +26,12 @@ pub struct Sites {
     pub all: Vec<Site>,
     /// Says of each Node that a selector matched and probe cannot run on, why not.
     pub left_out: Vec<String>,
-    /// Wherever a site is a Node.
+    /// The API client, if any site is a Node.
     pub api: Option<Api>,
     pub daemons: Vec<Pod>,
     /// Where a Node without a daemon gets its privileged pod.
     pub namespace_for_pods: String,
-    /// The job's, with its pod's namespace and its Services' addresses.
+    /// The job's plan, with its pod's namespace and its Services' addresses filled in.
     pub plan: Plan,
 }
 
@@ -83,7 +83,7 @@ impl Sites {
         self.all.extend(
             nodes.into_iter().map(site(false)).chain(witnesses.into_iter().take(room).map(site(true))),
         );
-        // Who may not list pods may still be allowed to make one.
+        // A user who may not list pods may still be allowed to make one.
         let daemons = api.daemons(job.probe_namespace.as_deref()).await;
         self.daemons =
             daemons.inspect_err(|error| tracing::debug!("no daemons: {error}")).unwrap_or_default();

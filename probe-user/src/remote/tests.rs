@@ -10,8 +10,8 @@ use tokio::{
 };
 
 use super::{
+    agent_link::AgentLink,
     barrier::{Barrier, Stage},
-    conversation::Conversation,
     store::Folders,
 };
 use crate::{
@@ -90,15 +90,15 @@ async fn run(
 ) -> Vec<(Result<String, String>, Vec<u64>)> {
     let (folder, barrier) = (tempfile::tempdir().unwrap(), &Barrier::new(scripts.len(), true).unwrap());
     let mut folders = Folders::new(Some(folder.path().to_owned()), true).unwrap();
-    let visits = scripts.into_iter().enumerate().map(|(index, script)| {
+    let node_runs = scripts.into_iter().enumerate().map(|(index, script)| {
         let (mut store, kept) =
             (folders.store_for(&index.to_string()), folder.path().join(format!("{index}.jsonl")));
         let (ours, theirs) = duplex(1 << 16);
-        let visit = async move {
+        let node_run = async move {
             let (participant, (output, input)) = (barrier.join(), split(ours));
-            let mut conversation = Conversation::new("node", &participant, output, input);
-            let ending = match conversation.greet().await {
-                Ok(()) => conversation.run(Plan::default(), Work::Trace(Some(DURATION)), &mut store).await,
+            let mut agent_link = AgentLink::new("node", &participant, output, input);
+            let ending = match agent_link.greet().await {
+                Ok(()) => agent_link.run(Plan::default(), Work::Trace(Some(DURATION)), &mut store).await,
                 failure => failure,
             };
             participant.reach(Stage::Ended);
@@ -106,7 +106,7 @@ async fn run(
             saved.unwrap();
             recording.map(|_| fs::read_to_string(kept).unwrap())
         };
-        async { tokio::join!(visit, play(theirs, script)) }
+        async { tokio::join!(node_run, play(theirs, script)) }
     });
     let interrupt = async {
         if let Some(span) = interrupt_after {
@@ -114,7 +114,7 @@ async fn run(
             barrier.interrupt();
         }
     };
-    tokio::join!(join_all(visits), interrupt).0
+    tokio::join!(join_all(node_runs), interrupt).0
 }
 
 fn why_it_broke_off(kept: &Result<String, String>) -> String {

@@ -13,7 +13,7 @@ use probe_model::{
 use serde_json::json;
 
 use super::{Tally, json::line, layout::paragraph};
-use crate::recording::Heard;
+use crate::recording::ReplayItem;
 
 const NAME: usize = 18;
 const COLUMN: usize = 40;
@@ -59,8 +59,8 @@ impl Side {
         side
     }
 
-    pub fn take(&mut self, heard: Heard) {
-        let Heard::Effect(effect) = heard else { return };
+    pub fn take(&mut self, heard: ReplayItem) {
+        let ReplayItem::Effect(effect) = heard else { return };
         self.tally.count(effect);
         if let Effect::TokenTtl(ttl) = effect {
             self.facts.insert("IMDS hop limit".to_owned(), ttl.to_string());

@@ -13,7 +13,6 @@ use super::{
     diff::{Comparison, suspects},
     json::{self, line},
     layout::{Style, paragraph},
-    text,
 };
 use crate::fleet::{Node, State};
 

@@ -119,7 +119,7 @@ impl Report {
         }
     }
 
-    /// Each of them is new.
+    /// Every finding given here is new, and none is a repeat.
     pub fn take_findings(&mut self, findings: &[Finding]) {
         findings.iter().for_each(|finding| self.take(&Effect::finding(finding.clone(), false)));
     }

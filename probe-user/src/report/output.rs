@@ -18,7 +18,7 @@ const CLEAR_LINE: &str = "\r\x1b[2K";
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Stream {
     Stdout,
-    /// While stdout has a recording.
+    /// Used while the recording goes to stdout.
     Stderr,
     /// On a node that a workstation runs, which makes the report itself.
     Nowhere,
@@ -75,7 +75,7 @@ impl Output {
         self
     }
 
-    /// However much is waiting.
+    /// Queues the lines, however full the queue is.
     pub fn queue(&self, lines: String) {
         self.shared.queued.fetch_add(lines.len(), Ordering::Relaxed);
         _ = self.items.send(Item::Lines(lines));

@@ -35,7 +35,7 @@ pub fn render(results: &[CheckResult], style: Style) -> String {
     names.chunks(COLUMNS).map(|names| columns(results, names, style)).collect()
 }
 
-/// The end of a long name tells most.
+/// A long name is cut at its start, since its end tells most.
 fn head(name: &TargetName) -> String {
     let title: Vec<char> = name.title().chars().collect();
     match title.len() < CELL {

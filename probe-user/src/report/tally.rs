@@ -67,7 +67,7 @@ impl Listed {
 pub struct Tally {
     pub outcomes: BTreeMap<TargetName, BTreeMap<Outcome, u64>>,
     pub listed: Vec<Listed>,
-    /// The latest of each. A failure may be counted seconds after it, and so after a request that began later.
+    /// The latest success of each client and address. A failure may be counted after a request that began later.
     successes: HashMap<Pair, Success>,
     pub findings: u64,
     pub expected: u64,
@@ -77,7 +77,7 @@ pub struct Tally {
     /// Who asked IMDS without a token, and how often. Past the limit, the rest are only counted.
     pub imds_v1: Vec<(Client, u64)>,
     pub imds_v1_unlisted: u64,
-    /// Each with whether a finding has met it.
+    /// Each `--expect`, and whether a finding has matched it.
     expectations: Vec<(Expectation, bool)>,
     /// The kernel counts a range's working connections without their pods, so under `--pod` these have no count.
     pub uncounted: BTreeSet<TargetName>,
@@ -185,13 +185,13 @@ impl Tally {
             .for_each(|success| listed.note(*success));
     }
 
-    /// For a recording whose connections another has counted.
+    /// Forgets the connections of a recording, because an overlapping one has counted them.
     pub fn forget_counts(&mut self) {
         self.outcomes.values_mut().for_each(BTreeMap::clear);
         (self.imds_v1, self.imds_v1_unlisted) = Default::default();
     }
 
-    /// Adds another recording's.
+    /// Adds the tally of another recording.
     pub fn absorb(&mut self, other: &Self) {
         for (target, counts) in &other.outcomes {
             self.outcomes.entry(target.clone()).or_default();

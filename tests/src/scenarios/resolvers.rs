@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use nix::sys::signal::Signal;
 
 use super::{EVERYWHERE, ROUTED, Scenario, check::with_resolv_conf, daemon::shows, scenario};

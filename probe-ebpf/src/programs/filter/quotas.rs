@@ -17,11 +17,11 @@ pub struct Quota {
     window: u32,
     followed: u32,
     failures: u32,
-    /// It fades by an eighth in each window.
+    /// How many of its queries wait. The count decays by an eighth in each window.
     unanswered: u32,
 }
 
-/// By a hash of the client's address.
+/// Indexed by a hash of the client's address.
 #[map]
 static QUOTAS: Array<Quota> = Array::with_max_entries(1024, 0);
 
@@ -74,7 +74,7 @@ pub fn will_follow(client: &Endpoint) -> bool {
     is_on(switch::TRACING) && (is_on(switch::EVERY_QUERY) || has_quota())
 }
 
-/// A few failures tell as much as a flood of them.
+/// Whether one more failure of this client is reported. A few tell as much as a flood.
 #[inline(never)]
 pub fn may_show_failure(client: &Endpoint) -> bool {
     current_quota(client, now()).is_some_and(|quota| {

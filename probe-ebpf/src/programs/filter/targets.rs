@@ -15,18 +15,18 @@ use crate::read::{
 #[map]
 static TARGETS: HashMap<Endpoint, u8> = HashMap::with_max_entries(4096, 0);
 
-/// By an endpoint that a socket load balancer chose: what the client had asked for.
+/// Maps an endpoint that a socket load balancer chose to what the client had asked for.
 #[map]
 static BALANCED: LruHashMap<Endpoint, Endpoint> = LruHashMap::with_max_entries(1024, 0);
 
-/// False is certain. `address` is folded.
+/// May wrongly say true, but never wrongly false. `address` is folded.
 #[inline(always)]
 pub fn may_be_target(address: u32, port: u16) -> bool {
     let (word, bit) = SharedMemory::bit_of(address, port);
     shared().is_some_and(|shared| shared.ends[word].get() & bit != 0)
 }
 
-/// Its bits from `watched`; 0 if it is no target.
+/// Gives the end's bits from `watched`, or 0 if it is no target.
 #[inline(always)]
 pub fn target(end: &Endpoint) -> u8 {
     if port_has(end.port, PortUse::TARGET) { listed(end) } else { 0 }

@@ -118,7 +118,7 @@ fn read_ends(tuple: Pointer, ends: &mut [Endpoint; 2]) {
 #[inline(always)]
 fn fill_ends(words: &[[u32; END]; 2], ends: &mut [Endpoint; 2]) {
     let [_, family]: [u16; 2] = bytemuck::must_cast(words[0][4]);
-    // Without a branch, since each would double the verifier's work.
+    // This has no branch, since each one would double the verifier's work.
     let is_four = mask_if_zero(u32::from(family ^ AF_INET));
     for (end, words) in ends.iter_mut().zip(words) {
         let four = mapped(words[0]);

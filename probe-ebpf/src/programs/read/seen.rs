@@ -30,9 +30,9 @@ pub mod site {
 pub struct Seen {
     pub headers: Headers,
     pub outer: Headers,
-    /// None where the entry would be a wrapper's.
+    /// Empty for a tunnelled or quoted packet, since the entry belongs to the outer one.
     pub conntrack: Conntrack,
-    /// As in a record.
+    /// The flags that its record will have.
     pub flags: u32,
     pub site: u32,
     pub namespace: u32,
@@ -50,18 +50,19 @@ pub struct Seen {
     /// Read with `original`.
     pub status: u32,
     entry: conntrack::Words,
-    /// Room for a request's way.
+    /// Scratch space for a request's destination.
     pub destination: Destination,
     is_lent: u32,
 }
 
-/// By the kind of program. In a map it costs no stack, and the verifier keeps no track of its values, so that it
+/// One for each kind of program. In a map it costs no stack, and the verifier does not track its values, so that it
 /// checks each later step once rather than once for each way there.
 #[map]
 static SCRATCH: PerCpuArray<Seen> = PerCpuArray::with_max_entries(8, 0);
 
 impl Seen {
-    /// Lends `work` a blank one. A drop may interrupt the program of another on old kernels, and then goes unseen.
+    /// Runs `work` on a cleared value. On old kernels a drop may interrupt the program of another drop, and goes
+    /// unseen.
     #[inline(always)]
     pub fn with(kind: u32, work: impl FnOnce(&mut Self)) {
         // SAFETY: it is this CPU's own value, which `is_lent` keeps from being lent twice.

@@ -15,7 +15,8 @@ pub fn hide_bounds(value: u32) -> u32 {
     value ^ unknown_zero() as u32
 }
 
-/// The same in a whole register. Old verifiers forget the bounds of half a one that was put on the stack.
+/// Does the same for an index, in 64 bits. Old verifiers lose the bounds of a 32-bit value that is spilled to the
+/// stack.
 #[inline(always)]
 pub fn hide_index_bounds(value: u32) -> usize {
     let mut index = value as usize ^ unknown_zero();

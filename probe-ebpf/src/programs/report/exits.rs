@@ -168,7 +168,7 @@ fn report<const PART: u8>(skb: *mut __sk_buff, start: u32, seen: &mut Seen) -> O
         if is_http != 0 {
             headers::summarise_http(frame, packet);
         }
-        // Last, where the verifier's paths have met again, so that it checks the search only once.
+        // This comes last, where the verifier's paths have merged, so that it checks the search only once.
         if PART != INWARD && is_request != 0 {
             packet.flags |=
                 token_flag(skb, hide_bounds(start + seen.headers.offset + seen.headers.header_length));

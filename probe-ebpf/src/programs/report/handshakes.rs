@@ -36,7 +36,7 @@ use crate::{
 /// By the address of an open socket. Its `first_seq` is 0 until it has been counted. The loader sets the size.
 #[map]
 static CONNECTING: LruHashMap<u64, Caller> = LruHashMap::with_max_entries(1, 0);
-/// A caller is too large for the stack.
+/// Scratch space, since a `Caller` is too large for the stack.
 #[map]
 static DRAFT: PerCpuArray<Caller> = PerCpuArray::with_max_entries(1, 0);
 
@@ -70,7 +70,7 @@ pub fn established(sock: Pointer) {
     }
 }
 
-/// During the handshake. Under Fast Open, the SYN may have had data.
+/// The initial sequence number of a socket that is in its handshake. Under Fast Open, the SYN may have had data.
 #[inline(always)]
 fn first_seq(sock: Pointer) -> u32 {
     let data: u64 = sock.get(Field::TcpBytesSent);

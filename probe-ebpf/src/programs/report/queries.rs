@@ -44,13 +44,13 @@ pub fn key(first_word: u32, port: u16) -> u32 {
 
 /// What a packet's query turned out to be.
 mod query {
-    /// No target's, or it came from another node.
+    /// It is not for a target, or it came from another node.
     pub const UNWATCHED: u32 = 0;
     pub const FOLLOWED: u32 = 1;
     pub const COUNTED: u32 = 2;
-    /// A resolver's own, of which no packet is ever reported.
+    /// A local resolver sent it upstream. None of its packets is reported.
     pub const ONWARD: u32 = 3;
-    /// Pending quietly so far, but its answer will not be accepted.
+    /// It was only counted so far, but its answer comes from an address that the client did not ask.
     pub const UNTRANSLATED: u32 = 4;
 }
 
@@ -84,14 +84,14 @@ pub fn note(seen: &mut Seen) -> bool {
     }
     // In the node, a query's conntrack entry tells all that was kept.
     if how != query::UNWATCHED && (is_answer || !seen.is_at(site::IN_NODE)) {
-        report_pending(seen, is_answer);
+        report_stored(seen, is_answer);
     }
     false
 }
 
 /// After NAT, only this tells which target a packet belongs to.
 #[inline(never)]
-fn report_pending(seen: &Seen, is_answer: bool) {
+fn report_stored(seen: &Seen, is_answer: bool) {
     let port = if is_answer { answers_port(seen) } else { seen.headers.source.port };
     if let Some(slot) = Slot::find(key(seen.dns, port)) {
         clients::remember(clients::client_end(&seen.headers, is_answer.into()), 0, Conntrack::NONE);
@@ -167,7 +167,7 @@ fn count_unanswered(destination: &Destination, was_dropped: bool) {
     }
 }
 
-/// Fills in the way, and says whether the query is for a target.
+/// Fills in the destination, and says whether the query is for a target.
 #[inline(always)]
 fn read_destination(seen: &mut Seen) -> bool {
     seen.destination = Destination { dialled: seen.original[1], endpoint: seen.headers.destination };

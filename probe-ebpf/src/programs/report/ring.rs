@@ -32,7 +32,7 @@ struct Share {
 #[map]
 static EVENTS: RingBuf = RingBuf::with_byte_size(4096, 0);
 
-/// By a hash of the client's address.
+/// Indexed by a hash of the client's address.
 #[map]
 static SHARES: Array<Share> = Array::with_max_entries(1 << SHARE_BITS, 0);
 

@@ -133,8 +133,8 @@ impl Slot {
 
 #[inline(never)]
 pub fn report(request: &Request) {
-    ring::report(&request.client, |record: &mut records::Pending| {
-        record.head.kind = records::kind::PENDING;
+    ring::report(&request.client, |record: &mut records::Stored| {
+        record.head.kind = records::kind::STORED;
         record.request = *request;
     });
 }

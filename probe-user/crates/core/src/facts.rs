@@ -69,7 +69,7 @@ impl Facts {
         !self.asked.is_empty()
     }
 
-    /// Spares what the rules that are under way have gathered.
+    /// Forgets old answers, except those that a diagnosis under way still needs.
     pub fn expire(&mut self, now: Time, oldest_needed: Option<Time>) {
         self.answers.retain(|_, (asked, _)| {
             now.since(*asked) < KEPT_FOR || oldest_needed.is_some_and(|since| *asked >= since)

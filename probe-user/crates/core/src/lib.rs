@@ -12,11 +12,11 @@ mod facts;
 #[cfg(test)]
 mod fixtures;
 mod flows;
+mod history;
 pub mod join;
 mod memory;
 mod recent;
 mod retention;
-mod story;
 mod trail;
 
 pub use self::{explain::cluster::diagnose as diagnose_cluster, flows::Engine};

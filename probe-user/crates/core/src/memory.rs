@@ -13,7 +13,7 @@ use probe_model::{
     time::Time,
 };
 
-use crate::{recent::Recent, story::Story};
+use crate::{history::History, recent::Recent};
 
 const MAX_SAMPLES: usize = 16;
 const KEPT_FOR: Duration = Duration::from_secs(3600);
@@ -22,8 +22,8 @@ const LOSSES_KEPT_FOR: Duration = Duration::from_secs(600);
 
 pub type ClientKey = (Namespace, IpAddr);
 
-pub fn client_key(story: &Story) -> ClientKey {
-    (story.place().namespace, story.tuple.source.ip())
+pub fn client_key(history: &History) -> ClientKey {
+    (history.place().namespace, history.tuple.source.ip())
 }
 
 #[derive(Default)]
@@ -64,13 +64,14 @@ impl Memory {
         self.counters.push_back((now, counters));
     }
 
-    pub fn note_silence(&mut self, story: &Story, now: Time) {
-        let key = (story.target.address, story.endpoint());
-        if self.answered.get(&key).is_none_or(|(at, _)| at < story.started) {
-            let since = self.failing.get(&key).map_or(story.started, |(_, since)| story.started.min(*since));
+    pub fn note_silence(&mut self, history: &History, now: Time) {
+        let key = (history.target.address, history.endpoint());
+        if self.answered.get(&key).is_none_or(|(at, _)| at < history.started) {
+            let since =
+                self.failing.get(&key).map_or(history.started, |(_, since)| history.started.min(*since));
             self.failing.insert(key, now, since);
         }
-        if story.place().is_node() {
+        if history.place().is_node() {
             self.host_unanswered.insert(key.1, now, ());
         }
     }
@@ -115,9 +116,9 @@ impl Memory {
     }
 
     /// Counts a loss that the next packet made up for, and says whether such losses have become a habit.
-    pub fn note_lone_loss(&mut self, story: &Story, now: Time) -> bool {
+    pub fn note_lone_loss(&mut self, history: &History, now: Time) -> bool {
         const HABIT: u8 = 3;
-        let key = (client_key(story), story.target.address);
+        let key = (client_key(history), history.target.address);
         let count =
             self.lone_losses.within(&key, now, LOSSES_KEPT_FOR).map_or(1, |count| count.saturating_add(1));
         self.lone_losses.insert(key, now, count);

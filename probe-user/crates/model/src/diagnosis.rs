@@ -115,7 +115,7 @@ impl Diagnosis {
         self.fault.cause()
     }
 
-    /// The same, with more known of its fault.
+    /// Replaces the fault with one that has more details.
     pub fn of(self, fault: impl Into<Fault>) -> Self {
         Self { fault: fault.into(), ..self }
     }
@@ -202,7 +202,7 @@ impl Diagnosis {
             .collect()
     }
 
-    pub fn particulars(&self) -> Particulars {
+    pub fn key_details(&self) -> KeyDetails {
         const NAMES: [&str; 16] = [
             "culprit",
             "fell_back_to_v1",
@@ -226,15 +226,15 @@ impl Diagnosis {
             known.insert("rule", policy);
         }
         known.retain(|name, _| NAMES.contains(name));
-        Particulars(known)
+        KeyDetails(known)
     }
 }
 
-/// What sets two failures with one cause apart.
+/// The details that tell apart two failures with one cause.
 #[derive(Clone, Debug)]
-pub struct Particulars(BTreeMap<&'static str, Value>);
+pub struct KeyDetails(BTreeMap<&'static str, Value>);
 
-impl Particulars {
+impl KeyDetails {
     /// What only one of the two knows is no difference: the daemon sees some attempts in less detail.
     pub fn agree_with(&self, other: &Self) -> bool {
         self.0.iter().all(|(name, value)| other.0.get(name).is_none_or(|theirs| theirs == value))

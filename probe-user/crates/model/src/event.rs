@@ -25,14 +25,15 @@ pub enum What {
     Connect(Connect),
     Packet(Packet),
     Socket(Socket),
-    Kept(Kept),
+    #[serde(rename = "kept")]
+    Stored(Stored),
 }
 
 impl Event {
     /// Marks a DNS packet as `check`'s if it has the id that `id_for` gives its client's port.
     pub fn mark_if_checks(&mut self, id_for: impl Fn(u16) -> u16) {
         let (client, packet) = match &mut self.what {
-            What::Kept(kept) => (kept.tuple.source, &mut kept.packet),
+            What::Stored(stored) => (stored.tuple.source, &mut stored.packet),
             What::Packet(packet) => {
                 (packet.tracking.entry().map_or(packet.as_request(), |entry| entry.original).source, packet)
             }
@@ -42,9 +43,10 @@ impl Event {
     }
 }
 
-/// A request that the kernel kept to itself until it looked wrong. The event has the time at which it was sent.
+/// A request that the kernel stored, and reported only once it looked wrong. The event has the time at which it was
+/// sent.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Kept {
+pub struct Stored {
     /// From the client to what it asked for.
     pub tuple: Tuple,
     /// As it was last seen: in the node, or else as it left its socket.

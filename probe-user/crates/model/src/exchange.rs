@@ -131,7 +131,7 @@ pub enum Input {
         until: Time,
     },
     Reached(Milestone, Time),
-    /// For whoever replays it. The engine has no use for it.
+    /// The run's conclusion, for the replay's report. The engine ignores it.
     Concluded(Box<Conclusion>),
     /// Judge what is pending: no more events will come.
     Finish(Time),
@@ -167,9 +167,9 @@ pub enum Effect {
         endpoint: Option<SocketAddr>,
         counts: Box<Counts>,
     },
-    /// Connections of which a recording has only the number.
+    /// Connections that a recording has only counted.
     Total(Kind, u64),
-    /// One of those, which began at this time.
+    /// A counted connection that worked, and when it began.
     Worked(Success, SystemTime),
     /// IMDS answered so many requests of this client that bore no token.
     Tokenless(Client, u64),

@@ -110,7 +110,7 @@ impl Finding {
         (self.diagnosis.cause(), &self.target, who(self))
             == (other.diagnosis.cause(), &other.target, who(other))
             && (self.address, self.diagnosis.object()) == (other.address, other.diagnosis.object())
-            && self.diagnosis.particulars().agree_with(&other.diagnosis.particulars())
+            && self.diagnosis.key_details().agree_with(&other.diagnosis.key_details())
     }
 
     /// Whether `other` is the same fault, met by another client or on the way to another target.
@@ -218,7 +218,7 @@ pub struct Connection {
     /// Filled in only on request.
     pub request_path: Vec<Hop>,
     pub reply_path: Vec<Hop>,
-    /// Likewise.
+    /// Also filled in only on request.
     pub passage: Option<Box<Passage>>,
 }
 

@@ -1,4 +1,4 @@
-//! Who asks what.
+//! Finds the clients of a `check`, and the requests that each one makes.
 
 use std::{
     collections::HashSet,
@@ -25,8 +25,8 @@ use probe_model::{
 };
 
 use super::{
-    errand::{Errand, Request},
     proxy,
+    task::{Request, Task},
 };
 
 /// A network namespace to ask from.
@@ -143,7 +143,7 @@ impl Clients {
     }
 
     /// One for each client and each address that it would ask. The host and one pod meet every endpoint.
-    pub fn errands(&self, targets: &[Target]) -> Vec<Errand> {
+    pub fn tasks(&self, targets: &[Target]) -> Vec<Task> {
         let host_left_out = !self.askers.iter().any(|asker| asker.place.is_node());
         let defaults = targets
             .iter()
@@ -152,17 +152,14 @@ impl Clients {
         let pairs = defaults
             .chain(self.askers.iter().flat_map(|asker| targets.iter().map(move |target| (asker, target))));
         let mut scouted = HashSet::new();
-        let errand = |(asker, target): (&Arc<Asker>, &Target)| {
+        let task = |(asker, target): (&Arc<Asker>, &Target)| {
             let name = if target.is_resolver() { self.name_for(asker, target) } else { String::new() };
             let is_scout = scouted.insert((target.address, asker.place.is_node()));
-            Errand {
-                is_scout,
-                ..Errand::new(asker, target, vec![Request::Plain(name, target.is_resolver())])
-            }
+            Task { is_scout, ..Task::new(asker, target, vec![Request::Plain(name, target.is_resolver())]) }
         };
         pairs
             .filter(|(asker, target)| asker.asks(target) && (!target.is_default() || self.host.asks(target)))
-            .map(errand)
+            .map(task)
             .collect()
     }
 

@@ -15,8 +15,8 @@ use probe_model::{
 
 use super::{
     clients::{Asker, Clients},
-    errand::{Errand, Request},
     round::Round,
+    task::{Request, Task},
 };
 use crate::{
     node::survey::MAX_ADDRESSES,
@@ -38,25 +38,25 @@ struct Lookup {
 #[derive(Default)]
 pub struct Lookups {
     all: Vec<Lookup>,
-    /// Of the look-ups that failed.
+    /// The results of the look-ups that failed.
     pub results: Vec<CheckResult>,
     pub notes: Vec<String>,
 }
 
 impl Lookups {
-    /// Also gives the errands of a first round.
+    /// Also gives the tasks of a first round.
     pub fn plan(
         clients: &Clients,
         targets: &[Target],
         specs: &[Spec],
         resolve: &[String],
-    ) -> (Self, Vec<Errand>) {
+    ) -> (Self, Vec<Task>) {
         let hosts = specs.iter().filter_map(|spec| match &spec.place {
             Where::Host { name, port } => Some((name, Some((spec.clone(), *port)))),
             _ => None,
         });
         let names: Vec<_> = hosts.chain(resolve.iter().map(|name| (name, None))).collect();
-        let (mut lookups, mut errands) = (Self::default(), Vec::new());
+        let (mut lookups, mut tasks) = (Self::default(), Vec::new());
         for asker in clients.askers.iter().filter(|_| !names.is_empty()) {
             let setup = Arc::new(clients.setup_of(asker));
             let clusters =
@@ -74,12 +74,12 @@ impl Lookups {
                 let source = match (if spec.is_some() { setup.in_hosts(name) } else { Vec::new() }, resolver)
                 {
                     (known, Some(resolver)) if known.is_empty() => {
-                        errands.push(Errand::new(
+                        tasks.push(Task::new(
                             asker,
                             resolver,
                             vec![Request::LookUp((*name).clone(), setup.clone())],
                         ));
-                        Err(errands.len() - 1)
+                        Err(tasks.len() - 1)
                     }
                     (known, _) => Ok(known),
                 };
@@ -91,25 +91,23 @@ impl Lookups {
                 });
             }
         }
-        (lookups, errands)
+        (lookups, tasks)
     }
 
-    /// Adds the addresses that `round` found to `targets`. Gives the errands to them, and what the engine should know.
+    /// Adds the addresses that `round` found to `targets`. Gives the tasks to them, and what the engine should know.
     pub fn conclude(
         &mut self,
         round: &Round,
         targets: &mut Vec<Target>,
         expectations: &[Expectation],
-    ) -> (Vec<Errand>, Vec<Input>) {
+    ) -> (Vec<Task>, Vec<Input>) {
         let addresses = |lookup: &Lookup| match &lookup.source {
             Ok(known) => known.clone(),
-            Err(index) => round.errands[*index]
-                .ending
-                .as_ref()
-                .map(|ending| ending.addresses.clone())
-                .unwrap_or_default(),
+            Err(index) => {
+                round.tasks[*index].ending.as_ref().map(|ending| ending.addresses.clone()).unwrap_or_default()
+            }
         };
-        let (mut errands, mut inputs, mut unasked) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut tasks, mut inputs, mut unasked) = (Vec::new(), Vec::new(), Vec::new());
         for lookup @ Lookup { asker, name, spec, source } in &self.all {
             let found = addresses(lookup);
             for (ip, (spec, port)) in found.iter().take(MAX_ASKED_EACH).zip(spec.iter().cycle()) {
@@ -125,7 +123,7 @@ impl Lookups {
                     }
                     None if targets.len() >= MAX_ADDRESSES => unasked.push(target.to_string()),
                     known => {
-                        errands.push(Errand::new(asker, &target, vec![Request::Plain(name.clone(), false)]));
+                        tasks.push(Task::new(asker, &target, vec![Request::Plain(name.clone(), false)]));
                         targets.extend(known.is_none().then_some(target));
                     }
                 }
@@ -134,7 +132,7 @@ impl Lookups {
                 unasked.extend(found.is_empty().then(|| format!("{name} (a client has no resolver)")));
                 continue;
             };
-            let Some(mut result) = round.result(&round.errands[*index]).filter(|_| found.is_empty()) else {
+            let Some(mut result) = round.result(&round.tasks[*index]).filter(|_| found.is_empty()) else {
                 continue;
             };
             // The cluster's own names mean nothing to the host.
@@ -144,7 +142,7 @@ impl Lookups {
                 self.notes.push(format!("The host cannot resolve {name}, although pods can."));
                 continue;
             }
-            let resolver = round.errands[*index].target.address;
+            let resolver = round.tasks[*index].target.address;
             if let Some((spec, _)) = spec {
                 (result.target, result.address) = (spec.name.clone(), None);
             }
@@ -173,6 +171,6 @@ impl Lookups {
             (!unasked.is_empty())
                 .then(|| format!("These got no request of their own: {}.", listed(&unasked))),
         );
-        (errands, inputs)
+        (tasks, inputs)
     }
 }

@@ -25,7 +25,7 @@ use tokio::{
     time::{Instant, sleep_until},
 };
 
-use super::errand::{Ending, Errand, MAX_ENDPOINTS, Request, Stage};
+use super::task::{Ending, MAX_ENDPOINTS, Request, Stage, Task};
 
 /// A token request is about five packets each way, so this is a quarter of what AWS allows link-local
 /// services.
@@ -36,19 +36,19 @@ const AZURE_GAP: Duration = Duration::from_millis(400);
 const MOST_SILENT_CONNECTIONS: usize = 8;
 const GAP: Duration = Duration::from_millis(2);
 const LOOK_AGAIN: Duration = Duration::from_millis(20);
-/// Each has a thread.
+/// The most requests under way at once. Each has a thread.
 const MAX_IN_FLIGHT: usize = 512;
 
 type Ended = (usize, io::Result<Ending>);
 
 pub struct Round {
-    pub(super) errands: Vec<Errand>,
+    pub(super) tasks: Vec<Task>,
     timeout: Duration,
     traced: bool,
     cloud: Option<Cloud>,
     /// The metadata service is not AWS's.
     is_foreign: bool,
-    /// To each target that is only connected to.
+    /// How many connections each plain TCP target has had.
     connections: BTreeMap<TargetName, usize>,
     host_token_ttl: Option<u8>,
     /// When the next ordinary request may go, and when the next link-local one.
@@ -61,15 +61,15 @@ pub struct Round {
 }
 
 impl Round {
-    pub fn start(mut errands: Vec<Errand>, timeout: Duration, traced: bool, cloud: Option<Cloud>) -> Self {
+    pub fn start(mut tasks: Vec<Task>, timeout: Duration, traced: bool, cloud: Option<Cloud>) -> Self {
         // Only the tracer sees which endpoint a request met.
-        errands
+        tasks
             .iter_mut()
-            .filter(|errand| !traced || errand.is_look_up())
-            .for_each(|errand| errand.target.endpoints.clear());
+            .filter(|task| !traced || task.is_look_up())
+            .for_each(|task| task.target.endpoints.clear());
         let (host_token_ttl, onward, failing) = Default::default();
         Self {
-            errands,
+            tasks,
             timeout,
             traced,
             cloud,
@@ -84,20 +84,20 @@ impl Round {
     }
 
     pub fn is_over(&self) -> bool {
-        self.errands.iter().rev().all(|errand| errand.is_over(&self.failing))
+        self.tasks.iter().rev().all(|task| task.is_over(&self.failing))
     }
 
     pub fn has_look_ups(&self) -> bool {
-        self.errands.first().is_some_and(Errand::is_look_up)
+        self.tasks.first().is_some_and(Task::is_look_up)
     }
 
     pub fn progress(&self) -> String {
-        let done = self.errands.iter().filter(|errand| errand.is_over(&self.failing)).count();
-        format!("checking: {done} of {} requests done", self.errands.len())
+        let done = self.tasks.iter().filter(|task| task.is_over(&self.failing)).count();
+        format!("checking: {done} of {} requests done", self.tasks.len())
     }
 
     fn as_input(&self, index: usize, reply: &Reply) -> Option<Input> {
-        let Errand { asker, target, .. } = &self.errands[index];
+        let Task { asker, target, .. } = &self.tasks[index];
         let tuple =
             Tuple { source: (asker.address_for(target.address)?, 0).into(), destination: target.address };
         let reply = Reply { host_token_ttl: self.host_token_ttl, ..reply.clone() };
@@ -106,10 +106,10 @@ impl Round {
 
     /// Waits until a request may go or one has ended, and gives what the engine should know.
     pub async fn wait(&mut self) -> Option<Input> {
-        if let Some(index) = self.errands.iter().position(Errand::was_refused_unseen) {
-            let errand = &mut self.errands[index];
-            (errand.verdict, errand.judged, errand.explained_to_engine) = (None, errand.sent - 1, true);
-            return self.as_input(index, &self.errands[index].ending.as_ref()?.reply);
+        if let Some(index) = self.tasks.iter().position(Task::was_refused_unseen) {
+            let task = &mut self.tasks[index];
+            (task.verdict, task.judged, task.explained_to_engine) = (None, task.sent - 1, true);
+            return self.as_input(index, &self.tasks[index].ending.as_ref()?.reply);
         }
         let turn = self
             .next_up()
@@ -121,26 +121,25 @@ impl Round {
     }
 
     fn next_up(&self) -> Option<(Instant, usize)> {
-        let in_flight: usize = self.errands.iter().map(|errand| errand.sent - errand.ended).sum();
-        let first_in = |lane| {
-            self.errands.iter().position(|errand| errand.lane() == lane && errand.may_send(&self.failing))
+        let in_flight: usize = self.tasks.iter().map(|task| task.sent - task.ended).sum();
+        let first_in = |rate_class| {
+            self.tasks.iter().position(|task| task.rate_class() == rate_class && task.may_send(&self.failing))
         };
-        let lanes = [0, 1].into_iter().filter(|_| in_flight < MAX_IN_FLIGHT);
-        lanes.filter_map(|lane| Some((self.next_turn[lane], first_in(lane)?))).min()
+        let rate_classes = [0, 1].into_iter().filter(|_| in_flight < MAX_IN_FLIGHT);
+        rate_classes.filter_map(|rate_class| Some((self.next_turn[rate_class], first_in(rate_class)?))).min()
     }
 
     /// Starts the next request if it is due, and the tracer has room for it.
     pub fn launch(&mut self, has_room: impl FnOnce() -> bool) {
         let now = Instant::now();
         let Some((_, index)) = self.next_up().filter(|(turn, _)| *turn <= now && has_room()) else { return };
-        let errand = &mut self.errands[index];
+        let task = &mut self.tasks[index];
         // Timers round up, which must not add up. Only a late start moves the schedule.
-        let (lane, gap) = (errand.lane(), [GAP, LINK_LOCAL_GAP][errand.lane()]);
+        let (rate_class, gap) = (task.rate_class(), [GAP, LINK_LOCAL_GAP][task.rate_class()]);
         let may_be_azure = self.cloud.map_or(self.is_foreign, |cloud| cloud == Cloud::Azure);
-        let gap = if may_be_azure && errand.target.is_metadata() { AZURE_GAP } else { gap };
-        self.next_turn[lane] = (self.next_turn[lane] + gap).max(now + gap / 2);
-        let (asker, target, mut request) =
-            (errand.asker.clone(), errand.target.clone(), errand.next_request());
+        let gap = if may_be_azure && task.target.is_metadata() { AZURE_GAP } else { gap };
+        self.next_turn[rate_class] = (self.next_turn[rate_class] + gap).max(now + gap / 2);
+        let (asker, target, mut request) = (task.asker.clone(), task.target.clone(), task.next_request());
         if target.dialect == Dialect::Tcp && target.name.built_in().is_none() {
             let connections = self.connections.entry(target.name.clone()).or_default();
             *connections += 1;
@@ -155,24 +154,24 @@ impl Round {
             .name(CHECK_THREAD.to_owned())
             .spawn(move || _ = endings.send((index, request.make(&asker, &target, timeout, sniff))));
         match thread {
-            Ok(_) => (errand.sent, errand.last_activity) = (errand.sent + 1, now),
-            Err(error) => errand.stage = Stage::Skipped(error.to_string()),
+            Ok(_) => (task.sent, task.last_activity) = (task.sent + 1, now),
+            Err(error) => task.stage = Stage::Skipped(error.to_string()),
         }
     }
 
     fn take_ending(&mut self, index: usize, result: io::Result<Ending>) -> Option<Input> {
-        let errand = &mut self.errands[index];
-        (errand.ended, errand.last_activity) = (errand.ended + 1, Instant::now());
-        let ending = result.map_err(|error| errand.stage = Stage::Skipped(error.to_string())).ok()?;
+        let task = &mut self.tasks[index];
+        (task.ended, task.last_activity) = (task.ended + 1, Instant::now());
+        let ending = result.map_err(|error| task.stage = Stage::Skipped(error.to_string())).ok()?;
         let reply = ending.reply.clone();
         self.is_foreign |= reply.foreign;
-        match &mut errand.ending {
+        match &mut task.ending {
             Some(known) if known.reply.error.is_some() || reply.error.is_none() => {
                 known.tcp_error = known.tcp_error.take().or(ending.tcp_error);
             }
             first => *first = Some(ending),
         }
-        if errand.asker.place.is_node() && reply.connected {
+        if task.asker.place.is_node() && reply.connected {
             self.release(index, true);
         }
         if self.traced {
@@ -184,13 +183,11 @@ impl Round {
 
     /// Lets the pods ask the default address that the host has tried, or drops their requests.
     fn release(&mut self, index: usize, offered: bool) {
-        let address = self.errands[index].target.address;
-        for errand in self
-            .errands
-            .iter_mut()
-            .filter(|errand| errand.target.address == address && errand.stage == Stage::Held)
+        let address = self.tasks[index].target.address;
+        for task in
+            self.tasks.iter_mut().filter(|task| task.target.address == address && task.stage == Stage::Held)
         {
-            errand.stage = if offered { Stage::Active } else { Stage::Skipped(String::new()) };
+            task.stage = if offered { Stage::Active } else { Stage::Skipped(String::new()) };
         }
     }
 
@@ -202,10 +199,8 @@ impl Round {
             let finding = connection.cause.map(|cause| {
                 (key.0, connection.target.clone(), cause, connection.outcome == Outcome::Expected)
             });
-            let is_asked = self
-                .errands
-                .iter()
-                .any(|errand| (errand.asker.place.namespace, errand.target.address) == key);
+            let is_asked =
+                self.tasks.iter().any(|task| (task.asker.place.namespace, task.target.address) == key);
             return self.onward.extend(finding.filter(|finding| is_asked && !self.onward.contains(finding)));
         }
         if let Some(EndpointDead | ConnectionRefused | DnsServerError | ServerSilent | ServiceRulesStale) =
@@ -213,10 +208,10 @@ impl Round {
         {
             self.failing.insert(connection.endpoint);
         }
-        for index in 0..self.errands.len() {
-            let errand = &mut self.errands[index];
-            if (errand.asker.place.namespace, errand.target.address) == key && errand.sent > 0 {
-                errand.take_verdict(connection);
+        for index in 0..self.tasks.len() {
+            let task = &mut self.tasks[index];
+            if (task.asker.place.namespace, task.target.address) == key && task.sent > 0 {
+                task.take_verdict(connection);
                 if connection.client.host_network {
                     self.release(index, connection.outcome != Outcome::NotOffered);
                 }
@@ -225,12 +220,12 @@ impl Round {
     }
 
     pub fn results(&self) -> Vec<CheckResult> {
-        self.errands.iter().filter_map(|errand| self.result(errand)).collect()
+        self.tasks.iter().filter_map(|task| self.result(task)).collect()
     }
 
-    pub(super) fn result(&self, errand: &Errand) -> Option<CheckResult> {
-        let Errand { asker, target, verdict, ending, .. } = errand;
-        if errand.sent == 0 || errand.stage != Stage::Active {
+    pub(super) fn result(&self, task: &Task) -> Option<CheckResult> {
+        let Task { asker, target, verdict, ending, .. } = task;
+        if task.sent == 0 || task.stage != Stage::Active {
             return None;
         }
         let error = ending.as_ref().map_or(Some("no answer".to_owned()), |ending| ending.reply.error.clone());
@@ -261,7 +256,7 @@ impl Round {
 
     /// The requests that could not be made, although their pods are there.
     pub fn unasked(&self) -> impl Iterator<Item = String> {
-        self.errands.iter().filter_map(|Errand { asker, target, stage, .. }| match stage {
+        self.tasks.iter().filter_map(|Task { asker, target, stage, .. }| match stage {
             Stage::Skipped(why) if !why.is_empty() && !asker.has_vanished() => {
                 Some(format!("{} could not ask: {why}.", asker.client(asker.address_for(target.address)?)))
             }
@@ -271,20 +266,19 @@ impl Round {
 
     pub fn notes(&self) -> Vec<String> {
         let mut notes: Vec<String> = Vec::new();
-        for note in self.errands.iter().filter_map(|errand| self.note_on(errand)) {
+        for note in self.tasks.iter().filter_map(|task| self.note_on(task)) {
             notes.extend((!notes.contains(&note)).then_some(note));
         }
         let without_tcp: Vec<_> = self
-            .errands
+            .tasks
             .iter()
-            .filter_map(|errand| Some((errand, errand.ending.as_ref()?.tcp_error.as_ref()?)))
+            .filter_map(|task| Some((task, task.ending.as_ref()?.tcp_error.as_ref()?)))
             .collect();
-        for address in BTreeSet::from_iter(without_tcp.iter().map(|(errand, _)| errand.target.address)) {
-            let own: Vec<_> =
-                without_tcp.iter().filter(|(errand, _)| errand.target.address == address).collect();
+        for address in BTreeSet::from_iter(without_tcp.iter().map(|(task, _)| task.target.address)) {
+            let own: Vec<_> = without_tcp.iter().filter(|(task, _)| task.target.address == address).collect();
             let clients: Vec<_> = own
                 .iter()
-                .filter_map(|(errand, _)| Some(errand.asker.client(errand.asker.address_for(address)?)))
+                .filter_map(|(task, _)| Some(task.asker.client(task.asker.address_for(address)?)))
                 .collect();
             notes.push(format!(
                 "{} answers over UDP but not over TCP ({}) for {}. Answers that are too large for UDP will fail. \
@@ -295,24 +289,24 @@ impl Round {
         notes
     }
 
-    fn note_on(&self, errand: &Errand) -> Option<String> {
+    fn note_on(&self, task: &Task) -> Option<String> {
         let (client, target) =
-            (errand.asker.client(errand.asker.address_for(errand.target.address)?), &errand.target);
-        let is_met = |endpoint: &&SocketAddr| self.errands.iter().any(|other| other.met.contains(endpoint));
-        Some(match (&errand.stage, self.result(errand)) {
-            (Stage::Skipped(why), _) if why.is_empty() || !errand.asker.has_vanished() => return None,
+            (task.asker.client(task.asker.address_for(task.target.address)?), &task.target);
+        let is_met = |endpoint: &&SocketAddr| self.tasks.iter().any(|other| other.met.contains(endpoint));
+        Some(match (&task.stage, self.result(task)) {
+            (Stage::Skipped(why), _) if why.is_empty() || !task.asker.has_vanished() => return None,
             (Stage::Skipped(why), _) => format!("{client} was skipped: {why}."),
             (_, None) => "The check was interrupted, so some requests were not made.".to_owned(),
-            (_, Some(CheckResult { outcome: Outcome::Abandoned, .. })) if errand.asker.has_vanished() => {
+            (_, Some(CheckResult { outcome: Outcome::Abandoned, .. })) if task.asker.has_vanished() => {
                 format!("{client} went away during the check, and was skipped.")
             }
             (_, Some(CheckResult { outcome: Outcome::Undiagnosed, error: Some(error), .. })) => {
                 format!("{client} -> {target}: {error}. Too little was seen to say why.")
             }
             (_, Some(CheckResult { outcome: Outcome::Ok, .. }))
-                if errand.is_scout && target.endpoints.len() > 1 =>
+                if task.is_scout && target.endpoints.len() > 1 =>
             {
-                let unmet: Vec<_> = errand.unmet().filter(|endpoint| !is_met(endpoint)).collect();
+                let unmet: Vec<_> = task.unmet().filter(|endpoint| !is_met(endpoint)).collect();
                 (!unmet.is_empty()).then(|| format!(
                     "The node sent no request for {target} to {} of its {}: {}. Session affinity does that, and so may \
                      having over {MAX_ENDPOINTS}.",

@@ -20,52 +20,57 @@ use crate::{
     cluster::{Access, not_checked},
     node::{
         machine,
-        session::{self, Audience, Session, until_interrupted},
+        session::{self, Recipient, Session, until_interrupted},
         survey::{MAX_ADDRESSES, is_cluster_ip},
     },
     plan::{Plan, spec::Where},
     report::ending::{Found, require_pods},
 };
 
-pub async fn run(plan: Plan, resolve: &[String], access: Access, audience: Audience) -> Result<Found> {
-    let min_pods = if let Audience::User(results) = &audience { results.min_pods } else { 0 };
+pub async fn run(plan: Plan, resolve: &[String], access: Access, recipient: Recipient) -> Result<Found> {
+    let min_pods = if let Recipient::User(results) = &recipient { results.min_pods } else { 0 };
     let request = machine::request(access, &plan);
-    let mut scene = session::survey(&plan, Mode::Check, &request.access)?;
+    let mut inventory = session::survey(&plan, Mode::Check, &request.access)?;
     let clients = Clients::survey(
-        scene.node,
-        &scene.host,
+        inventory.node,
+        &inventory.host,
         plan.pod.as_deref(),
         plan.targets.given(BuiltIn::DNS).is_none(),
     )?;
     for address in clients.resolvers() {
-        if scene.targets.len() < MAX_ADDRESSES
-            && !scene.targets.iter().any(|target| target.address == address)
+        if inventory.targets.len() < MAX_ADDRESSES
+            && !inventory.targets.iter().any(|target| target.address == address)
         {
             let resolver = BuiltIn::DNS.at(address, Source::PodsResolver);
-            scene.targets.push(Target { cluster_ip: is_cluster_ip(&resolver, &scene.targets), ..resolver });
+            inventory
+                .targets
+                .push(Target { cluster_ip: is_cluster_ip(&resolver, &inventory.targets), ..resolver });
         }
     }
-    let (mut lookups, queries) = Lookups::plan(&clients, &scene.targets, &plan.targets.others, resolve);
+    let (mut lookups, queries) = Lookups::plan(&clients, &inventory.targets, &plan.targets.others, resolve);
     let has_names = plan.targets.others.iter().any(|spec| matches!(spec.place, Where::Host { .. }));
     ensure!(
-        scene.targets.is_empty() || has_names || scene.targets.iter().any(|target| clients.asks(target)),
+        inventory.targets.is_empty()
+            || has_names
+            || inventory.targets.iter().any(|target| clients.asks(target)),
         "nothing can be asked: a range is only watched, and no client here has an IP address of another target's \
          family. In a container, use the host's network"
     );
-    let mut session = Session::start(&plan, &scene, Mode::Check, audience, request.access.clone()).await?;
+    let mut session =
+        Session::start(&plan, &inventory, Mode::Check, recipient, request.access.clone()).await?;
     let examining = request.once();
 
     session.wait_for_go().await;
-    let mut errands = clients.errands(&scene.targets);
-    let mut first = Round::start(queries, plan.timeout(), session.traced, scene.info.cloud);
+    let mut tasks = clients.tasks(&inventory.targets);
+    let mut first = Round::start(queries, plan.timeout(), session.traced, inventory.info.cloud);
     go_round(&mut session, &mut first).await;
-    let (named, unknown) = lookups.conclude(&first, &mut scene.targets, &plan.expect);
+    let (named, unknown) = lookups.conclude(&first, &mut inventory.targets, &plan.expect);
     unknown.into_iter().for_each(|input| session.driver.feed(input));
     if !named.is_empty() {
-        session.driver.watch_now(&scene.targets).await;
-        errands.extend(named);
+        session.driver.watch_now(&inventory.targets).await;
+        tasks.extend(named);
     }
-    let mut round = Round::start(errands, plan.timeout(), session.traced, scene.info.cloud);
+    let mut round = Round::start(tasks, plan.timeout(), session.traced, inventory.info.cloud);
     go_round(&mut session, &mut round).await;
 
     let examination = session.signals.unless_received(examining).await;
@@ -85,7 +90,7 @@ pub async fn run(plan: Plan, resolve: &[String], access: Access, audience: Audie
         clients.blind_spot.iter().cloned().chain(first.unasked()).chain(round.unasked()).collect();
     let is_blind = !blind_spots.is_empty() || !report.tally.blind_spots.is_empty() || report.tally.lost > 0;
     let mut notes =
-        [first.notes(), lookups.notes, round.notes(), clients.notes(&scene.targets, *traced)].concat();
+        [first.notes(), lookups.notes, round.notes(), clients.notes(&inventory.targets, *traced)].concat();
     let mut cluster_causes = Vec::new();
     match examination {
         Some(Ok(examination)) => {
@@ -143,7 +148,7 @@ async fn go_round(Session { driver, report, signals, link, .. }: &mut Session, r
     }
 }
 
-/// What was asked, and no more than that.
+/// Says what was asked, and claims no more than that.
 fn verdict(results: &[CheckResult], is_blind: bool) -> String {
     let asked: Vec<_> = results.iter().filter(|result| result.outcome != Outcome::NotOffered).collect();
     let answered = asked.iter().filter(|result| result.outcome == Outcome::Ok).count();

@@ -6,12 +6,12 @@ use probe_model::{cluster::Node, target::TargetName, text::printable, words::Cau
 use serde_json::json;
 use tokio::{sync::watch, time::sleep};
 
-use super::{attendant::RETRY_AFTER, events::reason};
+use super::{api_worker::RETRY_AFTER, events::reason};
 use crate::cluster::{Api, Failure};
 
 const TYPE: &str = "ProbeNetworkFault";
 
-/// What cuts every pod of this node off.
+/// A fault that cuts off every pod of this node.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Fault {
     pub target: TargetName,

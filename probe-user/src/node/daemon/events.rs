@@ -18,7 +18,7 @@ use tokio::{
     time::sleep,
 };
 
-use super::attendant::RETRY_AFTER;
+use super::api_worker::RETRY_AFTER;
 use crate::cluster::{Api, Failure};
 
 /// The API server keeps an Event for an hour.
@@ -40,12 +40,12 @@ pub struct Notice {
 }
 
 /// Lets each cause and target through once in a while for each pod, and for the Node.
-pub struct Announcer {
+pub struct EventLimiter {
     notices: mpsc::Sender<Notice>,
     announced: HashMap<(Cause, TargetName, Option<String>), Instant>,
 }
 
-impl Announcer {
+impl EventLimiter {
     pub(super) fn new() -> (Self, mpsc::Receiver<Notice>) {
         let (notices, queue) = mpsc::channel(MAX_QUEUED);
         (Self { notices, announced: HashMap::new() }, queue)

@@ -1,6 +1,6 @@
 //! `probe daemon`.
 
-mod attendant;
+mod api_worker;
 mod condition;
 mod cut_off;
 mod events;
@@ -31,7 +31,7 @@ use tokio::{
 };
 
 use self::{cut_off::CutOff, http::Page, metrics::Metrics};
-use super::session::{self, Audience, Session};
+use super::session::{self, Recipient, Session};
 use crate::{
     cluster::Access,
     plan::{Daemon, Plan},
@@ -42,7 +42,7 @@ use crate::{
 const STUCK_AFTER: Duration = Duration::from_secs(60);
 
 const LOOK_FOR_UNSEEN_PODS: Duration = Duration::from_secs(60);
-/// After a failed look-up or lost events.
+/// The daemon reports itself blind for this long after a failed look-up or lost events.
 const BLIND_FOR: Duration = Duration::from_secs(60);
 
 /// `[::]` means every address, also where IPv6 is turned off or kept apart from IPv4.
@@ -116,12 +116,12 @@ pub async fn run(plan: Plan, access: Access, daemon: Daemon) -> Result<Found> {
         listeners.push(bind(address).await.with_context(advice)?);
     }
     let request = super::machine::request(access, &plan);
-    let scene = session::survey(&plan, Mode::Daemon, &request.access)?;
+    let inventory = session::survey(&plan, Mode::Daemon, &request.access)?;
     let mut session = Session::start(
         &plan,
-        &scene,
+        &inventory,
         Mode::Daemon,
-        Audience::DaemonLog(format, record_dir),
+        Recipient::DaemonLog(format, record_dir),
         request.access.clone(),
     )
     .await?;
@@ -131,12 +131,12 @@ pub async fn run(plan: Plan, access: Access, daemon: Daemon) -> Result<Found> {
         metrics,
         last_reading: Instant::now(),
         traced: session.traced,
-        has_targets: !scene.targets.is_empty(),
+        has_targets: !inventory.targets.is_empty(),
         unseen_pods: None,
         missed: None,
     };
     let state = Arc::new(Mutex::new(state));
-    let (node, host) = (scene.node, scene.host.clone());
+    let (node, host) = (inventory.node, inventory.host.clone());
     let look_for_unseen_pods = move || Topology::new(node, host.clone()).blind_spot();
     let (looked, mut unseen_pods) = mpsc::channel(1);
     let first = spawn_blocking(look_for_unseen_pods.clone()).await?;
@@ -154,10 +154,10 @@ pub async fn run(plan: Plan, access: Access, daemon: Daemon) -> Result<Found> {
         tokio::spawn(http::serve(listener, move |path, client| lock(&state).page(path, client)));
     }
     let (mut cut_off, (fault, faults)) = (CutOff::default(), tokio::sync::watch::channel(None));
-    let (mut examinations, mut announcer) =
-        attendant::start(request, scene.host.clone(), sets_condition.then_some(faults))?;
+    let (mut examinations, mut limiter) =
+        api_worker::start(request, inventory.host.clone(), sets_condition.then_some(faults))?;
     let mut standing: Vec<Finding> = Vec::new();
-    let mut scenes = scene.follow(session.driver.rewired.clone())?;
+    let mut scenes = inventory.follow(session.driver.rewired.clone())?;
     loop {
         let effects = tokio::select! {
             effects = session.driver.next() => effects,
@@ -170,8 +170,8 @@ pub async fn run(plan: Plan, access: Access, daemon: Daemon) -> Result<Found> {
                 lock(&state).unseen_pods = unseen;
                 continue;
             }
-            Some(scene) = scenes.recv() => {
-                session.adopt(scene);
+            Some(inventory) = scenes.recv() => {
+                session.adopt(inventory);
                 let mut state = lock(&state);
                 state.metrics.describe(&session.ready);
                 state.has_targets = !session.ready.targets.is_empty();
@@ -187,7 +187,7 @@ pub async fn run(plan: Plan, access: Access, daemon: Daemon) -> Result<Found> {
                 Effect::Lost(1..) => {
                     state.missed = Some((Instant::now(), "events were lost in the last minute".to_owned()))
                 }
-                Effect::Finding { finding, .. } if posts_events => announcer.announce(finding),
+                Effect::Finding { finding, .. } if posts_events => limiter.announce(finding),
                 _ => {}
             }
             state.metrics.take(effect);

@@ -39,7 +39,7 @@ use crate::{cluster::Access, recording::Recorder};
 
 const BUSY_TICK: Duration = Duration::from_millis(25);
 const IDLE_TICK: Duration = Duration::from_secs(5);
-/// The kernel's own tables wake nobody.
+/// The kernel's tables of requests are polled, since a change there wakes nobody.
 const SWEEP: Duration = Duration::from_millis(250);
 /// The first record after a reading costs its packet a wake-up, so readings are at least this far apart.
 const BATCH: Duration = Duration::from_millis(3);

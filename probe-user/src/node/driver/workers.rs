@@ -41,7 +41,7 @@ pub struct Workers {
     urgent: Sender<Lookup>,
     patient: Sender<Lookup>,
     hooks: Sender<HookCommand>,
-    /// Only where there are credentials.
+    /// This worker exists only where there are credentials.
     cluster: Option<Sender<Lookup>>,
 }
 

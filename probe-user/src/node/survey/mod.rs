@@ -39,7 +39,7 @@ use crate::{
     plan::{Targets, spec::Where},
 };
 
-/// Of all targets together.
+/// The most addresses of all targets together.
 pub const MAX_ADDRESSES: usize = 256;
 const MAX_ENDPOINTS: usize = 256;
 const MAX_SERVED: usize = 1024;
@@ -55,7 +55,7 @@ const SELDOM: Duration = Duration::from_secs(300);
 
 /// The node, and what is to be watched on it.
 #[derive(Clone)]
-pub struct Scene {
+pub struct Inventory {
     pub host: HostRoot,
     pub node: Namespace,
     pub info: NodeInfo,
@@ -68,7 +68,7 @@ pub struct Scene {
     names: Names,
 }
 
-impl Scene {
+impl Inventory {
     pub fn survey(
         wanted: &Targets,
         mode: Mode,
@@ -77,22 +77,22 @@ impl Scene {
         access: Access,
     ) -> Result<Self> {
         let (info, targets, missing, names) = Default::default();
-        let mut scene =
+        let mut inventory =
             Self { host, node, info, targets, missing, wanted: wanted.clone(), mode, access, names };
         thread::scope(|scope| {
             let work = thread::Builder::new()
                 .name(CLUSTER_THREAD.to_owned())
-                .spawn_scoped(scope, || scene.look())?;
+                .spawn_scoped(scope, || inventory.look())?;
             work.join().map_err(|_| anyhow!("the survey of the node ended"))?
         })?;
         let is_users = |name: &TargetName| name.built_in().is_none();
-        match scene.missing.iter().find(|(name, _)| is_users(name) && mode != Mode::Daemon) {
+        match inventory.missing.iter().find(|(name, _)| is_users(name) && mode != Mode::Daemon) {
             Some((name, why)) => bail!("--target {}: {why}", name.id()),
-            None => Ok(scene),
+            None => Ok(inventory),
         }
     }
 
-    /// Gives the scene again whenever it has changed. `rewired` is set by whoever sees the node's links change.
+    /// Gives the inventory again whenever it has changed. `rewired` is set by whoever sees the node's links change.
     pub fn follow(mut self, rewired: Arc<AtomicBool>) -> Result<mpsc::Receiver<Self>> {
         let (sender, scenes) = mpsc::channel(1);
         let (mut looked, mut owed) = (Instant::now(), 0);

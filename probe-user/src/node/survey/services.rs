@@ -12,7 +12,7 @@ use probe_model::{
 };
 use probe_netfilter::kube_proxy::ServicePort;
 
-use super::Scene;
+use super::Inventory;
 use crate::{cluster::Endpoints, plan};
 
 fn as_in_rules(
@@ -32,7 +32,7 @@ fn endpoints_of(target: &Target, ports: &[plan::ServicePort]) -> Vec<SocketAddr>
     own.map(|port| port.endpoints.clone()).unwrap_or_default()
 }
 
-impl Scene {
+impl Inventory {
     /// Gives `like` each of the Service's addresses that have this `port`.
     pub(super) fn service(
         &self,

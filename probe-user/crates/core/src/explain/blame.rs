@@ -15,8 +15,8 @@ use probe_model::{
 use probe_netfilter::chains::{Act, Action};
 
 use crate::{
+    history::{History, Symptom},
     memory::Memory,
-    story::{Story, Symptom},
     trail::{End, Observation},
 };
 
@@ -40,9 +40,9 @@ enum Aspect {
 
 use Aspect::*;
 
-/// Each is an index into the trail's decisions.
+/// Which decisions are to blame. Each number is an index into the trail's decisions.
 pub struct Blame {
-    /// The last that the packet met.
+    /// The last decision that the packet met.
     pub death: Option<usize>,
     /// The earlier one that doomed it, or what stopped the ARP or ND exchange that it waited for.
     pub turn: Option<usize>,
@@ -51,7 +51,7 @@ pub struct Blame {
 }
 
 impl Blame {
-    pub fn of(trail: &Observation, story: &Story, symptom: &Symptom, memory: &Memory) -> Self {
+    pub fn of(trail: &Observation, history: &History, symptom: &Symptom, memory: &Memory) -> Self {
         let decisions = &trail.decisions;
         // Whoever refused it has received it, so only its address can be wrong.
         let is_refused = matches!(symptom, Symptom::Refused | Symptom::Icmp(_, IcmpError::Refused));
@@ -67,15 +67,15 @@ impl Blame {
         let Some(death) = death else { return Self { death, turn: None, context: Vec::new() } };
         let (dead, earlier) = (&decisions[death], &decisions[..death]);
         let fatal = match (symptom, &dead.what) {
-            (_, Decided::Left(_)) if is_refused && !is_untranslated(trail, story) => vec![Destination],
+            (_, Decided::Left(_)) if is_refused && !is_untranslated(trail, history) => vec![Destination],
             (Symptom::Icmp(_, IcmpError::TimeExceeded), Decided::Left(_)) => vec![Ttl],
-            _ => depends_on(dead, trail, story, memory),
+            _ => depends_on(dead, trail, history, memory),
         };
         let spoils = |aspect: Aspect| {
             let is_spoiler = |index: &usize| {
                 let outlasts_its_leg = matches!(aspect, Source | Tracking);
                 (earlier[*index].leg == dead.leg || outlasts_its_leg)
-                    && spoilt_by(*index, decisions, story).contains(&aspect)
+                    && spoilt_by(*index, decisions, history).contains(&aspect)
             };
             // These are set anew on the way, so the latest counts.
             let is_renewed = matches!(aspect, Ttl | Frame);
@@ -148,9 +148,9 @@ fn obstacle(decisions: &[Decision], waiting: usize) -> Option<usize> {
 }
 
 /// The aspects of the packet that could have made it die so.
-fn depends_on(dead: &Decision, trail: &Observation, story: &Story, memory: &Memory) -> Vec<Aspect> {
+fn depends_on(dead: &Decision, trail: &Observation, history: &History, memory: &Memory) -> Vec<Aspect> {
     let is_reply = dead.leg == Leg::Reply;
-    let is_hairpin = trail.decisions.iter().any(|decision| matches!(&decision.what, Decided::Rule(rule) if matches!(rule.effect, RuleEffect::Dnat { to, .. } if to.ip() == story.source_on_entering(decision.namespace))));
+    let is_hairpin = trail.decisions.iter().any(|decision| matches!(&decision.what, Decided::Rule(rule) if matches!(rule.effect, RuleEffect::Dnat { to, .. } if to.ip() == history.source_on_entering(decision.namespace))));
     let by_address = if is_reply { vec![Tracking, Source, Destination] } else { vec![Destination] };
     match &dead.what {
         Decided::Listener(listener) => match &listener.state {
@@ -162,7 +162,7 @@ fn depends_on(dead: &Decision, trail: &Observation, story: &Story, memory: &Memo
             _ => vec![Header],
         },
         Decided::Expired(_) => vec![Ttl],
-        Decided::Route(_) | Decided::NotForwarded { .. } if is_untranslated(trail, story) => {
+        Decided::Route(_) | Decided::NotForwarded { .. } if is_untranslated(trail, history) => {
             vec![Destination, Tracking]
         }
         Decided::Route(_) | Decided::NextHop(_) | Decided::NotForwarded { .. } => by_address,
@@ -187,14 +187,14 @@ fn depends_on(dead: &Decision, trail: &Observation, story: &Story, memory: &Memo
         }
         Decided::Left(_) if is_reply => vec![Tracking, Source, Destination, Custody],
         Decided::Left(left) => {
-            let has_own_source = left.tuple.source.ip() == story.tuple.source.ip()
+            let has_own_source = left.tuple.source.ip() == history.tuple.source.ip()
                 && !left.link.addresses.iter().any(|subnet| subnet.contains(&left.tuple.source.ip()));
             let has_served = memory
                 .answered
                 .iter()
-                .any(|(_, at, device)| *device == Some(left.link.index) && at > story.started);
+                .any(|(_, at, device)| *device == Some(left.link.index) && at > history.started);
             let maybe = [
-                (Tracking, is_untranslated(trail, story) || has_own_source),
+                (Tracking, is_untranslated(trail, history) || has_own_source),
                 (Ttl, left.next_hop.is_some()),
                 // Overlays and trunk interfaces set their neighbours by hand.
                 (
@@ -202,7 +202,7 @@ fn depends_on(dead: &Decision, trail: &Observation, story: &Story, memory: &Memo
                     !left.link.is_tunnel()
                         && !left.link.shares_a_device()
                         && !has_served
-                        && !is_untranslated(trail, story),
+                        && !is_untranslated(trail, history),
                 ),
             ];
             maybe
@@ -219,19 +219,19 @@ fn depends_on(dead: &Decision, trail: &Observation, story: &Story, memory: &Memo
     }
 }
 
-fn is_untranslated(trail: &Observation, story: &Story) -> bool {
+fn is_untranslated(trail: &Observation, history: &History) -> bool {
     let is_dnat = |decision: &Decision| matches!(&decision.what, Decided::Conntrack(tracked) if tracked.entry.dnat().is_some());
-    story.target.cluster_ip
-        && story.tuple.destination == story.target.address
+    history.target.cluster_ip
+        && history.tuple.destination == history.target.address
         && !trail.decisions.iter().any(is_dnat)
 }
 
 /// The aspects that this decision sets in an unusual way.
-fn spoilt_by(index: usize, decisions: &[Decision], story: &Story) -> &'static [Aspect] {
+fn spoilt_by(index: usize, decisions: &[Decision], history: &History) -> &'static [Aspect] {
     let (decision, later) = (&decisions[index], &decisions[index + 1..]);
     let only_if = |holds: bool, aspects: &'static [Aspect]| if holds { aspects } else { &[] };
     match &decision.what {
-        Decided::Rule(rule) => spoilt_by_rule(rule, story),
+        Decided::Rule(rule) => spoilt_by_rule(rule, history),
         Decided::Sent(sent) if sent.ttl < LEAST_USUAL_TTL && sent.ttl_from != TtlSource::Unknown => &[Ttl],
         Decided::Sent(sent) => {
             let asked = decisions[..index].iter().rev().find_map(|earlier| {
@@ -252,7 +252,7 @@ fn spoilt_by(index: usize, decisions: &[Decision], story: &Story) -> &'static [A
         Decided::Route(routing) if routing.is_to_loopback => &[Destination],
         Decided::Route(routing) => {
             let gave_it = routing.route.as_ref().and_then(|route| route.options.source)
-                == Some(story.tuple.source.ip());
+                == Some(history.tuple.source.ip());
             let is_tunnelled = later.iter().any(|next| {
                 next.namespace == decision.namespace
                     && matches!(&next.what, Decided::Left(left) if left.link.is_tunnel())
@@ -290,11 +290,13 @@ fn spoilt_by(index: usize, decisions: &[Decision], story: &Story) -> &'static [A
     }
 }
 
-fn spoilt_by_rule(rule: &RuleAct, story: &Story) -> &'static [Aspect] {
+fn spoilt_by_rule(rule: &RuleAct, history: &History) -> &'static [Aspect] {
     let hides_dnat = rule.hides.as_ref().is_some_and(|(_, hidden)| matches!(hidden.action, Action::Dnat(_)));
     match rule.effect {
         _ if rule.is_kube_proxys() && matches!(rule.effect, RuleEffect::Dnat { .. }) => &[],
-        RuleEffect::Dnat { from, to } if hides_dnat || story.target.is_metadata() || from.ip() == to.ip() => {
+        RuleEffect::Dnat { from, to }
+            if hides_dnat || history.target.is_metadata() || from.ip() == to.ip() =>
+        {
             &[Destination]
         }
         RuleEffect::Accept if hides_dnat => &[Destination],

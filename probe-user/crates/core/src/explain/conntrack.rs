@@ -10,14 +10,14 @@ use probe_model::{
 };
 use probe_netfilter::chains::Hook;
 
-use super::{Inquiry, Ruling, first_of, remedy::NewRule};
-use crate::{facts::Pending, story::Sighting};
+use super::{Diagnoser, MaybeDiagnosis, first_of, remedy::NewRule};
+use crate::{facts::Pending, history::Sighting};
 
-impl Inquiry<'_> {
+impl Diagnoser<'_> {
     /// Conntrack's counters, with the events counted from just before the flow began where that is known.
     fn conntrack_since_start(&self, namespace: Namespace) -> Result<Option<ConntrackCounters>, Pending> {
         let now = self.ask(CountersOf { namespace })?.and_then(|counters| counters.conntrack);
-        let before = self.memory.counters_before(self.story.started).filter(|_| namespace == self.node());
+        let before = self.memory.counters_before(self.history.started).filter(|_| namespace == self.node());
         let before = before.and_then(|counters| counters.conntrack).unwrap_or_default();
         Ok(now.map(|now| ConntrackCounters {
             invalid: now.invalid.saturating_sub(before.invalid),
@@ -27,7 +27,7 @@ impl Inquiry<'_> {
         }))
     }
 
-    pub(super) fn table_full(&self, at: &Sighting) -> Ruling {
+    pub(super) fn table_full(&self, at: &Sighting) -> MaybeDiagnosis {
         const KEY: &str = "net/netfilter/nf_conntrack_max";
         let Some(counters) = self.conntrack_since_start(at.namespace)? else { return Ok(None) };
         let ConntrackCounters { entries, limit, drop, insert_failed, .. } = counters;
@@ -42,7 +42,7 @@ impl Inquiry<'_> {
             .map(Some)
     }
 
-    pub(super) fn insert_failed(&self, at: &Sighting) -> Ruling {
+    pub(super) fn insert_failed(&self, at: &Sighting) -> MaybeDiagnosis {
         let Some(entry) =
             at.packet.tracking.entry().filter(|entry| !at.packet.reply && !entry.has(Entry::SEEN_REPLY))
         else {
@@ -79,7 +79,7 @@ impl Inquiry<'_> {
     }
 
     /// A packet without an entry in a namespace where conntrack has just called something INVALID.
-    pub(super) fn invalid(&self, at: &Sighting) -> Ruling {
+    pub(super) fn invalid(&self, at: &Sighting) -> MaybeDiagnosis {
         const KEY: &str = "net/netfilter/nf_conntrack_tcp_be_liberal";
         if at.packet.tracking != Tracking::Absent {
             return Ok(None);
@@ -94,7 +94,7 @@ impl Inquiry<'_> {
         let diagnosis =
             Diagnosis::observed(fault::ConntrackInvalid::new()).proof(say::invalid_rose(&at.packet, rise));
         let untracked = self
-            .story
+            .history
             .requests()
             .any(|stop| stop.namespace == at.namespace && stop.packet.tracking == Tracking::Untracked);
         if !untracked {
@@ -109,7 +109,8 @@ impl Inquiry<'_> {
             };
         }
         // NOTRACK leaves alone what already has a template, and this goes around no rule that drops.
-        let (source, target) = (self.story.source_on_entering(at.namespace), self.story.target.address.ip());
+        let (source, target) =
+            (self.history.source_on_entering(at.namespace), self.history.target.address.ip());
         let rule = NewRule {
             iptables: format!("-s {source} -d {target} -j CT"),
             nft: format!("{0} saddr {source} {0} daddr {target} ct zone set 0", self.family()),
@@ -118,9 +119,9 @@ impl Inquiry<'_> {
         Ok(Some(diagnosis.proof(say::request_untracked()).step(track)))
     }
 
-    pub(super) fn stale_entry(&self) -> Ruling {
-        let story = self.story;
-        let Some(entry) = story
+    pub(super) fn stale_entry(&self) -> MaybeDiagnosis {
+        let history = self.history;
+        let Some(entry) = history
             .entry_in(self.node())
             .filter(|entry| entry.has(Entry::CONFIRMED) && !entry.has(Entry::SEEN_REPLY))
         else {
@@ -129,7 +130,7 @@ impl Inquiry<'_> {
         let today = self
             .todays_endpoints()?
             .filter(|today| !today.is_empty() && !today.contains(&entry.reply.source));
-        let (Some(today), true) = (today, entry.original.destination == story.target.address) else {
+        let (Some(today), true) = (today, entry.original.destination == history.target.address) else {
             return Ok(None);
         };
         // A rule that only may match does not contradict an entry that it did not translate.
@@ -146,7 +147,7 @@ impl Inquiry<'_> {
                 .step(
                     Step::on_node(format!(
                         "conntrack -D -p {} -s {} --sport {} -d {} --reply-src {}",
-                        story.protocol.name(),
+                        history.protocol.name(),
                         source.ip(),
                         source.port(),
                         destination.ip(),
@@ -169,24 +170,24 @@ impl Inquiry<'_> {
     }
 
     /// Whether conntrack has called the reply INVALID, on the node or where it was dropped.
-    pub(super) fn invalid_reply(&self) -> Ruling {
+    pub(super) fn invalid_reply(&self) -> MaybeDiagnosis {
         let replies = self
             .dropped()
             .into_iter()
-            .chain(self.story.replies())
+            .chain(self.history.replies())
             .filter(|at| at.packet.reply && at.packet.tracking == Tracking::Absent);
         replies
             .min_by_key(|at| at.namespace != self.node())
-            .filter(|_| self.story.protocol == Protocol::Tcp)
+            .filter(|_| self.history.protocol == Protocol::Tcp)
             .map_or(Ok(None), |at| self.invalid(at))
     }
 
     /// The client got its reply from an address that it had not asked, and no decision on the way says why.
     pub(super) fn wrong_source(&self, at: &Sighting) -> Result<Diagnosis, Pending> {
-        let proof = say::came_from_stranger(&at.packet, self.story.tuple.destination);
+        let proof = say::came_from_stranger(&at.packet, self.history.tuple.destination);
         first_of!(self.invalid_reply().map(|found| found.map(|invalid| invalid.proof(proof.clone()))));
         let diagnosis = Diagnosis::observed(fault::ReplyNotTranslated::new()).proof(proof);
-        Ok(match self.story.redirect() {
+        Ok(match self.history.redirect() {
             Some(_) => diagnosis,
             None => diagnosis
                 .summed_up(say::answered_from_elsewhere())

@@ -12,13 +12,16 @@ use probe_model::{
     words::{fault, say},
 };
 
-use super::{Inquiry, Ruling};
+use super::{Diagnoser, MaybeDiagnosis};
 use crate::facts::Pending;
 
-impl<'a> Inquiry<'a> {
+impl<'a> Diagnoser<'a> {
     /// The pairs of devices that lead to the pods of this flow.
     pub(super) fn veths(&self) -> impl Iterator<Item = &'a Attachment> + use<'a> {
-        [self.story.place().as_ref()].into_iter().chain(&self.trail.pods).flat_map(|place| &place.attachments)
+        [self.history.place().as_ref()]
+            .into_iter()
+            .chain(&self.trail.pods)
+            .flat_map(|place| &place.attachments)
     }
 
     pub(super) fn device_fault(
@@ -41,7 +44,7 @@ impl<'a> Inquiry<'a> {
     }
 
     /// A pod whose veth's outer end is down, or is no port of the bridge that has its subnet.
-    pub(super) fn unplugged(&self, veth: &Attachment) -> Ruling {
+    pub(super) fn unplugged(&self, veth: &Attachment) -> MaybeDiagnosis {
         let inside = self.unless_unknown(self.network(veth.namespace))?.flatten();
         let (Some(outside), Some(pod_end)) =
             (self.network(veth.parent)?, inside.and_then(|inside| inside.link(veth.device)))
@@ -104,7 +107,7 @@ impl<'a> Inquiry<'a> {
     }
 
     /// A pod's fixed entry for its gateway, where its parent has another MAC.
-    pub(super) fn stale_mac(&self, at: &Decision, hop: &NextHop) -> Ruling {
+    pub(super) fn stale_mac(&self, at: &Decision, hop: &NextHop) -> MaybeDiagnosis {
         let veth = self
             .veths()
             .find(|veth| (veth.namespace, veth.device) == (at.namespace, hop.link.index) && !veth.shared);

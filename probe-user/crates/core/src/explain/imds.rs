@@ -11,13 +11,13 @@ use probe_model::{
     words::{fault, say},
 };
 
-use super::{Inquiry, Verdict};
-use crate::{facts::Pending, memory::client_key, story::Sighting};
+use super::{Diagnoser, Verdict};
+use crate::{facts::Pending, history::Sighting, memory::client_key};
 
 /// SDKs that got no token fall back to IMDSv1, and stay with it.
 const FALLBACK_LASTS: Duration = Duration::from_secs(3600);
 
-impl Inquiry<'_> {
+impl Diagnoser<'_> {
     /// The flags that make `aws ec2` mean this instance, wherever it is run.
     fn instance_flags(&self, id_flag: &str) -> String {
         let instance = &self.settings.instance;
@@ -46,10 +46,10 @@ impl Inquiry<'_> {
     }
 
     pub(super) fn hop_limit(&self, at: &Sighting) -> Result<Verdict, Pending> {
-        let story = self.story;
-        let remembered = self.memory.hops.get(&client_key(story)).map(|(_, hops)| *hops);
-        let arrived = story.arrived_ttl.or((at.namespace == self.node()).then_some(at.packet.ttl));
-        let (Some(arrived), Some(hops)) = (arrived, story.hops().or(remembered)) else {
+        let history = self.history;
+        let remembered = self.memory.hops.get(&client_key(history)).map(|(_, hops)| *hops);
+        let arrived = history.arrived_ttl.or((at.namespace == self.node()).then_some(at.packet.ttl));
+        let (Some(arrived), Some(hops)) = (arrived, history.hops().or(remembered)) else {
             return Ok(Verdict::Undecided);
         };
         Ok(self.hop_limit_diagnosis(arrived, hops.max(arrived).saturating_add(1)).into())
@@ -61,11 +61,11 @@ impl Inquiry<'_> {
     }
 
     pub(super) fn http_status(&self, status: u16) -> Verdict {
-        let story = self.story;
+        let history = self.history;
         if self.is_foreign_metadata() {
             return Verdict::Harmless(Outcome::Ok);
         }
-        let proof = say::status_answered(story.target.address, story.method, status);
+        let proof = say::status_answered(history.target.address, history.method, status);
         if status != 401 {
             let diagnosis =
                 Diagnosis::observed(fault::ImdsRefused { status }).proof(proof).advise(match status {
@@ -78,19 +78,19 @@ impl Inquiry<'_> {
             let look = Step::on_workstation(format!("aws ec2 describe-instances {flags} {query}"));
             return if status == 403 { diagnosis.step(look).deliberate() } else { diagnosis }.into();
         }
-        let client = client_key(story);
-        let success = self.memory.imds_success.get(&(client, story.process.name.clone())).map(|(at, _)| at);
-        if success.is_some_and(|at| at > story.started) {
+        let client = client_key(history);
+        let success = self.memory.imds_success.get(&(client, history.process.name.clone())).map(|(at, _)| at);
+        if success.is_some_and(|at| at > history.started) {
             return Verdict::Harmless(Outcome::Ok);
         }
-        if story.token == Some(true) {
+        if history.token == Some(true) {
             let proof = say::despite_token(&proof);
             return Diagnosis::observed(fault::ImdsTokenRejected::new()).proof(proof).into();
         }
         if self.memory.lost_imds_reply.within(&client, self.since, FALLBACK_LASTS).is_some() {
             return Verdict::Harmless(Outcome::Failed);
         }
-        if story.token.is_none() && self.settings.sees_tokens {
+        if history.token.is_none() && self.settings.sees_tokens {
             return Verdict::Undecided;
         }
         Diagnosis::observed(fault::ImdsTokenRequired::new())

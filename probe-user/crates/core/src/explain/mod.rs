@@ -49,8 +49,8 @@ use probe_model::{
 use self::blame::Blame;
 use crate::{
     facts::{Facts, Pending},
+    history::{History, Symptom},
     memory::Memory,
-    story::{Story, Symptom},
     trail::{self, Evidence, Observation},
 };
 
@@ -65,7 +65,7 @@ pub enum Verdict {
 }
 
 /// A cause, or that it does not apply.
-type Ruling = Result<Option<Diagnosis>, Pending>;
+type MaybeDiagnosis = Result<Option<Diagnosis>, Pending>;
 
 /// Returns with the first cause that applies.
 macro_rules! first_of {
@@ -83,9 +83,9 @@ impl From<Diagnosis> for Verdict {
     }
 }
 
-struct Inquiry<'a> {
+struct Diagnoser<'a> {
     evidence: Evidence<'a>,
-    story: &'a Story,
+    history: &'a History,
     settings: &'a Settings,
     memory: &'a Memory,
     facts: &'a Facts,
@@ -100,17 +100,17 @@ pub fn diagnose(
     settings: &Settings,
     memory: &Memory,
 ) -> Result<(Verdict, Vec<(Lookup, String)>), Pending> {
-    let Evidence { story, symptom, facts, since, .. } = evidence;
+    let Evidence { history, symptom, facts, since, .. } = evidence;
     let trail = &trail::observe(evidence)?;
-    let inquiry = Inquiry { evidence, story, settings, memory, facts, since, trail };
+    let diagnoser = Diagnoser { evidence, history, settings, memory, facts, since, trail };
     let mut unread = trail.unread.clone();
-    let verdict = match inquiry.conclude() {
+    let verdict = match diagnoser.conclude() {
         Ok(verdict) => verdict,
         Err(pending) => match (facts.first_failure(&pending, since), symptom) {
             (None, _) => return Err(pending),
             (Some((lookup, Answer::Unknown(reason))), _) => {
                 unread.push((lookup.clone(), reason.clone()));
-                inquiry.by_reason().map_or(Verdict::Undecided, |diagnosis| {
+                diagnoser.by_reason().map_or(Verdict::Undecided, |diagnosis| {
                     diagnosis.proof(say::unread(lookup, reason)).into()
                 })
             }
@@ -120,12 +120,12 @@ pub fn diagnose(
     Ok((verdict, unread))
 }
 
-impl<'a> Inquiry<'a> {
+impl<'a> Diagnoser<'a> {
     fn conclude(&self) -> Result<Verdict, Pending> {
         if self.is_torn_down()? {
             return Ok(Verdict::Harmless(Outcome::Abandoned));
         }
-        let blame = Blame::of(self.trail, self.story, self.evidence.symptom, self.memory);
+        let blame = Blame::of(self.trail, self.history, self.evidence.symptom, self.memory);
         let mut diagnosis = match self.name(&blame)? {
             Verdict::Found(diagnosis) => diagnosis,
             other => return Ok(other),
@@ -149,7 +149,7 @@ impl<'a> Inquiry<'a> {
     /// A pod that is torn down takes its connections with it, which is nobody's fault. A container in it may well
     /// have exited because of the failure, so that excuses only a drop.
     fn is_torn_down(&self) -> Result<bool, Pending> {
-        let attachments = &self.story.place().attachments;
+        let attachments = &self.history.place().attachments;
         let veth = match self.evidence.symptom {
             Symptom::HttpStatus(_) | Symptom::DnsError(_) => None,
             Symptom::Dropped(..) => attachments.first(),
@@ -173,8 +173,8 @@ impl<'a> Inquiry<'a> {
     }
 
     /// For a cause that only sharpens another: it does not apply if a look-up that it needs has failed.
-    fn if_known(&self, ruling: Ruling) -> Ruling {
-        Ok(self.unless_unknown(ruling)?.flatten())
+    fn if_known(&self, diagnosis: MaybeDiagnosis) -> MaybeDiagnosis {
+        Ok(self.unless_unknown(diagnosis)?.flatten())
     }
 
     /// Nothing may be concluded from `None`.
@@ -196,21 +196,21 @@ impl<'a> Inquiry<'a> {
 
     /// Whether the packets of the flow's local end pass through `namespace` on their way out.
     fn is_on_the_way(&self, namespace: Namespace) -> bool {
-        namespace == self.node() || self.story.place().attachment_of(namespace).is_some()
+        namespace == self.node() || self.history.place().attachment_of(namespace).is_some()
     }
 
     fn zone(&self, namespace: Namespace) -> Zone {
         let known = self.trail.decisions.iter().rfind(|decision| decision.namespace == namespace);
-        known.map_or_else(|| self.story.zone(namespace, self.node()), |decision| decision.zone)
+        known.map_or_else(|| self.history.zone(namespace, self.node()), |decision| decision.zone)
     }
 
     /// The client's address as the node sees it.
     fn client_address(&self) -> IpAddr {
-        self.story.source_on_entering(self.node())
+        self.history.source_on_entering(self.node())
     }
 
     /// Whether the client's packets go straight to a device of the node, past its routes and rules.
     fn skips_the_node(&self) -> bool {
-        self.story.place().attachments.last().is_some_and(|attachment| attachment.shared)
+        self.history.place().attachments.last().is_some_and(|attachment| attachment.shared)
     }
 }

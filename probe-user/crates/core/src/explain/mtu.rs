@@ -8,17 +8,17 @@ use probe_model::{
 };
 use probe_netfilter::chains::Hook;
 
-use super::{Inquiry, remedy::NewRule};
+use super::{Diagnoser, remedy::NewRule};
 use crate::facts::Pending;
 
 /// No IPv6 link is narrower, and few IPv4 paths are.
 const SAFE_MTU: u32 = 1280;
 const SMALLEST_MTU: u32 = 576;
 
-impl Inquiry<'_> {
+impl Diagnoser<'_> {
     /// `mtu` is that of the link that refused it.
     pub(super) fn too_big(&self, mtu: Option<u32>) -> Result<Diagnosis, Pending> {
-        let has_shaken_hands = self.story.established.is_some();
+        let has_shaken_hands = self.history.established.is_some();
         let diagnosis = Diagnosis::observed(fault::MtuBlackhole::new()).steps(self.clamp(mtu)?);
         Ok(if has_shaken_hands {
             diagnosis
@@ -28,26 +28,26 @@ impl Inquiry<'_> {
     }
 
     pub(super) fn fragment_lost(&self) -> Diagnosis {
-        let endpoint = self.story.endpoint();
+        let endpoint = self.history.endpoint();
         Diagnosis::inferred(fault::FragmentLost::new(endpoint)).proof(say::first_fragment_only(endpoint))
     }
 
     pub(super) fn unfilled(&self) -> Result<Diagnosis, Pending> {
         let proof = say::hole_in_reply();
         // Untraced, the endpoint that the clamp needs may be unknown.
-        let steps = if self.story.departure.is_some() { self.clamp(None)? } else { Vec::new() };
+        let steps = if self.history.departure.is_some() { self.clamp(None)? } else { Vec::new() };
         Ok(Diagnosis::inferred(fault::MtuBlackhole::new()).proof(proof).steps(steps))
     }
 
     /// Makes both ends of new connections to this endpoint use segments that fit `mtu`.
     pub(super) fn clamp(&self, mtu: Option<u32>) -> Result<Vec<Step>, Pending> {
-        if self.story.protocol != Protocol::Tcp
+        if self.history.protocol != Protocol::Tcp
             || self.skips_the_node()
             || mtu.is_some_and(|mtu| mtu < SMALLEST_MTU)
         {
             return Ok(Vec::new());
         }
-        let (address, family) = (self.story.endpoint().ip(), self.family());
+        let (address, family) = (self.history.endpoint().ip(), self.family());
         let size = mtu.unwrap_or(SAFE_MTU).saturating_sub(if address.is_ipv4() { 40 } else { 60 });
         let step = |(hook, side)| {
             let rule = NewRule {

@@ -8,10 +8,10 @@ use probe_model::{
 };
 use probe_netfilter::chains::Act;
 
-use super::{Inquiry, Ruling, Verdict, blame::Blame, first_of};
+use super::{Diagnoser, MaybeDiagnosis, Verdict, blame::Blame, first_of};
 use crate::{
     facts::Pending,
-    story::{Sighting, Symptom},
+    history::{Sighting, Symptom},
     trail::{
         End,
         stage::{Stage, is_unawaited},
@@ -23,7 +23,7 @@ fn tampers(decision: &Decision) -> Option<&Decision> {
     matches!(&decision.what, Decided::Rule(rule) if rule.is_certain && rule.effect == RuleEffect::Act(Act::Field)).then_some(decision)
 }
 
-impl<'a> Inquiry<'a> {
+impl<'a> Diagnoser<'a> {
     pub(super) fn decision(&self, index: Option<usize>) -> Option<&'a Decision> {
         self.trail.decisions.get(index?)
     }
@@ -34,7 +34,7 @@ impl<'a> Inquiry<'a> {
     }
 
     pub(super) fn name(&self, blame: &Blame) -> Result<Verdict, Pending> {
-        let (story, symptom) = (self.story, self.evidence.symptom);
+        let (history, symptom) = (self.history, self.evidence.symptom);
         match symptom {
             Symptom::HttpStatus(status) => return Ok(self.http_status(*status)),
             Symptom::DnsError(rcode) => return Ok(self.dns_error(*rcode)?.into()),
@@ -45,16 +45,16 @@ impl<'a> Inquiry<'a> {
                 let diagnosis =
                     self.path_broken(rule, rule)?.only_inferred().summed_up(say::reset_after_tampering(rule));
                 return Ok(diagnosis
-                    .proofs([say::decision(rule), say::reset_after_accepting(story.endpoint())])
+                    .proofs([say::decision(rule), say::reset_after_accepting(history.endpoint())])
                     .into());
             }
             Symptom::HungUp { .. } | Symptom::Mute | Symptom::Gap(_) | Symptom::Reset { .. } => {
                 return self.stuck(symptom);
             }
             Symptom::Dropped(at, _)
-                if is_unawaited(at, story)
-                    && (story.protocol == Protocol::Udp
-                        || at.at.since(story.started) >= self.settings.timeout) =>
+                if is_unawaited(at, history)
+                    && (history.protocol == Protocol::Udp
+                        || at.at.since(history.started) >= self.settings.timeout) =>
             {
                 return Ok(self
                     .late_answer(at)
@@ -80,7 +80,7 @@ impl<'a> Inquiry<'a> {
             Symptom::WrongSource(at) => Ok(self.wrong_source(at)?.into()),
             Symptom::Refused => Ok(self.refused(say::reset_answered())?.into()),
             // Only the path shows whether the router was asked for the ClusterIP itself.
-            Symptom::Icmp(..) if !story.is_traced() && story.target.cluster_ip => Ok(Verdict::Undecided),
+            Symptom::Icmp(..) if !history.is_traced() && history.target.cluster_ip => Ok(Verdict::Undecided),
             Symptom::Icmp(from, error) => Ok(self.icmp(*from, *error)?.into()),
             Symptom::Silence => self.silence(),
             _ => self.stuck(symptom),
@@ -89,7 +89,7 @@ impl<'a> Inquiry<'a> {
 
     /// Where no hook followed the packet, only what stops every packet alike is sure to have stopped this one.
     fn is_proven(&self, dead: &Decision, blame: &Blame) -> bool {
-        let is_followed = self.story.is_traced() && !matches!(self.evidence.symptom, Symptom::Untraced(_));
+        let is_followed = self.history.is_traced() && !matches!(self.evidence.symptom, Symptom::Untraced(_));
         let stops_all = |decision: &Decision| {
             matches!(
                 decision.what,
@@ -100,7 +100,7 @@ impl<'a> Inquiry<'a> {
             )
         };
         let has_no_way_out =
-            matches!(dead.what, Decided::Route(_)) && dead.namespace == self.story.place().namespace;
+            matches!(dead.what, Decided::Route(_)) && dead.namespace == self.history.place().namespace;
         let is_stopped = matches!(self.trail.end, End::Stopped(_));
         // What got an answer has not been spoilt on its way out.
         let was_answered = matches!(self.evidence.symptom, Symptom::Unacknowledged { .. }) && !is_stopped;
@@ -111,12 +111,12 @@ impl<'a> Inquiry<'a> {
     }
 
     /// A packet that was heading for the wrong place dies in many ways, none of which is the point.
-    fn wrong_endpoint(&self, dead: &Decision) -> Ruling {
+    fn wrong_endpoint(&self, dead: &Decision) -> MaybeDiagnosis {
         if dead.leg == Leg::Reply {
             let at = self
                 .dropped()
                 .filter(|at| !self.is_on_the_way(at.namespace))
-                .or(self.story.replies().next_back());
+                .or(self.history.replies().next_back());
             return at.map_or(Ok(None), |at| self.duplicate_address(at));
         }
         if matches!(
@@ -130,7 +130,7 @@ impl<'a> Inquiry<'a> {
             return Ok(None);
         }
         first_of!(self.if_known(self.stale_entry()));
-        let heading = self.dropped().map_or(self.story.endpoint(), |at| at.packet.tuple.destination);
+        let heading = self.dropped().map_or(self.history.endpoint(), |at| at.packet.tuple.destination);
         let is_hairpin = match &dead.what {
             Decided::Switched(switched) => switched.how == Switching::NoHairpin,
             _ => self.dropped().is_some_and(|at| at.packet.tuple.source.ip() == heading.ip()),
@@ -189,7 +189,7 @@ impl<'a> Inquiry<'a> {
     pub(super) fn name_stop(&self, dead: &Decision) -> Result<Verdict, Pending> {
         let dropped = self.dropped().filter(|_| dead.leg != Leg::Discovery);
         let is_token_reply =
-            |packet: &Packet| packet.ttl <= 1 && packet.reply && self.story.target.is_metadata();
+            |packet: &Packet| packet.ttl <= 1 && packet.reply && self.history.target.is_metadata();
         if let (Some(at), Decided::Expired(_) | Decided::Program(_) | Decided::Dropped(_)) =
             (dropped.filter(|at| is_token_reply(&at.packet)), &dead.what)
             && (!matches!(dead.what, Decided::Dropped(_))

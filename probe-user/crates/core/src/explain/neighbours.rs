@@ -12,10 +12,10 @@ use probe_model::{
     words::{Sentence, fault, say},
 };
 
-use super::{Inquiry, Verdict, first_of};
+use super::{Diagnoser, Verdict, first_of};
 use crate::facts::Pending;
 
-impl Inquiry<'_> {
+impl Diagnoser<'_> {
     /// Nothing on this node was found to stop the question or its answer.
     pub(super) fn unresolved(&self, at: &Decision, hop: &NextHop) -> Result<Diagnosis, Pending> {
         let is_full = self.dropped().and_then(|at| at.packet.drop_site()).is_some_and(|site| {
@@ -55,7 +55,7 @@ impl Inquiry<'_> {
             }
         }
         let endpoint = self.heading().filter(|to| {
-            to.ip() == hop.address && at.leg == Leg::Request && *to != self.story.target.address
+            to.ip() == hop.address && at.leg == Leg::Request && *to != self.history.target.address
         });
         fault.endpoint = endpoint.or(self.endpoint_today(hop.address)?);
         let exchange = || self.trail.decisions.iter().filter(|decision| decision.leg == Leg::Discovery);
@@ -84,7 +84,7 @@ impl Inquiry<'_> {
             self.last(
                 |decision| if let Decided::NextHop(hop) = &decision.what { Some(hop.address) } else { None },
             );
-        let endpoint = self.heading().filter(|to| Some(to.ip()) == hop && *to != self.story.target.address);
+        let endpoint = self.heading().filter(|to| Some(to.ip()) == hop && *to != self.history.target.address);
         let fault = fault::NeighbourUnresolved {
             neighbour: hop,
             interface: Some(switched.bridge.name.clone()),

@@ -14,7 +14,7 @@ use probe_model::{
     words::{Fault, Origin, Sentence, fault, say},
 };
 
-use super::{Inquiry, first_of, remedy::write_file};
+use super::{Diagnoser, first_of, remedy::write_file};
 use crate::facts::Pending;
 
 pub(super) type Claim = Result<Option<Attribution>, Pending>;
@@ -30,7 +30,7 @@ fn has_broken_mark(kernel: &str) -> bool {
     })
 }
 
-impl<'a> Inquiry<'a> {
+impl<'a> Diagnoser<'a> {
     pub(super) fn setting(&self, topic: Topic) -> Result<Option<&'a Quote>, Pending> {
         self.ask(HostSetting { topic })
     }
@@ -159,7 +159,7 @@ impl<'a> Inquiry<'a> {
         let (mode, kernel) = (dataplane.proxy_mode, &self.settings.node.kernel);
         if matches!(mode, ProxyMode::Iptables | ProxyMode::None) {
             first_of!(self.missing_module(&MODULES[..6], say::iptables_mode_lacks));
-            if self.story.target.address.is_ipv6() && has_broken_mark(kernel) {
+            if self.history.target.address.is_ipv6() && has_broken_mark(kernel) {
                 return Ok(Some(self.claim(Origin::XtMarkRegression, say::kernel_is(kernel))));
             }
         }
@@ -172,11 +172,11 @@ impl<'a> Inquiry<'a> {
 
     fn checksum_offload(&self) -> Claim {
         let was_translated = self
-            .story
+            .history
             .entry_in(self.node())
             .is_some_and(|entry: &Entry| entry.dnat().or(entry.snat()).is_some());
         let left = self
-            .story
+            .history
             .departure
             .as_ref()
             .filter(|_| was_translated)
@@ -195,7 +195,7 @@ impl<'a> Inquiry<'a> {
     }
 
     fn extra_hop(&self) -> Option<Attribution> {
-        let depth = self.story.place().attachments.len();
+        let depth = self.history.place().attachments.len();
         if depth > 1 {
             return Some(self.claim(Origin::ExtraHop, say::nested(depth)));
         }

@@ -7,7 +7,7 @@ use probe_model::{
     words::{drop_reason, fault, say},
 };
 
-use super::{Inquiry, Verdict};
+use super::{Diagnoser, Verdict};
 use crate::{
     facts::Pending,
     trail::{End, stage::Stage},
@@ -18,7 +18,7 @@ const USUAL_TTL: i64 = 64;
 const USUAL_TIMEOUTS: [(&str, i64); 4] =
     [("udp_timeout", 30), ("syn_sent", 120), ("syn_recv", 60), ("established", 432_000)];
 
-impl Inquiry<'_> {
+impl Diagnoser<'_> {
     /// `culprit` doomed the packet, which then died at `dead`. They may be the same.
     pub(super) fn path_broken(&self, culprit: &Decision, dead: &Decision) -> Result<Diagnosis, Pending> {
         let fault = fault::PathBroken::new(
@@ -90,7 +90,7 @@ impl Inquiry<'_> {
                 look(format!("{} route show table all match {}", self.ip(), routing.destination))
             }
             Decided::Sent(_) | Decided::Listener(_) => {
-                look(format!("ss -anp{}", &self.story.protocol.name()[..1]))
+                look(format!("ss -anp{}", &self.history.protocol.name()[..1]))
             }
             _ => None,
         };

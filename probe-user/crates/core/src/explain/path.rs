@@ -6,21 +6,26 @@ use probe_model::{
     path::{End, Hop, Zone},
 };
 
-use crate::story::{Sighting, Story, Symptom};
+use crate::history::{History, Sighting, Symptom};
 
-pub fn one_way(story: &Story, reply: bool, node: Namespace, server: Option<&Server>) -> Vec<Hop> {
-    hops(story, story.stops.iter().filter(|stop| stop.packet.reply == reply), node, server)
+pub fn one_way(history: &History, reply: bool, node: Namespace, server: Option<&Server>) -> Vec<Hop> {
+    hops(history, history.stops.iter().filter(|stop| stop.packet.reply == reply), node, server)
 }
 
 /// The way of the packet that shows the symptom, and how it ended.
-pub fn to_symptom(story: &Story, symptom: &Symptom, node: Namespace, server: Option<&Server>) -> Vec<Hop> {
+pub fn to_symptom(
+    history: &History,
+    symptom: &Symptom,
+    node: Namespace,
+    server: Option<&Server>,
+) -> Vec<Hop> {
     let (last, ending) = match symptom {
         Symptom::Dropped(sighting, site) => (sighting, End::Dropped(site.clone())),
         Symptom::ReplyLeft(sighting) => (sighting, End::LeftTheNode),
         Symptom::WrongSource(sighting) => (sighting, End::StillFrom(sighting.packet.tuple.source)),
         Symptom::ConnectFailed(_) => return Vec::new(),
         _ => {
-            let mut hops = one_way(story, false, node, server);
+            let mut hops = one_way(history, false, node, server);
             hops.extend(
                 (matches!(symptom, Symptom::Silence) && !hops.is_empty())
                     .then_some(Hop::End(End::Unanswered)),
@@ -30,25 +35,25 @@ pub fn to_symptom(story: &Story, symptom: &Symptom, node: Namespace, server: Opt
     };
     let fatal = &last.packet;
     let mut stops: Vec<Sighting> =
-        story.stops.iter().filter(|stop| stop.packet.reply == fatal.reply).cloned().collect();
+        history.stops.iter().filter(|stop| stop.packet.reply == fatal.reply).cloned().collect();
     // The stops are those of the first packet at each device. One that was sent later may have got further.
     stops.retain(|stop| stop.at <= last.at);
     let reached =
         stops.iter().position(|stop| (stop.namespace, stop.packet.device) == (last.namespace, fatal.device));
     stops.truncate(reached.map_or(stops.len(), |index| index + 1));
     if let (true, Some(arrived), Some(first)) =
-        (fatal.reply && fatal.payload > 0, story.arrived_ttl, stops.first())
+        (fatal.reply && fatal.payload > 0, history.arrived_ttl, stops.first())
     {
         let lower_by = first.packet.ttl.saturating_sub(arrived);
         stops.iter_mut().for_each(|stop| stop.packet.ttl = stop.packet.ttl.saturating_sub(lower_by));
     }
-    let mut hops = hops(story, stops.iter().chain([&**last]), node, server);
+    let mut hops = hops(history, stops.iter().chain([&**last]), node, server);
     hops.push(Hop::End(ending));
     hops
 }
 
 fn hops<'a>(
-    story: &Story,
+    history: &History,
     stops: impl Iterator<Item = &'a Sighting>,
     node: Namespace,
     server: Option<&Server>,
@@ -60,7 +65,7 @@ fn hops<'a>(
         // The client's own namespace may have translated the request before any device saw it.
         let former = before
             .map(Packet::as_request)
-            .or((!packet.reply && stop.namespace == story.place().namespace).then_some(story.tuple));
+            .or((!packet.reply && stop.namespace == history.place().namespace).then_some(history.tuple));
         hops.extend(former.into_iter().flat_map(|former| translations(former, packet)));
         let moved = previous.is_none_or(|previous| previous.namespace != stop.namespace);
         let is_same_device = !moved && before.is_some_and(|before| before.device == packet.device);
@@ -68,12 +73,13 @@ fn hops<'a>(
             // Of a request that the kernel kept to itself, the TTL is not known.
             let server = server.filter(|server| {
                 server.namespace == stop.namespace
-                    && !matches!(story.zone(stop.namespace, node), Zone::Node | Zone::Pod)
+                    && !matches!(history.zone(stop.namespace, node), Zone::Node | Zone::Pod)
             });
             let has_ttl = packet.reply || packet.ttl != 0;
             hops.push(Hop::Device {
-                zone: moved
-                    .then(|| if server.is_some() { Zone::Server } else { story.zone(stop.namespace, node) }),
+                zone: moved.then(|| {
+                    if server.is_some() { Zone::Server } else { history.zone(stop.namespace, node) }
+                }),
                 pod: server.and_then(|server| server.pod.clone()).filter(|_| moved),
                 name: packet.device_name.clone(),
                 ttl: (has_ttl && before.is_none_or(|before| before.ttl != packet.ttl)).then_some(packet.ttl),

@@ -14,13 +14,13 @@ use probe_model::{
 };
 use probe_netfilter::chains::{Action, Hook};
 
-use super::{Inquiry, Ruling, remedy::NewRule};
-use crate::story::Sighting;
+use super::{Diagnoser, MaybeDiagnosis, remedy::NewRule};
+use crate::history::Sighting;
 
-impl Inquiry<'_> {
+impl Diagnoser<'_> {
     /// Whether `reply` went to another pod that has the client's address.
-    pub(super) fn duplicate_address(&self, reply: &Sighting) -> Ruling {
-        let (address, Some(veth)) = (self.client_address(), self.story.place().attachments.last()) else {
+    pub(super) fn duplicate_address(&self, reply: &Sighting) -> MaybeDiagnosis {
+        let (address, Some(veth)) = (self.client_address(), self.history.place().attachments.last()) else {
             return Ok(None);
         };
         let (Some(pods), Some(network)) = (self.try_ask(PodsAt { address })?, self.network(self.node())?)
@@ -42,7 +42,7 @@ impl Inquiry<'_> {
         let (own_veth, other_veth) =
             (network.name_of(veth.parent_device), network.name_of(link.parent_device));
         let (client, rival) = (
-            say::pod_behind(self.story.pod.as_deref(), &own_veth),
+            say::pod_behind(self.history.pod.as_deref(), &own_veth),
             say::pod_behind(other.pod.as_deref(), &other_veth),
         );
         Ok(Some(
@@ -54,14 +54,14 @@ impl Inquiry<'_> {
     }
 
     /// Whether a request that got no further than `namespace` was on its way back into the client's own pod.
-    pub(super) fn hairpin(&self, namespace: Namespace, heading: SocketAddr) -> Ruling {
+    pub(super) fn hairpin(&self, namespace: Namespace, heading: SocketAddr) -> MaybeDiagnosis {
         let (node, address) = (self.node(), self.client_address());
         let Some(veth) = self
-            .story
+            .history
             .place()
             .attachments
             .last()
-            .filter(|_| heading.ip() == address && heading != self.story.target.address)
+            .filter(|_| heading.ip() == address && heading != self.history.target.address)
         else {
             return Ok(None);
         };
@@ -76,7 +76,7 @@ impl Inquiry<'_> {
             endpoint: heading,
             interface: closed.map(|port| port.name.clone()),
         })
-        .proof(say::translated_to_itself(self.story.target.address, heading));
+        .proof(say::translated_to_itself(self.history.target.address, heading));
         if let Some(port) = closed {
             let set = |state| format!("bridge link set dev {} hairpin {state}", shell_word(&port.name));
             diagnosis = diagnosis.step(self.change(
@@ -105,17 +105,17 @@ impl Inquiry<'_> {
     }
 
     /// A nested container's packets reach the node with an address that it does not route back to their pod.
-    pub(super) fn container_unmasqueraded(&self, diagnosis: &Diagnosis) -> Ruling {
+    pub(super) fn container_unmasqueraded(&self, diagnosis: &Diagnosis) -> MaybeDiagnosis {
         let is_about_the_source =
             matches!(diagnosis.fault, Fault::Misrouted(_) | Fault::SnatMissing(_) | Fault::RpFilter(_));
-        let (address, [_, .., veth]) = (self.client_address(), &self.story.place().attachments[..]) else {
+        let (address, [_, .., veth]) = (self.client_address(), &self.history.place().attachments[..]) else {
             return Ok(None);
         };
-        let has_come = self.story.requests().chain(self.dropped()).any(|at| at.namespace == self.node());
+        let has_come = self.history.requests().chain(self.dropped()).any(|at| at.namespace == self.node());
         if !is_about_the_source
             || !has_come
-            || self.story.has_far_client()
-            || address != self.story.tuple.source.ip()
+            || self.history.has_far_client()
+            || address != self.history.tuple.source.ip()
         {
             return Ok(None);
         }

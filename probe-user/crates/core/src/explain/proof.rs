@@ -10,13 +10,13 @@ use probe_model::{
     words::{Fault, Sentence, say},
 };
 
-use super::{Inquiry, blame::Blame};
-use crate::{facts::Pending, story::Symptom, trail::End};
+use super::{Diagnoser, blame::Blame};
+use crate::{facts::Pending, history::Symptom, trail::End};
 
 /// The rest of the proof's lines are the cause's own.
 const MAX_CONTEXT: usize = 4;
 
-impl Inquiry<'_> {
+impl Diagnoser<'_> {
     pub(super) fn with_proof(&self, mut diagnosis: Diagnosis, blame: &Blame) -> Result<Diagnosis, Pending> {
         let mut decisions = self.trail.decisions.clone();
         // An answer that says no, or a hole in a stream, is not about any decision on the way.
@@ -33,7 +33,7 @@ impl Inquiry<'_> {
                     | Symptom::Fragmentary
                     | Symptom::Undelivered
             ) && !matches!(diagnosis.fault, Fault::AnswerLate(_) | Fault::ConnectionStalled(_))
-                && (self.story.is_traced() || matches!(self.trail.end, End::Stopped(_)));
+                && (self.history.is_traced() || matches!(self.trail.end, End::Stopped(_)));
         if self.trail.end == End::Vanished {
             decisions.truncate(blame.death.map_or(decisions.len(), |death| death + 1));
         }
@@ -97,35 +97,35 @@ impl Inquiry<'_> {
     }
 
     fn server(&self) -> Result<Option<Server>, Pending> {
-        let story = self.story;
+        let history = self.history;
         let reached = self.last(|decision| match &decision.what {
             Decided::Listener(listener) if decision.leg == Leg::Request => {
                 Some((decision.namespace, listener.tuple.destination))
             }
             _ => None,
         });
-        let address = reached.map_or(story.endpoint(), |(_, address)| address);
-        let is_known = story.target.served.contains(&address)
+        let address = reached.map_or(history.endpoint(), |(_, address)| address);
+        let is_known = history.target.served.contains(&address)
             || self.trail.pods.iter().any(|pod| pod.addresses.contains(&address.ip()));
         let pod = if is_known {
             self.try_ask(PodsAt { address: address.ip() })?.and_then(|pods| pods.first())
         } else {
             None
         };
-        let far_clients = story.has_far_client().then(|| story.place().namespace);
+        let far_clients = history.has_far_client().then(|| history.place().namespace);
         let Some(namespace) =
             reached.map(|(namespace, _)| namespace).or(pod.map(|pod| pod.namespace)).or(far_clients)
         else {
             return Ok(None);
         };
         let sockets =
-            self.try_ask(SocketsOn { namespace, protocol: story.protocol, port: address.port() })?;
+            self.try_ask(SocketsOn { namespace, protocol: history.protocol, port: address.port() })?;
         let socket = sockets.and_then(|sockets| sockets.iter().min_by_key(|socket| !socket.covers(address)));
         let process = socket
             .map(|socket| self.try_ask(ProcessWith { namespace, inode: socket.inode }))
             .transpose()?
             .flatten();
-        let mut places = [story.place().as_ref()].into_iter().chain(pod).chain(&self.trail.pods);
+        let mut places = [history.place().as_ref()].into_iter().chain(pod).chain(&self.trail.pods);
         let pod = places.find(|place| place.namespace == namespace).and_then(|place| place.pod.clone());
         Ok(Some(Server { ip: address.ip(), port: address.port(), pod, process: process.cloned(), namespace }))
     }

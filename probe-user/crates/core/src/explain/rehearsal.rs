@@ -8,10 +8,10 @@ use probe_model::{
     words::{Sentence, say},
 };
 
-use super::{Inquiry, blame::Blame};
+use super::{Diagnoser, blame::Blame};
 use crate::{
     facts::Pending,
-    story::Symptom,
+    history::Symptom,
     trail::{self, End, Observation},
 };
 
@@ -22,7 +22,7 @@ fn departure(trail: &Observation) -> Option<(&Decision, &Left)> {
     })
 }
 
-impl Inquiry<'_> {
+impl Diagnoser<'_> {
     pub(super) fn rehearsed(&self, mut diagnosis: Diagnosis) -> Result<Diagnosis, Pending> {
         let steps = diagnosis.steps.iter().chain(diagnosis.origin.iter().flat_map(|origin| &origin.steps));
         let changes: Vec<_> = steps.flat_map(|step| step.changes.clone()).collect();
@@ -63,8 +63,8 @@ impl Inquiry<'_> {
         let unseen = self.trail.decisions.iter().find(|decision| {
             matches!(decision.what, Decided::Unseen(_)) && decision.namespace == self.node()
         });
-        if let Some(unseen) =
-            unseen.filter(|_| changes.iter().any(is_netfilters) && self.story.entry_in(self.node()).is_none())
+        if let Some(unseen) = unseen
+            .filter(|_| changes.iter().any(is_netfilters) && self.history.entry_in(self.node()).is_none())
         {
             return Ok(Some(say::skips_netfilter(unseen)));
         }
@@ -77,13 +77,13 @@ impl Inquiry<'_> {
                         == (left.link.index, left.tuple.source.ip(), left.tuple.destination, left.next_hop)
                 });
             if is_as_before
-                || (left.tuple.destination == self.story.target.address && self.needs_translation()?)
+                || (left.tuple.destination == self.history.target.address && self.needs_translation()?)
             {
                 return Ok(Some(say::even_so(decision)));
             }
         }
-        let blame = Blame::of(after, self.story, &Symptom::Silence, self.memory);
-        let goes_round = |last: &Decision| matches!(&last.what, Decided::Left(left) if self.story.place().is_node() && left.tuple.destination.ip() == self.story.tuple.source.ip());
+        let blame = Blame::of(after, self.history, &Symptom::Silence, self.memory);
+        let goes_round = |last: &Decision| matches!(&last.what, Decided::Left(left) if self.history.place().is_node() && left.tuple.destination.ip() == self.history.tuple.source.ip());
         Ok(match (after.end, blame.culprit().map(|index| &after.decisions[index])) {
             // A policy rule has it leave on purpose, to come back by another device.
             (End::Left, _) if after.decisions.last().is_some_and(goes_round) => None,

@@ -11,7 +11,7 @@ use probe_model::{
 };
 use probe_netfilter::chains::{Action, Backend, BaseChain, Hook, RuleRef, plain};
 
-use super::Inquiry;
+use super::Diagnoser;
 use crate::facts::Pending;
 
 /// A netfilter rule, as each tool spells it.
@@ -48,7 +48,7 @@ pub fn write_file(path: &str, lines: &[&str]) -> Step {
         .lasting()
 }
 
-impl Inquiry<'_> {
+impl Diagnoser<'_> {
     /// Makes one simple command run in `namespace`.
     pub(super) fn run_in(&self, namespace: Namespace, command: &str) -> String {
         match self.veths().find(|veth| veth.namespace == namespace) {
@@ -73,12 +73,12 @@ impl Inquiry<'_> {
 
     /// `ip` or `ip -6`.
     pub(super) fn ip(&self) -> &'static str {
-        if self.story.target.address.is_ipv4() { "ip" } else { "ip -6" }
+        if self.history.target.address.is_ipv4() { "ip" } else { "ip -6" }
     }
 
     /// nft's name for the address family.
     pub(super) fn family(&self) -> &'static str {
-        if self.story.target.address.is_ipv4() { "ip" } else { "ip6" }
+        if self.history.target.address.is_ipv4() { "ip" } else { "ip6" }
     }
 
     /// `link` is the route's device.
@@ -104,7 +104,7 @@ impl Inquiry<'_> {
             namespace,
             &add,
             &delete,
-            Change::PolicyRule(PolicyRule { priority, ipv6: self.story.target.address.is_ipv6(), ..rule }),
+            Change::PolicyRule(PolicyRule { priority, ipv6: self.history.target.address.is_ipv6(), ..rule }),
         )
     }
 
@@ -203,7 +203,7 @@ impl Inquiry<'_> {
 
     /// The narrowest range of pod addresses that the node shows to hold the client's.
     pub(super) fn pod_range(&self) -> Result<Option<IpNet>, Pending> {
-        let (address, Some(veth)) = (self.client_address(), self.story.place().attachments.last()) else {
+        let (address, Some(veth)) = (self.client_address(), self.history.place().attachments.last()) else {
             return Ok(None);
         };
         let fits = |range: &IpNet| {
@@ -219,8 +219,11 @@ impl Inquiry<'_> {
         let configured = self.try_ask(HostSetting { topic: Topic::PodRange(address) })?;
         ranges.extend(configured.and_then(|quote| quote.value.parse::<IpNet>().ok()));
         if !ranges.iter().any(fits) {
-            let leaving =
-                self.unless_unknown(self.walks_today(self.node(), Hook::Postrouting, self.story.endpoint()))?;
+            let leaving = self.unless_unknown(self.walks_today(
+                self.node(),
+                Hook::Postrouting,
+                self.history.endpoint(),
+            ))?;
             let masquerades = leaving
                 .into_iter()
                 .flatten()

@@ -10,21 +10,21 @@ use probe_model::{
     words::{Sentence, fault, say},
 };
 
-use super::Inquiry;
+use super::Diagnoser;
 use crate::facts::Pending;
 
-impl Inquiry<'_> {
+impl Diagnoser<'_> {
     /// Where the resolver is on this node: a query of its own that has failed since the client asked.
     fn failed_upstream(&self) -> Result<Option<(SocketAddr, Fate)>, Pending> {
-        let (story, resolver) = (self.story, self.story.endpoint().ip());
-        if !story.target.is_resolver() || !story.is_served_here() {
+        let (history, resolver) = (self.history, self.history.endpoint().ip());
+        if !history.target.is_resolver() || !history.is_served_here() {
             return Ok(None);
         }
         // A resolver on the host's network asks from whichever address its route gives.
         let node = self.unless_unknown(self.network(self.node()))?.flatten();
         let is_nodes = |address| node.is_some_and(|node| node.owner_of(address).is_some());
         let failures = self.memory.onward_failures.iter().filter(|(source, at, _)| {
-            *at >= story.started && (**source == resolver || (is_nodes(resolver) && is_nodes(**source)))
+            *at >= history.started && (**source == resolver || (is_nodes(resolver) && is_nodes(**source)))
         });
         Ok(failures
             .map(|(_, at, (upstream, fate))| (at, *upstream, *fate))
@@ -39,7 +39,7 @@ impl Inquiry<'_> {
     }
 
     pub(super) fn resolver_log(&self) -> Option<Step> {
-        let target = &self.story.target;
+        let target = &self.history.target;
         (target.cluster_ip && target.service == BuiltIn::DNS.service())
             .then(|| Step::on_workstation("kubectl -n kube-system logs -l k8s-app=kube-dns"))
     }
@@ -47,7 +47,7 @@ impl Inquiry<'_> {
     pub(super) fn dns_error(&self, rcode: u8) -> Result<Diagnosis, Pending> {
         let failure = self.failed_upstream()?;
         let fault = fault::DnsServerError { rcode, upstream: failure.map(|(upstream, _)| upstream) };
-        let proof = say::rcode_answered(self.story.endpoint(), rcode);
+        let proof = say::rcode_answered(self.history.endpoint(), rcode);
         Ok(self.with_upstream(Diagnosis::observed(fault).proof(proof), failure))
     }
 

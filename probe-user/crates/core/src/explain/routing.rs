@@ -16,8 +16,8 @@ use probe_model::{
     words::{Sentence, fault, say},
 };
 
-use super::{Inquiry, Ruling, first_of};
-use crate::{facts::Pending, story::Sighting, trail::fib};
+use super::{Diagnoser, MaybeDiagnosis, first_of};
+use crate::{facts::Pending, history::Sighting, trail::fib};
 
 fn may_be_uplink(link: &Link) -> bool {
     !link.loopback
@@ -34,7 +34,7 @@ fn has_address_like(link: &Link, other: IpAddr) -> bool {
             .any(|own| own.addr().is_ipv4() == other.is_ipv4() && !is_link_local(own.addr()))
 }
 
-impl<'a> Inquiry<'a> {
+impl<'a> Diagnoser<'a> {
     /// The route that a local sender in `namespace` would get.
     pub(super) fn route_to(
         &self,
@@ -42,7 +42,7 @@ impl<'a> Inquiry<'a> {
         destination: IpAddr,
     ) -> Result<Option<Routing>, Pending> {
         let packet = Selector {
-            source: self.story.source_on_entering(namespace),
+            source: self.history.source_on_entering(namespace),
             destination,
             transport: None,
             mark: Some(0),
@@ -55,11 +55,11 @@ impl<'a> Inquiry<'a> {
     pub(super) fn connect_refused(&self, errno: Option<Errno>) -> Result<Diagnosis, Pending> {
         let by_balancer =
             matches!(errno, Some(Errno::EPERM | Errno::ECONNREFUSED | Errno::EHOSTUNREACH | Errno::ENXIO));
-        if by_balancer && self.story.target.cluster_ip {
+        if by_balancer && self.history.target.cluster_ip {
             return Ok(self.no_endpoints().proof(say::connect_hook_refused()).only_inferred());
         }
-        let place = self.story.place();
-        if !place.addresses.iter().any(|own| own.is_ipv4() == self.story.target.address.is_ipv4()) {
+        let place = self.history.place();
+        if !place.addresses.iter().any(|own| own.is_ipv4() == self.history.target.address.is_ipv4()) {
             return Ok(Diagnosis::observed(fault::NoRoute::new())
                 .proof(say::has_no_address(self.zone(place.namespace)))
                 .only_inferred());
@@ -87,8 +87,8 @@ impl<'a> Inquiry<'a> {
                 at.namespace,
                 &format!(
                     "ss -anp{} dst {}",
-                    &self.story.protocol.name()[..1],
-                    shell_word(&self.story.target.address.to_string())
+                    &self.history.protocol.name()[..1],
+                    shell_word(&self.history.target.address.to_string())
                 ),
             ))
     }
@@ -137,7 +137,8 @@ impl<'a> Inquiry<'a> {
         {
             first_of!(self.pod_sought_on(routing.destination, used, 0));
         }
-        let destination = self.dropped().map_or(self.story.endpoint(), |at| at.packet.tuple.destination).ip();
+        let destination =
+            self.dropped().map_or(self.history.endpoint(), |at| at.packet.tuple.destination).ip();
         Ok(Diagnosis::observed(fault::Misrouted::new())
             .summed_up(say::went_into_wrong_pod())
             .proof(say::lacks_address(destination, at.zone))
@@ -202,7 +203,7 @@ impl<'a> Inquiry<'a> {
         let (namespace, destination) = (at.namespace, routing.destination);
         first_of!(self.lost_with_its_device(at, destination));
         let endpoint = self.heading().filter(|to| {
-            to.ip() == destination && at.leg == Leg::Request && *to != self.story.target.address
+            to.ip() == destination && at.leg == Leg::Request && *to != self.history.target.address
         });
         let diagnosis = Diagnosis::observed(fault::NoRoute { endpoint });
         let link = self.link_to_pod(namespace, destination)?;
@@ -267,7 +268,7 @@ impl<'a> Inquiry<'a> {
     }
 
     /// A device that goes down takes its routes with it.
-    fn lost_with_its_device(&self, at: &Decision, destination: IpAddr) -> Ruling {
+    fn lost_with_its_device(&self, at: &Decision, destination: IpAddr) -> MaybeDiagnosis {
         let Some(network) = self.network(at.namespace)? else { return Ok(None) };
         for veth in self.veths().filter(|veth| veth.namespace == at.namespace && !veth.shared) {
             first_of!(self.unplugged(veth));
@@ -308,8 +309,8 @@ impl<'a> Inquiry<'a> {
         }
     }
 
-    fn ipv6_is_off(&self, namespace: Namespace, link: &Link) -> Ruling {
-        let is_off = self.story.target.address.is_ipv6()
+    fn ipv6_is_off(&self, namespace: Namespace, link: &Link) -> MaybeDiagnosis {
+        let is_off = self.history.target.address.is_ipv6()
             && (link.is_too_narrow_for_ipv6()
                 || self.try_ask(Sysctl { namespace, key: link.ipv6_switch() })? == Some(&1));
         is_off.then(|| self.device_is(namespace, link, DeviceState::Ipv6Off)).transpose()
@@ -323,7 +324,7 @@ impl<'a> Inquiry<'a> {
     }
 
     /// A pod of `namespace` has `address`, and its veth or its bridge is out of order.
-    pub(super) fn pod_is_cut_off(&self, namespace: Namespace, address: IpAddr) -> Ruling {
+    pub(super) fn pod_is_cut_off(&self, namespace: Namespace, address: IpAddr) -> MaybeDiagnosis {
         let Some(veth) = self.veth_to_pod(namespace, address)? else { return Ok(None) };
         first_of!(self.unplugged(veth));
         match self.network(namespace)?.and_then(|network| network.routing_link(veth.parent_device)) {
@@ -333,12 +334,10 @@ impl<'a> Inquiry<'a> {
     }
 
     fn veth_to_pod(&self, namespace: Namespace, address: IpAddr) -> Result<Option<&'a Attachment>, Pending> {
-        let own = self
-            .story
-            .place()
-            .attachments
-            .iter()
-            .find(|veth| veth.parent == namespace && address == self.story.source_on_entering(namespace));
+        let own =
+            self.history.place().attachments.iter().find(|veth| {
+                veth.parent == namespace && address == self.history.source_on_entering(namespace)
+            });
         let veth = match own {
             None if namespace == self.node() => self
                 .try_ask(PodsAt { address })?

@@ -14,18 +14,18 @@ use probe_model::{
 };
 use probe_netfilter::chains::Action;
 
-use super::{Inquiry, Verdict, first_of};
+use super::{Diagnoser, Verdict, first_of};
 use crate::{
     facts::Pending,
-    story::{Sighting, Symptom},
+    history::{Sighting, Symptom},
 };
 
-/// Less than this cannot be a full-size segment.
+/// A segment that is shorter than this cannot be full-size.
 const LARGE_SEGMENT: u32 = 1000;
 
-impl Inquiry<'_> {
+impl Diagnoser<'_> {
     pub(super) fn late_answer(&self, reply: &Sighting) -> Option<Diagnosis> {
-        let (delay, endpoint) = (reply.at.since(self.story.started), self.story.endpoint());
+        let (delay, endpoint) = (reply.at.since(self.history.started), self.history.endpoint());
         let (seconds, rcode) = ((delay.as_secs_f64() * 10.0).round() / 10.0, reply.packet.rcode());
         (delay >= self.settings.timeout).then(|| {
             Diagnosis::observed(fault::AnswerLate { endpoint, delay_seconds: seconds, rcode })
@@ -39,7 +39,7 @@ impl Inquiry<'_> {
         let is_nodes = self.network(self.node())?.is_some_and(|node| node.owner_of(endpoint.ip()).is_some());
         let namespace = match () {
             () if is_nodes => Some(self.node()),
-            () if self.story.departure.is_some() => None,
+            () if self.history.departure.is_some() => None,
             () => self
                 .try_ask(PodsAt { address: endpoint.ip() })?
                 .and_then(|pods| Some(pods.first()?.namespace)),
@@ -48,7 +48,7 @@ impl Inquiry<'_> {
         let takes_it = |listener: &SocketAddr| {
             *listener == endpoint || (listener.ip().is_unspecified() && listener.port() == endpoint.port())
         };
-        let listeners = self.try_ask(ListenersIn { namespace, protocol: self.story.protocol })?;
+        let listeners = self.try_ask(ListenersIn { namespace, protocol: self.history.protocol })?;
         // The trail knows which families a socket takes.
         let has_none = self.last(|decision| {
             if let Decided::Listener(listener) = &decision.what { Some(&listener.state) } else { None }
@@ -58,7 +58,7 @@ impl Inquiry<'_> {
 
     fn with_listeners(&self, diagnosis: Diagnosis, endpoint: SocketAddr) -> Result<Diagnosis, Pending> {
         let Some(listeners) = self.listeners_at(endpoint)? else { return Ok(diagnosis) };
-        let protocol = self.story.protocol;
+        let protocol = self.history.protocol;
         let same_port: Vec<_> =
             listeners.iter().copied().filter(|listener| listener.port() == endpoint.port()).collect();
         Ok(match (same_port.is_empty(), listeners.is_empty()) {
@@ -68,7 +68,7 @@ impl Inquiry<'_> {
             (_, false) => {
                 let advice = match self.translating_rule() {
                     Some((_, rule)) if rule.is_kube_proxys() => say::correct_target_port(rule),
-                    _ if endpoint != self.story.target.address => say::correct_translated_port(),
+                    _ if endpoint != self.history.target.address => say::correct_translated_port(),
                     _ => say::correct_port(),
                 };
                 diagnosis.proof(say::what_listens(protocol, listeners)).advise(advice)
@@ -88,7 +88,7 @@ impl Inquiry<'_> {
     pub(super) fn not_taken(&self, at: &Decision, listener: &Listener) -> Result<Diagnosis, Pending> {
         let endpoint = listener.tuple.destination;
         match &listener.state {
-            ListenerState::Full if self.story.protocol == Protocol::Tcp && at.leg == Leg::Request => {
+            ListenerState::Full if self.history.protocol == Protocol::Tcp && at.leg == Leg::Request => {
                 let (queued, options) = (
                     listener.socket.as_ref().map(|socket| socket.queued),
                     listener.socket.as_ref().and_then(|socket| socket.options),
@@ -118,7 +118,7 @@ impl Inquiry<'_> {
                 })
             }
             ListenerState::Unasked(_)
-                if let Some(reply) = self.dropped().or(self.story.replies().next_back()) =>
+                if let Some(reply) = self.dropped().or(self.history.replies().next_back()) =>
             {
                 self.wrong_source(reply)
             }
@@ -150,14 +150,14 @@ impl Inquiry<'_> {
     }
 
     pub(super) fn refused(&self, proof: Sentence) -> Result<Diagnosis, Pending> {
-        let story = self.story;
-        match story.redirect() {
+        let history = self.history;
+        match history.redirect() {
             Some((namespace, to))
-                if story.place().attachment_of(namespace).is_some() && self.stays_in(namespace, to)? =>
+                if history.place().attachment_of(namespace).is_some() && self.stays_in(namespace, to)? =>
             {
                 self.sidecar_blocked(namespace, Some(to), proof)
             }
-            Some((namespace, to)) if story.target.is_metadata() && story.departure.is_none() => {
+            Some((namespace, to)) if history.target.is_metadata() && history.departure.is_none() => {
                 let walks = self.nat_walks(namespace)?;
                 let mut rules = walks.iter().flat_map(|walk| {
                     let redirects =
@@ -167,7 +167,7 @@ impl Inquiry<'_> {
                 let only = rules.next().filter(|_| rules.next().is_none());
                 Ok(Diagnosis::observed(fault::ImdsRedirectDead::new(to))
                     .proofs(
-                        self.translating_rule().is_none().then(|| say::nat_sends(story.target.address, to)),
+                        self.translating_rule().is_none().then(|| say::nat_sends(history.target.address, to)),
                     )
                     .proofs(
                         only.filter(|_| self.translating_rule().is_none())
@@ -180,22 +180,23 @@ impl Inquiry<'_> {
             _ => {
                 first_of!(self.stale_entry());
                 let reached = self.last(|decision| match &decision.what {
-                    Decided::Listener(listener) if decision.leg == Leg::Request && story.is_traced() => {
+                    Decided::Listener(listener) if decision.leg == Leg::Request && history.is_traced() => {
                         Some(listener.tuple.destination)
                     }
                     _ => None,
                 });
-                let endpoint = reached.unwrap_or(story.endpoint());
+                let endpoint = reached.unwrap_or(history.endpoint());
                 let rule = self.translating_rule();
                 let translated =
-                    (endpoint != story.target.address && !story.has_far_client() && rule.is_none())
-                        .then(|| say::translated(story.target.address, endpoint));
+                    (endpoint != history.target.address && !history.has_far_client() && rule.is_none())
+                        .then(|| say::translated(history.target.address, endpoint));
                 // Where no hook showed the packet in the node, neither did one show its DNAT.
-                let was_followed = story.departure.is_some() || story.entry_in(self.node()).is_some();
-                let is_known = was_followed || endpoint != story.target.address || !story.target.cluster_ip;
+                let was_followed = history.departure.is_some() || history.entry_in(self.node()).is_some();
+                let is_known =
+                    was_followed || endpoint != history.target.address || !history.target.cluster_ip;
                 let fault = fault::ConnectionRefused { endpoint: is_known.then_some(endpoint) };
                 let diagnosis = Diagnosis::observed(fault).proofs(translated).proof(proof);
-                let is_service = story.target.cluster_ip || endpoint != story.target.address;
+                let is_service = history.target.cluster_ip || endpoint != history.target.address;
                 let diagnosis =
                     self.with_listeners(diagnosis.advise((!is_service).then(say::start_server)), endpoint)?;
                 let is_nodes =
@@ -217,13 +218,13 @@ impl Inquiry<'_> {
                     () if let Some((at, _)) = rule.filter(|(_, rule)| matches!(rule.effect, RuleEffect::Dnat { from, to } if from.ip() == to.ip() && !is_nodes)) => {
                         diagnosis.advise(say::undo(at, true))
                     }
-                    () if is_nodes && is_service && story.target.name == BuiltIn::API.name => {
+                    () if is_nodes && is_service && history.target.name == BuiltIn::API.name => {
                         self.list_endpoints(diagnosis.advise(say::api_advertises_own_address(endpoint)))
                     }
-                    () if story.target.is_agent() => {
+                    () if history.target.is_agent() => {
                         diagnosis.advise(say::start_agent()).step(self.list_agents())
                     }
-                    () if story.target.cluster_ip => self.list_endpoints(diagnosis),
+                    () if history.target.cluster_ip => self.list_endpoints(diagnosis),
                     () => diagnosis,
                 })
             }
@@ -237,7 +238,7 @@ impl Inquiry<'_> {
             self.by_another_interface(),
             self.not_translated(None)
         );
-        if let (Some(departure), Some(network)) = (&self.story.departure, self.network(self.node())?) {
+        if let (Some(departure), Some(network)) = (&self.history.departure, self.network(self.node())?) {
             let left = &departure.sighting.packet;
             if let Some(used) = network.link(left.device).filter(|_| !self.skips_the_node()) {
                 first_of!(self.pod_sought_on(left.tuple.destination.ip(), used, left.mark));
@@ -250,7 +251,7 @@ impl Inquiry<'_> {
                 .summed_up(say::ttl_runs_out_beyond())
                 .proof(proof)
                 .advise(say::look_for_a_loop(from))),
-            _ => Ok(Diagnosis::observed(fault::NoRoute::new().endpoint(self.story.endpoint()))
+            _ => Ok(Diagnosis::observed(fault::NoRoute::new().endpoint(self.history.endpoint()))
                 .summed_up(say::router_cannot_reach())
                 .proof(proof)
                 .advise(say::check_routers_routes(from))),
@@ -263,26 +264,26 @@ impl Inquiry<'_> {
         proxy: Option<SocketAddr>,
         proof: Sentence,
     ) -> Result<Diagnosis, Pending> {
-        let story = self.story;
+        let history = self.history;
 
         Ok(Diagnosis::observed(fault::SidecarBlocked { proxy })
-            .proof(say::pods_nat_sends(story.target.address, proxy))
+            .proof(say::pods_nat_sends(history.target.address, proxy))
             .proof(proof)
             .step(self.look(namespace, "ss -lntp")))
     }
 
     /// If a local proxy took the connection: its onward leg is judged instead, or else it is to blame.
     pub(super) fn behind_proxy(&self, proof: Sentence) -> Result<Option<Verdict>, Pending> {
-        let story = self.story;
-        let Some((namespace, proxy)) = story.redirect().filter(|_| story.departure.is_none()) else {
+        let history = self.history;
+        let Some((namespace, proxy)) = history.redirect().filter(|_| history.departure.is_none()) else {
             return Ok(None);
         };
-        let in_pod = story.place().attachment_of(namespace).is_some();
-        if !in_pod && !story.target.is_metadata() {
+        let in_pod = history.place().attachment_of(namespace).is_some();
+        if !in_pod && !history.target.is_metadata() {
             return Ok(None);
         }
-        let onward = self.memory.direct_request.get(&(namespace, story.target.address));
-        if onward.is_some_and(|(at, ())| at >= story.started) {
+        let onward = self.memory.direct_request.get(&(namespace, history.target.address));
+        if onward.is_some_and(|(at, ())| at >= history.started) {
             return Ok(Some(Verdict::Harmless(Outcome::Proxied)));
         }
 
@@ -291,7 +292,7 @@ impl Inquiry<'_> {
 
     /// An established connection that went no further.
     pub(super) fn stuck(&self, symptom: &Symptom) -> Result<Verdict, Pending> {
-        let (story, endpoint) = (self.story, self.story.endpoint());
+        let (history, endpoint) = (self.history, self.history.endpoint());
         if let Symptom::Reset { idle } = *symptom {
             let idle_seconds = idle.as_secs_f64().round() as u64;
             return Ok(Diagnosis::observed(fault::ConnectionReset { endpoint, idle_seconds })
@@ -300,11 +301,12 @@ impl Inquiry<'_> {
         }
         let hung_up = matches!(symptom, Symptom::HungUp { .. });
         // All that IMDS sends shows at the uplink, also while the per-packet hooks are off.
-        let is_watched = story.target.is_metadata()
-            && story.replies().any(|stop| {
-                stop.packet.tuple.source == story.target.address && stop.namespace == self.node()
+        let is_watched = history.target.is_metadata()
+            && history.replies().any(|stop| {
+                stop.packet.tuple.source == history.target.address && stop.namespace == self.node()
             });
-        if !(story.is_traced() || (is_watched && story.is_lossless() && matches!(symptom, Symptom::Mute))) {
+        if !(history.is_traced() || (is_watched && history.is_lossless() && matches!(symptom, Symptom::Mute)))
+        {
             return Ok(Verdict::Undecided);
         }
         if let Some(verdict) =
@@ -313,7 +315,7 @@ impl Inquiry<'_> {
             return Ok(verdict);
         }
         let is_young =
-            story.answered.is_none() && story.requests().any(|stop| stop.packet.first_seq().is_some());
+            history.answered.is_none() && history.requests().any(|stop| stop.packet.first_seq().is_some());
         let silent = |proof| Diagnosis::observed(fault::ServerSilent::new()).proof(proof);
         let too_big = |missing_bytes, proof| {
             Ok(Diagnosis::inferred(fault::MtuBlackhole { missing_bytes })
@@ -327,7 +329,7 @@ impl Inquiry<'_> {
                 }
                 by_a_proxy => by_a_proxy,
             },
-            Symptom::HungUp { .. } if story.asked.is_none() => return Ok(Verdict::Harmless(Outcome::Ok)),
+            Symptom::HungUp { .. } if history.asked.is_none() => return Ok(Verdict::Harmless(Outcome::Ok)),
             Symptom::HungUp { .. } => silent(say::closed_without_answer(endpoint)),
             Symptom::Gap(bytes) if bytes >= LARGE_SEGMENT => {
                 let proof = say::bytes_missing(bytes, endpoint);
@@ -337,7 +339,7 @@ impl Inquiry<'_> {
                 too_big(None, say::first_bytes_unacknowledged(endpoint, bytes))?
             }
             Symptom::Unacknowledged { bytes, idle } => self.stalled(bytes, idle.as_secs()),
-            Symptom::Mute if story.target.is_metadata() && self.is_foreign_metadata() => {
+            Symptom::Mute if history.target.is_metadata() && self.is_foreign_metadata() => {
                 return Ok(Verdict::Harmless(Outcome::Ok));
             }
             Symptom::Mute => {
@@ -352,7 +354,7 @@ impl Inquiry<'_> {
 
     fn stalled(&self, bytes: u32, idle_seconds: u64) -> Diagnosis {
         Diagnosis::inferred(fault::ConnectionStalled { idle_seconds })
-            .proof(say::unacknowledged(bytes, self.story.endpoint()))
+            .proof(say::unacknowledged(bytes, self.history.endpoint()))
             .proofs((idle_seconds > 0).then(|| say::was_idle(idle_seconds)))
     }
 }

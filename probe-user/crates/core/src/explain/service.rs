@@ -18,21 +18,21 @@ use probe_netfilter::{
     kube_proxy::Service,
 };
 
-use super::{Inquiry, Ruling, first_of};
+use super::{Diagnoser, MaybeDiagnosis, first_of};
 use crate::facts::Pending;
 
 fn is_kube_proxys(walk: &Walk) -> bool {
     walk.base.table == "kube-proxy" || walk.jumps.iter().any(|chain| chain == "KUBE-SERVICES")
 }
 
-impl Inquiry<'_> {
+impl Diagnoser<'_> {
     /// Whether the target's address means nothing beyond this node.
     pub(super) fn needs_translation(&self) -> Result<bool, Pending> {
-        Ok(self.story.target.cluster_ip && !self.is_real_host()?)
+        Ok(self.history.target.cluster_ip && !self.is_real_host()?)
     }
 
     fn is_real_host(&self) -> Result<bool, Pending> {
-        let address = self.story.target.address;
+        let address = self.history.target.address;
         let is_near = self
             .network(self.node())?
             .is_some_and(|network| network.uplinks().any(|link| network.is_on_link(link, address.ip())));
@@ -40,9 +40,9 @@ impl Inquiry<'_> {
     }
 
     /// A request that left still addressed to its ClusterIP. `kept_by` is a rule that kept it from NAT.
-    pub(super) fn not_translated(&self, kept_by: Option<(&Decision, &RuleAct)>) -> Ruling {
-        let target = &self.story.target;
-        let left = self.story.departure.as_ref().map(|departure| &departure.sighting.packet);
+    pub(super) fn not_translated(&self, kept_by: Option<(&Decision, &RuleAct)>) -> MaybeDiagnosis {
+        let target = &self.history.target;
+        let left = self.history.departure.as_ref().map(|departure| &departure.sighting.packet);
         let Some(left) = left.filter(|left| left.tuple.destination == target.address) else {
             return Ok(None);
         };
@@ -84,7 +84,7 @@ impl Inquiry<'_> {
         let Some(address) = cluster_ips
             .into_iter()
             .flatten()
-            .find(|address| address.is_ipv4() == self.story.target.address.is_ipv4())
+            .find(|address| address.is_ipv4() == self.history.target.address.is_ipv4())
         else {
             return Ok(None);
         };
@@ -104,8 +104,8 @@ impl Inquiry<'_> {
     }
 
     /// Whether the endpoint has gone under a request that was on its way to it, as in a rolling update.
-    fn endpoint_gone(&self, failure: &Diagnosis) -> Ruling {
-        let (story, target) = (self.story, self.story.target.address);
+    fn endpoint_gone(&self, failure: &Diagnosis) -> MaybeDiagnosis {
+        let (history, target) = (self.history, self.history.target.address);
         let is_unanswered = matches!(
             failure.cause(),
             Cause::ConnectionStalled
@@ -119,7 +119,7 @@ impl Inquiry<'_> {
                 | Cause::ServerSilent
         );
         let Some(endpoint) = self.heading().filter(|to| {
-            is_unanswered && *to != target && !story.has_far_client() && !story.target.is_metadata()
+            is_unanswered && *to != target && !history.has_far_client() && !history.target.is_metadata()
         }) else {
             return Ok(None);
         };
@@ -127,17 +127,19 @@ impl Inquiry<'_> {
             self.todays_endpoints()?.is_some_and(|today| !today.is_empty() && !today.contains(&endpoint));
         let answered_here =
             self.memory.answered.get(&(target, endpoint)).is_some_and(|(_, device)| device.is_none())
-                && story.protocol == Protocol::Tcp;
+                && history.protocol == Protocol::Tcp;
         let was_here = answered_here
-            || (story.established.is_some() && story.departure.is_none() && story.replies().next().is_some())
-            || story.target.served.contains(&endpoint);
+            || (history.established.is_some()
+                && history.departure.is_none()
+                && history.replies().next().is_some())
+            || history.target.served.contains(&endpoint);
         let is_nodes = self.network(self.node())?.is_some_and(|node| node.owner_of(endpoint.ip()).is_some());
         let pod_is_gone = was_here
             && !is_nodes
             && !matches!(failure.cause(), Cause::ServerSilent)
             && self.try_ask(PodsAt { address: endpoint.ip() })?.is_some_and(Vec::is_empty);
         // A UDP socket keeps its entry for as long as it asks, which is a fault of its own.
-        let is_its_own_entry = story.protocol == Protocol::Tcp;
+        let is_its_own_entry = history.protocol == Protocol::Tcp;
         let is_gone = if has_left { is_its_own_entry } else { pod_is_gone && self.trail.pods.is_empty() };
         Ok(is_gone.then(|| {
             Diagnosis::inferred(fault::ServiceRulesStale::new(endpoint))
@@ -150,8 +152,8 @@ impl Inquiry<'_> {
     }
 
     /// Whether the target is taken for the cluster's DNS, while kube-proxy serves that at another address.
-    fn dns_elsewhere(&self) -> Ruling {
-        let (target, address) = (&self.story.target, self.story.target.address.ip());
+    fn dns_elsewhere(&self) -> MaybeDiagnosis {
+        let (target, address) = (&self.history.target, self.history.target.address.ip());
         if target.name != BuiltIn::DNS.name || is_link_local(address) {
             return Ok(None);
         }
@@ -183,11 +185,14 @@ impl Inquiry<'_> {
     }
 
     /// What kube-proxy means by its drop, if each of the possible `endings` is one.
-    pub(super) fn kube_proxys_drop<'e>(&self, endings: impl Iterator<Item = &'e Ending> + Clone) -> Ruling {
+    pub(super) fn kube_proxys_drop<'e>(
+        &self,
+        endings: impl Iterator<Item = &'e Ending> + Clone,
+    ) -> MaybeDiagnosis {
         let all = |test: fn(&Ending) -> bool| endings.clone().all(test);
         let named = endings.clone().find_map(|ending| Service::in_comment(ending.comment()));
         let list_endpoints =
-            |diagnosis| list_endpoints_of(self.story.target.service.as_ref().or(named.as_ref()), diagnosis);
+            |diagnosis| list_endpoints_of(self.history.target.service.as_ref().or(named.as_ref()), diagnosis);
         if all(|ending| ending.comment().ends_with("has no local endpoints")) {
             let local = self.local_endpoint(named.clone())?;
             let diagnosis = Diagnosis::observed(fault::ServiceNoEndpoints::new())
@@ -209,7 +214,7 @@ impl Inquiry<'_> {
             return Ok(None);
         }
         first_of!(self.dns_elsewhere());
-        let (address, protocol) = (self.story.target.address, self.story.protocol);
+        let (address, protocol) = (self.history.target.address, self.history.protocol);
         let meaning = match all(|ending| ending.comment().contains("unallocated")) {
             true => say::no_such_service(address),
             false => say::no_such_port(address, protocol),
@@ -223,9 +228,9 @@ impl Inquiry<'_> {
     }
 
     /// Whether the endpoint that `failure` is about came from rules that are out of date.
-    pub(super) fn stale_rules(&self, failure: &Diagnosis) -> Ruling {
+    pub(super) fn stale_rules(&self, failure: &Diagnosis) -> MaybeDiagnosis {
         first_of!(self.if_known(self.endpoint_gone(failure)));
-        let target = &self.story.target;
+        let target = &self.history.target;
         let dead = match failure.fault {
             Fault::NoReply(fault::NoReply { endpoint, .. })
             | Fault::EndpointDead(fault::EndpointDead { endpoint }) => Some(endpoint),
@@ -234,9 +239,9 @@ impl Inquiry<'_> {
             | Fault::NoRoute(fault::NoRoute { endpoint }) => endpoint,
             _ => None,
         };
-        let Some(endpoint) = dead
-            .filter(|dead| *dead != target.address && !target.is_metadata() && !self.story.has_far_client())
-        else {
+        let Some(endpoint) = dead.filter(|dead| {
+            *dead != target.address && !target.is_metadata() && !self.history.has_far_client()
+        }) else {
             return Ok(None);
         };
         let translations = |walk: &Walk| -> Vec<SocketAddr> {
@@ -245,7 +250,7 @@ impl Inquiry<'_> {
         let walks: Vec<&Walk> =
             self.nat_walks(self.node())?.into_iter().filter(|walk| is_kube_proxys(walk)).collect();
         let used = walks.iter().find(|walk| translations(walk).contains(&endpoint));
-        let in_ipvs = self.ask(VirtualServer { protocol: self.story.protocol, address: target.address })?;
+        let in_ipvs = self.ask(VirtualServer { protocol: self.history.protocol, address: target.address })?;
         if used.is_none() && !in_ipvs.is_some_and(|all| all.contains(&endpoint)) {
             return Ok(None);
         }
@@ -280,7 +285,7 @@ impl Inquiry<'_> {
 
     /// Where kube-proxy is known to serve the target's Service.
     fn cluster_ips(&self) -> Result<&[SocketAddr], Pending> {
-        let Some(service) = self.story.target.service.clone() else { return Ok(&[]) };
+        let Some(service) = self.history.target.service.clone() else { return Ok(&[]) };
         Ok(self.try_ask(ClusterIpsOf { service })?.map_or(&[], Vec::as_slice))
     }
 
@@ -291,16 +296,16 @@ impl Inquiry<'_> {
         ))
     }
 
-    pub(super) fn empty_virtual_server(&self) -> Ruling {
-        let address = self.story.target.address;
-        let destinations = self.ask(VirtualServer { protocol: self.story.protocol, address })?;
+    pub(super) fn empty_virtual_server(&self) -> MaybeDiagnosis {
+        let address = self.history.target.address;
+        let destinations = self.ask(VirtualServer { protocol: self.history.protocol, address })?;
         Ok(destinations
             .filter(|all| all.is_empty())
             .map(|_| self.no_endpoints().proof(say::ipvs_service_empty(address))))
     }
 
     pub(super) fn list_endpoints(&self, diagnosis: Diagnosis) -> Diagnosis {
-        list_endpoints_of(self.story.target.service.as_ref(), diagnosis)
+        list_endpoints_of(self.history.target.service.as_ref(), diagnosis)
     }
 }
 

@@ -19,32 +19,32 @@ use probe_model::{
 };
 use probe_netfilter::chains::{Action, Hook, Walk};
 
-use super::{Inquiry, Ruling, Verdict, first_of, remedy::NewRule};
-use crate::{facts::Pending, story::Departure, trail::End};
+use super::{Diagnoser, MaybeDiagnosis, Verdict, first_of, remedy::NewRule};
+use crate::{facts::Pending, history::Departure, trail::End};
 
 /// An endpoint that answered longer ago than this may have died since.
 const STILL_ALIVE: Duration = Duration::from_secs(60);
 
-impl<'a> Inquiry<'a> {
+impl<'a> Diagnoser<'a> {
     pub(super) fn silence(&self) -> Result<Verdict, Pending> {
-        let story = self.story;
-        if let Some(last) = story.replies().next_back() {
-            first_of!(Ok(self.late_answer(last).filter(|_| story.is_delivery(last))));
+        let history = self.history;
+        if let Some(last) = history.replies().next_back() {
+            first_of!(Ok(self.late_answer(last).filter(|_| history.is_delivery(last))));
             // A datagram that a program redirected straight into the pod shows no delivery.
             let is_for_the_client = last.packet.tuple.destination.ip() == self.client_address()
                 || last.packet.point == Point::Receive;
-            if last.packet.dns_id().is_some() && !story.has_far_client() && is_for_the_client {
+            if last.packet.dns_id().is_some() && !history.has_far_client() && is_for_the_client {
                 return Ok(Verdict::Harmless(Outcome::Ok));
             }
         }
         let Some(last) =
-            self.trail.decisions.last().filter(|_| story.is_traced() && self.trail.end != End::Answered)
+            self.trail.decisions.last().filter(|_| history.is_traced() && self.trail.end != End::Answered)
         else {
             return Ok(Verdict::Undecided);
         };
-        match (&last.what, &story.departure, self.network(self.node())?) {
+        match (&last.what, &history.departure, self.network(self.node())?) {
             (Decided::Left(_), _, _) if last.namespace != self.node() => {
-                let sent = story.requests().rfind(|stop| stop.namespace == last.namespace);
+                let sent = history.requests().rfind(|stop| stop.namespace == last.namespace);
                 first_of!(sent.map_or(Ok(None), |sent| self.taken_by_vpn(last.namespace, &sent.packet)));
             }
             (_, Some(departure), Some(network)) if last.leg == Leg::Request => {
@@ -52,11 +52,11 @@ impl<'a> Inquiry<'a> {
             }
             (Decided::Left(left), _, Some(network)) if last.leg == Leg::Request => {
                 first_of!(self.pod_sought_on(left.tuple.destination.ip(), &left.link, 0));
-                let sent = story
+                let sent = history
                     .requests()
                     .rfind(|stop| (stop.namespace, stop.packet.device) == (last.namespace, left.link.index));
                 if let Some(sighting) =
-                    sent.filter(|_| story.replies().next().is_none() && !left.link.is_bridge())
+                    sent.filter(|_| history.replies().next().is_none() && !left.link.is_bridge())
                 {
                     return self.left_in_vain(
                         &Departure { sighting: sighting.clone(), tunnel: false, outer: None },
@@ -73,7 +73,7 @@ impl<'a> Inquiry<'a> {
         if self.trail.end == End::Unanswered {
             first_of!(self.dead_endpoint());
             return Ok(self
-                .silent_server(say::reached_in_vain(self.heading().unwrap_or(story.endpoint()), last.zone))?
+                .silent_server(say::reached_in_vain(self.heading().unwrap_or(history.endpoint()), last.zone))?
                 .into());
         }
         // A program or IPsec may have carried a query on unseen. Only a TCP socket knows that it got no answer.
@@ -82,7 +82,7 @@ impl<'a> Inquiry<'a> {
         };
         if self.trail.decisions.iter().any(has_its_own_way)
             || !self.trail.unread.is_empty()
-            || story.replies().next().is_some()
+            || history.replies().next().is_some()
         {
             return Ok(Verdict::Undecided);
         }
@@ -102,9 +102,9 @@ impl<'a> Inquiry<'a> {
     }
 
     /// Whether the node sent the request to one of its own devices for want of a better route.
-    pub(super) fn sent_inwards(&self) -> Ruling {
+    pub(super) fn sent_inwards(&self) -> MaybeDiagnosis {
         let sent = self
-            .story
+            .history
             .requests()
             .rfind(|stop| stop.namespace == self.node() && stop.packet.point == Point::Transmit);
         sent.map_or(Ok(None), |sent| {
@@ -114,7 +114,7 @@ impl<'a> Inquiry<'a> {
 
     fn left_in_vain(&self, departure: &Departure, network: &'a Network) -> Result<Verdict, Pending> {
         let left = &departure.sighting.packet;
-        if self.story.target.is_agent() && left.tuple.destination == self.story.target.address {
+        if self.history.target.is_agent() && left.tuple.destination == self.history.target.address {
             return Ok(Diagnosis::inferred(
                 fault::NoReply::new(left.tuple.destination).interface(&left.device_name),
             )
@@ -140,7 +140,7 @@ impl<'a> Inquiry<'a> {
         let diagnosis = diagnosis.proofs(lender.map(|owner| say::source_is_another_devices(left, owner)));
         let advice = if let Some(owner) = lender {
             Some(say::see_the_way_back(left, owner))
-        } else if self.story.target.is_metadata() {
+        } else if self.history.target.is_metadata() {
             Some(say::check_metadata_service())
         } else if departure.tunnel {
             Some(say::open_tunnel_both_ways())
@@ -164,9 +164,9 @@ impl<'a> Inquiry<'a> {
     }
 
     /// A client on the node gets the ClusterIP as its source where the node has that address, as under IPVS.
-    fn sent_from_cluster_ip(&self, left: &Packet, network: &Network) -> Ruling {
+    fn sent_from_cluster_ip(&self, left: &Packet, network: &Network) -> MaybeDiagnosis {
         let (source, endpoint) = (left.tuple.source.ip(), left.tuple.destination.ip());
-        let is_services = self.story.target.cluster_ip && source == self.story.target.address.ip();
+        let is_services = self.history.target.cluster_ip && source == self.history.target.address.ip();
         let Some(owner) = self.lender(left, network).filter(|_| is_services) else { return Ok(None) };
         let rule = NewRule {
             iptables: format!("-s {source} -d {endpoint} -j MASQUERADE"),
@@ -208,11 +208,12 @@ impl<'a> Inquiry<'a> {
             && !network.routes.iter().any(|route| route.is_default() && route.gateway == gateway)
     }
 
-    fn snat_missing(&self, left: &Packet, network: &Network) -> Ruling {
-        let (story, source, endpoint) = (self.story, left.tuple.source.ip(), left.tuple.destination);
+    fn snat_missing(&self, left: &Packet, network: &Network) -> MaybeDiagnosis {
+        let (history, source, endpoint) = (self.history, left.tuple.source.ip(), left.tuple.destination);
         let is_on_link = network.uplinks().any(|link| network.is_on_link(link, endpoint.ip()));
         // The cluster's resolvers are pods.
-        let is_cluster_dns = story.target.is_resolver() && endpoint != story.target.address && !is_on_link;
+        let is_cluster_dns =
+            history.target.is_resolver() && endpoint != history.target.address && !is_on_link;
         if !self.is_unknown_outside(left, network)
             || self.is_routed_to_a_peer(left, network)
             || is_cluster_dns
@@ -222,7 +223,7 @@ impl<'a> Inquiry<'a> {
             return Ok(None);
         }
         let precedents =
-            self.unless_unknown(self.ask(PrecedentsFor { target: story.target.address, source }))?;
+            self.unless_unknown(self.ask(PrecedentsFor { target: history.target.address, source }))?;
         let pods = self.pod_range()?;
         if precedents.is_none_or(|known| known.is_some_and(|known| known.source_answered))
             || (!is_on_link && pods.is_some_and(|pods| pods.contains(&endpoint.ip())))
@@ -230,7 +231,7 @@ impl<'a> Inquiry<'a> {
             return Ok(None);
         }
         // A ClusterIP stands for any address that is far away, and so does the dummy address of each family.
-        let far_away = match story.target.address {
+        let far_away = match history.target.address {
             service if service != endpoint => service,
             SocketAddr::V4(_) => (Ipv4Addr::new(192, 0, 0, 8), endpoint.port()).into(),
             SocketAddr::V6(_) => (Ipv6Addr::new(0x100, 0, 0, 1, 0, 0, 0, 1), endpoint.port()).into(),
@@ -249,7 +250,7 @@ impl<'a> Inquiry<'a> {
             say::exempt_from_masquerading(endpoint, &rule)
         });
         // The node leaves a far address unmasqueraded only if it takes that for another node's pod.
-        if exempt.is_some() && !is_on_link && !story.target.is_metadata() {
+        if exempt.is_some() && !is_on_link && !history.target.is_metadata() {
             return Ok(None);
         }
         let (pods, to) = (pods.unwrap_or(source.into()), endpoint.ip());
@@ -271,14 +272,14 @@ impl<'a> Inquiry<'a> {
         ))
     }
 
-    fn allowance(&self, departure: &Departure) -> Ruling {
+    fn allowance(&self, departure: &Departure) -> MaybeDiagnosis {
         let now = self.try_ask(CountersOf { namespace: self.node() })?;
-        let (Some(now), Some(before)) = (now, self.memory.counters_before(self.story.started)) else {
+        let (Some(now), Some(before)) = (now, self.memory.counters_before(self.history.started)) else {
             return Ok(None);
         };
         // The VPC resolver counts as link-local too, at whichever address.
         let to = departure.sighting.packet.tuple.destination;
-        let target = &self.story.target;
+        let target = &self.history.target;
         let is_amazons = target.is_metadata() || (target.is_resolver() && !target.cluster_ip);
         let link_local = is_link_local(to.ip()) || (to == target.address && is_amazons);
         let name = if link_local { "linklocal_allowance_exceeded" } else { "conntrack_allowance_exceeded" };
@@ -298,14 +299,14 @@ impl<'a> Inquiry<'a> {
         }))
     }
 
-    fn dead_endpoint(&self) -> Ruling {
-        let (story, endpoint) = (self.story, self.story.endpoint());
-        if endpoint == story.target.address {
+    fn dead_endpoint(&self) -> MaybeDiagnosis {
+        let (history, endpoint) = (self.history, self.history.endpoint());
+        if endpoint == history.target.address {
             return Ok(None);
         }
-        let target = story.target.address;
+        let target = history.target.address;
         let failing_since = |endpoint| self.memory.failing.get(&(target, endpoint)).map(|(_, since)| *since);
-        let began = failing_since(endpoint).unwrap_or(story.started).min(story.started);
+        let began = failing_since(endpoint).unwrap_or(history.started).min(history.started);
         let watched = self.memory.answered.iter().filter(|((service, other), at, _)| {
             *service == target
                 && *at > began
@@ -320,13 +321,13 @@ impl<'a> Inquiry<'a> {
         let today = self.todays_endpoints()?.filter(|today| !today.is_empty());
         alive.retain(|other| {
             *other != endpoint
-                && *other != story.target.address
+                && *other != history.target.address
                 && today.as_ref().is_none_or(|today| today.contains(other))
         });
         Ok(alive.iter().min().map(|other| {
             self.list_endpoints(
                 Diagnosis::inferred(fault::EndpointDead { endpoint })
-                    .proof(say::endpoint_silent(story.target.address, endpoint))
+                    .proof(say::endpoint_silent(history.target.address, endpoint))
                     .proof(say::other_endpoint_answers(other)),
             )
         }))

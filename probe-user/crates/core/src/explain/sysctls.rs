@@ -10,13 +10,13 @@ use probe_model::{
     words::{Origin, say},
 };
 
-use super::{Inquiry, origins::Claim, remedy::write_file};
+use super::{Diagnoser, origins::Claim, remedy::write_file};
 use crate::facts::Pending;
 
 const IPV6_FORWARDING: &str = "net/ipv6/conf/all/forwarding";
 const LATE_PREFIX: &str = "zz-kubernetes";
 
-impl Inquiry<'_> {
+impl Diagnoser<'_> {
     pub(super) fn set_sysctl(&self, namespace: Namespace, key: &str, value: i64) -> Result<Step, Pending> {
         let set = |value| {
             self.run_in(
@@ -106,7 +106,7 @@ impl Inquiry<'_> {
 
     /// A pod's veth goes with its pod, so a file names all that are called like it.
     fn lasting_name(&self, key: &str) -> Result<String, Pending> {
-        let wiring = self.story.place().attachments.last().zip(self.network(self.node())?);
+        let wiring = self.history.place().attachments.last().zip(self.network(self.node())?);
         let veth = wiring.and_then(|(veth, network)| network.link(veth.parent_device));
         Ok(sysctl_name(&veth.map_or(key.to_owned(), |veth| {
             let stem: String = veth.name.chars().take(3).collect();

@@ -10,13 +10,13 @@ use probe_model::{
 };
 use probe_netfilter::chains::{Action, Hook, Interface, Subject, Walk};
 
-use super::Inquiry;
+use super::Diagnoser;
 use crate::facts::Pending;
 
-impl<'a> Inquiry<'a> {
+impl<'a> Diagnoser<'a> {
     /// The hook by which the client's packets enter the stack of `namespace`.
     pub(super) fn entrance(&self, namespace: Namespace) -> Hook {
-        let is_parent = self.story.place().attachments.iter().any(|veth| veth.parent == namespace);
+        let is_parent = self.history.place().attachments.iter().any(|veth| veth.parent == namespace);
         if is_parent { Hook::Prerouting } else { Hook::Output }
     }
 
@@ -27,7 +27,7 @@ impl<'a> Inquiry<'a> {
         hook: Hook,
         destination: SocketAddr,
     ) -> Result<&'a [Walk], Pending> {
-        self.walks_for(namespace, hook, self.story.target.address, destination)
+        self.walks_for(namespace, hook, self.history.target.address, destination)
     }
 
     /// The same for a client that had `asked` another address.
@@ -38,11 +38,11 @@ impl<'a> Inquiry<'a> {
         asked: SocketAddr,
         destination: SocketAddr,
     ) -> Result<&'a [Walk], Pending> {
-        let story = self.story;
-        let source = SocketAddr::new(story.source_on_entering(namespace), story.tuple.source.port());
+        let history = self.history;
+        let source = SocketAddr::new(history.source_on_entering(namespace), history.tuple.source.port());
         let tuple = Tuple { source, destination };
         let network = self.network(namespace)?;
-        let inward = story.place().attachments.iter().find(|veth| veth.parent == namespace);
+        let inward = history.place().attachments.iter().find(|veth| veth.parent == namespace);
         let ingress =
             network.zip(inward).and_then(|(network, veth)| network.routing_link(veth.parent_device));
         let interface = |link: &Link| Interface { index: link.index, name: link.name.clone() };
@@ -59,10 +59,10 @@ impl<'a> Inquiry<'a> {
         let subject = Subject {
             hook,
             bridged: false,
-            protocol: story.protocol,
+            protocol: history.protocol,
             tuple,
             reply: false,
-            tcp_flags: if story.protocol == Protocol::Tcp { Packet::SYN } else { 0 },
+            tcp_flags: if history.protocol == Protocol::Tcp { Packet::SYN } else { 0 },
             ttl: None,
             length: None,
             mark: hook.is_entrance().then_some(0),
@@ -79,7 +79,7 @@ impl<'a> Inquiry<'a> {
 
     /// The NAT chains that it would meet on entering `namespace`.
     pub(super) fn nat_walks(&self, namespace: Namespace) -> Result<Vec<&'a Walk>, Pending> {
-        let walks = self.walks_today(namespace, self.entrance(namespace), self.story.target.address)?;
+        let walks = self.walks_today(namespace, self.entrance(namespace), self.history.target.address)?;
         Ok(walks.iter().filter(|walk| walk.base.nat).collect())
     }
 
@@ -92,7 +92,7 @@ impl<'a> Inquiry<'a> {
     /// Where a DNAT sends it. The inner `None` is an address that cannot be worked out.
     pub(super) fn translation(&self, action: Action) -> Option<Option<SocketAddr>> {
         let Action::Dnat(to) = action else { return None };
-        let port = self.story.target.address.port();
+        let port = self.history.target.address.port();
         Some(to.map(|to| if to.port() == 0 { SocketAddr::new(to.ip(), port) } else { to }))
     }
 
@@ -102,7 +102,7 @@ impl<'a> Inquiry<'a> {
             Decided::Conntrack(tracked) => tracked.entry.dnat(),
             _ => None,
         });
-        translated.or(Some(self.story.endpoint()))
+        translated.or(Some(self.history.endpoint()))
     }
 
     /// The endpoint at `address` that the node would send a new connection to, as far as that can be told.
@@ -118,11 +118,11 @@ impl<'a> Inquiry<'a> {
     /// Where the node would send a new connection now; `None` if that cannot be told.
     pub(super) fn todays_endpoints(&self) -> Result<Option<Vec<SocketAddr>>, Pending> {
         // Its own node has chosen the endpoint of a request that came in.
-        if self.story.has_far_client() {
+        if self.history.has_far_client() {
             return Ok(None);
         }
-        let address = self.story.target.address;
-        if let Some(destinations) = self.ask(VirtualServer { protocol: self.story.protocol, address })? {
+        let address = self.history.target.address;
+        if let Some(destinations) = self.ask(VirtualServer { protocol: self.history.protocol, address })? {
             return Ok(Some(destinations.clone()));
         }
         let walks = self.nat_walks(self.node())?;

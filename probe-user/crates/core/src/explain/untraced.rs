@@ -10,13 +10,13 @@ use probe_model::{
     words::{fault, say},
 };
 
-use super::{Inquiry, Ruling, Verdict, first_of};
+use super::{Diagnoser, MaybeDiagnosis, Verdict, first_of};
 use crate::facts::Pending;
 
-impl Inquiry<'_> {
+impl Diagnoser<'_> {
     pub(super) fn untraced(&self, reply: &Reply) -> Result<Verdict, Pending> {
-        let story = self.story;
-        match (story.target.dialect, reply.refusal) {
+        let history = self.history;
+        match (history.target.dialect, reply.refusal) {
             (Dialect::Dns, Some(rcode)) => return Ok(self.dns_error(rcode as u8)?.into()),
             (_, Some(status)) => return self.refused_with(status),
             _ => {}
@@ -25,7 +25,7 @@ impl Inquiry<'_> {
             return Ok(self.ttl_too_low(reply).map_or(Verdict::Undecided, Verdict::Found));
         }
         first_of!(self.no_service_rule());
-        Ok(if story.target.is_default() && story.place().is_node() {
+        Ok(if history.target.is_default() && history.place().is_node() {
             Verdict::Harmless(Outcome::NotOffered)
         } else {
             Verdict::Undecided
@@ -34,19 +34,19 @@ impl Inquiry<'_> {
 
     /// The status may be a local proxy's, and must then not be blamed on IMDS.
     fn refused_with(&self, status: u16) -> Result<Verdict, Pending> {
-        let story = self.story;
-        for namespace in story.place().attachments.iter().map(|veth| veth.namespace).chain([self.node()]) {
+        let history = self.history;
+        for namespace in history.place().attachments.iter().map(|veth| veth.namespace).chain([self.node()]) {
             if !self.always_translates(namespace)? {
                 continue;
             }
             let onward = self.memory.direct_request.within(
-                &(namespace, story.target.address),
+                &(namespace, history.target.address),
                 self.since,
                 self.settings.timeout.saturating_mul(2),
             );
             return Ok(match onward {
                 Some(()) => Verdict::Harmless(Outcome::Proxied),
-                None if !story.is_traced() || namespace == self.node() => Verdict::Undecided,
+                None if !history.is_traced() || namespace == self.node() => Verdict::Undecided,
                 None => self.sidecar_blocked(namespace, None, say::proxy_refused(status))?.into(),
             });
         }
@@ -60,15 +60,15 @@ impl Inquiry<'_> {
     /// Each namespace on the way routes the reply, and takes one off.
     fn ttl_too_low(&self, reply: &Reply) -> Option<Diagnosis> {
         let hops =
-            self.story.place().attachments.iter().filter(|attachment| !attachment.shared).count() as u8;
-        let arrived = reply.host_token_ttl.filter(|ttl| *ttl <= hops && self.story.target.is_metadata())?;
+            self.history.place().attachments.iter().filter(|attachment| !attachment.shared).count() as u8;
+        let arrived = reply.host_token_ttl.filter(|ttl| *ttl <= hops && self.history.target.is_metadata())?;
         let diagnosis =
             self.hop_limit_diagnosis(arrived, hops.saturating_add(1)).proof(say::ttl_seen_by_host());
         Some(diagnosis.only_inferred())
     }
 
-    fn no_service_rule(&self) -> Ruling {
-        let (target, network) = (&self.story.target, self.network(self.node())?);
+    fn no_service_rule(&self) -> MaybeDiagnosis {
+        let (target, network) = (&self.history.target, self.network(self.node())?);
         let is_direct = network.is_none_or(|network| {
             network.links.iter().any(|link| network.is_on_link(link, target.address.ip()))
         });

@@ -17,7 +17,7 @@ use probe_model::{
 
 use crate::{
     explain::Verdict,
-    story::{Story, Symptom},
+    history::{History, Symptom},
 };
 
 const SHARED_FOR: Duration = Duration::from_secs(1);
@@ -31,7 +31,7 @@ pub type CaseId = u64;
 
 /// Everything about a failure that could change its cause.
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub struct Likeness {
+pub struct CaseKey {
     client: (Namespace, IpAddr),
     target: SocketAddr,
     endpoint: SocketAddr,
@@ -45,15 +45,15 @@ pub struct Likeness {
     port: Option<u16>,
 }
 
-impl Likeness {
-    pub fn of(story: &Story, symptom: &Symptom) -> Self {
+impl CaseKey {
+    pub fn of(history: &History, symptom: &Symptom) -> Self {
         let personal = matches!(symptom, Symptom::HttpStatus(401))
-            || story.redirect().is_some_and(|(place, _)| story.place().attachment_of(place).is_some());
+            || history.redirect().is_some_and(|(place, _)| history.place().attachment_of(place).is_some());
         Self {
-            client: (story.place().namespace, story.tuple.source.ip()),
-            target: story.target.address,
-            endpoint: story.endpoint(),
-            left_as: story
+            client: (history.place().namespace, history.tuple.source.ip()),
+            target: history.target.address,
+            endpoint: history.endpoint(),
+            left_as: history
                 .departure
                 .as_ref()
                 .map(|left| (left.sighting.packet.device, left.sighting.packet.tuple.source.ip())),
@@ -66,7 +66,7 @@ impl Likeness {
                 Symptom::Dropped(ref at, _)
                     if let Some(rcode) = at.packet.rcode().filter(|_| at.packet.reply) =>
                 {
-                    (at.at.since(story.started).as_millis() as u32 / 50) << 4 | u32::from(rcode)
+                    (at.at.since(history.started).as_millis() as u32 / 50) << 4 | u32::from(rcode)
                 }
                 _ => 0,
             },
@@ -76,9 +76,9 @@ impl Likeness {
                 }
                 _ => None,
             },
-            traced: story.is_traced(),
-            hops: story.hops(),
-            port: personal.then_some(story.tuple.source.port()),
+            traced: history.is_traced(),
+            hops: history.hops(),
+            port: personal.then_some(history.tuple.source.port()),
         }
     }
 }
@@ -91,7 +91,7 @@ pub enum Progress {
 }
 
 pub struct Case {
-    pub story: Story,
+    pub history: History,
     pub symptom: Symptom,
     pub opened: Time,
     pub progress: Progress,
@@ -100,7 +100,7 @@ pub struct Case {
 #[derive(Default)]
 pub struct Cases {
     pub all: BTreeMap<CaseId, Case>,
-    by_likeness: HashMap<Likeness, CaseId>,
+    by_likeness: HashMap<CaseKey, CaseId>,
     next: CaseId,
 }
 
@@ -108,12 +108,12 @@ impl Cases {
     /// `None` if there is no room.
     pub fn join_or_open(
         &mut self,
-        story: &Story,
+        history: &History,
         symptom: &Symptom,
         now: Time,
         mode: Mode,
     ) -> Option<CaseId> {
-        let likeness = Likeness::of(story, symptom);
+        let case_key = CaseKey::of(history, symptom);
         let is_fresh = |id: &&CaseId| {
             self.all.get(id).is_some_and(|case| {
                 let may_last =
@@ -121,7 +121,7 @@ impl Cases {
                 now.since(case.opened) < if may_last { self.shared_among_many() } else { SHARED_FOR }
             })
         };
-        if let Some(id) = self.by_likeness.get(&likeness).filter(is_fresh) {
+        if let Some(id) = self.by_likeness.get(&case_key).filter(is_fresh) {
             return Some(*id);
         }
         if self.all.len() >= MAX_CASES {
@@ -132,13 +132,13 @@ impl Cases {
         }
         self.next += 1;
         let case = Case {
-            story: story.clone(),
+            history: history.clone(),
             symptom: symptom.clone(),
             opened: now,
             progress: Progress::Runnable,
         };
         self.all.insert(self.next, case);
-        self.by_likeness.insert(likeness, self.next);
+        self.by_likeness.insert(case_key, self.next);
         Some(self.next)
     }
 
@@ -159,7 +159,7 @@ impl Cases {
 
     /// Keeps a new pod from joining the case of a dead one that had its namespace's inode and its address.
     pub fn forget(&mut self, namespace: Namespace) {
-        self.by_likeness.retain(|likeness, _| likeness.client.0 != namespace);
+        self.by_likeness.retain(|case_key, _| case_key.client.0 != namespace);
     }
 
     pub fn oldest_undecided(&self) -> Option<Time> {

@@ -13,8 +13,8 @@ use probe_model::{
 
 use super::{cases::CaseId, follow_up::OpenFailure, fragments::Fragments, stream::Stream};
 use crate::{
-    retention::Keeping,
-    story::{Departure, Sighting, Story, Symptom},
+    history::{Departure, History, Sighting, Symptom},
+    retention::RecordState,
     trail::stage::is_unawaited,
 };
 
@@ -57,7 +57,7 @@ pub enum Seen {
     UnderWay,
 }
 
-/// What is left to say of a flow. It only ever moves down this list.
+/// How far a flow has been reported. It only ever moves down this list.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stage {
     Open,
@@ -70,7 +70,7 @@ pub enum Stage {
 
 #[derive(Clone, Debug)]
 pub struct Flow {
-    pub story: Story,
+    pub history: History,
     pub first_seq: Option<u32>,
     pub socket: Option<SocketId>,
     pub dns_id: Option<u16>,
@@ -90,7 +90,7 @@ pub struct Flow {
     pub loss: Option<Loss>,
     /// A lost ACK or keepalive, which matters only if the connection then fails.
     pub minor_loss: Option<Symptom>,
-    /// An answer that says no.
+    /// A refusal, such as an ICMP error, an HTTP 401 or SERVFAIL.
     pub rejection: Option<(Time, Symptom)>,
     /// The daemon saw its socket retransmit.
     pub retransmitted: Option<Time>,
@@ -101,19 +101,19 @@ pub struct Flow {
     pub counted_as: Option<Outcome>,
     /// How many like it this stands for.
     pub count: u64,
-    /// It stood for more than itself at first.
+    /// It began as a batch of like queries.
     pub is_batch: bool,
     /// Where the latest IMDS request ends that was looked at for a token.
     pub audited: Option<u32>,
     /// Its socket may send no SYN until then, and no sign of one has been seen.
     pub awaits_first_write: bool,
-    pub keeping: Keeping,
+    pub record_state: RecordState,
     /// The `connect` of its UDP socket, until that is given to the recording.
     pub opening: Option<Box<Connect>>,
 }
 
 impl Flow {
-    pub fn new(story: Story, seen: Seen) -> Self {
+    pub fn new(history: History, seen: Seen) -> Self {
         Self {
             first_seq: None,
             socket: None,
@@ -121,7 +121,7 @@ impl Flow {
             seen,
             stage: if seen == Seen::FromItsStart { Stage::Open } else { Stage::Counted },
             aliases: Vec::new(),
-            last_seen: story.started,
+            last_seen: history.started,
             replied: None,
             closed: None,
             peer_closed: None,
@@ -141,9 +141,9 @@ impl Flow {
             is_batch: false,
             audited: None,
             awaits_first_write: false,
-            keeping: Keeping::Discarded,
+            record_state: RecordState::Discarded,
             opening: None,
-            story,
+            history,
         }
     }
 
@@ -167,10 +167,10 @@ impl Flow {
 
     pub fn finish(&mut self) {
         self.stage = Stage::Done;
-        (self.story.stops, self.story.departure) = (Vec::new(), None);
+        (self.history.stops, self.history.departure) = (Vec::new(), None);
         (self.loss, self.minor_loss) = (None, None);
-        if self.keeping.is_held() {
-            self.keeping = Keeping::Discarded;
+        if self.record_state.is_held() {
+            self.record_state = RecordState::Discarded;
         }
     }
 
@@ -187,12 +187,12 @@ impl Flow {
             self.awaits_first_write = false;
         }
         if socket.change == SocketChange::Established {
-            self.story.established = Some(at);
+            self.history.established = Some(at);
         } else if socket.was_open {
             // The kernel skips a program that would interrupt itself, so the handshake's end can go untold.
-            self.story.established.get_or_insert(self.story.started);
+            self.history.established.get_or_insert(self.history.started);
         }
-        if self.story.established.is_some() {
+        if self.history.established.is_some() {
             self.stream.server_acknowledged(socket.unacked);
             // At this moment the socket has not yet counted the server's SYN.
             if socket.change != SocketChange::Established {
@@ -200,10 +200,10 @@ impl Flow {
             }
         }
         if socket.has_sent {
-            self.story.asked = self.story.asked.or(self.story.established);
+            self.history.asked = self.history.asked.or(self.history.established);
         }
         if socket.has_received {
-            self.story.answered.get_or_insert(at);
+            self.history.answered.get_or_insert(at);
         }
         match socket.change {
             SocketChange::Established => {}
@@ -221,7 +221,7 @@ impl Flow {
     /// The kernel takes a socket out of its table before it tells of the close, so a reply may miss it first.
     fn close(&mut self, at: Time, socket: Socket) {
         let is_due_to_it = |loss: &Loss| {
-            at.since(loss.sighting.at) < QUICKEST_RECOVERY && is_unawaited(&loss.sighting, &self.story)
+            at.since(loss.sighting.at) < QUICKEST_RECOVERY && is_unawaited(&loss.sighting, &self.history)
         };
         if self.loss.as_ref().is_some_and(is_due_to_it) {
             (self.loss, self.case) = (None, None);
@@ -234,25 +234,25 @@ impl Flow {
         let (at, packet) = (sighting.at, &sighting.packet);
         self.last_seen = at;
         if std::mem::take(&mut self.awaits_first_write) {
-            self.story.started = at;
+            self.history.started = at;
         }
         if let Some(Wrapper::Icmp { from, error }) = packet.wrapper {
             // An established connection outlives ICMP errors.
-            let fatal = !packet.reply && self.story.established.is_none() && error != IcmpError::TooBig;
+            let fatal = !packet.reply && self.history.established.is_none() && error != IcmpError::TooBig;
             if fatal && self.closed.is_none() {
                 self.rejection.get_or_insert((at, Symptom::Icmp(from, error)));
             }
             return;
         }
         self.note_entry(&sighting);
-        if self.story.has_far_client() {
+        if self.history.has_far_client() {
             return self.on_inbound_packet(sighting, exit);
         }
         if packet.busy {
             self.stream.go_blind(at + Packet::BUSY_FOR);
         }
         if !packet.reply && (packet.payload > 0 && !packet.keepalive) {
-            self.story.asked.get_or_insert(at);
+            self.history.asked.get_or_insert(at);
         }
         if let Point::Drop(site) = &packet.point {
             let symptom = Symptom::Dropped(Arc::new(sighting.clone()), site.clone());
@@ -281,7 +281,7 @@ impl Flow {
         else {
             return;
         };
-        let entries = &mut self.story.entries;
+        let entries = &mut self.history.entries;
         match entries.iter().position(|(namespace, _)| *namespace == sighting.namespace) {
             Some(index) => entries[index].1 = *entry,
             None if entries.len() < MAX_ENTRIES => entries.push((sighting.namespace, *entry)),
@@ -293,35 +293,35 @@ impl Flow {
         let place = |stop: &Sighting| {
             (stop.namespace, stop.packet.device, stop.packet.reply, stop.packet.point == Point::Transmit)
         };
-        if self.story.stops.len() < MAX_STOPS
-            && !self.story.stops.iter().any(|stop| place(stop) == place(&sighting))
+        if self.history.stops.len() < MAX_STOPS
+            && !self.history.stops.iter().any(|stop| place(stop) == place(&sighting))
         {
-            self.story.stops.push(sighting);
+            self.history.stops.push(sighting);
         }
     }
 
     fn note_departure(&mut self, sighting: &Sighting, exit: &Exit) {
         let fresh = || Departure { sighting: sighting.clone(), tunnel: exit.tunnel, outer: None };
-        let departure = self.story.departure.get_or_insert_with(fresh);
+        let departure = self.history.departure.get_or_insert_with(fresh);
         departure.outer = departure.outer.or(sighting.packet.tunnel());
         if let Some(method @ (Message::Get | Message::Put)) = sighting.packet.message {
             let method = if method == Message::Put { Method::Put } else { Method::Get };
-            (self.story.method, self.story.token) = (Some(method), sighting.packet.token);
+            (self.history.method, self.history.token) = (Some(method), sighting.packet.token);
         }
         // A request may come in several segments, and any of them may have the header.
-        self.story.token = self.story.token.max(sighting.packet.token);
+        self.history.token = self.history.token.max(sighting.packet.token);
     }
 
-    /// Only what arrives at an uplink is IMDS's own word.
+    /// Only a packet that arrives at an uplink is known to come from IMDS itself.
     fn note_arrival(&mut self, at: Time, packet: &Packet) {
-        if !self.story.target.is_metadata() || self.closed.is_some() {
+        if !self.history.target.is_metadata() || self.closed.is_some() {
             return;
         }
         if packet.payload > 0 && self.loss.is_none() {
-            self.story.arrived_ttl = Some(packet.ttl);
+            self.history.arrived_ttl = Some(packet.ttl);
         }
         if let Some(Message::Status(status)) = packet.message {
-            self.story.status = Some(status);
+            self.history.status = Some(status);
             if matches!(status, 400 | 401 | 403 | 429 | 503) {
                 self.rejection.get_or_insert((at, Symptom::HttpStatus(status)));
             }
@@ -352,14 +352,14 @@ impl Flow {
         {
             self.stream.server_acknowledged(packet.ack);
         }
-        if !self.story.is_delivery(sighting) {
+        if !self.history.is_delivery(sighting) {
             return;
         }
-        if !self.story.place().is_node() && self.comes_from_a_stranger(packet) {
+        if !self.history.place().is_node() && self.comes_from_a_stranger(packet) {
             self.note_loss(sighting.clone(), Symptom::WrongSource(Arc::new(sighting.clone())));
         } else if packet.payload > 0 && packet.protocol == Protocol::Udp && self.completes_the_answer(packet)
         {
-            self.story.answered.get_or_insert(at);
+            self.history.answered.get_or_insert(at);
         }
     }
 
@@ -371,8 +371,9 @@ impl Flow {
     }
 
     fn comes_from_a_stranger(&self, reply: &Packet) -> bool {
-        let translated = self.story.entry_in(self.story.place().namespace).map(|entry| entry.reply.source);
-        reply.tuple.source != self.story.tuple.destination && Some(reply.tuple.source) != translated
+        let translated =
+            self.history.entry_in(self.history.place().namespace).map(|entry| entry.reply.source);
+        reply.tuple.source != self.history.tuple.destination && Some(reply.tuple.source) != translated
     }
 
     pub(super) fn note_loss(&mut self, sighting: Sighting, symptom: Symptom) {
@@ -384,7 +385,7 @@ impl Flow {
         }
         if packet.protocol == Protocol::Udp {
             // The delivery was seen a moment before this drop.
-            self.story
+            self.history
                 .answered
                 .take_if(|answered| packet.reply && sighting.at.since(*answered) < QUICKEST_RECOVERY);
         }
@@ -406,15 +407,15 @@ impl Flow {
 
     fn has_overcome(&self, lost: &Packet) -> bool {
         match lost.protocol {
-            Protocol::Udp => self.story.answered.is_some(),
-            Protocol::Tcp if lost.has(Packet::SYN) => self.story.established.is_some(),
+            Protocol::Udp => self.history.answered.is_some(),
+            Protocol::Tcp if lost.has(Packet::SYN) => self.history.established.is_some(),
             Protocol::Tcp => self.stream.has_delivered(lost),
         }
     }
 
     pub(super) fn notice_progress(&mut self, at: Time) {
-        if self.story.protocol == Protocol::Tcp && self.replied.is_some() && self.stream.client_has_data() {
-            self.story.answered.get_or_insert(at);
+        if self.history.protocol == Protocol::Tcp && self.replied.is_some() && self.stream.client_has_data() {
+            self.history.answered.get_or_insert(at);
         }
         let Some(loss) = self
             .loss

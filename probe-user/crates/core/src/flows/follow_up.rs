@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use probe_model::{
     diagnosis::{Confidence, Diagnosis},
-    event::{Fate, Kept, Protocol},
+    event::{Fate, Protocol, Stored},
     exchange::{Effect, LONGEST_DNS_WAIT, Mode},
     finding::{Finding, Outcome},
     lookup::SocketsOn,
@@ -23,7 +23,7 @@ use super::{
     stream::Acknowledged,
     table::FlowId,
 };
-use crate::story::Symptom;
+use crate::history::Symptom;
 
 /// A stalled socket tries for a quarter of an hour, which is too long to keep an alert back.
 const LONGEST_TCP_WAIT: Duration = Duration::from_secs(30);
@@ -56,14 +56,13 @@ pub struct OpenFailure {
 impl Awaited {
     /// `None` if the client waits no longer.
     fn of(flow: &Flow, symptom: &Symptom) -> Option<Self> {
-        if flow.closed.is_some() || flow.rejection.is_some() || flow.story.process.is_check {
+        if flow.closed.is_some() || flow.rejection.is_some() || flow.history.process.is_check {
             return None;
         }
         match (&flow.loss, symptom) {
             // A query that is sent again is another flow.
-            (Some(loss), _) => {
-                (flow.story.protocol == Protocol::Tcp && !loss.is_recovered()).then_some(Self::Retransmission)
-            }
+            (Some(loss), _) => (flow.history.protocol == Protocol::Tcp && !loss.is_recovered())
+                .then_some(Self::Retransmission),
             (_, Symptom::Silence) => Some(Self::FirstReply(has_reply(flow))),
             (_, Symptom::Mute | Symptom::Fragmentary) => Some(Self::Answer),
             (_, Symptom::Gap(_) | Symptom::Unacknowledged { .. } | Symptom::Dropped(..)) => {
@@ -74,11 +73,11 @@ impl Awaited {
     }
 
     fn has_come(self, flow: &Flow) -> bool {
-        let story = &flow.story;
+        let history = &flow.history;
         match self {
             Self::Retransmission => flow.loss.as_ref().is_none_or(Loss::is_recovered),
-            Self::FirstReply(_) => story.established.or(story.answered).is_some(),
-            Self::Answer => story.answered.is_some(),
+            Self::FirstReply(_) => history.established.or(history.answered).is_some(),
+            Self::Answer => history.answered.is_some(),
             Self::Progress(before) => flow.stream.has_moved_since(before),
         }
     }
@@ -87,16 +86,16 @@ impl Awaited {
     fn is_over(self, flow: &Flow) -> bool {
         let has_replied = match self {
             Self::FirstReply(had_reply) => !had_reply && has_reply(flow),
-            Self::Answer => flow.story.protocol == Protocol::Tcp && flow.replied.is_some(),
+            Self::Answer => flow.history.protocol == Protocol::Tcp && flow.replied.is_some(),
             _ => false,
         };
         self.has_come(flow)
-            || (has_replied && (flow.closed.is_none() || flow.story.protocol == Protocol::Udp))
+            || (has_replied && (flow.closed.is_none() || flow.history.protocol == Protocol::Udp))
     }
 }
 
 fn has_reply(flow: &Flow) -> bool {
-    flow.story.replies().next().is_some()
+    flow.history.replies().next().is_some()
         || flow.loss.as_ref().is_some_and(|loss| loss.sighting.packet.reply)
         || matches!(flow.rejection, Some((_, Symptom::DnsError(_))))
 }
@@ -123,9 +122,9 @@ impl Engine {
     pub(super) fn fail(&mut self, id: FlowId, symptom: &Symptom, finding: Option<Finding>) {
         let Some(flow) = self.flows.peek(id) else { return };
         let awaited = Awaited::of(flow, symptom).filter(|_| !self.finishing);
-        let deadline = match flow.story.protocol == Protocol::Tcp && !flow.story.has_far_client() {
+        let deadline = match flow.history.protocol == Protocol::Tcp && !flow.history.has_far_client() {
             true => self.now + LONGEST_TCP_WAIT,
-            false => flow.story.started + LONGEST_DNS_WAIT + SWEEP_MARGIN,
+            false => flow.history.started + LONGEST_DNS_WAIT + SWEEP_MARGIN,
         };
         let is_counted =
             awaited.is_none() || finding.as_ref().is_some_and(|finding| is_proven(flow, &finding.diagnosis));
@@ -226,23 +225,23 @@ impl Engine {
 
     fn say_answered(&mut self, id: FlowId, finding: &Finding, at: Time, is_withdrawn: bool) {
         let Some(flow) = self.flows.peek(id) else { return };
-        let after = at.since(flow.waiting_since.unwrap_or(flow.story.started));
+        let after = at.since(flow.waiting_since.unwrap_or(flow.history.started));
         self.effects.push(Effect::Answered { finding: Box::new(finding.clone()), after, is_withdrawn });
     }
 
     /// No event tells that a UDP socket has closed, and the daemon's alerts should not wait for a client that has gone.
     fn look_for_the_client(&mut self, id: FlowId) {
-        let Some((story, failure)) =
-            self.flows.peek(id).and_then(|flow| Some((&flow.story, flow.failure.as_ref()?)))
+        let Some((history, failure)) =
+            self.flows.peek(id).and_then(|flow| Some((&flow.history, flow.failure.as_ref()?)))
         else {
             return;
         };
         let is_worth_a_look =
-            self.settings.mode == Mode::Daemon && story.protocol == Protocol::Udp && failure.is_first;
+            self.settings.mode == Mode::Daemon && history.protocol == Protocol::Udp && failure.is_first;
         let question = SocketsOn {
-            namespace: story.place().namespace,
-            protocol: story.protocol,
-            port: story.tuple.source.port(),
+            namespace: history.place().namespace,
+            protocol: history.protocol,
+            port: history.tuple.source.port(),
         };
         match is_worth_a_look.then(|| self.facts.get(question, failure.since)) {
             Some(Ok(sockets)) if sockets.is_none_or(Vec::is_empty) => _ = self.settle(id),
@@ -254,24 +253,24 @@ impl Engine {
     }
 
     /// One flow may stand for several queries that the kernel kept to itself. It has counted their answers.
-    pub(super) fn take_late_answer(&mut self, at: Time, kept: &Kept) {
+    pub(super) fn take_late_answer(&mut self, at: Time, stored: &Stored) {
         let is_alike = |flow: &Flow| {
-            let story = &flow.story;
-            (story.protocol, story.tuple.source.ip(), story.tuple.destination)
-                == (Protocol::Udp, kept.tuple.source.ip(), kept.tuple.destination)
+            let history = &flow.history;
+            (history.protocol, history.tuple.source.ip(), history.tuple.destination)
+                == (Protocol::Udp, stored.tuple.source.ip(), stored.tuple.destination)
                 && flow.loss.is_none()
-                && (flow.dns_id == kept.packet.dns_id() || flow.is_batch)
+                && (flow.dns_id == stored.packet.dns_id() || flow.is_batch)
         };
         let open = self.open_failures.iter().map(|(_, id)| *id).chain(self.flows.awake.iter().copied());
         let nearest = open
             .filter_map(|id| {
-                Some((id, self.flows.peek(id).filter(|flow| is_alike(flow) && flow.story.started >= at)?))
+                Some((id, self.flows.peek(id).filter(|flow| is_alike(flow) && flow.history.started >= at)?))
             })
-            .min_by_key(|(_, flow)| flow.story.started)
+            .min_by_key(|(_, flow)| flow.history.started)
             .map(|(id, _)| id);
         let Some((id, flow)) = nearest.and_then(|id| Some((id, self.flows.get(id)?))) else { return };
         self.last_flow = Some(id);
-        match kept.fate {
+        match stored.fate {
             Fate::Answered(rcode @ (SERVFAIL | REFUSED)) => {
                 (flow.rejection, flow.last_seen) = (Some((self.now, Symptom::DnsError(rcode))), self.now);
                 self.flows.awake.insert(id);

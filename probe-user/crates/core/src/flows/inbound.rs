@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     facts::Pending,
-    story::{Ends, Sight, Sighting, Story, Symptom},
+    history::{Ends, History, Sight, Sighting, Symptom},
 };
 
 fn is_first_exchange(packet: &Packet) -> bool {
@@ -54,18 +54,18 @@ impl Engine {
             .filter(|_| packet.wrapper.is_none())
             .map_or(tuple.source, |entry| entry.original.source);
         let server = self.scope.owner(tuple.destination.ip(), self.now)?.unwrap_or_else(|| place.clone());
-        let story =
-            Story::new(target.clone(), packet.protocol, Tuple { source, ..tuple }, server.clone(), at);
-        let mut story = Story { pod: server.pod.clone(), ends: Ends::Inbound { server }, ..story };
-        story.sight = match () {
-            () if self.losses.touch(&story, self.settings.namespace) => Sight::Lossy,
+        let history =
+            History::new(target.clone(), packet.protocol, Tuple { source, ..tuple }, server.clone(), at);
+        let mut history = History { pod: server.pod.clone(), ends: Ends::Inbound { server }, ..history };
+        history.sight = match () {
+            () if self.losses.touch(&history, self.settings.namespace) => Sight::Lossy,
             () if self.tracing => Sight::Traced,
             () => Sight::Partial,
         };
         Ok(Some(Flow {
             first_seq: packet.first_seq(),
             dns_id: packet.dns_id(),
-            ..Flow::new(story, Seen::FromItsStart)
+            ..Flow::new(history, Seen::FromItsStart)
         }))
     }
 }
@@ -73,14 +73,14 @@ impl Engine {
 impl Flow {
     pub(super) fn on_inbound_packet(&mut self, sighting: Sighting, exit: Option<&Exit>) {
         let (at, packet) = (sighting.at, &sighting.packet);
-        let is_refusal = packet.reply && packet.has(Packet::RST) && self.story.answered.is_none();
+        let is_refusal = packet.reply && packet.has(Packet::RST) && self.history.answered.is_none();
         if !is_first_exchange(packet) && !is_refusal {
             return;
         }
         if let Point::Drop(site) = &packet.point {
             // A tunnel's outer packet may be dropped after the inner one has left.
             if packet.reply {
-                (self.story.established, self.story.answered) = (None, None);
+                (self.history.established, self.history.answered) = (None, None);
             }
             let symptom = Symptom::Dropped(Arc::new(sighting.clone()), site.clone());
             return self.note_loss(sighting, symptom);
@@ -90,8 +90,8 @@ impl Flow {
                 self.rejection.get_or_insert((at, Symptom::Refused));
             } else if packet.fragment.is_none_or(|fragment| fragment.is_last) {
                 self.note_rcode(at, packet);
-                self.story.established = (packet.protocol == Protocol::Tcp).then_some(at);
-                self.story.answered.get_or_insert(at);
+                self.history.established = (packet.protocol == Protocol::Tcp).then_some(at);
+                self.history.answered.get_or_insert(at);
                 self.notice_progress(at);
             }
         }

@@ -25,9 +25,9 @@ use super::{
 };
 use crate::{
     facts::Pending,
+    history::{History, Sight, Sighting, Symptom},
     memory::client_key,
-    retention::Keeping,
-    story::{Sight, Sighting, Story, Symptom},
+    retention::RecordState,
     trail::stage::{is_routine_drop, may_be_repeated_syn},
 };
 
@@ -42,7 +42,7 @@ impl Engine {
             What::Connect(connect) => self.take_connect(event.at, place, connect),
             What::Socket(socket) => self.take_socket(event.at, place, socket),
             What::Packet(packet) => self.take_packet(event.at, place, packet),
-            What::Kept(kept) => self.take_kept(event.at, place, kept),
+            What::Stored(stored) => self.take_stored(event.at, place, stored),
         }
     }
 
@@ -72,12 +72,12 @@ impl Engine {
         self.settings.mode != Mode::Trace && packet.by_check
     }
 
-    pub(super) fn story(
+    pub(super) fn history(
         &self,
         at: Time,
         place: Arc<Place>,
         connect: &Connect,
-    ) -> Result<Option<Story>, Pending> {
+    ) -> Result<Option<History>, Pending> {
         let Some(target) = self.target_of(connect) else { return Ok(None) };
         // `check` runs in its own cgroup, and a nested container has no pod of its own.
         let uid = connect
@@ -88,25 +88,25 @@ impl Engine {
         let named = uid.map(|uid| self.scope.pod(uid, self.now)).transpose()?.flatten();
         let pod = if place.is_node() { named } else { place.pod.clone().or(named) };
         let sight = if self.tracing { Sight::Traced } else { Sight::Partial };
-        let story = Story::new(target, connect.protocol, connect.tuple, place, at);
-        let sight = if self.losses.touch(&story, self.settings.namespace) { Sight::Lossy } else { sight };
-        Ok(Some(Story { process: connect.process.clone(), pod, sight, ..story }))
+        let history = History::new(target, connect.protocol, connect.tuple, place, at);
+        let sight = if self.losses.touch(&history, self.settings.namespace) { Sight::Lossy } else { sight };
+        Ok(Some(History { process: connect.process.clone(), pod, sight, ..history }))
     }
 
     /// A flow that is not wanted is filed as finished, so that its packets do not start another.
     pub(super) fn start(&mut self, mut flow: Flow) -> Option<FlowId> {
-        let story = &flow.story;
+        let history = &flow.history;
         let wanted = match self.settings.mode {
-            _ if story.process.is_probe => false,
-            Mode::Daemon if story.process.is_check => false,
-            Mode::Check if story.process.is_check => true,
-            _ => self.settings.pod.as_deref().is_none_or(|glob| pod_matches(glob, story.pod.as_deref())),
+            _ if history.process.is_probe => false,
+            Mode::Daemon if history.process.is_check => false,
+            Mode::Check if history.process.is_check => true,
+            _ => self.settings.pod.as_deref().is_none_or(|glob| pod_matches(glob, history.pod.as_deref())),
         };
         if wanted {
-            self.lease.connecting(story, self.now);
+            self.lease.connecting(history, self.now);
         }
-        self.make_room(story.place().namespace);
-        flow.keeping = if wanted { self.keeping_for(&flow) } else { Keeping::Discarded };
+        self.make_room(history.place().namespace);
+        flow.record_state = if wanted { self.record_state_for(&flow) } else { RecordState::Discarded };
         let id = self.flows.insert(flow);
         self.last_flow = id;
         match id {
@@ -120,25 +120,25 @@ impl Engine {
     fn take_connect(&mut self, at: Time, place: Arc<Place>, connect: &Connect) -> Result<(), Pending> {
         if connect.protocol == Protocol::Udp && connect.error.is_none() {
             self.datagram_sockets.insert((place.namespace, connect.tuple.source), at, connect.clone());
-        } else if let Some(mut story) = self.story(at, place, connect)? {
+        } else if let Some(mut history) = self.history(at, place, connect)? {
             if connect.error.is_some() {
-                story.tuple.destination = story.target.address;
+                history.tuple.destination = history.target.address;
             }
             if matches!(connect.handshake, Handshake::Over | Handshake::Counted) {
                 let is_counted = connect.handshake == Handshake::Counted && self.settings.pod.is_none();
-                if self.flows.of_socket(story.place().namespace, story.tuple).is_none() {
-                    self.start(Flow { counted_as: is_counted.then_some(Outcome::Ok), ..under_way(story) });
+                if self.flows.of_socket(history.place().namespace, history.tuple).is_none() {
+                    self.start(Flow { counted_as: is_counted.then_some(Outcome::Ok), ..under_way(history) });
                 }
                 return Ok(());
             }
             // The drop of a SYN to a range is reported before its caller is.
-            let is_range = story.target.range.is_some();
+            let is_range = history.target.range.is_some();
             let known = connect.first_seq.filter(|_| is_range).and_then(|seq| self.flows.of_first_seq(seq));
             if let Some(id) = known {
-                self.name_caller(id, story);
+                self.name_caller(id, history);
                 return Ok(());
             }
-            let mut flow = Flow::new(story, Seen::FromItsStart);
+            let mut flow = Flow::new(history, Seen::FromItsStart);
             (flow.first_seq, flow.socket) = (connect.first_seq, connect.socket);
             flow.awaits_first_write = connect.handshake == Handshake::Deferred;
             flow.rejection = connect.error.map(|errno| (at, Symptom::ConnectFailed(errno)));
@@ -158,14 +158,14 @@ impl Engine {
             process: Process { is_check: true, ..Process::default() },
             ..anonymous(Protocol::Tcp, tuple)
         };
-        let Some(mut story) = self.story(self.now, place, &connect)? else { return Ok(()) };
-        if story.target.is_resolver() {
-            story.protocol = Protocol::Udp;
+        let Some(mut history) = self.history(self.now, place, &connect)? else { return Ok(()) };
+        if history.target.is_resolver() {
+            history.protocol = Protocol::Udp;
         }
-        story.answered = reply.error.is_none().then_some(self.now);
+        history.answered = reply.error.is_none().then_some(self.now);
         self.memory.foreign_metadata |= reply.foreign;
         self.effects.extend(reply.host_token_ttl.map(Effect::TokenTtl));
-        let mut flow = Flow::new(story, Seen::FromItsStart);
+        let mut flow = Flow::new(history, Seen::FromItsStart);
         flow.rejection = reply.error.is_some().then(|| (self.now, Symptom::Untraced(reply.clone())));
         self.start(flow);
         Ok(())
@@ -184,8 +184,8 @@ impl Engine {
         }
         let in_trouble = socket.change == SocketChange::Retransmitted || socket.error.is_some();
         if id.is_none() && in_trouble && socket.was_open && socket.has_sent {
-            let story = self.story(at, place, &anonymous(Protocol::Tcp, socket.tuple))?;
-            id = story.and_then(|story| self.start(under_way(story)));
+            let history = self.history(at, place, &anonymous(Protocol::Tcp, socket.tuple))?;
+            id = history.and_then(|history| self.start(under_way(history)));
         }
         if let Some((id, flow)) =
             id.and_then(|id| Some((id, self.flows.get(id).filter(|flow| !flow.is_done())?)))
@@ -193,10 +193,10 @@ impl Engine {
             self.last_flow = Some(id);
             flow.on_socket(at, socket.clone());
             // The client's next try may follow at once, before the flow has been reviewed.
-            let waited_in_vain = socket.was_connecting && at.since(flow.story.started) >= LEAST_PATIENCE;
+            let waited_in_vain = socket.was_connecting && at.since(flow.history.started) >= LEAST_PATIENCE;
             let is_unanswered = socket.has_sent && (!socket.has_received || socket.out_of_order);
             if socket.change == SocketChange::Closed && (waited_in_vain || is_unanswered) {
-                self.lease.suspect(&flow.story, self.now);
+                self.lease.suspect(&flow.history, self.now);
             }
             self.flows.awake.insert(id);
         }
@@ -228,7 +228,7 @@ impl Engine {
             self.imds_handshake_ttl = self.imds_handshake_ttl.max(Some(packet.ttl));
         }
         // A refusal that this hides still shows by its reset.
-        let may_be_first = |flow: &Flow| at.since(flow.story.started) < FIRST_RETRANSMISSION;
+        let may_be_first = |flow: &Flow| at.since(flow.history.started) < FIRST_RETRANSMISSION;
         if may_be_repeated_syn(packet) && !id.and_then(|id| self.flows.peek(id)).is_some_and(may_be_first) {
             return Ok(());
         }
@@ -260,20 +260,20 @@ impl Engine {
         if let (Some(exit), true) = (exit, packet.device_name.is_empty()) {
             packet.device_name.clone_from(&exit.name);
         }
-        let story = &mut flow.story;
-        if self.tracing && story.is_lossless() && packet.own_socket {
-            story.sight = Sight::Traced;
+        let history = &mut flow.history;
+        if self.tracing && history.is_lossless() && packet.own_socket {
+            history.sight = Sight::Traced;
         }
 
         if let (Some(site), None) = (packet.drop_site(), &flow.closed) {
             let reason =
                 site.reason.clone().or(site.location.clone()).unwrap_or_else(|| "unknown".to_owned());
-            self.effects.push(Effect::Drop { target: story.target.name.clone(), reason });
-            if story.target.is_metadata() && packet.reply && packet.payload > 0 {
-                self.memory.lost_imds_reply.insert(client_key(story), at, ());
+            self.effects.push(Effect::Drop { target: history.target.name.clone(), reason });
+            if history.target.is_metadata() && packet.reply && packet.payload > 0 {
+                self.memory.lost_imds_reply.insert(client_key(history), at, ());
             }
         }
-        let target = story.target.address;
+        let target = history.target.address;
         let is_direct = packet.own_socket && packet.tuple.destination == target && !packet.keepalive;
         let status =
             (exit.is_some() && matches!(packet.message, Some(Message::Status(_)))).then(|| packet.clone());
@@ -310,14 +310,14 @@ impl Engine {
         let mut unknown = anonymous(packet.protocol, tuple);
         unknown.process.is_check = self.is_checks_query(packet);
 
-        let Some(mut story) = self.story(at, place, known.unwrap_or(&unknown))? else { return Ok(None) };
-        if packet.unfollowed && story.is_traced() {
-            story.sight = Sight::Partial;
+        let Some(mut history) = self.history(at, place, known.unwrap_or(&unknown))? else { return Ok(None) };
+        if packet.unfollowed && history.is_traced() {
+            history.sight = Sight::Partial;
         }
         let mut flow = if packet.has(Packet::SYN) || packet.protocol == Protocol::Udp {
-            Flow::new(story, Seen::FromItsStart)
+            Flow::new(history, Seen::FromItsStart)
         } else {
-            under_way(story)
+            under_way(history)
         };
         (flow.first_seq, flow.dns_id) = (packet.first_seq(), packet.dns_id());
         flow.opening = known.filter(|_| self.retention.is_some()).cloned().map(Box::new);
@@ -339,6 +339,6 @@ pub(super) fn anonymous(protocol: Protocol, tuple: Tuple) -> Connect {
 }
 
 /// A connection that is older than probe's knowledge of it.
-fn under_way(story: Story) -> Flow {
-    Flow::new(Story { established: Some(story.started), ..story }, Seen::UnderWay)
+fn under_way(history: History) -> Flow {
+    Flow::new(History { established: Some(history.started), ..history }, Seen::UnderWay)
 }

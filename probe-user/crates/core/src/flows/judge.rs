@@ -28,7 +28,7 @@ use super::{
 use crate::{
     explain::{Verdict, diagnose, path},
     facts::Pending,
-    story::Symptom,
+    history::Symptom,
     trail::Evidence,
 };
 
@@ -39,8 +39,8 @@ impl Engine {
         // Those that worked come first, since they are evidence for those that did not.
         for id in self.flows.awake.clone() {
             if let (Some(retention), Some(flow)) = (&mut self.retention, self.flows.peek(id)) {
-                retention.needs_tick |= flow.keeping.is_written();
-                if flow.loss.is_some() || matches!(review(flow, &clock), Review::Ill { .. }) {
+                retention.needs_tick |= flow.record_state.is_written();
+                if flow.loss.is_some() || matches!(review(flow, &clock), Review::Failing { .. }) {
                     self.note_trouble(id);
                 }
             }
@@ -49,7 +49,7 @@ impl Engine {
             }
             let Some(flow) = self.flows.get(id) else { continue };
             if let Some(loss) = flow.loss.as_mut().filter(|loss| loss.stage == LossStage::MadeUp) {
-                if self.memory.note_lone_loss(&flow.story, clock.now) {
+                if self.memory.note_lone_loss(&flow.history, clock.now) {
                     loss.stage = LossStage::Overcome;
                 } else {
                     (flow.loss, flow.case) = (None, None);
@@ -61,16 +61,16 @@ impl Engine {
                 Review::Over(Outcome::Ok) => self.conclude_working(id),
                 Review::Over(outcome) => self.conclude(id, outcome, None),
                 Review::Waiting if clock.last_call => self.conclude(id, Outcome::Abandoned, None),
-                Review::Waiting if is_in_doubt(flow, &clock) => self.lease.doubt(&flow.story, clock.now),
+                Review::Waiting if is_in_doubt(flow, &clock) => self.lease.doubt(&flow.history, clock.now),
                 Review::Waiting => {}
-                Review::Ill { symptom, due: is_due } => {
+                Review::Failing { symptom, due: is_due } => {
                     flow.slow_down();
                     flow.waiting_since = awaited(flow).map(|(since, _)| since);
-                    if matches!(symptom, Symptom::Silence) && flow.story.is_traced() {
-                        self.memory.note_silence(&flow.story, clock.now);
+                    if matches!(symptom, Symptom::Silence) && flow.history.is_traced() {
+                        self.memory.note_silence(&flow.history, clock.now);
                     }
                     if !is_due && is_in_doubt(flow, &clock) {
-                        self.lease.doubt(&flow.story, clock.now);
+                        self.lease.doubt(&flow.history, clock.now);
                     }
                     // A drop is examined at once, while the node is still as it was.
                     if is_due || flow.loss.is_some() {
@@ -93,25 +93,31 @@ impl Engine {
         let case = flow.case.and_then(|case| self.cases.all.get(&case));
         // What was undecided may be decided by what has been seen since.
         let outgrown = case.is_none_or(|case| {
-            let seen_more =
-                (case.story.is_traced(), case.story.hops()) != (flow.story.is_traced(), flow.story.hops());
+            let seen_more = (case.history.is_traced(), case.history.hops())
+                != (flow.history.is_traced(), flow.history.hops());
             discriminant(&case.symptom) != discriminant(symptom)
                 || (seen_more && matches!(case.progress, Progress::Decided(Verdict::Undecided)))
         });
         if outgrown {
-            flow.case = self.cases.join_or_open(&flow.story, symptom, self.now, self.settings.mode);
+            flow.case = self.cases.join_or_open(&flow.history, symptom, self.now, self.settings.mode);
         }
     }
 
     pub(super) fn run_cases(&mut self) {
         let mut questions = Vec::new();
         for case in self.cases.all.values_mut().filter(|case| matches!(case.progress, Progress::Runnable)) {
-            let (story, symptom, node) = (&case.story, &case.symptom, self.settings.namespace);
+            let (history, symptom, node) = (&case.history, &case.symptom, self.settings.namespace);
             self.retention
                 .iter_mut()
-                .for_each(|retention| retention.write_precedents(story, self.scope.addresses_in(node)));
-            let evidence =
-                Evidence { story, symptom, node, exits: &self.exits, facts: &self.facts, since: case.opened };
+                .for_each(|retention| retention.write_precedents(history, self.scope.addresses_in(node)));
+            let evidence = Evidence {
+                history,
+                symptom,
+                node,
+                exits: &self.exits,
+                facts: &self.facts,
+                since: case.opened,
+            };
             case.progress = match diagnose(evidence, &self.settings, &self.memory) {
                 Ok((verdict, unread)) => {
                     self.effects.extend(unread.iter().map(|(lookup, reason)| Effect::unread(lookup, reason)));
@@ -135,18 +141,20 @@ impl Engine {
         };
         match verdict {
             Verdict::Found(diagnosis) => {
-                self.retention.iter_mut().for_each(|retention| retention.write_precedents(&flow.story, &[]));
+                self.retention
+                    .iter_mut()
+                    .for_each(|retention| retention.write_precedents(&flow.history, &[]));
                 if let Some(diagnosis) = self.with_fallback(flow, diagnosis) {
                     self.report(id, symptom, diagnosis);
                 }
             }
             Verdict::Harmless(outcome) => self.conclude(id, outcome, None),
             Verdict::Undecided => {
-                if flow.story.is_traced() {
-                    self.lease.explained(&flow.story, self.now);
-                } else if flow.story.is_lossless() {
+                if flow.history.is_traced() {
+                    self.lease.explained(&flow.history, self.now);
+                } else if flow.history.is_lossless() {
                     // A client whose events overflow the ring would only lose more under a lease.
-                    self.lease.missed(&flow.story, self.now);
+                    self.lease.missed(&flow.history, self.now);
                 }
                 self.fail(id, symptom, None);
             }
@@ -155,17 +163,17 @@ impl Engine {
 
     fn report(&mut self, id: FlowId, symptom: &Symptom, mut diagnosis: Diagnosis) {
         let Some(flow) = self.flows.peek(id) else { return };
-        let (story, client) = (&flow.story, flow.story.client());
+        let (history, client) = (&flow.history, flow.history.client());
         let is_absent = matches!(
             diagnosis.cause(),
             Cause::NoRoute | Cause::NoReply | Cause::NeighbourUnresolved | Cause::ConnectionRefused
         );
-        let is_promised = self.settings.node.cloud == Some(Cloud::Aws) && story.target.address.is_ipv4();
+        let is_promised = self.settings.node.cloud == Some(Cloud::Aws) && history.target.address.is_ipv4();
         if is_absent
             && !is_promised
-            && story.target.is_default()
-            && story.process.is_check
-            && story.place().is_node()
+            && history.target.is_default()
+            && history.process.is_check
+            && history.place().is_node()
         {
             return self.conclude(id, Outcome::NotOffered, None);
         }
@@ -173,10 +181,10 @@ impl Engine {
             diagnosis = Diagnosis { recovered: true, ..diagnosis }.proof(say::got_through_later());
         }
         let failed_at = flow.loss.as_ref().map_or(flow.last_seen, |loss| loss.sighting.at);
-        self.retention.iter_mut().for_each(|retention| retention.note_failure(story, failed_at));
+        self.retention.iter_mut().for_each(|retention| retention.note_failure(history, failed_at));
         let finding = |diagnosis| Finding {
-            address: Some(story.target.address),
-            ..self.finding(diagnosis, story.target.name.clone(), client.clone(), failed_at)
+            address: Some(history.target.address),
+            ..self.finding(diagnosis, history.target.name.clone(), client.clone(), failed_at)
         };
         let mut found = finding(diagnosis);
         // A cause is never printed and then replaced.
@@ -190,12 +198,12 @@ impl Engine {
             || self.shown.status(found.diagnosis.cause(), &found) != Some(Status::Counted)
         {
             found.path =
-                path::to_symptom(story, symptom, self.settings.namespace, found.diagnosis.server.as_ref());
+                path::to_symptom(history, symptom, self.settings.namespace, found.diagnosis.server.as_ref());
         }
-        if story.is_traced() {
-            self.lease.explained(story, self.now);
+        if history.is_traced() {
+            self.lease.explained(history, self.now);
         } else {
-            self.lease.explained_untraced(story, self.now);
+            self.lease.explained_untraced(history, self.now);
         }
         self.fail(id, symptom, Some(found));
     }

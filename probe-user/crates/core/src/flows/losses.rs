@@ -4,7 +4,7 @@ use std::{net::IpAddr, time::Duration};
 
 use probe_model::{event::Namespace, time::Time};
 
-use crate::{recent::Recent, story::Story};
+use crate::{history::History, recent::Recent};
 
 #[derive(Default)]
 pub struct Losses {
@@ -21,11 +21,11 @@ impl Losses {
     }
 
     /// Also true of a flow whose first event is read only after the loss is known.
-    pub fn touch(&self, story: &Story, node: Namespace) -> bool {
-        let mut addresses = vec![story.tuple.source.ip(), story.source_on_entering(node)];
-        addresses.extend(story.place().addresses.iter().filter(|_| !story.place().is_node()));
+    pub fn touch(&self, history: &History, node: Namespace) -> bool {
+        let mut addresses = vec![history.tuple.source.ip(), history.source_on_entering(node)];
+        addresses.extend(history.place().addresses.iter().filter(|_| !history.place().is_node()));
         let own = addresses.iter().filter_map(|address| Some(self.by_client.get(address)?.0));
-        own.chain(self.anyones_until).any(|until| story.started <= until)
+        own.chain(self.anyones_until).any(|until| history.started <= until)
     }
 
     pub fn expire(&mut self, now: Time) {

@@ -24,9 +24,9 @@ impl Engine {
         let (Some(Message::Status(status)), Some(flow)) = (packet.message, self.flows.get(id)) else {
             return;
         };
-        let story = &flow.story;
+        let history = &flow.history;
         let has_odd_ttl = self.imds_handshake_ttl.is_some_and(|ttl| ttl != packet.ttl);
-        if status == 200 && story.method.map_or(has_odd_ttl, |method| method == Method::Put) {
+        if status == 200 && history.method.map_or(has_odd_ttl, |method| method == Method::Put) {
             self.effects.push(Effect::TokenTtl(packet.ttl));
             self.retention.iter_mut().for_each(|retention| retention.note_token_ttl(packet.ttl));
         }
@@ -34,10 +34,10 @@ impl Engine {
             !self.memory.foreign_metadata && self.settings.node.cloud.is_none_or(|cloud| cloud == Cloud::Aws);
         // An answer may be seen twice, and acknowledges the end of its request.
         let is_new = flow.audited.replace(packet.ack) != Some(packet.ack);
-        if has_tokens && is_new && story.token == Some(false) && story.method != Some(Method::Put) {
-            let (client, (namespace, ip)) = (story.client(), client_key(story));
-            if let Some(retention) = self.retention.as_mut().filter(|_| flow.keeping.is_held()) {
-                flow.keeping.note(FlowNote::Audited(packet.ack));
+        if has_tokens && is_new && history.token == Some(false) && history.method != Some(Method::Put) {
+            let (client, (namespace, ip)) = (history.client(), client_key(history));
+            if let Some(retention) = self.retention.as_mut().filter(|_| flow.record_state.is_held()) {
+                flow.record_state.note(FlowNote::Audited(packet.ack));
                 retention.count_imds_v1(client.clone());
             }
             self.effects.push(Effect::Tokenless(client, 1));
@@ -50,11 +50,11 @@ impl Engine {
     /// Adds whether a client that got no token did without. `None` while it still may.
     pub(super) fn with_fallback(&self, flow: &Flow, mut diagnosis: Diagnosis) -> Option<Diagnosis> {
         let Fault::ImdsHopLimit(fault) = &mut diagnosis.fault else { return Some(diagnosis) };
-        let story = &flow.story;
-        if story.process.is_check || !self.settings.sees_tokens {
+        let history = &flow.history;
+        if history.process.is_check || !self.settings.sees_tokens {
             return Some(diagnosis);
         }
-        let fell_back = self.memory.served_without_token.get(&client_key(story)).is_some();
+        let fell_back = self.memory.served_without_token.get(&client_key(history)).is_some();
         let has_had_time =
             flow.closed.as_ref().is_some_and(|(at, _)| self.now.since(*at) >= TIME_TO_FALL_BACK)
                 || flow.loss.as_ref().is_none_or(|loss| self.now.since(loss.sighting.at) >= HOLD);

@@ -7,7 +7,6 @@ mod fragments;
 mod inbound;
 mod intake;
 mod judge;
-mod kept;
 mod lease;
 mod losses;
 mod metadata;
@@ -17,6 +16,7 @@ mod record;
 mod review;
 mod scope;
 mod shown;
+mod stored;
 mod stream;
 mod table;
 #[cfg(test)]
@@ -48,10 +48,10 @@ use self::{
 };
 use crate::{
     facts::{Facts, Pending},
+    history::Sight,
     memory::Memory,
     recent::Recent,
     retention::Retention,
-    story::Sight,
 };
 
 /// Events that wait for a namespace to be placed.
@@ -85,7 +85,7 @@ pub struct Engine {
     last_housekeeping: Option<Time>,
     /// The flow that the last event belonged to.
     last_flow: Option<FlowId>,
-    /// Only while recording.
+    /// Decides what the recording keeps. It exists only while recording.
     retention: Option<Retention>,
     effects: Vec<Effect>,
 }
@@ -155,7 +155,7 @@ impl Engine {
                     let open: Vec<_> = self.flows.unfinished().map(|(id, _)| id).collect();
                     self.flows.awake.extend(open);
                 }
-                self.keep_house();
+                self.housekeeping();
                 self.wake_overdue();
                 self.review_flows();
             }
@@ -239,12 +239,12 @@ impl Engine {
         self.effects.push(Effect::Lost(count));
         self.losses.note(until, clients);
         for (_, flow) in self.flows.unfinished() {
-            if flow.story.is_lossless() && self.losses.touch(&flow.story, self.settings.namespace) {
-                flow.story.sight = Sight::Lossy;
+            if flow.history.is_lossless() && self.losses.touch(&flow.history, self.settings.namespace) {
+                flow.history.sight = Sight::Lossy;
             }
-            if !flow.story.is_lossless() {
+            if !flow.history.is_lossless() {
                 flow.stream.go_blind(until);
-                flow.keeping.note(FlowNote::Skipped(until));
+                flow.record_state.note(FlowNote::Skipped(until));
             }
         }
     }
@@ -252,9 +252,9 @@ impl Engine {
     /// From now on, nothing follows from what these flows did not show.
     fn go_blind(&mut self, sight: Sight) {
         for (_, flow) in self.flows.unfinished() {
-            flow.story.sight = if flow.story.is_lossless() { sight } else { Sight::Lossy };
+            flow.history.sight = if flow.history.is_lossless() { sight } else { Sight::Lossy };
             flow.stream.go_blind(self.now);
-            flow.keeping.note(FlowNote::Skipped(self.now));
+            flow.record_state.note(FlowNote::Skipped(self.now));
         }
     }
 
@@ -267,7 +267,7 @@ impl Engine {
         self.shown.forget(namespace);
     }
 
-    fn keep_house(&mut self) {
+    fn housekeeping(&mut self) {
         const DAEMON_REPEATS_AFTER: Duration = Duration::from_secs(600);
         if self.finishing || self.last_housekeeping.is_some_and(|last| self.now.since(last) < HOUSEKEEPING) {
             return;

@@ -20,7 +20,7 @@ use super::{
     review::{Clock, Review, review},
     table::FlowId,
 };
-use crate::{explain::path, memory::client_key, story::Story};
+use crate::{explain::path, history::History, memory::client_key};
 
 impl Engine {
     /// An idle connection gives way to a new one. If it stalls later, it is taken up as one under way.
@@ -38,9 +38,9 @@ impl Engine {
         self.flows.awake.remove(&id);
         let Some(flow) = self.flows.get(id) else { return };
         (flow.case, flow.minor_loss) = (None, None);
-        if flow.story.protocol == Protocol::Udp || flow.story.has_far_client() || self.finishing {
+        if flow.history.protocol == Protocol::Udp || flow.history.has_far_client() || self.finishing {
             self.conclude_working(id);
-        } else if flow.story.answered.is_some() {
+        } else if flow.history.answered.is_some() {
             self.count_working(id);
         }
     }
@@ -52,7 +52,7 @@ impl Engine {
         let lasting = |flow: &Flow| {
             !flow.is_counted()
                 && flow.failure.is_none()
-                && flow.story.established.is_some_and(|at| now.since(at) > LONG)
+                && flow.history.established.is_some_and(|at| now.since(at) > LONG)
         };
         let ids: Vec<FlowId> =
             self.flows.unfinished().filter(|(_, flow)| lasting(flow)).map(|(id, _)| id).collect();
@@ -79,7 +79,7 @@ impl Engine {
     }
 
     fn count(&mut self, id: FlowId, outcome: Outcome, finding: Option<Finding>) {
-        let started = self.flows.peek(id).and_then(|flow| self.time_of_day(flow.story.started));
+        let started = self.flows.peek(id).and_then(|flow| self.time_of_day(flow.history.started));
         let cause = finding.as_ref().map(|finding| finding.diagnosis.cause());
         let Some(flow) = self.flows.get(id) else { return };
         let is_news = !flow.is_counted() || cause.is_some() || outcome == Outcome::Undiagnosed;
@@ -88,7 +88,7 @@ impl Engine {
         }
         // The kernel counts the daemon's DNS queries. It follows those that work only now and then.
         let is_sampled = self.settings.mode == Mode::Daemon
-            && flow.story.protocol == Protocol::Udp
+            && flow.history.protocol == Protocol::Udp
             && cause.is_none()
             && outcome != Outcome::Undiagnosed;
         if !is_news {
@@ -106,9 +106,9 @@ impl Engine {
                 .then(|| Box::new(Passage { finding, ..passage(flow, has_failed, node, &self.exits) })),
             ..connection(flow, outcome, cause, self.settings.paths.then_some(node))
         };
-        if let Some(retention) = self.retention.as_mut().filter(|_| flow.keeping.is_held()) {
-            flow.keeping.note(FlowNote::Counted(outcome));
-            let (story, Connection { client, address, endpoint, .. }) = (&flow.story, &connection);
+        if let Some(retention) = self.retention.as_mut().filter(|_| flow.record_state.is_held()) {
+            flow.record_state.note(FlowNote::Counted(outcome));
+            let (history, Connection { client, address, endpoint, .. }) = (&flow.history, &connection);
             if !is_sampled {
                 let kind = Kind { target: connection.target.clone(), outcome, is_inbound: client.is_remote };
                 retention.count(kind, flow.count);
@@ -120,14 +120,14 @@ impl Engine {
                     target: *address,
                     endpoint: *endpoint,
                 };
-                retention.note_precedent(Precedent::Worked(success), story.started);
+                retention.note_precedent(Precedent::Worked(success), history.started);
             }
             if self.settings.mode != Mode::Daemon && self.settings.pod.is_none() {
-                retention.list_crossing(story, || crossing(flow, node, &self.exits));
+                retention.list_crossing(history, || crossing(flow, node, &self.exits));
             }
         }
         if outcome == Outcome::Ok {
-            self.lease.cleared(&flow.story);
+            self.lease.cleared(&flow.history);
         }
         for (precedent, at) in precedents(flow, outcome, node, self.now) {
             if let Precedent::Hops { hops, .. } = precedent {
@@ -142,11 +142,11 @@ impl Engine {
 
     pub(super) fn close_flows_of(&mut self, namespace: Namespace) {
         let clock = Clock::new(&self.settings, self.now, true);
-        let flows = self.flows.unfinished().filter(|(_, flow)| flow.story.place().namespace == namespace);
+        let flows = self.flows.unfinished().filter(|(_, flow)| flow.history.place().namespace == namespace);
         for (id, review) in flows.map(|(id, flow)| (id, review(flow, &clock))).collect::<Vec<_>>() {
             match review {
                 _ if self.flows.peek(id).is_some_and(|flow| flow.failure.is_some()) => {}
-                Review::Ill { symptom, .. } => {
+                Review::Failing { symptom, .. } => {
                     let decided = self.flows.get(id).and_then(|flow| self.cases.all.get(&flow.case?));
                     match decided.map(|case| &case.progress) {
                         Some(Progress::Decided(_)) => self.publish(id, &symptom),
@@ -165,23 +165,24 @@ impl Engine {
 
 /// What a flow that has ended so shows about the others.
 fn precedents(flow: &Flow, outcome: Outcome, node: Namespace, now: Time) -> Vec<(Precedent, Time)> {
-    let (story, mut found) = (&flow.story, Vec::new());
-    let ((namespace, ip), target, endpoint) = (client_key(story), story.target.address, story.endpoint());
+    let (history, mut found) = (&flow.history, Vec::new());
+    let ((namespace, ip), target, endpoint) =
+        (client_key(history), history.target.address, history.endpoint());
     // Only a flow that was seen on the wire shows which endpoint answered, and to what address.
-    let was_followed = story.departure.is_some() || endpoint != target;
-    if let Some(at) = story.established.or(story.answered).filter(|_| flow.is_whole() && was_followed) {
-        let device = story.departure.as_ref().map(|left| left.sighting.packet.device);
+    let was_followed = history.departure.is_some() || endpoint != target;
+    if let Some(at) = history.established.or(history.answered).filter(|_| flow.is_whole() && was_followed) {
+        let device = history.departure.as_ref().map(|left| left.sighting.packet.device);
         found.push((Precedent::EndpointAnswered { target, endpoint, device }, at));
-        found.extend(story.place().is_node().then_some((Precedent::HostAnswered { endpoint }, now)));
+        found.extend(history.place().is_node().then_some((Precedent::HostAnswered { endpoint }, now)));
         found.extend(
-            left_as_pod(story, node).then_some((Precedent::PodsAreRouted { is_ipv4: ip.is_ipv4() }, at)),
+            left_as_pod(history, node).then_some((Precedent::PodsAreRouted { is_ipv4: ip.is_ipv4() }, at)),
         );
     }
-    let hops = story.hops().filter(|_| story.target.is_metadata());
+    let hops = history.hops().filter(|_| history.target.is_metadata());
     found.extend(hops.map(|hops| (Precedent::Hops { namespace, ip, hops }, now)));
-    if outcome == Outcome::Ok && story.status == Some(200) {
+    if outcome == Outcome::Ok && history.status == Some(200) {
         found.push((
-            Precedent::ImdsAnswered { namespace, ip, process: story.process.name.clone() },
+            Precedent::ImdsAnswered { namespace, ip, process: history.process.name.clone() },
             flow.last_seen,
         ));
     }
@@ -189,37 +190,37 @@ fn precedents(flow: &Flow, outcome: Outcome, node: Namespace, now: Time) -> Vec<
 }
 
 /// Whether a pod's request left by an uplink with no SNAT on the node.
-fn left_as_pod(story: &Story, node: Namespace) -> bool {
-    let departure = story.departure.as_ref().filter(|departure| {
-        !departure.tunnel && story.place().attachments.last().is_some_and(|veth| !veth.shared)
+fn left_as_pod(history: &History, node: Namespace) -> bool {
+    let departure = history.departure.as_ref().filter(|departure| {
+        !departure.tunnel && history.place().attachments.last().is_some_and(|veth| !veth.shared)
     });
     departure.is_some_and(|departure| {
-        story.source_on_entering(node) == departure.sighting.packet.tuple.source.ip()
+        history.source_on_entering(node) == departure.sighting.packet.tuple.source.ip()
     })
 }
 
 fn connection(flow: &Flow, outcome: Outcome, cause: Option<Cause>, paths: Option<Namespace>) -> Connection {
-    let story = &flow.story;
+    let history = &flow.history;
 
-    let path = |reply| paths.map(|node| path::one_way(story, reply, node, None)).unwrap_or_default();
+    let path = |reply| paths.map(|node| path::one_way(history, reply, node, None)).unwrap_or_default();
     Connection {
-        target: story.target.name.clone(),
-        address: story.target.address,
-        client: story.client(),
-        endpoint: story.endpoint(),
-        by_check: story.process.is_check,
+        target: history.target.name.clone(),
+        address: history.target.address,
+        client: history.client(),
+        endpoint: history.endpoint(),
+        by_check: history.process.is_check,
         count: flow.count,
         outcome,
         replaces: None,
         cause,
         started: None,
-        latency: story
+        latency: history
             .established
-            .or(story.answered)
+            .or(history.answered)
             .filter(|_| flow.is_whole())
-            .map(|at| at.since(story.started)),
-        method: story.method,
-        status: story.status,
+            .map(|at| at.since(history.started)),
+        method: history.method,
+        status: history.status,
         request_path: path(false),
         reply_path: path(true),
         passage: None,

@@ -14,7 +14,7 @@ use super::{
     flow::{Flow, Stage},
     table::FlowId,
 };
-use crate::retention::{Fact, Keeping, Retention};
+use crate::retention::{Fact, RecordState, Retention};
 
 /// Of all flows together. That is about 10 MiB.
 const MAX_HELD: usize = 32_768;
@@ -32,18 +32,18 @@ impl Engine {
         self.retention.as_mut().map(|retention| std::mem::take(&mut retention.lines)).unwrap_or_default()
     }
 
-    pub(super) fn keeping_for(&mut self, flow: &Flow) -> Keeping {
-        let Some(retention) = &mut self.retention else { return Keeping::Discarded };
+    pub(super) fn record_state_for(&mut self, flow: &Flow) -> RecordState {
+        let Some(retention) = &mut self.retention else { return RecordState::Discarded };
         let may_be_joined = self.settings.mode != Mode::Daemon && self.settings.pod.is_none();
-        match &flow.keeping {
-            Keeping::Discarded
+        match &flow.record_state {
+            RecordState::Discarded
                 if self.settings.paths
-                    || flow.story.process.is_check
-                    || (may_be_joined && retention.takes_as_sample(&flow.story)) =>
+                    || flow.history.process.is_check
+                    || (may_be_joined && retention.takes_as_sample(&flow.history)) =>
             {
-                Keeping::Written
+                RecordState::Written
             }
-            Keeping::Discarded => Keeping::Held(Default::default()),
+            RecordState::Discarded => RecordState::Held(Default::default()),
             inherited => inherited.clone(),
         }
     }
@@ -57,13 +57,13 @@ impl Engine {
                 let Some(flow) = self.last_flow.and_then(|id| self.flows.get(id)) else { return };
                 // Who opened a UDP socket was told before it had a flow.
                 if let Some(connect) = flow.opening.take() {
-                    let place = flow.story.place();
+                    let place = flow.history.place();
                     let opening =
                         Event { at: event.at, namespace: place.namespace, what: What::Connect(*connect) };
                     facts.push(Fact::Place(place.namespace, Some(place.clone())));
-                    retention.take_event(&mut flow.keeping, &opening, facts.clone(), now);
+                    retention.take_event(&mut flow.record_state, &opening, facts.clone(), now);
                 }
-                retention.take_event(&mut flow.keeping, event, facts, now);
+                retention.take_event(&mut flow.record_state, event, facts, now);
                 if retention.newly_held > MAX_HELD / 2 {
                     retention.newly_held = 0;
                     self.shrink_what_is_held();
@@ -81,10 +81,10 @@ impl Engine {
             }
             Input::LostOf { at, count, clients } => {
                 // The others may be anybody on this kernel. A flow that is written later says that it lost events.
-                let written = self.flows.unfinished().filter(|(_, flow)| flow.keeping.is_written());
+                let written = self.flows.unfinished().filter(|(_, flow)| flow.record_state.is_written());
                 let own = written
-                    .filter(|(_, flow)| !flow.story.is_lossless())
-                    .map(|(_, flow)| flow.story.tuple.source.ip());
+                    .filter(|(_, flow)| !flow.history.is_lossless())
+                    .map(|(_, flow)| flow.history.tuple.source.ip());
                 let clients = clients
                     .as_ref()
                     .map(|_| std::collections::BTreeSet::from_iter(own).into_iter().collect());
@@ -107,10 +107,11 @@ impl Engine {
 
     /// The connections that have been open longest give way.
     fn shrink_what_is_held(&mut self) {
-        let length = |flow: &Flow| if let Keeping::Held(held) = &flow.keeping { held.len() } else { 0 };
+        let length =
+            |flow: &Flow| if let RecordState::Held(held) = &flow.record_state { held.len() } else { 0 };
         let mut total: usize = self.flows.unfinished().map(|(_, flow)| length(flow)).sum();
-        for (_, flow) in self.flows.unfinished().filter(|(_, flow)| flow.story.established.is_some()) {
-            if let (Keeping::Held(held), true) = (&mut flow.keeping, total > MAX_HELD) {
+        for (_, flow) in self.flows.unfinished().filter(|(_, flow)| flow.history.established.is_some()) {
+            if let (RecordState::Held(held), true) = (&mut flow.record_state, total > MAX_HELD) {
                 total -= held.len();
                 held.shrink(self.now);
                 total += held.len();
@@ -120,7 +121,7 @@ impl Engine {
 
     pub(super) fn note_trouble(&mut self, id: FlowId) {
         if let (Some(retention), Some(flow)) = (&mut self.retention, self.flows.get(id)) {
-            retention.release(&mut flow.keeping, &flow.story, self.now);
+            retention.release(&mut flow.record_state, &flow.history, self.now);
         }
     }
 
@@ -129,8 +130,8 @@ impl Engine {
         self.flows
             .get(id)
             .into_iter()
-            .filter(|flow| flow.keeping.is_held())
-            .for_each(|flow| flow.keeping = Keeping::Written);
+            .filter(|flow| flow.record_state.is_held())
+            .for_each(|flow| flow.record_state = RecordState::Written);
     }
 
     pub(super) fn learn(&mut self, precedent: Precedent, at: Time) {
@@ -154,7 +155,7 @@ impl Engine {
             FlowNote::Skipped(until) => flow.stream.go_blind(until),
             FlowNote::Counted(outcome) => (flow.stage, flow.counted_as) = (Stage::Counted, Some(outcome)),
             FlowNote::Audited(end) => flow.audited = Some(end),
-            FlowNote::Sight(sight) => flow.story.sight = sight,
+            FlowNote::Sight(sight) => flow.history.sight = sight,
         }
     }
 

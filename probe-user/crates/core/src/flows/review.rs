@@ -12,7 +12,7 @@ use probe_model::{
 };
 
 use super::flow::{Flow, LossStage};
-use crate::story::{Story, Symptom};
+use crate::history::{History, Symptom};
 
 /// How long a drop is held, in case the connection recovers. Findings are due within 3 s.
 pub const HOLD: Duration = Duration::from_millis(2500);
@@ -23,11 +23,11 @@ pub const SETTLE: Duration = Duration::from_millis(20);
 /// A client that gives up sooner has changed its mind, as in Happy Eyeballs.
 pub const LEAST_PATIENCE: Duration = Duration::from_millis(200);
 const SUSPICIOUS_SILENCE: Duration = Duration::from_millis(150);
-/// By then a SYN has been sent twice, so this is more than ordinary loss.
+/// After this long a SYN has been sent twice, so the silence is more than ordinary loss.
 const SUSPICIOUS_HANDSHAKE: Duration = Duration::from_millis(1250);
-/// By then it has been sent a third time, under the lease.
+/// After this long it has been sent a third time, with per-packet tracing on.
 const UNTRACED_HANDSHAKE: Duration = Duration::from_millis(3500);
-/// For the answer to a SYN that was only just seen to leave.
+/// How long to wait for the answer to a SYN that was only just seen to leave.
 const ROUND_TRIP: Duration = Duration::from_millis(300);
 /// A server under load is slow to shake hands.
 const BUSY_TLS_SERVER: Duration = Duration::from_secs(10);
@@ -39,7 +39,7 @@ pub enum Review {
     Working,
     Waiting,
     /// If it is not yet `due`, it may still go away.
-    Ill {
+    Failing {
         symptom: Symptom,
         due: bool,
     },
@@ -88,11 +88,11 @@ pub fn review(flow: &Flow, clock: &Clock) -> Review {
     let ending = closed.map(|(at, _)| *at).or(flow.rejection.as_ref().map(|(at, _)| *at));
     if let Some(loss) = &flow.loss {
         // Without the per-packet hooks a recovery can go unseen, so one lost segment proves nothing.
-        let in_handshake = flow.story.established.is_none();
-        let confirmed = in_handshake || loss.stage == LossStage::Repeated || flow.story.is_traced();
+        let in_handshake = flow.history.established.is_none();
+        let confirmed = in_handshake || loss.stage == LossStage::Repeated || flow.history.is_traced();
         let over = loss.is_recovered() || ending.is_some_and(|at| clock.held(at, SETTLE));
         if over || confirmed || !clock.held(loss.sighting.at, HOLD) {
-            return Review::Ill {
+            return Review::Failing {
                 symptom: loss.symptom.clone(),
                 due: over || clock.held(loss.sighting.at, HOLD),
             };
@@ -104,10 +104,10 @@ pub fn review(flow: &Flow, clock: &Clock) -> Review {
     if let Some((at, symptom)) = &flow.rejection {
         let wait = if matches!(symptom, Symptom::HttpStatus(401)) { TIME_TO_FETCH_TOKEN } else { SETTLE };
         let awaits_upstream = matches!(symptom, Symptom::DnsError(_))
-            && flow.story.is_served_here()
-            && !clock.held(flow.story.started, clock.timeout.min(SILENCE_HOLD) + SWEEP_MARGIN);
+            && flow.history.is_served_here()
+            && !clock.held(flow.history.started, clock.timeout.min(SILENCE_HOLD) + SWEEP_MARGIN);
         return if clock.held(*at, wait) && !awaits_upstream {
-            Review::Ill { symptom: symptom.clone(), due: true }
+            Review::Failing { symptom: symptom.clone(), due: true }
         } else {
             Review::Waiting
         };
@@ -120,10 +120,10 @@ pub fn review(flow: &Flow, clock: &Clock) -> Review {
 
 /// What the client is waiting for, and since when.
 pub fn awaited(flow: &Flow) -> Option<(Time, Symptom)> {
-    let story = &flow.story;
-    if story.established.is_none() && story.answered.is_none() {
+    let history = &flow.history;
+    if history.established.is_none() && history.answered.is_none() {
         let symptom = if flow.fragments.lacks_some() { Symptom::Fragmentary } else { Symptom::Silence };
-        return Some((story.started, symptom));
+        return Some((history.started, symptom));
     }
     let stalled = if let Some((since, bytes)) = flow.stream.hole {
         Some((since, Symptom::Gap(bytes)))
@@ -134,41 +134,41 @@ pub fn awaited(flow: &Flow) -> Option<(Time, Symptom)> {
         })
     };
     let stalled = stalled.map(|(since, symptom)| (since, flow.minor_loss.clone().unwrap_or(symptom)));
-    let unanswered = story.asked.filter(|_| {
-        expects_an_answer(story) && flow.is_whole() && story.answered.is_none() && flow.replied.is_none()
+    let unanswered = history.asked.filter(|_| {
+        expects_an_answer(history) && flow.is_whole() && history.answered.is_none() && flow.replied.is_none()
     });
     stalled.or(unanswered.map(|asked| (asked, Symptom::Mute)))
 }
 
 /// A server of an unknown protocol may take its time, or never speak.
-fn expects_an_answer(story: &Story) -> bool {
-    story.target.dialect != Dialect::Tcp
+fn expects_an_answer(history: &History) -> bool {
+    history.target.dialect != Dialect::Tcp
 }
 
 /// Whether an end before the server's first byte is a failure.
 fn ended_too_soon(flow: &Flow, by_reset: bool) -> bool {
-    let story = &flow.story;
+    let history = &flow.history;
     let is_proxied = |(namespace, _)| {
-        expects_an_answer(story) || (by_reset && story.place().attachment_of(namespace).is_some())
+        expects_an_answer(history) || (by_reset && history.place().attachment_of(namespace).is_some())
     };
     flow.is_whole()
-        && story.answered.is_none()
-        && ((story.asked.is_some() && (by_reset || expects_an_answer(story)))
-            || story.redirect().is_some_and(is_proxied))
+        && history.answered.is_none()
+        && ((history.asked.is_some() && (by_reset || expects_an_answer(history)))
+            || history.redirect().is_some_and(is_proxied))
 }
 
 fn review_open(flow: &Flow, clock: &Clock) -> Review {
-    let story = &flow.story;
+    let history = &flow.history;
     if flow.peer_closed.is_some() && ended_too_soon(flow, false) {
-        return Review::Ill { symptom: Symptom::HungUp { reset: false }, due: true };
+        return Review::Failing { symptom: Symptom::HungUp { reset: false }, due: true };
     }
     let Some((since, symptom)) = awaited(flow) else {
-        let fresh = story.answered.or(flow.replied).is_some_and(|at| !clock.held(at, SETTLE));
-        let resending = flow.retransmitted.is_some_and(|at| !story.is_traced() && !clock.held(at, HOLD));
+        let fresh = history.answered.or(flow.replied).is_some_and(|at| !clock.held(at, SETTLE));
+        let resending = flow.retransmitted.is_some_and(|at| !history.is_traced() && !clock.held(at, HOLD));
         return if fresh || resending { Review::Waiting } else { Review::Working };
     };
     let is_mute = matches!(symptom, Symptom::Mute);
-    let patience = if is_mute && story.target.dialect == Dialect::Tls {
+    let patience = if is_mute && history.target.dialect == Dialect::Tls {
         BUSY_TLS_SERVER.max(clock.timeout)
     } else {
         clock.timeout
@@ -177,7 +177,7 @@ fn review_open(flow: &Flow, clock: &Clock) -> Review {
     let proven =
         flow.stream.hole.is_some() || flow.stream.outstanding.as_ref().is_none_or(|waiting| waiting.repeated);
     if clock.passed(since, patience) && proven {
-        return Review::Ill {
+        return Review::Failing {
             symptom,
             due: clock.held(since, patience.max(clock.silence_hold)) && has_shown_its_way(flow, clock),
         };
@@ -192,7 +192,7 @@ fn review_open(flow: &Flow, clock: &Clock) -> Review {
 pub fn is_in_doubt(flow: &Flow, clock: &Clock) -> bool {
     match awaited(flow) {
         _ if flow.loss.is_some() => true,
-        _ if flow.story.protocol == Protocol::Udp || flow.story.is_traced() => false,
+        _ if flow.history.protocol == Protocol::Udp || flow.history.is_traced() => false,
         Some((since, Symptom::Silence)) => clock.passed(since, SUSPICIOUS_HANDSHAKE),
         Some((since, Symptom::Gap(_))) => clock.passed(since, SUSPICIOUS_SILENCE),
         _ => flow.resent.is_some_and(|(_, times)| times > 1),
@@ -201,19 +201,22 @@ pub fn is_in_doubt(flow: &Flow, clock: &Clock) -> bool {
 
 /// The daemon starts to trace a handshake only after its second SYN, and so waits for the third.
 fn has_shown_its_way(flow: &Flow, clock: &Clock) -> bool {
-    match flow.story.is_traced() {
-        _ if !clock.leases || flow.story.protocol == Protocol::Udp || flow.story.established.is_some() => {
+    match flow.history.is_traced() {
+        _ if !clock.leases
+            || flow.history.protocol == Protocol::Udp
+            || flow.history.established.is_some() =>
+        {
             true
         }
         true => clock.held(flow.last_seen, ROUND_TRIP),
-        false => clock.held(flow.story.started, UNTRACED_HANDSHAKE),
+        false => clock.held(flow.history.started, UNTRACED_HANDSHAKE),
     }
 }
 
 fn review_closed(flow: &Flow, at: Time, socket: &Socket, clock: &Clock) -> Review {
-    let story = &flow.story;
+    let history = &flow.history;
     let error = socket.error.map(Errno);
-    let ill = |symptom| Review::Ill { symptom, due: true };
+    let ill = |symptom| Review::Failing { symptom, due: true };
     let was_reset = matches!(error, Some(Errno::ECONNRESET | Errno::EPIPE));
     if error == Some(Errno::ECONNREFUSED) {
         return ill(Symptom::Refused);
@@ -223,8 +226,8 @@ fn review_closed(flow: &Flow, at: Time, socket: &Socket, clock: &Clock) -> Revie
         && socket.was_open
         && !socket.has_received
         && flow.is_whole()
-        && !story.process.is_check
-        && at.since(story.started) < clock.timeout;
+        && !history.process.is_check
+        && at.since(history.started) < clock.timeout;
     if is_reset_at_once || ((was_reset || flow.peer_closed.is_some()) && ended_too_soon(flow, was_reset)) {
         return ill(Symptom::HungUp { reset: was_reset });
     }
@@ -237,7 +240,10 @@ fn review_closed(flow: &Flow, at: Time, socket: &Socket, clock: &Clock) -> Revie
         return ill(Symptom::Reset { idle: pause });
     }
     // Ordinary loss is repaired within a round trip or two.
-    if socket.out_of_order && idle >= LEAST_PATIENCE * 2 && flow.stream.hole.is_none() && story.is_lossless()
+    if socket.out_of_order
+        && idle >= LEAST_PATIENCE * 2
+        && flow.stream.hole.is_none()
+        && history.is_lossless()
     {
         return ill(Symptom::Unfilled);
     }
@@ -247,7 +253,7 @@ fn review_closed(flow: &Flow, at: Time, socket: &Socket, clock: &Clock) -> Revie
             .then_some(Symptom::Unacknowledged { bytes: 0, idle })
     };
     match awaited(flow) {
-        // A reset after the answer is only a rude goodbye.
+        // A reset after the answer only closes the connection, and is no failure.
         Some(_) if was_reset => Review::Over(Outcome::Ok),
         Some(_)
             if error.is_none()
@@ -271,14 +277,14 @@ fn review_closed(flow: &Flow, at: Time, socket: &Socket, clock: &Clock) -> Revie
         Some((since, symptom)) if at.since(since) >= LEAST_PATIENCE || error.is_some() => {
             // The next connection may show whether another endpoint answers.
             let wait = matches!(symptom, Symptom::Silence)
-                && story.departure.is_some()
-                && story.endpoint() != story.target.address;
-            Review::Ill { symptom, due: !wait || clock.held(since, SILENCE_HOLD) }
+                && history.departure.is_some()
+                && history.endpoint() != history.target.address;
+            Review::Failing { symptom, due: !wait || clock.held(since, SILENCE_HOLD) }
         }
         // The hole showed only in the server's answer to the client's FIN.
         Some((_, symptom @ Symptom::Gap(_)))
-            if story.answered.is_none()
-                && story.asked.is_some_and(|asked| at.since(asked) >= LEAST_PATIENCE) =>
+            if history.answered.is_none()
+                && history.asked.is_some_and(|asked| at.since(asked) >= LEAST_PATIENCE) =>
         {
             ill(symptom)
         }
@@ -288,8 +294,8 @@ fn review_closed(flow: &Flow, at: Time, socket: &Socket, clock: &Clock) -> Revie
         {
             ill(Symptom::Undelivered)
         }
-        Some(_) if story.answered.is_none() => Review::Over(Outcome::Abandoned),
-        _ if !story.is_traced() => untraced_stall().map_or(Review::Over(Outcome::Ok), ill),
+        Some(_) if history.answered.is_none() => Review::Over(Outcome::Abandoned),
+        _ if !history.is_traced() => untraced_stall().map_or(Review::Over(Outcome::Ok), ill),
         _ => Review::Over(Outcome::Ok),
     }
 }

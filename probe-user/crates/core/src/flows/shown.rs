@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use probe_model::{diagnosis::Particulars, event::Namespace, finding::Finding, time::Time, words::Cause};
+use probe_model::{diagnosis::KeyDetails, event::Namespace, finding::Finding, time::Time, words::Cause};
 
 use crate::recent::Recent;
 
@@ -23,7 +23,7 @@ pub enum Status {
 }
 
 #[derive(Default)]
-pub struct Shown(Recent<Key, Vec<(Particulars, Status)>>);
+pub struct Shown(Recent<Key, Vec<(KeyDetails, Status)>>);
 
 fn key(cause: Cause, finding: &Finding) -> Key {
     let client = finding.client.as_ref();
@@ -35,17 +35,17 @@ fn key(cause: Cause, finding: &Finding) -> Key {
 impl Shown {
     /// That of an earlier one like `finding`, with this cause.
     pub fn status(&self, cause: Cause, finding: &Finding) -> Option<Status> {
-        let (particulars, (_, known)) = (finding.diagnosis.particulars(), self.0.get(&key(cause, finding))?);
-        let alike = known.iter().find(|(earlier, _)| earlier.agree_with(&particulars));
+        let (key_details, (_, known)) = (finding.diagnosis.key_details(), self.0.get(&key(cause, finding))?);
+        let alike = known.iter().find(|(earlier, _)| earlier.agree_with(&key_details));
         alike.map(|(_, status)| *status).or((known.len() >= MAX_VARIANTS).then_some(Status::Counted))
     }
 
     pub fn note(&mut self, finding: &Finding, status: Status, now: Time) {
-        let (key, particulars) = (key(finding.diagnosis.cause(), finding), finding.diagnosis.particulars());
+        let (key, key_details) = (key(finding.diagnosis.cause(), finding), finding.diagnosis.key_details());
         let mut known = self.0.remove(&key).unwrap_or_default();
-        match known.iter().position(|(earlier, _)| earlier.agree_with(&particulars)) {
+        match known.iter().position(|(earlier, _)| earlier.agree_with(&key_details)) {
             Some(index) => known[index].1 = status,
-            None if known.len() < MAX_VARIANTS => known.push((particulars, status)),
+            None if known.len() < MAX_VARIANTS => known.push((key_details, status)),
             None => {}
         }
         self.0.insert(key, now, known);

@@ -31,7 +31,7 @@ pub type FlowId = u64;
 type End = (Protocol, SocketAddr, Option<u16>);
 
 fn ends(flow: &Flow, client: SocketAddr) -> impl Iterator<Item = End> + use<> {
-    let protocol = flow.story.protocol;
+    let protocol = flow.history.protocol;
     [None].into_iter().chain(flow.dns_id.map(Some)).map(move |id| (protocol, client, id))
 }
 
@@ -54,7 +54,7 @@ impl Flows {
     pub fn insert(&mut self, flow: Flow) -> Option<FlowId> {
         if self
             .open
-            .get(&flow.story.place().namespace)
+            .get(&flow.history.place().namespace)
             .is_some_and(|open| open.len() >= MAX_OPEN_PER_NAMESPACE)
         {
             return None;
@@ -64,13 +64,13 @@ impl Flows {
             self.remove(oldest);
         }
         self.next += 1;
-        let (id, client) = (self.next, flow.story.tuple.source);
-        self.open.entry(flow.story.place().namespace).or_default().insert(id);
+        let (id, client) = (self.next, flow.history.tuple.source);
+        self.open.entry(flow.history.place().namespace).or_default().insert(id);
         self.by_first_seq.extend(flow.first_seq.map(|seq| (seq, id)));
         self.unbound.extend(
             (flow.first_seq.is_none()
                 && flow.is_whole()
-                && flow.story.protocol == Protocol::Tcp
+                && flow.history.protocol == Protocol::Tcp
                 && flow.rejection.is_none())
             .then_some(id),
         );
@@ -152,17 +152,17 @@ impl Flows {
 
     fn bind_newest(&mut self, namespace: Namespace, tuple: Tuple) -> Option<FlowId> {
         let fitting: Vec<_> =
-            self.unbound_like(namespace, tuple).map(|(id, flow)| (id, &flow.story)).collect();
-        let (id, story) = *fitting
+            self.unbound_like(namespace, tuple).map(|(id, flow)| (id, &flow.history)).collect();
+        let (id, history) = *fitting
             .iter()
-            .find(|(_, story)| story.tuple.source.ip() == tuple.source.ip())
+            .find(|(_, history)| history.tuple.source.ip() == tuple.source.ip())
             .or(fitting.first())?;
         let rivals: Vec<FlowId> =
-            fitting.iter().filter(|(_, other)| other.pod != story.pod).map(|(id, _)| *id).collect();
+            fitting.iter().filter(|(_, other)| other.pod != history.pod).map(|(id, _)| *id).collect();
         // Two pods that share an address connected at the same moment, so neither can be named.
         for id in rivals.iter().chain(rivals.first().map(|_| &id)) {
-            let story = &mut self.all.get_mut(id)?.story;
-            (story.pod, story.process.name) = (None, None);
+            let history = &mut self.all.get_mut(id)?.history;
+            (history.pod, history.process.name) = (None, None);
         }
         self.bind(id, tuple.source.port())
     }
@@ -170,15 +170,15 @@ impl Flows {
     /// Newest first.
     fn unbound_like(&self, namespace: Namespace, tuple: Tuple) -> impl Iterator<Item = (FlowId, &Flow)> {
         let newest = self.unbound.iter().rev().take(MOST_UNBOUND_CONSIDERED);
-        newest.filter_map(|id| Some((*id, self.peek(*id)?))).filter(move |(_, Flow { story, .. })| {
-            story.tuple.destination == tuple.destination && story.could_appear_as(namespace, tuple.source)
+        newest.filter_map(|id| Some((*id, self.peek(*id)?))).filter(move |(_, Flow { history, .. })| {
+            history.tuple.destination == tuple.destination && history.could_appear_as(namespace, tuple.source)
         })
     }
 
     fn bind(&mut self, id: FlowId, port: u16) -> Option<FlowId> {
         let flow = self.all.get_mut(&id)?;
-        flow.story.tuple.source.set_port(port);
-        let client = flow.story.tuple.source;
+        flow.history.tuple.source.set_port(port);
+        let client = flow.history.tuple.source;
         self.unbound.remove(&id);
         self.alias(id, client);
         Some(id)
@@ -189,7 +189,7 @@ impl Flows {
         let is_open = |id: &&FlowId| {
             self.all
                 .get(id)
-                .is_some_and(|flow| !flow.is_done() && flow.story.tuple.destination == destination)
+                .is_some_and(|flow| !flow.is_done() && flow.history.tuple.destination == destination)
         };
         let mut open = self.unbound.iter().rev().take(MOST_UNBOUND_CONSIDERED).filter(is_open);
         open.next().copied().filter(|_| open.next().is_none())
@@ -201,13 +201,13 @@ impl Flows {
         let (seq, server) =
             (if packet.reply { packet.ack } else { packet.seq }, packet.as_request().destination);
         let mut near = self.by_first_seq.range(seq.saturating_sub(LONGEST_REQUEST)..seq);
-        near.rfind(|(_, id)| self.all.get(id).is_some_and(|flow| flow.story.tuple.destination == server))
+        near.rfind(|(_, id)| self.all.get(id).is_some_and(|flow| flow.history.tuple.destination == server))
             .map(|(_, id)| *id)
     }
 
     pub fn of_socket(&self, namespace: Namespace, tuple: Tuple) -> Option<FlowId> {
         let mut same = self.at((Protocol::Tcp, tuple.source, None));
-        same.find(|(_, flow)| flow.story.place().namespace == namespace && flow.story.tuple == tuple)
+        same.find(|(_, flow)| flow.history.place().namespace == namespace && flow.history.tuple == tuple)
             .map(|(id, _)| id)
     }
 
@@ -226,7 +226,7 @@ impl Flows {
         ];
         let by_address = tuples.into_iter().flatten().find_map(|tuple| {
             let fits = |(_, flow): &(FlowId, &Flow)| match packet.protocol {
-                _ if packet.own_socket && flow.story.place().namespace != namespace => false,
+                _ if packet.own_socket && flow.history.place().namespace != namespace => false,
                 // One socket may ask several resolvers with one id.
                 Protocol::Udp => !packet.own_socket || flow.has_server(tuple.destination),
                 Protocol::Tcp => {
@@ -237,7 +237,7 @@ impl Flows {
             // Containers in different pods can have the same address, so the nearer flow wins.
             let mut candidates = self.at((packet.protocol, tuple.source, packet.dns_id())).filter(fits);
             let near =
-                candidates.clone().find(|(_, flow)| flow.story.place().attachment_of(namespace).is_some());
+                candidates.clone().find(|(_, flow)| flow.history.place().attachment_of(namespace).is_some());
             near.or_else(|| candidates.next()).map(|(id, _)| id)
         });
         by_address.or_else(|| self.of_first_exchange(packet))
@@ -246,7 +246,7 @@ impl Flows {
     pub fn finish(&mut self, id: FlowId) {
         let Some(flow) = self.all.get_mut(&id).filter(|flow| !flow.is_done()) else { return };
         flow.finish();
-        let namespace = flow.story.place().namespace;
+        let namespace = flow.history.place().namespace;
         if self.open.get_mut(&namespace).is_some_and(|open| open.remove(&id) && open.is_empty()) {
             self.open.remove(&namespace);
         }
@@ -282,17 +282,17 @@ impl Flows {
 
 impl Flow {
     fn has_server(&self, server: SocketAddr) -> bool {
-        let story = &self.story;
-        server == story.tuple.destination
-            || story.entries.iter().any(|(_, entry)| entry.reply.source == server)
-            || story.stops.iter().any(|stop| stop.packet.as_request().destination == server)
+        let history = &self.history;
+        server == history.tuple.destination
+            || history.entries.iter().any(|(_, entry)| entry.reply.source == server)
+            || history.stops.iter().any(|stop| stop.packet.as_request().destination == server)
     }
 
     /// If its handshake was not seen on the wire, neither was its DNAT.
     fn may_have_unseen_server(&self) -> bool {
         !self.is_done()
-            && self.story.entries.is_empty()
-            && self.story.departure.is_none()
-            && self.story.replies().next().is_none()
+            && self.history.entries.is_empty()
+            && self.history.departure.is_none()
+            && self.history.replies().next().is_none()
     }
 }

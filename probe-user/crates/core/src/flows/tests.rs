@@ -203,7 +203,7 @@ fn a_late_syn_belongs_to_its_own_socket_and_not_to_the_newest() {
     bench.feed(Input::Event(Event { at: at(1100), namespace: NODE, what: What::Packet(again) }));
     let flows = &bench.engine.flows;
     let owner = flows.of_first_seq(40000).and_then(|id| flows.peek(id));
-    assert_eq!(owner.map(|flow| flow.story.started), Some(at(100)));
+    assert_eq!(owner.map(|flow| flow.history.started), Some(at(100)));
 }
 
 #[test]
@@ -275,11 +275,16 @@ fn leases_keep_to_their_budget_however_many_clients_fail() {
     let imds = std::sync::Arc::new(BuiltIn::IMDS.at(tuple(0).destination, Source::Default));
     for second in 0..SECONDS {
         let place = Place { namespace: probe_model::event::Namespace(second as u32), ..Place::default() };
-        let story =
-            crate::story::Story::new(imds.clone(), Protocol::Tcp, tuple(1), place.into(), at(1000 * second));
-        lease.doubt(&story, story.started);
-        lease.missed(&story, story.started);
-        lease.update(story.started);
+        let history = crate::history::History::new(
+            imds.clone(),
+            Protocol::Tcp,
+            tuple(1),
+            place.into(),
+            at(1000 * second),
+        );
+        lease.doubt(&history, history.started);
+        lease.missed(&history, history.started);
+        lease.update(history.started);
         held += u64::from(lease.is_held());
     }
     assert!((SECONDS / 10..SECONDS / 10 + 35).contains(&held), "{held} s");

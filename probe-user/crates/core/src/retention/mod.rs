@@ -22,7 +22,7 @@ use probe_model::{
 };
 
 use self::{crossings::Crossings, held::Held, precedents::Precedents};
-use crate::{recent::Recent, story::Story};
+use crate::{history::History, recent::Recent};
 
 /// The daemon's excerpts keep an answer for longer than this.
 const FACTS_REPEATED_AFTER: Duration = Duration::from_secs(30);
@@ -30,14 +30,14 @@ const MAX_IMDS_V1_CLIENTS: usize = 256;
 
 /// What becomes of a flow's events.
 #[derive(Clone, Debug, Default)]
-pub enum Keeping {
+pub enum RecordState {
     #[default]
     Discarded,
     Held(Held),
     Written,
 }
 
-impl Keeping {
+impl RecordState {
     pub fn note(&mut self, note: FlowNote) {
         if let Self::Held(held) = self {
             held.note(note);
@@ -152,14 +152,14 @@ impl Retention {
         }
     }
 
-    pub fn take_event(&mut self, keeping: &mut Keeping, event: &Event, facts: Vec<Fact>, now: Time) {
-        match keeping {
-            Keeping::Discarded => {}
-            Keeping::Held(held) => {
+    pub fn take_event(&mut self, record_state: &mut RecordState, event: &Event, facts: Vec<Fact>, now: Time) {
+        match record_state {
+            RecordState::Discarded => {}
+            RecordState::Held(held) => {
                 held.push(event, facts);
                 self.newly_held += 1;
             }
-            Keeping::Written => {
+            RecordState::Written => {
                 self.write_facts(facts, now);
                 self.write(Input::Event(event.clone()), now);
             }
@@ -167,38 +167,38 @@ impl Retention {
     }
 
     /// The flow is in trouble. Writes what was held of it, and from now on all its events.
-    pub fn release(&mut self, keeping: &mut Keeping, story: &Story, now: Time) {
-        let Keeping::Held(Held { facts, inputs }) = keeping else { return };
+    pub fn release(&mut self, record_state: &mut RecordState, history: &History, now: Time) {
+        let RecordState::Held(Held { facts, inputs }) = record_state else { return };
         let (facts, inputs) = (std::mem::take(facts), std::mem::take(inputs));
-        (*keeping, self.needs_tick) = (Keeping::Written, true);
+        (*record_state, self.needs_tick) = (RecordState::Written, true);
         // Its failure may take the place of an earlier count.
-        if story.established.is_some() {
+        if history.established.is_some() {
             self.write_totals();
         }
         self.write_facts(facts, now);
         inputs.into_iter().for_each(|input| self.write(input, now));
-        self.write(Input::Note(FlowNote::Sight(story.sight)), now);
+        self.write(Input::Note(FlowNote::Sight(history.sight)), now);
     }
 
-    pub fn takes_as_sample(&mut self, story: &Story) -> bool {
-        story.has_far_client()
-            && self.crossings.takes_as_sample(story.tuple.source.ip(), story.tuple.destination)
+    pub fn takes_as_sample(&mut self, history: &History) -> bool {
+        history.has_far_client()
+            && self.crossings.takes_as_sample(history.tuple.source.ip(), history.tuple.destination)
     }
 
-    pub fn list_crossing(&mut self, story: &Story, crossing: impl FnOnce() -> Option<Crossing>) {
-        self.lines.extend(self.crossings.list(story.started, story.has_far_client(), crossing));
+    pub fn list_crossing(&mut self, history: &History, crossing: impl FnOnce() -> Option<Crossing>) {
+        self.lines.extend(self.crossings.list(history.started, history.has_far_client(), crossing));
     }
 
     pub fn note_precedent(&mut self, precedent: Precedent, at: Time) {
         self.lines.extend(self.precedents.note(precedent, at));
     }
 
-    pub fn note_failure(&mut self, story: &Story, at: Time) {
-        self.precedents.note_failure(story, at);
+    pub fn note_failure(&mut self, history: &History, at: Time) {
+        self.precedents.note_failure(history, at);
     }
 
-    pub fn write_precedents(&mut self, story: &Story, nodes_addresses: &[IpAddr]) {
-        self.lines.extend(self.precedents.take_for(story, nodes_addresses));
+    pub fn write_precedents(&mut self, history: &History, nodes_addresses: &[IpAddr]) {
+        self.lines.extend(self.precedents.take_for(history, nodes_addresses));
     }
 
     pub fn count(&mut self, kind: Kind, count: u64) {

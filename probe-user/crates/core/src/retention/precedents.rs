@@ -12,7 +12,7 @@ use probe_model::{
     time::Time,
 };
 
-use crate::{recent::Recent, story::Story};
+use crate::{history::History, recent::Recent};
 
 /// As long as [`crate::memory::Memory`] keeps them.
 const KEPT_FOR: Duration = Duration::from_secs(3600);
@@ -72,16 +72,16 @@ impl Precedents {
         None
     }
 
-    pub fn note_failure(&mut self, story: &Story, at: Time) {
-        self.failed.insert((story.place().namespace, story.target.address), at, Vec::new());
+    pub fn note_failure(&mut self, history: &History, at: Time) {
+        self.failed.insert((history.place().namespace, history.target.address), at, Vec::new());
     }
 
     /// Takes those that bear on this story. `own` are the node's addresses, from which a resolver may ask.
-    pub fn take_for(&mut self, story: &Story, own: &[IpAddr]) -> Vec<Input> {
-        let (place, endpoint) = (story.place(), story.endpoint());
+    pub fn take_for(&mut self, history: &History, own: &[IpAddr]) -> Vec<Input> {
+        let (place, endpoint) = (history.place(), history.endpoint());
         let namespaces = place.attachments.iter().map(|veth| veth.parent).chain([place.namespace]);
-        let resolvers = own.iter().copied().chain([endpoint.ip()]).filter(|_| story.target.is_resolver());
-        let subjects = [Subject::Node, Subject::Server(story.target.address), Subject::Server(endpoint)]
+        let resolvers = own.iter().copied().chain([endpoint.ip()]).filter(|_| history.target.is_resolver());
+        let subjects = [Subject::Node, Subject::Server(history.target.address), Subject::Server(endpoint)]
             .into_iter()
             .chain(namespaces.map(Subject::Client))
             .chain(resolvers.map(Subject::Resolver));

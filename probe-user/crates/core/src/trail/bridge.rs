@@ -9,15 +9,15 @@ use probe_model::{
 };
 use probe_netfilter::chains::{Discovery, Hook};
 
-use super::{Halt, Next, Sign, Step, Walker, stage::Stage};
+use super::{Halt, Next, Signature, Step, Walker, stage::Stage};
 
-const SIGN: Sign = Sign::DropOrNothing(&[Stage::Bridge]);
+const SIGNATURE: Signature = Signature::DropOrNothing(&[Stage::Bridge]);
 
 impl<'a> Walker<'a> {
     fn switched(&self, bridge: &Link, port: Option<&Link>, how: Switching) -> Decided {
         Decided::Switched(Box::new(Switched {
             bridge: bridge.clone(),
-            mac: self.cargo.mac,
+            mac: self.packet.mac,
             port: port.cloned(),
             how,
         }))
@@ -30,16 +30,18 @@ impl<'a> Walker<'a> {
         match port.flags.port_state.filter(|_| !is_mended) {
             _ if !bridge.up => Err(self.stop(
                 Decided::Device(Box::new(Device { link: bridge.clone(), state: DeviceState::Down })),
-                SIGN,
+                SIGNATURE,
             )),
-            Some(state) => Err(self.stop(self.switched(bridge, Some(port), Switching::Blocked(state)), SIGN)),
+            Some(state) => {
+                Err(self.stop(self.switched(bridge, Some(port), Switching::Blocked(state)), SIGNATURE))
+            }
             None => Ok(()),
         }
     }
 
     /// What keeps the bridge's frames from IP's hooks, if that is known to be so.
     fn bypass(&self, bridge: &Link) -> Option<Bypass> {
-        let key = if self.cargo.is_ipv4() {
+        let key = if self.packet.is_ipv4() {
             "net/bridge/bridge-nf-call-iptables"
         } else {
             "net/bridge/bridge-nf-call-ip6tables"
@@ -59,7 +61,7 @@ impl<'a> Walker<'a> {
             _ => None,
         });
         let Some((sent, link)) =
-            sender.filter(|(sent, _)| sent.leg == self.cargo.leg && sent.namespace != self.namespace)
+            sender.filter(|(sent, _)| sent.leg == self.packet.leg && sent.namespace != self.namespace)
         else {
             return Ok(());
         };
@@ -75,7 +77,7 @@ impl<'a> Walker<'a> {
         if port.flags.locked
             && entry().is_some_and(|entry| entry.is_none_or(|entry| entry.port != port.index))
         {
-            return Err(self.stop(self.switched(bridge, Some(port), Switching::Locked), SIGN));
+            return Err(self.stop(self.switched(bridge, Some(port), Switching::Locked), SIGNATURE));
         }
         Ok(())
     }
@@ -97,23 +99,23 @@ impl<'a> Walker<'a> {
                         && [link.index, link.master.unwrap_or_default()].contains(&bridge.index)
                 })
         };
-        if self.cargo.mac.map_or(network.owner_of(self.cargo.next_hop).is_some(), is_own) {
+        if self.packet.mac.map_or(network.owner_of(self.packet.next_hop).is_some(), is_own) {
             self.bridge_hook(Hook::Input, Some(port), None)?;
-            self.cargo.from_port =
-                (self.cargo.discovery.is_none() && self.bypass(bridge).is_none()).then_some(port.index);
+            self.packet.from_port =
+                (self.packet.discovery.is_none() && self.bypass(bridge).is_none()).then_some(port.index);
             return self.input(bridge);
         }
-        self.cargo.from_port = Some(port.index);
+        self.packet.from_port = Some(port.index);
         match self.bypass(bridge) {
-            _ if self.cargo.discovery.is_some() => {}
-            Some(bypass) if self.cargo.leg == Leg::Reply && self.has_translated() => {
+            _ if self.packet.discovery.is_some() => {}
+            Some(bypass) if self.packet.leg == Leg::Reply && self.has_translated() => {
                 self.note(Decided::Bypass(bypass))
             }
             Some(_) => {}
             None => {
-                let addressee = self.cargo.destination();
+                let addressee = self.packet.destination();
                 self.hook(Hook::Prerouting, Some(bridge), None)?;
-                if self.cargo.destination() != addressee {
+                if self.packet.destination() != addressee {
                     return self.route_input(bridge);
                 }
                 self.hook(Hook::Forward, Some(bridge), Some(bridge))?;
@@ -134,14 +136,14 @@ impl<'a> Walker<'a> {
         let Some((pod, link)) = self.behind(port).filter(|(_, link)| link.kind == "veth") else {
             return Ok(());
         };
-        let from = self.cargo.from_port.filter(|from| *from != port);
+        let from = self.packet.from_port.filter(|from| *from != port);
         let twin =
             match from.filter(|from| self.behind(*from).is_some_and(|(_, sender)| sender.mac == link.mac)) {
                 Some(from) => self.link(from)?,
-                None if link.mac == bridge.mac && self.cargo.mac == bridge.mac => bridge,
+                None if link.mac == bridge.mac && self.packet.mac == bridge.mac => bridge,
                 None => return Ok(()),
             };
-        if !self.believes(SIGN) {
+        if !self.believes(SIGNATURE) {
             return Ok(());
         }
         (self.is_witnessed, self.namespace) = (self.seen.dropped().is_some(), pod);
@@ -155,16 +157,16 @@ impl<'a> Walker<'a> {
         let is_port =
             |device: &u32| network.link(*device).is_some_and(|link| link.master == Some(bridge.index));
         let entry = self
-            .cargo
+            .packet
             .mac
             .and_then(|mac| self.state.get(BridgeEntry { namespace, bridge: bridge.index, mac }));
-        let owners = self.pods_at(self.cargo.next_hop);
+        let owners = self.pods_at(self.packet.next_hop);
         let owner = owners.iter().flatten().copied().max_by_key(is_port);
         let seen: Vec<u32> = self.seen.devices_ahead(namespace).into_iter().filter(is_port).collect();
         let foreign = network.links.iter().find(|link| {
             is_port(&link.index)
                 && (!link.is_pair() || self.is_exit(bridge))
-                && Some(link.index) != self.cargo.from_port
+                && Some(link.index) != self.packet.from_port
         });
         owner.map_or(Ok(()), |port| self.check_addressee(bridge, port))?;
         let entry = entry.filter(|entry| entry.port != bridge.index);
@@ -174,10 +176,10 @@ impl<'a> Walker<'a> {
             (None, [first, ..]) if owners.is_none() => Some(*first),
             _ => by_state,
         };
-        if self.cargo.discovery.is_none() {
+        if self.packet.discovery.is_none() {
             // The other ports, and the pods behind them, got only copies.
             let behind = chosen.and_then(|port| self.peer_of(network.link(port)?)).map(|(pod, _)| pod);
-            let (place, node) = (self.story.place(), self.node);
+            let (place, node) = (self.history.place(), self.node);
             self.seen.forget(|stop| match stop.packet.point {
                 Point::Transmit => {
                     stop.namespace == namespace
@@ -195,28 +197,31 @@ impl<'a> Walker<'a> {
             (Some(port), _) => self.link(port)?,
             (None, Some(_)) => return Err(self.leave(bridge)),
             (None, None) if owners.is_none() => return Err(Halt::Lost),
-            (None, None) if self.cargo.mac.is_some() => {
-                return Err(self.stop(self.switched(bridge, None, Switching::NoSuchMac), SIGN));
+            (None, None) if self.packet.mac.is_some() => {
+                return Err(self.stop(self.switched(bridge, None, Switching::NoSuchMac), SIGNATURE));
             }
             // The bridge has lost its own addresses, and the next hop may have been among them.
-            (None, None) if !self.cargo.is_ipv4() && self.sysctl(&bridge.ipv6_switch()) == Some(1) => {
+            (None, None) if !self.packet.is_ipv4() && self.sysctl(&bridge.ipv6_switch()) == Some(1) => {
                 return self.input(bridge);
             }
             (None, None) => {
-                let nobody =
-                    Unanswered { address: self.cargo.next_hop, link: bridge.clone(), why: Refusal::NotOwned };
-                return Err(self.stop(Decided::Unanswered(Box::new(nobody)), SIGN));
+                let nobody = Unanswered {
+                    address: self.packet.next_hop,
+                    link: bridge.clone(),
+                    why: Refusal::NotOwned,
+                };
+                return Err(self.stop(Decided::Unanswered(Box::new(nobody)), SIGNATURE));
             }
         };
         if !is_port(&port.index) {
             let state = DeviceState::OffBridge(bridge.name.clone());
-            return Err(self.stop(Decided::Device(Box::new(Device { link: port.clone(), state })), SIGN));
+            return Err(self.stop(Decided::Device(Box::new(Device { link: port.clone(), state })), SIGNATURE));
         }
         let is_static = entry
             .is_some_and(|entry| entry.is_static && entry.port == port.index && owner != Some(port.index));
         self.note(self.switched(bridge, Some(port), Switching::Forwards { is_static }));
         self.check_port(bridge, port)?;
-        let from = self.cargo.from_port.and_then(|device| network.link(device));
+        let from = self.packet.from_port.and_then(|device| network.link(device));
         let refusal = match from {
             Some(from) if from.index == port.index && port.hairpin != Some(true) => {
                 Some(Switching::NoHairpin)
@@ -224,19 +229,19 @@ impl<'a> Walker<'a> {
             Some(from) if from.flags.isolated && port.flags.isolated => {
                 Some(Switching::Isolated(from.name.clone()))
             }
-            _ if self.cargo.discovery != Some(Discovery::Question) => {
-                (port.flags.no_flood && entry.is_none() && self.cargo.mac.is_some())
+            _ if self.packet.discovery != Some(Discovery::Question) => {
+                (port.flags.no_flood && entry.is_none() && self.packet.mac.is_some())
                     .then_some(Switching::NoFlood("flood"))
             }
             // The bridge's own broadcasts and multicasts go to every port.
             None => None,
-            _ if self.cargo.is_ipv4() => {
+            _ if self.packet.is_ipv4() => {
                 port.flags.no_broadcast_flood.then_some(Switching::NoFlood("bcast_flood"))
             }
             _ => port.flags.no_multicast_flood.then_some(Switching::NoFlood("mcast_flood")),
         };
         if let Some(how) = refusal {
-            return Err(self.stop(self.switched(bridge, Some(port), how), SIGN));
+            return Err(self.stop(self.switched(bridge, Some(port), how), SIGNATURE));
         }
         if from.is_some() {
             self.bridge_hook(Hook::Forward, from, Some(port))?;

@@ -11,7 +11,7 @@ use probe_model::{
 use probe_netfilter::chains::Hook;
 
 use super::{Walker, stage::Stage};
-use crate::story::Symptom;
+use crate::history::Symptom;
 
 /// The flow's entry in one namespace.
 #[derive(Clone, Copy)]
@@ -43,12 +43,12 @@ impl Walker<'_> {
     fn seen_entry(&self, arrived: Tuple) -> Option<Entry> {
         let dropped = if let Symptom::Dropped(at, _) = self.symptom { Some(at.as_ref()) } else { None };
         let here = self
-            .story
+            .history
             .requests()
             .chain(dropped)
             .filter(|at| at.namespace == self.namespace && at.packet.wrapper.is_none());
         let entries =
-            here.filter_map(|at| at.packet.tracking.entry()).chain(self.story.entry_in(self.namespace));
+            here.filter_map(|at| at.packet.tracking.entry()).chain(self.history.entry_in(self.namespace));
         entries
             .filter(|entry| {
                 entry.original.destination == arrived.destination
@@ -83,13 +83,13 @@ impl Walker<'_> {
         let is_early = self.seen.devices_ahead(self.namespace).is_empty()
             && self.dropped_at(&[Stage::Frame, Stage::Program(Direction::Ingress)]).is_some();
         let seen = self.seen.next_in(self.namespace).filter(|_| !is_early).map(|next| next.tracking);
-        self.cargo.tuple = arrived;
-        self.cargo.tracking = if template == Template::Notrack || seen == Some(Tracking::Untracked) {
-            if self.cargo.leg == Leg::Request {
+        self.packet.tuple = arrived;
+        self.packet.tracking = if template == Template::Notrack || seen == Some(Tracking::Untracked) {
+            if self.packet.leg == Leg::Request {
                 self.trackers.remove(&self.namespace);
             }
             Tracking::Untracked
-        } else if self.cargo.leg == Leg::Request {
+        } else if self.packet.leg == Leg::Request {
             // What a namespace sends to itself comes in with the entry that it went out with.
             let own = self
                 .trackers
@@ -140,11 +140,11 @@ impl Walker<'_> {
 
     /// Rewrites the packet as its entry says, where `hook` does that.
     pub(super) fn translate(&mut self, hook: Hook) {
-        let Some(entry) = self.cargo.tracking.entry() else { return };
-        let wanted = if self.cargo.leg == Leg::Reply { entry.original } else { entry.reply }.reversed();
+        let Some(entry) = self.packet.tracking.entry() else { return };
+        let wanted = if self.packet.leg == Leg::Reply { entry.original } else { entry.reply }.reversed();
         match hook {
-            Hook::Prerouting | Hook::Output => self.cargo.tuple.destination = wanted.destination,
-            Hook::Postrouting | Hook::Input => self.cargo.tuple.source = wanted.source,
+            Hook::Prerouting | Hook::Output => self.packet.tuple.destination = wanted.destination,
+            Hook::Postrouting | Hook::Input => self.packet.tuple.source = wanted.source,
             _ => {}
         }
     }
@@ -157,7 +157,7 @@ impl Walker<'_> {
         } else {
             tracker.entry.reply.destination = to;
         }
-        self.cargo.tracking = Tracking::Entry(tracker.entry);
+        self.packet.tracking = Tracking::Entry(tracker.entry);
         self.translate(hook);
     }
 
@@ -173,9 +173,11 @@ impl Walker<'_> {
         let age = match self.symptom {
             _ if self.seen.is_rehearsal() => 0,
             Symptom::Unacknowledged { idle, .. } | Symptom::Reset { idle } => idle.as_secs(),
-            _ if self.seen.is_first_exchange() => {
-                self.story.replies().next().map_or(0, |reply| reply.at.since(self.story.started).as_secs())
-            }
+            _ if self.seen.is_first_exchange() => self
+                .history
+                .replies()
+                .next()
+                .map_or(0, |reply| reply.at.since(self.history.started).as_secs()),
             _ => 0,
         };
         Tracked { entry, is_found, timeout: timeouts.find(|(_, seconds)| *seconds == 0).or(usual), age }
@@ -185,8 +187,8 @@ impl Walker<'_> {
     pub(super) fn note_tracking(&mut self) {
         let is_known = self.is_seen_tracking() || self.has_translated();
         let Some(tracker) = self.trackers.get(&self.namespace).filter(|_| is_known) else { return };
-        let is_found = self.cargo.tracking.entry().is_some();
-        if self.cargo.leg == Leg::Request || !is_found {
+        let is_found = self.packet.tracking.entry().is_some();
+        if self.packet.leg == Leg::Request || !is_found {
             self.note(Decided::Conntrack(self.tracked(tracker.entry, is_found)));
         }
     }

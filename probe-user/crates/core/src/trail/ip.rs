@@ -10,29 +10,29 @@ use probe_model::{
 };
 use probe_netfilter::chains::Hook;
 
-use super::{Next, Sign, Step, Walker, fib, stage::Stage};
+use super::{Next, Signature, Step, Walker, fib, stage::Stage};
 
 const LOOPBACK: &str = "lo";
 const IPV6_FORWARDING: &str = "net/ipv6/conf/all/forwarding";
-const AT_ROUTING: Sign = Sign::Drop(&[Stage::Route]);
+const AT_ROUTING: Signature = Signature::Drop(&[Stage::Route]);
 
 impl<'a> Walker<'a> {
     fn selector<'n>(&self, input: &'n str) -> Selector<'n> {
-        let tuple = self.cargo.tuple;
+        let tuple = self.packet.tuple;
         Selector {
             source: tuple.source.ip(),
             destination: tuple.destination.ip(),
-            transport: self.cargo.discovery.is_none().then_some((
-                self.story.protocol,
+            transport: self.packet.discovery.is_none().then_some((
+                self.history.protocol,
                 tuple.source.port(),
                 tuple.destination.port(),
             )),
-            mark: self.cargo.mark.or_else(|| self.seen.mark_in(self.namespace, self.cargo.leg)),
+            mark: self.packet.mark.or_else(|| self.seen.mark_in(self.namespace, self.packet.leg)),
             input,
         }
     }
 
-    /// Of the routings that the state allows, the one that fits what the packet did next.
+    /// Picks, among the routes that the state allows, the one that fits what the packet did next.
     pub(super) fn look_up(&self, input: &str) -> Step<Routing> {
         let network = self.network()?;
         let mut all = fib::possibilities(network, &self.selector(input));
@@ -66,10 +66,10 @@ impl<'a> Walker<'a> {
         Ok(fib::likeliest(self.network()?, &packet))
     }
 
-    fn follow(&mut self, routing: Routing, sign: Sign) -> Step<Routing> {
+    fn follow(&mut self, routing: Routing, signature: Signature) -> Step<Routing> {
         let decided = Decided::Route(Box::new(routing.clone()));
         if routing.output().is_none() && !routing.is_local() {
-            return Err(self.stop(decided, sign));
+            return Err(self.stop(decided, signature));
         }
         self.note(decided);
         Ok(routing)
@@ -78,7 +78,7 @@ impl<'a> Walker<'a> {
     /// A local sender gets an error, and no packet is made. After DNAT, netfilter drops the one that was.
     pub(super) fn route_output(&mut self) -> Step<Routing> {
         let routing = self.look_up(LOOPBACK)?;
-        let routing = self.follow(routing, Sign::DropOrNothing(&[Stage::Route, Stage::Netfilter]))?;
+        let routing = self.follow(routing, Signature::DropOrNothing(&[Stage::Route, Stage::Netfilter]))?;
         self.ipsec(IpsecDirection::Out)?;
         Ok(routing)
     }
@@ -88,13 +88,13 @@ impl<'a> Walker<'a> {
         let policies =
             self.state.get(IpsecPolicies { namespace: self.namespace }).map_or(&[][..], Vec::as_slice);
         // A `connect` that failed has left its socket without an address.
-        let source = Some(self.cargo.source())
+        let source = Some(self.packet.source())
             .filter(|source| !source.is_unspecified())
-            .unwrap_or(self.story.client().ip);
+            .unwrap_or(self.history.client().ip);
         let covering = policies.iter().filter(|policy| {
             policy.direction == direction
                 && policy.source.contains(&source)
-                && policy.destination.contains(&self.cargo.destination())
+                && policy.destination.contains(&self.packet.destination())
         });
         let Some(policy) = covering
             .min_by_key(|policy| policy.priority)
@@ -104,13 +104,13 @@ impl<'a> Walker<'a> {
         };
         let (decided, stages) = (Decided::Ipsec(policy.clone()), &[Stage::Ipsec]);
         // Its selector may test ports too, and a policy that has its keys stops nothing.
-        let sign = if policy.blocks && direction == IpsecDirection::Out {
-            Sign::DropOrNothing(stages)
+        let signature = if policy.blocks && direction == IpsecDirection::Out {
+            Signature::DropOrNothing(stages)
         } else {
-            Sign::Drop(stages)
+            Signature::Drop(stages)
         };
-        if self.dropped_at(stages).is_some() || (policy.blocks && self.believes(sign)) {
-            return Err(self.stop(decided, sign));
+        if self.dropped_at(stages).is_some() || (policy.blocks && self.believes(signature)) {
+            return Err(self.stop(decided, signature));
         }
         self.note(decided);
         Ok(())
@@ -118,7 +118,7 @@ impl<'a> Walker<'a> {
 
     /// The key of the sysctl that has forwarding off for what comes in by `link`.
     pub(super) fn forwarding_off(&self, link: &Link) -> Option<Decided> {
-        let (own, global) = match self.cargo.is_ipv4() {
+        let (own, global) = match self.packet.is_ipv4() {
             true => (format!("net/ipv4/conf/{}/forwarding", link.name), "net/ipv4/ip_forward"),
             false => (IPV6_FORWARDING.to_owned(), IPV6_FORWARDING),
         };
@@ -130,38 +130,41 @@ impl<'a> Walker<'a> {
 
     /// From the prerouting hook's end to a socket or to the next device.
     pub(super) fn route_input(&mut self, link: &'a Link) -> Step<Next> {
-        for address in [self.cargo.destination(), self.cargo.source()] {
+        for address in [self.packet.destination(), self.packet.source()] {
             if address.is_loopback()
                 && !link.loopback
                 && (address.is_ipv6() || self.device_setting(link, "route_localnet") == 0)
             {
                 let martian = Martian::Loopback { address, interface: link.name.clone() };
-                return Err(self.stop(Decided::Martian(martian), Sign::Drop(&[Stage::Route, Stage::Forward])));
+                return Err(
+                    self.stop(Decided::Martian(martian), Signature::Drop(&[Stage::Route, Stage::Forward]))
+                );
             }
         }
         let routing = self.look_up(&link.name)?;
         if !routing.is_local()
             && let Some(off) = self.forwarding_off(link)
         {
-            return Err(self.stop(off, Sign::Drop(&[Stage::Route, Stage::Forward])));
+            return Err(self.stop(off, Signature::Drop(&[Stage::Route, Stage::Forward])));
         }
         let routing = self.follow(routing, AT_ROUTING)?;
         self.validate_source(link, &routing)?;
         // What came in a broadcast or multicast frame is not forwarded, and TCP does not take it.
         if let Some(mac) =
-            self.cargo.mac.filter(|mac| mac.is_group() && (self.is_tcp() || !routing.is_local()))
+            self.packet.mac.filter(|mac| mac.is_group() && (self.is_tcp() || !routing.is_local()))
         {
             let refusal = Device { link: link.clone(), state: DeviceState::OtherHost(mac) };
-            return Err(
-                self.stop(Decided::Device(Box::new(refusal)), Sign::Drop(&[Stage::Forward, Stage::Socket]))
-            );
+            return Err(self.stop(
+                Decided::Device(Box::new(refusal)),
+                Signature::Drop(&[Stage::Forward, Stage::Socket]),
+            ));
         }
         if routing.is_local() { self.deliver(link) } else { self.forward(link, &routing) }
     }
 
     /// IPv4 refuses its own addresses as a source, and what the reverse-path filter does not expect by `link`.
     pub(super) fn validate_source(&mut self, link: &Link, routing: &Routing) -> Step {
-        let (network, source) = (self.network()?, self.cargo.source());
+        let (network, source) = (self.network()?, self.packet.source());
         if source.is_ipv6() || link.loopback {
             return Ok(());
         }
@@ -209,36 +212,36 @@ impl<'a> Walker<'a> {
     }
 
     fn forward(&mut self, input: &'a Link, routing: &Routing) -> Step<Next> {
-        const AT_FORWARDING: Sign = Sign::Drop(&[Stage::Forward]);
+        const AT_FORWARDING: Signature = Signature::Drop(&[Stage::Forward]);
         let output = self.link(routing.output().unwrap_or_default())?;
         // br_netfilter switches what DNAT sends to another port of the same bridge.
-        self.cargo.from_port.take_if(|_| output.index != input.index);
-        if self.cargo.from_port.is_none() {
+        self.packet.from_port.take_if(|_| output.index != input.index);
+        if self.packet.from_port.is_none() {
             self.early_demux()?;
-            if let source @ IpAddr::V6(address) = self.cargo.source()
+            if let source @ IpAddr::V6(address) = self.packet.source()
                 && address.is_unicast_link_local()
             {
                 return Err(self.stop(Decided::Martian(Martian::LinkLocalSource(source)), AT_FORWARDING));
             }
             if output.loopback {
-                return Err(self.stop(Decided::Looped(output.name.clone()), Sign::Drop(&[Stage::Any])));
+                return Err(self.stop(Decided::Looped(output.name.clone()), Signature::Drop(&[Stage::Any])));
             }
-            let ttl = self.dropped_at(&[Stage::Forward]).map_or(self.cargo.ttl, |packet| packet.ttl);
+            let ttl = self.dropped_at(&[Stage::Forward]).map_or(self.packet.ttl, |packet| packet.ttl);
             // In a loop, the packet had its TTL when it first came by.
             if ttl <= 1
-                && (self.cargo.ttl <= 1
+                && (self.packet.ttl <= 1
                     || !self.seen.is_first_exchange()
                     || self.seen.devices_ahead(self.namespace).is_empty())
             {
                 return Err(self.stop(Decided::Expired(ttl), AT_FORWARDING));
             }
-            self.cargo.ttl = self.cargo.ttl.saturating_sub(1);
+            self.packet.ttl = self.packet.ttl.saturating_sub(1);
         }
         self.ipsec(IpsecDirection::Fwd)?;
         self.ipsec(IpsecDirection::Out)?;
         let own_mtu = routing.route.as_ref().and_then(|route| route.options.mtu);
         self.check_size(output, own_mtu.unwrap_or(output.mtu), own_mtu.is_some())?;
-        if !self.cargo.is_balanced {
+        if !self.packet.is_balanced {
             self.hook(Hook::Forward, Some(input), Some(output))?;
         }
         self.output(routing)
@@ -246,12 +249,12 @@ impl<'a> Walker<'a> {
 
     /// A reply for one of this namespace's own sockets, which a policy rule wants forwarded all the same.
     fn early_demux(&mut self) -> Step {
-        let key = format!("net/ipv4/{}_early_demux", self.story.protocol.name());
-        let has_socket = self.cargo.leg == Leg::Reply
-            && self.namespace == self.story.place().namespace
-            && self.network()?.owner_of(self.cargo.destination()).is_some();
+        let key = format!("net/ipv4/{}_early_demux", self.history.protocol.name());
+        let has_socket = self.packet.leg == Leg::Reply
+            && self.namespace == self.history.place().namespace
+            && self.network()?.owner_of(self.packet.destination()).is_some();
         if has_socket && self.sysctl(&key) == Some(1) && self.sysctl("net/ipv4/ip_early_demux") == Some(1) {
-            return Err(self.stop(Decided::EarlyDemux(key), Sign::Drop(&[Stage::Forward])));
+            return Err(self.stop(Decided::EarlyDemux(key), Signature::Drop(&[Stage::Forward])));
         }
         Ok(())
     }
@@ -262,7 +265,7 @@ impl<'a> Walker<'a> {
                 let state = DeviceState::TooBig { length: packet.length, mtu, by_route };
                 Err(self.stop(
                     Decided::Device(Box::new(Device { link: link.clone(), state })),
-                    Sign::Drop(&[Stage::Size]),
+                    Signature::Drop(&[Stage::Size]),
                 ))
             }
             None => Ok(()),

@@ -10,7 +10,7 @@ use probe_model::{
 };
 use probe_netfilter::chains::Hook;
 
-use super::{End, Halt, Next, Sign, Step, Walker, stage::Stage};
+use super::{End, Halt, Next, Signature, Step, Walker, stage::Stage};
 
 const ETH_P_IP: u16 = 0x0800;
 const ETH_P_ARP: u16 = 0x0806;
@@ -23,9 +23,9 @@ fn device(link: &Link, state: DeviceState) -> Decided {
 impl<'a> Walker<'a> {
     /// A veth has a carrier only while its other end is up.
     pub(super) fn check_link(&mut self, link: &Link) -> Step {
-        const SIGN: Sign = Sign::DropOrNothing(&[Stage::Any]);
+        const SIGNATURE: Signature = Signature::DropOrNothing(&[Stage::Any]);
         if !link.up {
-            return Err(self.stop(device(link, DeviceState::Down), SIGN));
+            return Err(self.stop(device(link, DeviceState::Down), SIGNATURE));
         }
         let peer = if link.is_pair() && !self.is_exit(link) { self.peer_of(link) } else { None };
         let peer = peer
@@ -41,7 +41,7 @@ impl<'a> Walker<'a> {
         }
         // The hook shows a packet before its device refuses it.
         self.seen.forget(|stop| (stop.namespace, stop.packet.device) == (self.namespace, link.index));
-        let halt = self.stop(device(link, DeviceState::NoCarrier), SIGN);
+        let halt = self.stop(device(link, DeviceState::NoCarrier), SIGNATURE);
         match (halt, peer) {
             (Halt::End(_), Some((namespace, peer))) => {
                 self.namespace = namespace;
@@ -53,7 +53,7 @@ impl<'a> Walker<'a> {
 
     pub(super) fn is_exit(&self, link: &Link) -> bool {
         let is_known = self.exits.iter().any(|exit| exit.index == link.index)
-            || self.story.departure.as_ref().is_some_and(|left| left.sighting.packet.device == link.index);
+            || self.history.departure.as_ref().is_some_and(|left| left.sighting.packet.device == link.index);
         let is_uplink =
             || self.network().is_ok_and(|network| network.uplinks().any(|uplink| uplink.index == link.index));
         link.is_tunnel() || (self.namespace == self.node && (is_known || is_uplink()))
@@ -74,7 +74,8 @@ impl<'a> Walker<'a> {
             return Ok(Next::Receive(link.index));
         }
         if link.is_bridge()
-            && (!self.is_exit(link) || self.pods_at(self.cargo.next_hop).is_some_and(|pods| !pods.is_empty()))
+            && (!self.is_exit(link)
+                || self.pods_at(self.packet.next_hop).is_some_and(|pods| !pods.is_empty()))
         {
             self.bridge_hook(Hook::Output, None, Some(link))?;
             return self.switch(link);
@@ -89,7 +90,7 @@ impl<'a> Walker<'a> {
             self.check_size(link, peer.mtu.min(link.mtu), false)?;
         }
         // Neither the mark nor the entry crosses into another namespace.
-        (self.namespace, self.cargo.mark, self.cargo.from_port) = (namespace, Some(0), None);
+        (self.namespace, self.packet.mark, self.packet.from_port) = (namespace, Some(0), None);
         Ok(if link.shares_a_device() { Next::Transmit(peer) } else { Next::Receive(peer) })
     }
 
@@ -108,14 +109,14 @@ impl<'a> Walker<'a> {
     }
 
     pub(super) fn leave(&mut self, link: &Link) -> Halt {
-        let next_hop = Some(self.cargo.next_hop).filter(|hop| *hop != self.cargo.destination());
-        self.note(Decided::Left(Box::new(Left { link: link.clone(), tuple: self.cargo.tuple, next_hop })));
+        let next_hop = Some(self.packet.next_hop).filter(|hop| *hop != self.packet.destination());
+        self.note(Decided::Left(Box::new(Left { link: link.clone(), tuple: self.packet.tuple, next_hop })));
         Halt::End(End::Left)
     }
 
     pub(super) fn receive(&mut self, link: &'a Link) -> Step<Next> {
-        let here = (self.namespace, link.index, self.cargo.leg, self.cargo.tuple);
-        if self.cargo.discovery.is_none() && self.visited.contains(&here) {
+        let here = (self.namespace, link.index, self.packet.leg, self.packet.tuple);
+        if self.packet.discovery.is_none() && self.visited.contains(&here) {
             self.seen.forget(|_| true);
             let halt = self.end_with(Decided::Looped(link.name.clone()));
             self.is_witnessed = self.seen.dropped().is_some();
@@ -128,7 +129,7 @@ impl<'a> Walker<'a> {
         self.hook(Hook::Ingress, Some(link), None)?;
         // A macvlan takes its frames before the node's own stack sees them.
         let own =
-            self.story.place().attachments.last().filter(|veth| {
+            self.history.place().attachments.last().filter(|veth| {
                 veth.shared && (veth.parent, veth.parent_device) == (self.namespace, link.index)
             });
         if let Some(veth) = own {
@@ -147,8 +148,10 @@ impl<'a> Walker<'a> {
             .find(is_cover)
             .filter(|macvlan| macvlan.addresses.iter().all(|own| is_link_local(own.addr())))
         {
-            return Err(self
-                .stop(device(link, DeviceState::Covered(macvlan.name.clone())), Sign::Drop(&[Stage::Any])));
+            return Err(self.stop(
+                device(link, DeviceState::Covered(macvlan.name.clone())),
+                Signature::Drop(&[Stage::Any]),
+            ));
         }
         let upper = self.network()?.routing_link(link.index).unwrap_or(link);
         let is_port = upper.is_bridge() && upper.index != link.index;
@@ -170,7 +173,7 @@ impl<'a> Walker<'a> {
 
     /// Why a sender has no IPv6 address of a wider scope than its link's, although `link` lists one.
     pub(super) fn unusable_address(&self, link: &Link) -> Option<Decided> {
-        let source = self.cargo.source();
+        let source = self.packet.source();
         let address = link
             .flags
             .tentative
@@ -181,18 +184,18 @@ impl<'a> Walker<'a> {
 
     /// From a device to routing.
     pub(super) fn input(&mut self, link: &'a Link) -> Step<Next> {
-        if !self.cargo.is_ipv4()
+        if !self.packet.is_ipv4()
             && (link.is_too_narrow_for_ipv6() || self.sysctl(&link.ipv6_switch()) == Some(1))
         {
-            return Err(self.stop(device(link, DeviceState::Ipv6Off), Sign::Drop(&[Stage::Any])));
+            return Err(self.stop(device(link, DeviceState::Ipv6Off), Signature::Drop(&[Stage::Any])));
         }
-        let destination = self.cargo.destination();
+        let destination = self.packet.destination();
         if link.flags.tentative.contains(&destination) {
             return Err(
-                self.stop(device(link, DeviceState::Tentative(destination)), Sign::Drop(&[Stage::Any]))
+                self.stop(device(link, DeviceState::Tentative(destination)), Signature::Drop(&[Stage::Any]))
             );
         }
-        if self.cargo.discovery.is_some() {
+        if self.packet.discovery.is_some() {
             return self.take_discovery(link);
         }
         self.hook(Hook::Prerouting, Some(link), None)?;
@@ -222,7 +225,7 @@ impl<'a> Walker<'a> {
             .filter(|packet| packet.device == link.index)
             .and_then(|packet| packet.drop_site()?.frame_destination);
         let Some(mac) = dropped
-            .or(self.cargo.mac)
+            .or(self.packet.mac)
             .filter(|mac| link.mac.is_some_and(|own| own != *mac) && !mac.is_group())
         else {
             return Ok(());
@@ -231,27 +234,31 @@ impl<'a> Walker<'a> {
         let leg = self
             .decisions
             .iter()
-            .filter(|decision| decision.leg == self.cargo.leg)
+            .filter(|decision| decision.leg == self.packet.leg)
             .map(|decision| &decision.what);
         let is_sure = leg.fold(false, |is_sure, what| match what {
             Decided::NextHop(hop) => {
-                self.cargo.discovery.is_some()
+                self.packet.discovery.is_some()
                     || hop.entry.as_ref().is_some_and(|entry| entry.pinned().is_some())
             }
             Decided::Switched(switched) => is_sure || switched.how == Switching::Forwards { is_static: true },
             Decided::Program(_) => false,
             _ => is_sure,
         });
-        let sign = if is_sure { Sign::DropOrNothing(&[Stage::Frame]) } else { Sign::Drop(&[Stage::Frame]) };
-        if self.believes(sign) && (is_sure || dropped.is_some()) {
-            return Err(self.stop(device(link, DeviceState::OtherHost(mac)), sign));
+        let signature = if is_sure {
+            Signature::DropOrNothing(&[Stage::Frame])
+        } else {
+            Signature::Drop(&[Stage::Frame])
+        };
+        if self.believes(signature) && (is_sure || dropped.is_some()) {
+            return Err(self.stop(device(link, DeviceState::OtherHost(mac)), signature));
         }
         Ok(())
     }
 
     pub(super) fn programs(&mut self, link: &Link, direction: Direction) -> Step {
-        let ether_type = match self.cargo.is_ipv4() {
-            true if self.cargo.discovery.is_some() => ETH_P_ARP,
+        let ether_type = match self.packet.is_ipv4() {
+            true if self.packet.discovery.is_some() => ETH_P_ARP,
             true => ETH_P_IP,
             false => ETH_P_IPV6,
         };
@@ -276,7 +283,7 @@ impl<'a> Walker<'a> {
         let shaper = filters.iter().find_map(|filter| self.shaper_of(filter));
         let program = Decided::Program(Program { device: link.name.clone(), filters, xdp });
         if site.is_some_and(|site| has_any || site.reason.is_some()) {
-            return Err(self.stop(program, Sign::Drop(stages)));
+            return Err(self.stop(program, Signature::Drop(stages)));
         }
         if let Some(shaper) = shaper {
             self.seen.forget(|stop| (stop.namespace, stop.packet.device) == (self.namespace, shaper.index));
@@ -301,11 +308,12 @@ impl<'a> Walker<'a> {
         let Some(root) = qdiscs.first() else { return Ok(()) };
         let takes_nothing = root.limit == Some(0) || root.kind == "blackhole";
         let was_dropped = self.dropped_at(&[Stage::Queue]).is_some_and(|packet| packet.device == link.index);
-        let (queue, sign) =
-            (Decided::Queue(Queue { device: link.name.clone(), qdiscs }), Sign::Drop(&[Stage::Queue]));
-        if was_dropped || (takes_nothing && self.dropped_at(&[Stage::Queue]).is_none() && self.believes(sign))
+        let (queue, signature) =
+            (Decided::Queue(Queue { device: link.name.clone(), qdiscs }), Signature::Drop(&[Stage::Queue]));
+        if was_dropped
+            || (takes_nothing && self.dropped_at(&[Stage::Queue]).is_none() && self.believes(signature))
         {
-            return Err(self.stop(queue, sign));
+            return Err(self.stop(queue, signature));
         }
         self.note(queue);
         Ok(())

@@ -32,7 +32,7 @@ impl Walker<'_> {
         let is_own = |marking: &&Marking| {
             self.decisions
                 .get(marking.decision)
-                .is_some_and(|made| (made.namespace, made.leg) == (self.namespace, self.cargo.leg))
+                .is_some_and(|made| (made.namespace, made.leg) == (self.namespace, self.packet.leg))
         };
         let found = self.markings.iter().rev().filter(is_own).take(MAX_TRIED).find_map(|marking| {
             let subject =

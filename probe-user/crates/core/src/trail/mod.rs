@@ -38,7 +38,7 @@ use probe_netfilter::chains::Discovery;
 use self::{conntrack::Tracker, sightings::Sightings, stage::Stage, state::State};
 use crate::{
     facts::{Facts, Pending},
-    story::{Story, Symptom},
+    history::{History, Symptom},
 };
 
 /// More devices than any packet crosses on one node.
@@ -48,7 +48,7 @@ const USUAL_TTL: u8 = 64;
 /// A failed request, and what is known of its node.
 #[derive(Clone, Copy)]
 pub struct Evidence<'a> {
-    pub story: &'a Story,
+    pub history: &'a History,
     pub symptom: &'a Symptom,
     pub node: Namespace,
     pub exits: &'a [Exit],
@@ -88,7 +88,7 @@ pub struct Observation {
 
 /// The packet as it is at the present step.
 #[derive(Clone)]
-struct Cargo {
+struct PacketState {
     leg: Leg,
     discovery: Option<Discovery>,
     tuple: Tuple,
@@ -124,7 +124,7 @@ type Step<T = ()> = Result<T, Halt>;
 
 /// What the hooks show when a decision stops a packet.
 #[derive(Clone, Copy)]
-enum Sign {
+enum Signature {
     /// A drop at one of these stages.
     Drop(&'static [Stage]),
     /// The same, or nothing at all.
@@ -132,14 +132,14 @@ enum Sign {
 }
 
 struct Walker<'a> {
-    story: &'a Story,
+    history: &'a History,
     symptom: &'a Symptom,
     node: Namespace,
     exits: &'a [Exit],
     state: &'a State<'a>,
     seen: Sightings<'a>,
     namespace: Namespace,
-    cargo: Cargo,
+    packet: PacketState,
     trackers: HashMap<Namespace, Tracker>,
     markings: Vec<marks::Marking>,
     pods: Vec<&'a Place>,
@@ -159,19 +159,19 @@ pub fn rehearse(evidence: Evidence, changes: &[(Namespace, Change)]) -> Result<O
 }
 
 fn walk(evidence: Evidence, changes: Option<&[(Namespace, Change)]>) -> Result<Observation, Pending> {
-    let Evidence { story, symptom, node, exits, .. } = evidence;
+    let Evidence { history, symptom, node, exits, .. } = evidence;
     let state = State::new(evidence, changes.unwrap_or_default());
-    let seen = if changes.is_some() { Sightings::none(story) } else { Sightings::of(story, symptom) };
+    let seen = if changes.is_some() { Sightings::none(history) } else { Sightings::of(history, symptom) };
     let tuple = seen.request_tuple();
     let mut walker = Walker {
-        story,
+        history,
         symptom,
         node,
         exits,
         state: &state,
         seen,
-        namespace: story.place().namespace,
-        cargo: Cargo::new(Leg::Request, tuple),
+        namespace: history.place().namespace,
+        packet: PacketState::new(Leg::Request, tuple),
         trackers: HashMap::new(),
         markings: Vec::new(),
         pods: Vec::new(),
@@ -202,7 +202,7 @@ fn walk(evidence: Evidence, changes: Option<&[(Namespace, Change)]>) -> Result<O
     })
 }
 
-impl Cargo {
+impl PacketState {
     fn new(leg: Leg, tuple: Tuple) -> Self {
         Self {
             leg,
@@ -233,7 +233,7 @@ impl Cargo {
 
 impl<'a> Walker<'a> {
     fn round_trip(&mut self) -> End {
-        let start = if self.story.has_far_client() { self.arrive(None) } else { Some(Next::Send) };
+        let start = if self.history.has_far_client() { self.arrive(None) } else { Some(Next::Send) };
         let end = self.travel(start);
         let asked = self.decisions.len();
         let left_by = match self.decisions.last().map(|decision| &decision.what) {
@@ -253,7 +253,7 @@ impl<'a> Walker<'a> {
         match end {
             End::Stopped(_) => end,
             _ if let Some(end) = self.at_the_drop() => end,
-            End::Left if self.story.has_far_client() => End::Answered,
+            End::Left if self.history.has_far_client() => End::Answered,
             _ if is_answered || self.seen.is_rehearsal() => end,
             // Nothing shows that there ever was a reply.
             _ => {
@@ -264,7 +264,7 @@ impl<'a> Walker<'a> {
     }
 
     fn reply(&mut self, start: impl FnOnce(&mut Self) -> Option<Next>) -> End {
-        self.cargo = Cargo::new(Leg::Reply, self.cargo.tuple.reversed());
+        self.packet = PacketState::new(Leg::Reply, self.packet.tuple.reversed());
         let start = start(self);
         self.travel(start)
     }
@@ -290,17 +290,17 @@ impl<'a> Walker<'a> {
     }
 
     fn note(&mut self, what: Decided) {
-        let zone = match self.story.zone(self.namespace, self.node) {
+        let zone = match self.history.zone(self.namespace, self.node) {
             Zone::OtherPod
                 if self.pods.iter().any(|pod| {
-                    pod.namespace == self.namespace && pod.addresses.contains(&self.story.endpoint().ip())
+                    pod.namespace == self.namespace && pod.addresses.contains(&self.history.endpoint().ip())
                 }) =>
             {
                 Zone::Server
             }
             zone => zone,
         };
-        self.decisions.push(Decision { namespace: self.namespace, zone, leg: self.cargo.leg, what });
+        self.decisions.push(Decision { namespace: self.namespace, zone, leg: self.packet.leg, what });
     }
 
     fn end_with(&mut self, what: Decided) -> Halt {
@@ -309,17 +309,17 @@ impl<'a> Walker<'a> {
     }
 
     /// Whether the packet bears out a decision that would stop it here.
-    fn believes(&self, sign: Sign) -> bool {
-        let (Sign::Drop(stages) | Sign::DropOrNothing(stages)) = sign;
-        self.cargo.discovery.is_some()
+    fn believes(&self, signature: Signature) -> bool {
+        let (Signature::Drop(stages) | Signature::DropOrNothing(stages)) = signature;
+        self.packet.discovery.is_some()
             || self.dropped_at(stages).is_some()
-            || self.seen.allows_a_stop(matches!(sign, Sign::DropOrNothing(_)))
+            || self.seen.allows_a_stop(matches!(signature, Signature::DropOrNothing(_)))
     }
 
     /// The state says that `what` stops the packet. It does, unless the packet was seen to do otherwise.
-    fn stop(&mut self, what: Decided, sign: Sign) -> Halt {
-        let (Sign::Drop(stages) | Sign::DropOrNothing(stages)) = sign;
-        if !self.believes(sign) {
+    fn stop(&mut self, what: Decided, signature: Signature) -> Halt {
+        let (Signature::Drop(stages) | Signature::DropOrNothing(stages)) = signature;
+        if !self.believes(signature) {
             return Halt::Lost;
         }
         self.is_witnessed |= self.dropped_at(stages).is_some();
@@ -331,7 +331,7 @@ impl<'a> Walker<'a> {
         let at = self
             .seen
             .dropped()
-            .filter(|at| at.namespace == self.namespace && self.cargo.discovery.is_none())?;
+            .filter(|at| at.namespace == self.namespace && self.packet.discovery.is_none())?;
         let site = at.packet.drop_site()?;
         stages.iter().any(|stage| stage.fits(site)).then_some(&at.packet)
     }
@@ -364,7 +364,7 @@ impl<'a> Walker<'a> {
 
     /// Each pair of devices that is known to join two namespaces.
     fn attachments(&self) -> impl Iterator<Item = &'a probe_model::node::Attachment> {
-        [self.story.place().as_ref()]
+        [self.history.place().as_ref()]
             .into_iter()
             .chain(self.pods.iter().copied())
             .flat_map(|place| &place.attachments)
@@ -386,7 +386,7 @@ impl<'a> Walker<'a> {
             return Some((self.namespace, peer));
         }
         if known(self).is_none() && self.namespace == self.node && link.is_pair() {
-            self.pods_at(self.cargo.next_hop);
+            self.pods_at(self.packet.next_hop);
             if known(self).is_none() {
                 self.pods.extend(self.state.get(PodBehind { device: link.index }));
             }
@@ -396,8 +396,8 @@ impl<'a> Walker<'a> {
 
     /// The devices of this namespace that lead to a pod with `address`. `None` if that is not known.
     fn pods_at(&mut self, address: IpAddr) -> Option<Vec<u32>> {
-        let own = self.story.place().attachments.iter().find(|veth| veth.parent == self.namespace);
-        if let Some(veth) = own.filter(|_| address == self.story.source_on_entering(self.namespace)) {
+        let own = self.history.place().attachments.iter().find(|veth| veth.parent == self.namespace);
+        if let Some(veth) = own.filter(|_| address == self.history.source_on_entering(self.namespace)) {
             return Some(vec![veth.parent_device]);
         }
         if self.network().is_ok_and(|network| network.owner_of(address).is_some()) {
@@ -416,6 +416,6 @@ impl<'a> Walker<'a> {
     }
 
     fn is_tcp(&self) -> bool {
-        self.story.protocol == Protocol::Tcp
+        self.history.protocol == Protocol::Tcp
     }
 }

@@ -12,25 +12,24 @@ use probe_model::{
 };
 use probe_netfilter::chains::{Action, Ending, Hook, Walk};
 
-use super::{Sign, Step, Walker, netfilter::Passage, stage::Stage};
+use super::{Signature, Step, Walker, netfilter::HookRun, stage::Stage};
 
 impl Walker<'_> {
-    pub(super) fn nat_chain(&mut self, walk: &Walk, passage: &mut Passage) {
+    pub(super) fn nat_chain(&mut self, walk: &Walk, run: &mut HookRun) {
         let Some(tracker) = self.trackers.get(&self.namespace).copied() else { return };
         let mut offers = walk.endings.iter().filter(|ending| ending.action.translates());
-        if let Some(index) = passage.translated {
+        if let Some(index) = run.translated {
             // Only the first translation in a hook counts.
             if let (Some(Decided::Rule(first)), Some(hidden)) =
                 (self.decisions.get_mut(index).map(|decision| &mut decision.what), offers.next())
-                && !matches!(first.effect, RuleEffect::Dnat { to, .. } if self::destination(hidden, passage.arrived.destination) == Some(to))
+                && !matches!(first.effect, RuleEffect::Dnat { to, .. } if self::destination(hidden, run.arrived.destination) == Some(to))
             {
                 first.hides.get_or_insert((walk.base.clone(), hidden.clone()));
             }
             return;
         }
-        let (asked, hidden) =
-            (passage.arrived.destination, walk.shadow.as_ref().map(|shadow| &shadow.hidden));
-        let chosen = match passage.hook.is_entrance() {
+        let (asked, hidden) = (run.arrived.destination, walk.shadow.as_ref().map(|shadow| &shadow.hidden));
+        let chosen = match run.hook.is_entrance() {
             true if tracker.knows_destination => tracker.entry.dnat().and_then(|to| {
                 Some((
                     offers
@@ -42,10 +41,9 @@ impl Walker<'_> {
             }),
             true => {
                 let endpoint =
-                    |ending: &Ending| destination(ending, asked).or_else(|| self.redirected(ending, passage));
+                    |ending: &Ending| destination(ending, asked).or_else(|| self.redirected(ending, run));
                 // Of two chains with one priority, the kernel runs first the one that came later, which no dump tells.
-                let rivals =
-                    passage.nat_chains.iter().filter(|rival| rival.base.priority == walk.base.priority);
+                let rivals = run.nat_chains.iter().filter(|rival| rival.base.priority == walk.base.priority);
                 let endpoints: Vec<_> = walk
                     .endings
                     .iter()
@@ -62,15 +60,15 @@ impl Walker<'_> {
                 Some((
                     ending,
                     SocketAddr::new(
-                        ending.snat_to.or_else(|| self.own_address(passage.output?))?,
-                        self.cargo.tuple.source.port(),
+                        ending.snat_to.or_else(|| self.own_address(run.output?))?,
+                        self.packet.tuple.source.port(),
                     ),
                 ))
             }),
         };
         match (chosen, &walk.shadow) {
             (Some((Ending { rule: Some(rule), .. }, to)), _) => {
-                let effect = match passage.hook.is_entrance() {
+                let effect = match run.hook.is_entrance() {
                     true => RuleEffect::Dnat { from: asked, to },
                     false => RuleEffect::Snat {
                         to: to.ip(),
@@ -78,11 +76,7 @@ impl Walker<'_> {
                     },
                 };
                 let is_certain = walk.endings.len() == 1
-                    || if passage.hook.is_entrance() {
-                        tracker.knows_destination
-                    } else {
-                        tracker.knows_source
-                    };
+                    || if run.hook.is_entrance() { tracker.knows_destination } else { tracker.knows_source };
                 self.note_rule(
                     &walk.base,
                     rule,
@@ -90,8 +84,8 @@ impl Walker<'_> {
                     is_certain,
                     hidden.filter(|_| walk.shadow.as_ref().is_some_and(|shadow| shadow.by == *rule)),
                 );
-                passage.translated = Some(self.decisions.len() - 1);
-                self.set_translation(passage.hook, to);
+                run.translated = Some(self.decisions.len() - 1);
+                self.set_translation(run.hook, to);
             }
             (_, Some(shadow)) if !walk.endings.iter().any(|ending| ending.action.translates()) => {
                 self.note_rule(&walk.base, &shadow.by, RuleEffect::Accept, true, hidden)
@@ -101,15 +95,16 @@ impl Walker<'_> {
     }
 
     /// A redirect's port is not worked out, so only the packet can tell it.
-    fn redirected(&self, ending: &Ending, passage: &Passage) -> Option<SocketAddr> {
+    fn redirected(&self, ending: &Ending, run: &HookRun) -> Option<SocketAddr> {
         let to = self.seen.next_in(self.namespace)?.tuple.destination;
-        (ending.action == Action::Dnat(None) && to != passage.arrived.destination).then_some(to)
+        (ending.action == Action::Dnat(None) && to != run.arrived.destination).then_some(to)
     }
 
-    /// Of several that chance picks from: the one that it was seen to go to, or else one whose next hop is silent.
+    /// Picks among endpoints that the node chooses at random: the one that was seen, or else one whose next hop is
+    /// silent.
     fn likeliest_endpoint(&self, endpoints: impl Iterator<Item = SocketAddr> + Clone) -> Option<usize> {
         let seen =
-            self.seen.next_in(self.namespace).map_or(self.story.endpoint(), |next| next.tuple.destination);
+            self.seen.next_in(self.namespace).map_or(self.history.endpoint(), |next| next.tuple.destination);
         let is_silent = |to: SocketAddr| {
             let (network, routing) = (self.network().ok()?, self.route_to(to.ip()).ok()?);
             Some(
@@ -130,7 +125,7 @@ impl Walker<'_> {
 
     /// The address that the kernel picks as a source on `link`: if it can, one in the destination's subnet.
     pub(super) fn own_address(&self, link: &Link) -> Option<IpAddr> {
-        let destination = self.cargo.destination();
+        let destination = self.packet.destination();
         let fits = |own: &IpAddr| {
             own.is_ipv4() == destination.is_ipv4() && !own.is_loopback() && !is_link_local(*own)
         };
@@ -140,41 +135,44 @@ impl Walker<'_> {
     }
 
     /// A step's own rule comes before all that are there.
-    pub(super) fn masquerade_first(&mut self, passage: &mut Passage) {
+    pub(super) fn masquerade_first(&mut self, run: &mut HookRun) {
         let is_wanted = self
             .state
             .changes(self.namespace)
-            .any(|change| matches!(change, Change::Masquerade(to) if *to == self.cargo.destination()));
+            .any(|change| matches!(change, Change::Masquerade(to) if *to == self.packet.destination()));
         if is_wanted
-            && (passage.hook, passage.is_bridged, self.cargo.leg) == (Hook::Postrouting, false, Leg::Request)
-            && self.cargo.tracking != Tracking::Untracked
-            && let Some(own) = passage.output.and_then(|link| self.own_address(link))
+            && (run.hook, run.is_bridged, self.packet.leg) == (Hook::Postrouting, false, Leg::Request)
+            && self.packet.tracking != Tracking::Untracked
+            && let Some(own) = run.output.and_then(|link| self.own_address(link))
         {
-            self.set_translation(passage.hook, SocketAddr::new(own, self.cargo.tuple.source.port()));
-            passage.translated = Some(usize::MAX);
+            self.set_translation(run.hook, SocketAddr::new(own, self.packet.tuple.source.port()));
+            run.translated = Some(usize::MAX);
         }
     }
 
     /// IPVS takes a Service's packets after the NAT chains have left them alone.
-    pub(super) fn balance(&mut self, passage: &Passage) -> Step {
-        let address = self.story.target.address;
-        if (self.namespace, self.cargo.leg, passage.arrived.destination) != (self.node, Leg::Request, address)
-            || passage.translated.is_some()
+    pub(super) fn balance(&mut self, run: &HookRun) -> Step {
+        let address = self.history.target.address;
+        if (self.namespace, self.packet.leg, run.arrived.destination) != (self.node, Leg::Request, address)
+            || run.translated.is_some()
         {
             return Ok(());
         }
-        let Some(endpoints) = self.state.get(VirtualServer { protocol: self.story.protocol, address }) else {
+        let Some(endpoints) = self.state.get(VirtualServer { protocol: self.history.protocol, address })
+        else {
             return Ok(());
         };
-        let known = Some(self.cargo.tuple.destination).filter(|to| *to != address);
+        let known = Some(self.packet.tuple.destination).filter(|to| *to != address);
         let Some(endpoint) =
             known.or_else(|| Some(endpoints[self.likeliest_endpoint(endpoints.iter().copied())?]))
         else {
-            return Err(self.stop(Decided::Balanced(address, None), Sign::DropOrNothing(&[Stage::Netfilter])));
+            return Err(
+                self.stop(Decided::Balanced(address, None), Signature::DropOrNothing(&[Stage::Netfilter]))
+            );
         };
         self.note(Decided::Balanced(address, Some(endpoint)));
-        self.cargo.is_balanced = true;
-        self.set_translation(passage.hook, endpoint);
+        self.packet.is_balanced = true;
+        self.set_translation(run.hook, endpoint);
         Ok(())
     }
 }

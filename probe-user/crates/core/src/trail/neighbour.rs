@@ -10,13 +10,13 @@ use probe_model::{
 };
 use probe_netfilter::chains::{Discovery, Hook};
 
-use super::{Cargo, End, Halt, Next, Sign, Step, Walker, stage::Stage};
+use super::{End, Halt, Next, PacketState, Signature, Step, Walker, stage::Stage};
 
-const SIGN: Sign = Sign::DropOrNothing(&[Stage::Neighbour]);
+const SIGNATURE: Signature = Signature::DropOrNothing(&[Stage::Neighbour]);
 
 impl<'a> Walker<'a> {
     pub(super) fn next_hop(&mut self, link: &'a Link, address: IpAddr) -> Step {
-        (self.cargo.next_hop, self.cargo.mac) = (address, None);
+        (self.packet.next_hop, self.packet.mac) = (address, None);
         if link.loopback || link.mac.is_none() {
             return Ok(());
         }
@@ -27,18 +27,18 @@ impl<'a> Walker<'a> {
             .find(|entry| (entry.device, entry.address) == (link.index, address));
         // A device that never asks addresses its frames to itself.
         let entry = entry.filter(|entry| !(link.flags.no_arp && entry.mac == link.mac));
-        self.cargo.mac = entry.map_or(link.mac.filter(|_| link.flags.no_arp), |entry| {
+        self.packet.mac = entry.map_or(link.mac.filter(|_| link.flags.no_arp), |entry| {
             entry.mac.filter(|_| !entry.is_unresolved())
         });
         self.note(Decided::NextHop(Box::new(NextHop { address, link: link.clone(), entry: entry.cloned() })));
         let was_dropped = self.dropped_at(&[Stage::Neighbour]).is_some()
             && self.seen.devices_ahead(self.namespace).is_empty();
-        let is_unresolved = entry.is_some_and(|entry| entry.is_unresolved()) && self.believes(SIGN);
+        let is_unresolved = entry.is_some_and(|entry| entry.is_unresolved()) && self.believes(SIGNATURE);
         // A route that a step adds may lead to a pod that does not answer for the address.
         let is_new = entry.is_none()
             && !link.flags.no_arp
             && !self.is_exit(link)
-            && self.cargo.discovery.is_none()
+            && self.packet.discovery.is_none()
             && self
                 .state
                 .changes(self.namespace)
@@ -59,7 +59,7 @@ impl<'a> Walker<'a> {
         let own =
             link.addresses.iter().map(|subnet| subnet.addr()).find(|own| own.is_ipv4() == address.is_ipv4());
         let network = self.network().ok();
-        let asker = Some(self.cargo.source())
+        let asker = Some(self.packet.source())
             .filter(|source| network.is_some_and(|network| network.owner_of(*source).is_some()));
         let any = || {
             network?
@@ -72,12 +72,12 @@ impl<'a> Walker<'a> {
         };
         let Some(asker) = asker.or(own).or_else(any) else { return false };
         let tuple = Tuple { source: (asker, 0).into(), destination: (address, 0).into() };
-        let question = Cargo {
+        let question = PacketState {
             discovery: Some(Discovery::Question),
             tracking: Tracking::Untracked,
-            ..Cargo::new(Leg::Discovery, tuple)
+            ..PacketState::new(Leg::Discovery, tuple)
         };
-        let (waiting, namespace) = (std::mem::replace(&mut self.cargo, question), self.namespace);
+        let (waiting, namespace) = (std::mem::replace(&mut self.packet, question), self.namespace);
         let key =
             format!("net/ipv{}/neigh/{}/mcast_solicit", if address.is_ipv4() { 4 } else { 6 }, link.name);
         let start = match self.sysctl(&key) {
@@ -93,18 +93,19 @@ impl<'a> Walker<'a> {
                 self.decisions.truncate(asked);
             }
         }
-        (self.cargo, self.namespace) = (waiting, namespace);
+        (self.packet, self.namespace) = (waiting, namespace);
         end == End::Answered
     }
 
     fn turn_to_answer(&mut self) {
-        let answer = Cargo::new(Leg::Discovery, self.cargo.tuple.reversed());
-        self.cargo = Cargo { discovery: Some(Discovery::Answer), tracking: Tracking::Untracked, ..answer };
+        let answer = PacketState::new(Leg::Discovery, self.packet.tuple.reversed());
+        self.packet =
+            PacketState { discovery: Some(Discovery::Answer), tracking: Tracking::Untracked, ..answer };
     }
 
     fn send_discovery(&mut self, link: &'a Link) -> Step<Next> {
         self.hook(Hook::Output, None, Some(link))?;
-        if !self.cargo.is_ipv4() {
+        if !self.packet.is_ipv4() {
             self.hook(Hook::Postrouting, None, Some(link))?;
         }
         Ok(Next::Transmit(link.index))
@@ -112,7 +113,7 @@ impl<'a> Walker<'a> {
 
     fn refuse(&mut self, link: &Link, why: Refusal) -> Halt {
         self.end_with(Decided::Unanswered(Box::new(Unanswered {
-            address: self.cargo.destination(),
+            address: self.packet.destination(),
             link: link.clone(),
             why,
         })))
@@ -120,14 +121,14 @@ impl<'a> Walker<'a> {
 
     /// The question or the answer has come to `link`.
     pub(super) fn take_discovery(&mut self, link: &'a Link) -> Step<Next> {
-        if !self.cargo.is_ipv4() {
+        if !self.packet.is_ipv4() {
             self.hook(Hook::Prerouting, Some(link), None)?;
         }
         self.hook(Hook::Input, Some(link), None)?;
-        if self.cargo.discovery == Some(Discovery::Answer) {
+        if self.packet.discovery == Some(Discovery::Answer) {
             return Err(Halt::End(End::Answered));
         }
-        let address = self.cargo.destination();
+        let address = self.packet.destination();
         let own = link.addresses.iter().find(|subnet| subnet.addr() == address);
         if link.flags.no_arp && address.is_ipv4() {
             return Err(self.refuse(link, Refusal::NoArp));
@@ -142,12 +143,12 @@ impl<'a> Walker<'a> {
             }
             self.validate_source(link, &routing)?;
             if routing.is_local() {
-                self.arp_settings(link, own.map(|subnet| subnet.contains(&self.cargo.source())))?;
+                self.arp_settings(link, own.map(|subnet| subnet.contains(&self.packet.source())))?;
             }
         }
         self.turn_to_answer();
         // ARP answers to the MAC that asked, but IPv6 goes by its neighbour table.
-        let (asker, network) = (self.cargo.destination(), self.network()?);
+        let (asker, network) = (self.packet.destination(), self.network()?);
         let is_pinned = |entry: &Neighbour| {
             (entry.device, entry.address) == (link.index, asker) && entry.pinned().is_some()
         };
@@ -191,7 +192,7 @@ impl<'a> Walker<'a> {
             return Err(self.refuse(link, Refusal::Ignores { keys, needed }));
         }
         match self.device_settings(link, "arp_filter").into_iter().find(|(_, value)| *value != 0) {
-            Some((key, _)) if self.route_to(self.cargo.source())?.output() != Some(link.index) => {
+            Some((key, _)) if self.route_to(self.packet.source())?.output() != Some(link.index) => {
                 Err(self.refuse(link, Refusal::Filters(key)))
             }
             _ => Ok(()),

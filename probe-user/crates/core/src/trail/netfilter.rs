@@ -11,14 +11,14 @@ use probe_model::{
 };
 use probe_netfilter::chains::{Act, Acted, BaseChain, Ending, Hook, Interface, RuleRef, Subject, Walk};
 
-use super::{Halt, Sign, Step, USUAL_TTL, Walker, conntrack::Template, stage::Stage, verdict};
+use super::{Halt, Signature, Step, USUAL_TTL, Walker, conntrack::Template, stage::Stage, verdict};
 
 const AT_NETFILTER: &[Stage] = &[Stage::Netfilter];
 /// Each rewrite makes the later chains of the hook see another packet.
 const MAX_REWRITES: usize = 6;
 
 /// One passage through a hook.
-pub struct Passage<'a> {
+pub struct HookRun<'a> {
     pub hook: Hook,
     pub is_bridged: bool,
     pub input: Option<&'a Link>,
@@ -52,31 +52,31 @@ impl<'a> Walker<'a> {
         input: Option<&'a Link>,
         output: Option<&'a Link>,
     ) -> Step {
-        let mut passage = Passage {
+        let mut run = HookRun {
             hook,
             is_bridged,
             input,
             output,
-            arrived: self.cargo.tuple,
+            arrived: self.packet.tuple,
             template: Template::None,
             translated: None,
             nat_chains: Vec::new(),
         };
-        let is_ip = !is_bridged && self.cargo.discovery.is_none();
+        let is_ip = !is_bridged && self.packet.discovery.is_none();
         let tracks = is_ip && hook.is_entrance() && !input.is_some_and(|link| link.loopback);
-        let verdict = self.verdict().filter(|(subject, _)| self.is_where_dropped(subject, &passage));
+        let verdict = self.verdict().filter(|(subject, _)| self.is_where_dropped(subject, &run));
         let dropper =
             verdict.as_ref().and_then(|(_, verdict)| verdict.suspects.first()).map(|(base, _)| base);
         if tracks {
-            self.track(passage.arrived, passage.template);
+            self.track(run.arrived, run.template);
         }
         if is_ip {
             self.translate(hook);
         }
-        self.masquerade_first(&mut passage);
-        let (mut done, mut mark): (Vec<&BaseChain>, _) = (Vec::new(), self.cargo.mark);
+        self.masquerade_first(&mut run);
+        let (mut done, mut mark): (Vec<&BaseChain>, _) = (Vec::new(), self.packet.mark);
         'asking: for _ in 0..MAX_REWRITES {
-            let subject = self.subject(&passage)?;
+            let subject = self.subject(&run)?;
             let before = (subject.tuple, subject.tracking);
             let ask =
                 |subject| self.state.get(RulesFor { namespace: self.namespace, subject: Box::new(subject) });
@@ -85,16 +85,16 @@ impl<'a> Walker<'a> {
                 (hook == Hook::Output && self.state.has_gaps.get())
                     .then(|| ask(Subject { output: None, ..subject.clone() }))?
             });
-            passage.nat_chains = walks.into_iter().flatten().filter(|walk| walk.base.nat).collect();
+            run.nat_chains = walks.into_iter().flatten().filter(|walk| walk.base.nat).collect();
             for walk in walks.into_iter().flatten() {
                 if done.contains(&&walk.base) {
                     continue;
                 }
                 done.push(&walk.base);
                 let known = self.decisions.len();
-                self.chain(walk, &mut passage, tracks)?;
+                self.chain(walk, &mut run, tracks)?;
                 let is_dropper = dropper == Some(&walk.base);
-                let skips_snat = walk.base.nat && hook == Hook::Postrouting && passage.translated.is_none();
+                let skips_snat = walk.base.nat && hook == Hook::Postrouting && run.translated.is_none();
                 if is_dropper || skips_snat {
                     self.without_marks(&subject, &walk.base, is_dropper);
                 }
@@ -103,16 +103,16 @@ impl<'a> Walker<'a> {
                 if is_dropper {
                     break 'asking;
                 }
-                if (self.cargo.tuple, self.cargo.tracking) != before {
+                if (self.packet.tuple, self.packet.tracking) != before {
                     continue 'asking;
                 }
             }
-            self.cargo.mark =
-                walks.map_or(self.cargo.mark, |walks| walks.last().map_or(self.cargo.mark, |last| last.mark));
+            self.packet.mark = walks
+                .map_or(self.packet.mark, |walks| walks.last().map_or(self.packet.mark, |last| last.mark));
             break;
         }
         if tracks {
-            self.balance(&passage)?;
+            self.balance(&run)?;
             self.note_tracking();
         }
         let Some((_, verdict)) = verdict else { return Ok(()) };
@@ -123,15 +123,14 @@ impl<'a> Walker<'a> {
         if verdict.suspects.is_empty() && !is_bridged && matches!(hook, Hook::Output | Hook::Postrouting) {
             self.blocked_after_nat()?;
         }
-        Err(self.stop(Decided::Verdict(verdict), Sign::Drop(AT_NETFILTER)))
+        Err(self.stop(Decided::Verdict(verdict), Signature::Drop(AT_NETFILTER)))
     }
 
     /// A packet may pass one hook more than once in a namespace, as it does those of a bridge's ports.
-    fn is_where_dropped(&self, subject: &Subject, passage: &Passage) -> bool {
+    fn is_where_dropped(&self, subject: &Subject, run: &HookRun) -> bool {
         let Some(packet) = self.dropped_at(AT_NETFILTER) else { return false };
-        let device =
-            passage.input.or(passage.output).filter(|_| matches!(passage.hook, Hook::Ingress | Hook::Egress));
-        (subject.hook, subject.bridged) == (passage.hook, passage.is_bridged)
+        let device = run.input.or(run.output).filter(|_| matches!(run.hook, Hook::Ingress | Hook::Egress));
+        (subject.hook, subject.bridged) == (run.hook, run.is_bridged)
             && packet.wrapper.is_none()
             && device.is_none_or(|link| packet.device == link.index)
     }
@@ -142,7 +141,7 @@ impl<'a> Walker<'a> {
         let policy = self.decisions.drain(before..).next().map(|decision| decision.what);
         match policy {
             Some(policy @ Decided::Ipsec(_)) if matches!(&policy, Decided::Ipsec(policy) if policy.blocks) => {
-                Err(self.stop(policy, Sign::Drop(AT_NETFILTER)))
+                Err(self.stop(policy, Signature::Drop(AT_NETFILTER)))
             }
             _ => Ok(()),
         }
@@ -169,41 +168,39 @@ impl<'a> Walker<'a> {
     /// For a drop that the walk did not come to.
     pub(super) fn dropped_by_netfilter(&mut self) -> Step {
         self.verdict().map_or(Ok(()), |(_, verdict)| {
-            Err(self.stop(Decided::Verdict(verdict), Sign::Drop(AT_NETFILTER)))
+            Err(self.stop(Decided::Verdict(verdict), Signature::Drop(AT_NETFILTER)))
         })
     }
 
-    fn subject(&self, passage: &Passage) -> Step<Subject> {
-        let (network, cargo) = (self.network()?, &self.cargo);
+    fn subject(&self, run: &HookRun) -> Step<Subject> {
+        let (network, packet) = (self.network()?, &self.packet);
         let interface = |link: Option<&Link>| {
             link.map(|link| Interface { index: link.index, name: link.name.clone() }).unwrap_or_default()
         };
-        let is_reply = cargo.leg == Leg::Reply;
+        let is_reply = packet.leg == Leg::Reply;
         let tcp_flags = match () {
-            () if !self.is_tcp() || cargo.discovery.is_some() => 0,
+            () if !self.is_tcp() || packet.discovery.is_some() => 0,
             () if !self.seen.is_first_exchange() => Packet::ACK,
             () => Packet::SYN | if is_reply { Packet::ACK } else { 0 },
         };
         Ok(Subject {
-            hook: passage.hook,
-            bridged: passage.is_bridged,
-            protocol: self.story.protocol,
-            tuple: cargo.tuple,
+            hook: run.hook,
+            bridged: run.is_bridged,
+            protocol: self.history.protocol,
+            tuple: packet.tuple,
             reply: is_reply,
             tcp_flags,
             // Left out where it is usual, so that more walks are alike.
-            ttl: Some(cargo.ttl).filter(|ttl| *ttl < USUAL_TTL / 2),
+            ttl: Some(packet.ttl).filter(|ttl| *ttl < USUAL_TTL / 2),
             length: None,
-            mark: cargo.mark,
-            input: Some(interface(passage.input)).filter(|_| passage.hook != Hook::Postrouting),
-            output: Some(interface(passage.output)),
-            tracking: cargo.tracking,
-            source_is_local: network.owner_of(cargo.source()).is_some(),
-            destination_is_local: network.owner_of(cargo.destination()).is_some()
-                || network
-                    .owner_of(passage.arrived.destination.ip())
-                    .is_some_and(|_| passage.hook.is_entrance()),
-            discovery: cargo.discovery,
+            mark: packet.mark,
+            input: Some(interface(run.input)).filter(|_| run.hook != Hook::Postrouting),
+            output: Some(interface(run.output)),
+            tracking: packet.tracking,
+            source_is_local: network.owner_of(packet.source()).is_some(),
+            destination_is_local: network.owner_of(packet.destination()).is_some()
+                || network.owner_of(run.arrived.destination.ip()).is_some_and(|_| run.hook.is_entrance()),
+            discovery: packet.discovery,
             from_priority: None,
         })
     }
@@ -226,52 +223,50 @@ impl<'a> Walker<'a> {
         })));
     }
 
-    fn chain(&mut self, walk: &Walk, passage: &mut Passage, tracks: bool) -> Step {
+    fn chain(&mut self, walk: &Walk, run: &mut HookRun, tracks: bool) -> Step {
         for acted in walk.acts.iter().filter(|acted| acted.act != Act::Return) {
-            self.act(walk, acted, passage, tracks);
+            self.act(walk, acted, run, tracks);
         }
         if walk.acts.iter().any(|acted| acted.act == Act::Forward && acted.is_certain) {
             return Err(Halt::Lost);
         }
         if walk.base.nat {
-            self.nat_chain(walk, passage);
+            self.nat_chain(walk, run);
         }
         let is_opened = |ending: &Ending| {
-            self.state.changes(self.namespace).any(|change| matches!(change, Change::Accept { ending: opened, with_replies } if (*with_replies || self.cargo.leg != Leg::Reply) && is_same_ending(&walk.base, ending, opened)))
+            self.state.changes(self.namespace).any(|change| matches!(change, Change::Accept { ending: opened, with_replies } if (*with_replies || self.packet.leg != Leg::Reply) && is_same_ending(&walk.base, ending, opened)))
         };
-        let sign = Sign::Drop(&[]);
+        let signature = Signature::Drop(&[]);
         if walk.complete
             && walk.endings.iter().all(|ending| ending.action.discards() && !is_opened(ending))
-            && self.believes(sign)
+            && self.believes(signature)
         {
             let suspects = walk.endings.iter().map(|ending| (walk.base.clone(), ending.clone())).collect();
-            return Err(self.stop(Decided::Verdict(Verdict { hook: passage.hook, suspects }), sign));
+            return Err(self.stop(Decided::Verdict(Verdict { hook: run.hook, suspects }), signature));
         }
         Ok(())
     }
 
-    fn act(&mut self, walk: &Walk, acted: &Acted, passage: &mut Passage, tracks: bool) {
+    fn act(&mut self, walk: &Walk, acted: &Acted, run: &mut HookRun, tracks: bool) {
         let is_overruled = self.state.changes(self.namespace).any(|change| matches!(change, Change::Track));
         let may_pick =
-            tracks && walk.base.precedes_conntrack() && passage.template == Template::None && !is_overruled;
+            tracks && walk.base.precedes_conntrack() && run.template == Template::None && !is_overruled;
         if matches!(acted.act, Act::Notrack | Act::Zone(_)) && !may_pick {
             return;
         }
         self.note_rule(&walk.base, &acted.rule, RuleEffect::Act(acted.act), acted.is_certain, None);
         let mut tuple =
-            if tracks && walk.base.precedes_conntrack() { passage.arrived } else { self.cargo.tuple };
+            if tracks && walk.base.precedes_conntrack() { run.arrived } else { self.packet.tuple };
         let end = |tuple: &mut Tuple, source, change: &dyn Fn(&mut SocketAddr)| {
             change(if source { &mut tuple.source } else { &mut tuple.destination })
         };
         match acted.act {
             Act::Ttl(ttl) => {
-                self.cargo.ttl = ttl.filter(|_| acted.is_certain).unwrap_or(self.cargo.ttl);
+                self.packet.ttl = ttl.filter(|_| acted.is_certain).unwrap_or(self.packet.ttl);
                 // The TTL that was seen is this rule's, so the socket's own is not known.
-                for decision in self
-                    .decisions
-                    .iter_mut()
-                    .filter(|decision| (decision.namespace, decision.leg) == (self.namespace, self.cargo.leg))
-                {
+                for decision in self.decisions.iter_mut().filter(|decision| {
+                    (decision.namespace, decision.leg) == (self.namespace, self.packet.leg)
+                }) {
                     if let Decided::Sent(sent) = &mut decision.what
                         && sent.ttl_from == TtlSource::Socket
                     {
@@ -280,18 +275,18 @@ impl<'a> Walker<'a> {
                 }
             }
             _ if !acted.is_certain => return,
-            Act::Notrack => passage.template = Template::Notrack,
-            Act::Zone(zone) => passage.template = Template::Zone(zone.unwrap_or(0)),
+            Act::Notrack => run.template = Template::Notrack,
+            Act::Zone(zone) => run.template = Template::Zone(zone.unwrap_or(0)),
             Act::Address { source, to: Some(to) } => end(&mut tuple, source, &|end| end.set_ip(to)),
             Act::Port { source, to: Some(to) } => end(&mut tuple, source, &|end| end.set_port(to)),
             _ => {}
         }
         if tracks && walk.base.precedes_conntrack() {
-            passage.arrived = tuple;
-            self.track(tuple, passage.template);
-            self.translate(passage.hook);
+            run.arrived = tuple;
+            self.track(tuple, run.template);
+            self.translate(run.hook);
         } else {
-            self.cargo.tuple = tuple;
+            self.packet.tuple = tuple;
         }
     }
 }

@@ -8,12 +8,12 @@ use probe_model::{
     trail::{Decided, Leg},
 };
 
-use super::{Cargo, End, Halt, Next, Step, Walker, stage::Stage};
-use crate::story::{Sighting, Story, Symptom};
+use super::{End, Halt, Next, PacketState, Step, Walker, stage::Stage};
+use crate::history::{History, Sighting, Symptom};
 
 /// How much the sightings say of the packet that failed.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Weight {
+enum Relevance {
     /// They are its own.
     Own,
     /// They are of its connection's handshake, and only hint at its way.
@@ -23,8 +23,8 @@ enum Weight {
 }
 
 pub struct Sightings<'a> {
-    story: &'a Story,
-    weight: Weight,
+    history: &'a History,
+    relevance: Relevance,
     is_reply: bool,
     /// Those of the present leg that the walk has not come to.
     ahead: VecDeque<&'a Sighting>,
@@ -36,15 +36,15 @@ pub struct Sightings<'a> {
 }
 
 impl<'a> Sightings<'a> {
-    pub fn of(story: &'a Story, symptom: &'a Symptom) -> Self {
+    pub fn of(history: &'a History, symptom: &'a Symptom) -> Self {
         let drop = if let Symptom::Dropped(at, _) = symptom { Some(at.as_ref()) } else { None };
         let is_first = match drop {
             Some(at) => {
-                at.packet.has(Packet::SYN) || at.packet.dns_id().is_some() || story.established.is_none()
+                at.packet.has(Packet::SYN) || at.packet.dns_id().is_some() || history.established.is_none()
             }
             None => {
-                story.established.is_none()
-                    || (matches!(symptom, Symptom::HungUp { .. }) && story.asked.is_none())
+                history.established.is_none()
+                    || (matches!(symptom, Symptom::HungUp { .. }) && history.asked.is_none())
             }
         };
         let may_have_stopped = match symptom {
@@ -59,20 +59,20 @@ impl<'a> Sightings<'a> {
             ),
         };
         let mut seen = Self {
-            weight: if is_first { Weight::Own } else { Weight::Handshake },
+            relevance: if is_first { Relevance::Own } else { Relevance::Handshake },
             drop,
             may_have_stopped,
             is_blind: matches!(symptom, Symptom::Untraced(_) | Symptom::ConnectFailed(_)),
-            ..Self::none(story)
+            ..Self::none(history)
         };
         seen.ahead = seen.of_leg();
         seen
     }
 
-    pub fn none(story: &'a Story) -> Self {
+    pub fn none(history: &'a History) -> Self {
         Self {
-            story,
-            weight: Weight::Rehearsal,
+            history,
+            relevance: Relevance::Rehearsal,
             is_reply: false,
             ahead: VecDeque::new(),
             drop: None,
@@ -83,13 +83,13 @@ impl<'a> Sightings<'a> {
 
     /// A packet that was sent again may have got further than the one that was dropped.
     fn of_leg(&self) -> VecDeque<&'a Sighting> {
-        let until = self.dropped().filter(|_| self.weight == Weight::Own).map(|drop| drop.at);
+        let until = self.dropped().filter(|_| self.relevance == Relevance::Own).map(|drop| drop.at);
         let is_own = |stop: &&Sighting| {
             stop.packet.reply == self.is_reply
                 && stop.packet.wrapper.is_none()
                 && until.is_none_or(|until| stop.at <= until)
         };
-        self.story.stops.iter().filter(|_| !self.is_rehearsal()).filter(is_own).collect()
+        self.history.stops.iter().filter(|_| !self.is_rehearsal()).filter(is_own).collect()
     }
 
     /// Says whether a reply was seen.
@@ -101,11 +101,11 @@ impl<'a> Sightings<'a> {
         self.ahead = self.of_leg();
         self.dropped().is_some()
             || !self.ahead.is_empty()
-            || (!self.is_rehearsal() && self.story.replies().next().is_some())
+            || (!self.is_rehearsal() && self.history.replies().next().is_some())
     }
 
     pub fn is_rehearsal(&self) -> bool {
-        self.weight == Weight::Rehearsal
+        self.relevance == Relevance::Rehearsal
     }
 
     /// Whether no hook could have shown the packet, so that the state is all there is.
@@ -115,7 +115,7 @@ impl<'a> Sightings<'a> {
 
     /// Whether it is a SYN or a query, or the answer to one.
     pub fn is_first_exchange(&self) -> bool {
-        self.weight != Weight::Handshake
+        self.relevance != Relevance::Handshake
     }
 
     /// Whether a reply may have been stopped before any hook saw it.
@@ -134,15 +134,15 @@ impl<'a> Sightings<'a> {
     }
 
     fn went_on(&self) -> bool {
-        self.weight == Weight::Own
-            && (!self.ahead.is_empty() || (!self.is_reply && self.story.replies().next().is_some()))
+        self.relevance == Relevance::Own
+            && (!self.ahead.is_empty() || (!self.is_reply && self.history.replies().next().is_some()))
     }
 
     /// The socket may not have had its port yet when it was reported.
     pub fn request_tuple(&self) -> Tuple {
-        let mut tuple = self.story.tuple;
-        if self.story.has_far_client()
-            && let Some(first) = self.story.requests().next().or(self.dropped())
+        let mut tuple = self.history.tuple;
+        if self.history.has_far_client()
+            && let Some(first) = self.history.requests().next().or(self.dropped())
         {
             return first
                 .packet
@@ -152,7 +152,7 @@ impl<'a> Sightings<'a> {
                 .map_or(first.packet.tuple, |entry| entry.original);
         }
         if tuple.source.ip().is_unspecified() && self.is_rehearsal() {
-            tuple.source.set_ip(self.story.client().ip);
+            tuple.source.set_ip(self.history.client().ip);
         }
         tuple
     }
@@ -171,7 +171,7 @@ impl<'a> Sightings<'a> {
                 == (namespace, &Point::Transmit, leg == Leg::Reply)
         };
         let real =
-            self.story.stops.iter().find(is_sent).filter(|_| self.is_rehearsal() && leg != Leg::Discovery);
+            self.history.stops.iter().find(is_sent).filter(|_| self.is_rehearsal() && leg != Leg::Discovery);
         self.next_in(namespace).or(real.map(|stop| &stop.packet)).map(|packet| packet.mark)
     }
 
@@ -192,15 +192,15 @@ impl<'a> Sightings<'a> {
 impl<'a> Walker<'a> {
     /// Whether every device that the packet left by has shown it.
     fn expects_sightings(&self) -> bool {
-        self.seen.weight == Weight::Own
-            && self.story.is_traced()
+        self.seen.relevance == Relevance::Own
+            && self.history.is_traced()
             && !self.seen.is_blind
-            && self.cargo.discovery.is_none()
+            && self.packet.discovery.is_none()
     }
 
     /// The model has the packet at `point` of `link`. If it was seen there, it goes on as it was seen.
     pub(super) fn confirm(&mut self, link: &Link, point: &Point) -> Step {
-        if self.cargo.discovery.is_some() {
+        if self.packet.discovery.is_some() {
             return Ok(());
         }
         let is_here = |stop: &&Sighting| {
@@ -214,10 +214,10 @@ impl<'a> Walker<'a> {
             .and_then(|index| self.seen.ahead.drain(..=index).next_back())
         {
             // What br_netfilter has translated passes the bridge itself before its SNAT.
-            if link.is_bridge() && self.cargo.from_port.is_some() {
+            if link.is_bridge() && self.packet.from_port.is_some() {
                 return Ok(());
             }
-            let (ours, seen) = (self.cargo.tuple, stop.packet.tuple);
+            let (ours, seen) = (self.packet.tuple, stop.packet.tuple);
             if (ours.source.ip(), ours.destination) != (seen.source.ip(), seen.destination)
                 && self.expects_sightings()
             {
@@ -244,26 +244,27 @@ impl<'a> Walker<'a> {
     }
 
     fn note_unseen(&mut self, stop: &Sighting) {
-        // Of a request that the kernel kept to itself, only the first and the last place are known.
+        // A request that the kernel only stored shows just its first and its last place.
         if stop.packet.ttl != 0 {
             self.note(Decided::Unseen(Box::new(stop.packet.clone())));
         }
     }
 
     fn adopt(&mut self, packet: &Packet) {
-        self.cargo.tuple = packet.tuple;
+        self.packet.tuple = packet.tuple;
         if packet.ttl != 0 && self.seen.is_first_exchange() {
-            self.cargo.ttl = packet.ttl;
+            self.packet.ttl = packet.ttl;
         }
     }
 
     /// Goes on from where the packet was seen next.
     pub(super) fn resume(&mut self) -> Option<Next> {
-        if self.cargo.discovery.is_some() {
+        if self.packet.discovery.is_some() {
             return None;
         }
         let stop = self.seen.ahead.pop_front()?;
-        (self.namespace, self.cargo) = (stop.namespace, Cargo::new(self.cargo.leg, stop.packet.tuple));
+        (self.namespace, self.packet) =
+            (stop.namespace, PacketState::new(self.packet.leg, stop.packet.tuple));
         self.adopt(&stop.packet);
         if self.expects_sightings() && self.state.network(stop.namespace).is_some() {
             self.note_unseen(stop);
@@ -275,7 +276,7 @@ impl<'a> Walker<'a> {
     /// Where the packet came into the node. `left_by` is the device by which its request left.
     pub(super) fn arrive(&mut self, left_by: Option<u32>) -> Option<Next> {
         self.namespace = self.node;
-        let leg = self.story.stops.iter().filter(|stop| stop.packet.reply == self.seen.is_reply);
+        let leg = self.history.stops.iter().filter(|stop| stop.packet.reply == self.seen.is_reply);
         let dropped = if let Symptom::Dropped(at, _) = self.symptom { Some(at.as_ref()) } else { None };
         let is_on_node = |at: &&Sighting| at.namespace == self.node && at.packet.wrapper.is_none();
         let first = leg
@@ -283,7 +284,7 @@ impl<'a> Walker<'a> {
             .find(is_on_node)
             .map(|at| &at.packet);
         let took_another_way = self
-            .story
+            .history
             .departure
             .as_ref()
             .is_some_and(|before| left_by.is_some_and(|device| device != before.sighting.packet.device));
@@ -291,9 +292,9 @@ impl<'a> Walker<'a> {
             return left_by.map(Next::Receive);
         };
         if !self.seen.is_rehearsal() {
-            self.cargo.ttl = first.ttl.saturating_add((first.point == Point::Transmit).into());
+            self.packet.ttl = first.ttl.saturating_add((first.point == Point::Transmit).into());
             if first.tracking.entry().is_none() || left_by.is_none() {
-                self.cargo.tuple = as_it_arrived(first);
+                self.packet.tuple = as_it_arrived(first);
             }
         }
         Some(if first.point == Point::Receive { first.device } else { first.ingress })
@@ -307,12 +308,12 @@ impl<'a> Walker<'a> {
         let at = self.seen.dropped()?;
         let (packet, leg) = (&at.packet, if at.packet.reply { Leg::Reply } else { Leg::Request });
         self.namespace = at.namespace;
-        self.cargo = Cargo {
+        self.packet = PacketState {
             ttl: packet.ttl,
             mark: Some(packet.mark),
             tracking: packet.tracking,
             mac: packet.drop_site()?.frame_destination,
-            ..Cargo::new(leg, packet.tunnel().unwrap_or(packet.tuple))
+            ..PacketState::new(leg, packet.tunnel().unwrap_or(packet.tuple))
         };
         self.seen.ahead.clear();
         self.decisions.pop_if(|last| matches!(last.what, Decided::Listener(_)) && last.leg == leg);

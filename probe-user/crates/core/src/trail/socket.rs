@@ -10,10 +10,10 @@ use probe_model::{
 use probe_netfilter::chains::{Act, Hook};
 
 use super::{
-    End, Halt, Next, Sign, Step, USUAL_TTL, Walker,
+    End, Halt, Next, Signature, Step, USUAL_TTL, Walker,
     stage::{Stage, found_no_socket},
 };
-use crate::story::Symptom;
+use crate::history::Symptom;
 
 const AT_SOCKET: &[Stage] = &[Stage::Socket];
 
@@ -26,19 +26,19 @@ impl<'a> Walker<'a> {
         if let (Symptom::ConnectFailed(errno), true) = (self.symptom, self.is_connect_failure()) {
             return Err(self.connect_failed(Errno(*errno)));
         }
-        self.cargo.mark =
+        self.packet.mark =
             self.seen.next_in(self.namespace).map_or(Some(0), |next| Some(0).filter(|_| next.mark == 0));
         let first = self.seen.next_in(self.namespace);
         // A UDP server that is bound to no address answers from whichever its route gives.
-        if let Some(first) = first.filter(|_| self.cargo.leg == Leg::Reply && !self.is_tcp()) {
+        if let Some(first) = first.filter(|_| self.packet.leg == Leg::Reply && !self.is_tcp()) {
             let source = match first.tracking {
-                Tracking::Entry(entry) if entry.original.destination == self.cargo.tuple.destination => {
+                Tracking::Entry(entry) if entry.original.destination == self.packet.tuple.destination => {
                     Some(entry.original.source)
                 }
                 Tracking::Entry(_) => None,
                 _ => Some(first.tuple.source),
             };
-            self.cargo.tuple.source = source.unwrap_or(self.cargo.tuple.source);
+            self.packet.tuple.source = source.unwrap_or(self.packet.tuple.source);
         }
         let ttl = first.map(|first| first.ttl).filter(|ttl| *ttl != 0);
         self.send_from_own_address(ttl).unwrap_or_else(|| self.send_as_it_is(ttl))
@@ -46,20 +46,21 @@ impl<'a> Walker<'a> {
 
     /// A request may first be seen after a rule has rewritten its source. `None` unless a rule explains that source.
     fn send_from_own_address(&mut self, ttl: Option<u8>) -> Option<Step<Next>> {
-        let seen = self.cargo.source();
-        if self.cargo.leg != Leg::Request || self.network().ok()?.owner_of(seen).is_some() {
+        let seen = self.packet.source();
+        if self.packet.leg != Leg::Request || self.network().ok()?.owner_of(seen).is_some() {
             return None;
         }
-        let own = self.own_address(self.output_link(&self.route_to(self.cargo.destination()).ok()?).ok()?)?;
-        let (cargo, trackers, known) = (self.cargo.clone(), self.trackers.clone(), self.decisions.len());
-        self.cargo.tuple.source.set_ip(own);
+        let own =
+            self.own_address(self.output_link(&self.route_to(self.packet.destination()).ok()?).ok()?)?;
+        let (packet, trackers, known) = (self.packet.clone(), self.trackers.clone(), self.decisions.len());
+        self.packet.tuple.source.set_ip(own);
         let step = self.send_as_it_is(ttl);
         let rewrites = RuleEffect::Act(Act::Address { source: true, to: Some(seen) });
         let mut made = self.decisions[known..].iter();
         if made.any(|decision| matches!(&decision.what, Decided::Rule(rule) if rule.effect == rewrites)) {
             return Some(step);
         }
-        (self.cargo, self.trackers) = (cargo, trackers);
+        (self.packet, self.trackers) = (packet, trackers);
         self.decisions.truncate(known);
         None
     }
@@ -68,19 +69,19 @@ impl<'a> Walker<'a> {
         let mut routing = self.route_output()?;
         let link = self.output_link(&routing)?;
         let sent = self.sent(link, &routing, seen_ttl);
-        self.cargo.ttl = sent.ttl;
+        self.packet.ttl = sent.ttl;
         self.note(Decided::Sent(sent));
         self.unusable_address(link).into_iter().for_each(|unusable| self.note(unusable));
-        let before = (self.cargo.destination(), self.cargo.mark);
+        let before = (self.packet.destination(), self.packet.mark);
         self.hook(Hook::Output, None, Some(link))?;
-        if (self.cargo.destination(), self.cargo.mark) != before {
+        if (self.packet.destination(), self.packet.mark) != before {
             routing = self.route_output()?;
         }
         self.output(&routing)
     }
 
     fn sent(&self, link: &Link, routing: &Routing, seen: Option<u8>) -> Sent {
-        let key = if self.cargo.is_ipv4() {
+        let key = if self.packet.is_ipv4() {
             "net/ipv4/ip_default_ttl".to_owned()
         } else {
             format!("net/ipv6/conf/{}/hop_limit", link.name)
@@ -96,12 +97,12 @@ impl<'a> Walker<'a> {
             (Some((ttl, _)), Some(seen)) if ttl != seen => (seen, TtlSource::Socket),
             (known, seen) => known.unwrap_or((seen.unwrap_or(USUAL_TTL), TtlSource::Unknown)),
         };
-        Sent { tuple: self.cargo.tuple, ttl, ttl_from }
+        Sent { tuple: self.packet.tuple, ttl, ttl_from }
     }
 
     /// Without function hooks, any early failure is reported as ENETUNREACH. The state then tells the errno.
     fn connect_failed(&mut self, reported: Errno) -> Halt {
-        let (namespace, destination) = (self.namespace, self.cargo.tuple.destination);
+        let (namespace, destination) = (self.namespace, self.packet.tuple.destination);
         self.note(Decided::ConnectFailed(
             destination,
             Some(reported).filter(|errno| *errno != Errno::ENETUNREACH),
@@ -111,7 +112,7 @@ impl<'a> Walker<'a> {
             if [Errno::EADDRNOTAVAIL, Errno::ENETUNREACH, Errno::EAGAIN].contains(&reported)
                 && let Some(ports) = self
                     .state
-                    .get(SourcePortsFor { namespace, protocol: self.story.protocol, destination })
+                    .get(SourcePortsFor { namespace, protocol: self.history.protocol, destination })
                     .filter(|ports| ports.is_exhausted())
             {
                 return Err(self.end_with(Decided::Ports(ports.clone())));
@@ -150,7 +151,7 @@ impl<'a> Walker<'a> {
     pub(super) fn socket(&mut self, link: &Link) -> Step<Next> {
         let site = self.dropped_at(AT_SOCKET).and_then(|packet| packet.drop_site());
         let (socket, by_state) =
-            if self.cargo.leg == Leg::Reply { (None, self.client_state()) } else { self.server_state(link) };
+            if self.packet.leg == Leg::Reply { (None, self.client_state()) } else { self.server_state(link) };
         let is_refusing =
             |state: &ListenerState| !matches!(state, ListenerState::Takes | ListenerState::Unknown);
         let state = match site.map(|site| (site, site.reason.as_deref())) {
@@ -163,13 +164,14 @@ impl<'a> Walker<'a> {
             None => by_state,
         };
         let is_silent = matches!(state, ListenerState::Full | ListenerState::Unasked(_));
-        let sign = if is_silent { Sign::DropOrNothing(AT_SOCKET) } else { Sign::Drop(AT_SOCKET) };
+        let signature =
+            if is_silent { Signature::DropOrNothing(AT_SOCKET) } else { Signature::Drop(AT_SOCKET) };
         let was_refused = matches!(self.symptom, Symptom::Refused | Symptom::Icmp(..))
-            && self.cargo.leg == Leg::Request
+            && self.packet.leg == Leg::Request
             && !is_silent;
         let stops = is_refusing(&state)
-            && (self.believes(sign)
-                || (was_refused && self.story.is_traced() && self.story.departure.is_none()));
+            && (self.believes(signature)
+                || (was_refused && self.history.is_traced() && self.history.departure.is_none()));
         if is_refusing(&state) && !stops && self.seen.next_in(self.namespace).is_some() {
             return Err(Halt::Lost);
         }
@@ -179,8 +181,8 @@ impl<'a> Walker<'a> {
             .unwrap_or_default();
         let state = if is_refusing(&state) && !stops { ListenerState::Unknown } else { state };
         let listener = Decided::Listener(Box::new(Listener {
-            protocol: self.story.protocol,
-            tuple: self.cargo.tuple,
+            protocol: self.history.protocol,
+            tuple: self.packet.tuple,
             socket: socket.cloned(),
             state,
             errors,
@@ -190,26 +192,26 @@ impl<'a> Walker<'a> {
             return Err(self.end_with(listener));
         }
         self.note(listener);
-        Err(Halt::End(if self.cargo.leg == Leg::Reply { End::Answered } else { End::Unanswered }))
+        Err(Halt::End(if self.packet.leg == Leg::Reply { End::Answered } else { End::Unanswered }))
     }
 
     fn client_state(&self) -> ListenerState {
-        let asked = self.story.tuple.destination;
+        let asked = self.history.tuple.destination;
         match () {
-            () if self.namespace != self.story.place().namespace || self.story.has_far_client() => {
+            () if self.namespace != self.history.place().namespace || self.history.has_far_client() => {
                 ListenerState::NoSocket
             }
-            () if self.cargo.tuple.source != asked => ListenerState::Unasked(asked),
+            () if self.packet.tuple.source != asked => ListenerState::Unasked(asked),
             () => ListenerState::Takes,
         }
     }
 
     /// The kernel prefers a socket that names the address, and passes over one that is bound to another device.
     fn server_state(&self, link: &Link) -> (Option<&'a BoundSocket>, ListenerState) {
-        let (namespace, tuple) = (self.namespace, self.cargo.tuple);
+        let (namespace, tuple) = (self.namespace, self.packet.tuple);
         let sockets = self.state.get(SocketsOn {
             namespace,
-            protocol: self.story.protocol,
+            protocol: self.history.protocol,
             port: tuple.destination.port(),
         });
         let Some(sockets) = sockets else { return (None, ListenerState::Unknown) };

@@ -7,7 +7,7 @@ use probe_model::{
     node::Place,
 };
 
-use crate::story::{Sighting, Story};
+use crate::history::{History, Sighting};
 
 const SOCKET_LOOKUP: &[&str] =
     &["tcp_v4_rcv", "tcp_v6_rcv", "__udp4_lib_rcv", "__udp6_lib_rcv", "udp_rcv", "udpv6_rcv"];
@@ -185,8 +185,8 @@ pub fn found_no_socket(site: &DropSite) -> bool {
 }
 
 /// Whether a reply came all the way, addressed as it should be, and found the client's socket gone.
-pub fn is_unawaited(at: &Sighting, story: &Story) -> bool {
-    at.namespace == story.place().namespace
-        && at.packet.tuple == story.tuple.reversed()
+pub fn is_unawaited(at: &Sighting, history: &History) -> bool {
+    at.namespace == history.place().namespace
+        && at.packet.tuple == history.tuple.reversed()
         && at.packet.drop_site().is_some_and(found_no_socket)
 }

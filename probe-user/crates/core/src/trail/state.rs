@@ -32,12 +32,12 @@ pub struct State<'a> {
 
 impl<'a> State<'a> {
     pub fn new(
-        Evidence { story, node, facts, since, .. }: Evidence<'a>,
+        Evidence { history, node, facts, since, .. }: Evidence<'a>,
         changes: &'a [(Namespace, Change)],
     ) -> Self {
         let (changed, missing, unread) = Default::default();
         let mut state = Self { facts, since, changes, changed, missing, unread, has_gaps: Cell::new(false) };
-        for namespace in story.place().attachments.iter().map(|veth| veth.namespace).chain([node]) {
+        for namespace in history.place().attachments.iter().map(|veth| veth.namespace).chain([node]) {
             state.get(NetworkOf { namespace });
         }
         for (namespace, change) in changes {

@@ -260,7 +260,7 @@ impl AttachPoints {
         Ok(self.parsed.get_or_init(|| parsed))
     }
 
-    /// Even the blanks take 8 MiB.
+    /// Frees the parsed BTF, which takes 8 MiB even with blank types.
     pub fn shrink(&mut self) {
         self.parsed.take();
     }

@@ -20,7 +20,7 @@ use super::{
     shared::SharedMemory,
 };
 
-/// An endpoint that has gone makes room in the kernel after this.
+/// The counts of an endpoint that has been idle for this long are removed from the kernel.
 const KEPT_FOR: Duration = Duration::from_secs(60);
 
 type DestinationKey = [u8; size_of::<Destination>()];

@@ -26,7 +26,7 @@ use probe_netfilter::decode::bytes::from_c;
 
 use super::{
     ends::{address, protocol, tuple},
-    requests::{kept, role},
+    requests::{role, stored},
     symbols::Symbols,
 };
 use crate::node::pods::uid_in_cgroup;
@@ -70,9 +70,9 @@ impl Decoder {
 
     pub(super) fn decode(&mut self, record: &[u8], inputs: &mut Vec<Input>) -> Option<()> {
         let head: Head = read(record)?;
-        if head.kind == kind::PENDING {
-            let request = read::<records::Pending>(record)?.request;
-            inputs.push(kept(&request, self.node, role(&request), 0));
+        if head.kind == kind::STORED {
+            let request = read::<records::Stored>(record)?.request;
+            inputs.push(stored(&request, self.node, role(&request), 0));
             return Some(());
         }
         let mut namespace = Namespace(head.namespace);

@@ -114,9 +114,9 @@ pub struct Hooks {
     uplinks: Uplinks,
     /// A client's DNS queries are all reported, however many they are.
     pub is_for_every_query: bool,
-    /// Queries to it pass no exit, so only the per-packet hook can count them.
+    /// A resolver runs on this node. Queries to it pass no exit, so only the per-packet hook can count them.
     has_own_resolver: bool,
-    /// Only the same hook can tell which endpoint a datagram was sent to instead.
+    /// A socket load balancer is loaded. Only the per-packet hook shows which endpoint it sent a datagram to.
     has_balancer: bool,
 }
 
@@ -230,7 +230,8 @@ impl Hooks {
         }
     }
 
-    /// Exits and reasons. Where the hook is missing altogether, its status has said so.
+    /// The exits that are not watched, each with the reason. If the hook is missing altogether, its status has said
+    /// so.
     pub fn unwatched(&self) -> Vec<(String, String)> {
         let is_available = self.status.iter().any(|hook| hook.name == UPLINK_FILTER && hook.available);
         self.uplinks.unwatched().filter(|_| is_available).collect()

@@ -30,9 +30,9 @@ use super::{
     symbols::Symbols,
 };
 
-/// Ordinary loss is repaired sooner.
+/// A socket that has heard nothing for this long has stalled. TCP repairs ordinary loss sooner.
 const STALL: Duration = Duration::from_millis(400);
-/// Connections to a range whose callers are kept. Those that have been open longest give way.
+/// The callers of this many connections to a range are stored. The oldest are evicted.
 const MAX_CONNECTING: u32 = 8192;
 const CAP_SYS_ADMIN: u32 = 21;
 const CAP_PERFMON: u32 = 38;

@@ -6,7 +6,7 @@ use aya::{
     programs::{Program, ProgramError},
 };
 
-/// How much of what costs unrelated traffic is attached.
+/// Which of the per-packet hooks are attached. They cost unrelated traffic too.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Depth {
     Nothing,

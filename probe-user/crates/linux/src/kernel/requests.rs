@@ -15,7 +15,8 @@ use aya::{
 use probe_ebpf::requests::{self, HANDED_OVER, OVERDUE, Request};
 use probe_model::{
     event::{
-        Entry, Event, Fate, Kept, Message, Namespace, Packet, Protocol, Role, Tracking, Tuple, What, Wrapper,
+        Entry, Event, Fate, Message, Namespace, Packet, Protocol, Role, Stored, Tracking, Tuple, What,
+        Wrapper,
     },
     exchange::{Input, LONGEST_DNS_WAIT},
     time::Time,
@@ -68,7 +69,7 @@ impl Requests {
             (*latest, *count) =
                 (if request.started > latest.started { request } else { *latest }, *count + 1);
         };
-        // A drop frees a slot without a word.
+        // A drop frees its slot without telling userspace.
         self.overdue.retain(|index, _| {
             matches!(self.shared.waiting_since[*index].load(Relaxed), OVERDUE | HANDED_OVER)
         });
@@ -112,7 +113,7 @@ impl Requests {
             }
         }
         inputs.extend(
-            alike.into_iter().map(|((role, ..), (request, count))| kept(&request, self.node, role, count)),
+            alike.into_iter().map(|((role, ..), (request, count))| stored(&request, self.node, role, count)),
         );
     }
 }
@@ -125,7 +126,7 @@ pub fn role(request: &Request) -> Role {
     }
 }
 
-pub fn kept(request: &Request, node: Namespace, role: Role, count: u64) -> Input {
+pub fn stored(request: &Request, node: Namespace, role: Role, count: u64) -> Input {
     let has = |flag| request.flags & flag != 0;
     let (original, on_wire) = (
         tuple(&request.client, &request.destination.dialled),
@@ -165,6 +166,6 @@ pub fn kept(request: &Request, node: Namespace, role: Role, count: u64) -> Input
     Input::Event(Event {
         at: Time(request.started),
         namespace: if seen_at_socket { Namespace(request.namespace) } else { node },
-        what: What::Kept(Kept { tuple: original, packet, seen_at_socket, fate, role, count }),
+        what: What::Stored(Stored { tuple: original, packet, seen_at_socket, fate, role, count }),
     })
 }

@@ -1,4 +1,4 @@
-//! All that the programs have to say: the ring, what did not fit it, and what they kept.
+//! Reads the programs' output: the ring, the count of lost records, and the stored requests.
 
 use std::{
     os::fd::{AsRawFd, RawFd},

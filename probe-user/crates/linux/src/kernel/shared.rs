@@ -12,7 +12,7 @@ use aya::{Ebpf, maps::Map};
 use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
 use probe_ebpf::{Endpoint, requests::SLOTS, shared};
 
-/// [`shared::SharedMemory`], as one sees it who shares it with the kernel.
+/// [`shared::SharedMemory`] with atomics, since the kernel writes it while we read.
 #[repr(C)]
 pub struct Fields {
     switches: AtomicU32,

@@ -32,7 +32,7 @@ const CTA_STATUS: u16 = 3;
 
 const CTA_TUPLE_IP: u16 = 1;
 const CTA_TUPLE_PROTO: u16 = 2;
-/// Of the source and the destination.
+/// The attribute numbers of the source and the destination.
 const CTA_IP_V4: [u16; 2] = [1, 2];
 const CTA_IP_V6: [u16; 2] = [3, 4];
 const CTA_PROTO_NUM: u16 = 1;
@@ -90,7 +90,7 @@ pub fn holder(protocol: Protocol, tuple: Tuple) -> io::Result<Tuple> {
     entry(&reply).map(|entry| entry.original).ok_or(io::ErrorKind::InvalidData.into())
 }
 
-/// Also says whether those are all.
+/// Also says whether the whole table was read.
 pub fn answered() -> io::Result<(Vec<Entry>, bool)> {
     open()?.0.sample(CT_GET, &[0; NFGENMSG], MAX_ENTRIES, |message| {
         entry(message).filter(|entry| entry.has(Entry::SEEN_REPLY))

@@ -8,7 +8,7 @@ use std::{
 
 pub struct Module {
     name: &'static str,
-    /// Shows that it is built in.
+    /// A file whose presence shows that the module is built in.
     symbol: &'static str,
     built_in: OnceLock<bool>,
 }

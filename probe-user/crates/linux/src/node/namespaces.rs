@@ -58,7 +58,7 @@ pub fn all_processes() -> impl Iterator<Item = u32> {
 
 #[derive(Default)]
 pub struct Members {
-    /// The oldest few, as `/proc` numbers them.
+    /// Its oldest few processes, as `/proc` numbers them.
     pub processes: Vec<u32>,
     mount: Option<PathBuf>,
 }

@@ -28,7 +28,7 @@ const DONE: u16 = 3;
 pub const NFGENMSG: usize = probe_netfilter::decode::nftables::HEADER_BYTES;
 pub const IFINFOMSG: usize = 16;
 pub const IFADDRMSG: usize = 8;
-/// Also that of a neighbour and of a policy rule.
+/// A neighbour's and a policy rule's header have this size too.
 pub const RTMSG: usize = 12;
 pub const TCMSG: usize = 20;
 

@@ -19,7 +19,7 @@ use probe_netfilter::{
 
 use super::netlink::{IFADDRMSG, IFINFOMSG, Netlink, RTMSG, family};
 
-/// Of each kind of object. IPVS puts every ClusterIP on one device, so addresses can be many.
+/// The most objects of each kind. IPVS puts every ClusterIP on one device, so addresses can be many.
 const MAX_OBJECTS: usize = 65_536;
 
 const IFLA_VXLAN_PORT: u16 = 15;
@@ -65,7 +65,7 @@ pub fn dump<T>(kind: u16, header: &[u8], parse: impl FnMut(&[u8]) -> Option<T>) 
     Netlink::open(SockProtocol::NetlinkRoute)?.dump(kind, header, MAX_OBJECTS, parse)
 }
 
-/// Without their addresses.
+/// Reads the links, without their addresses.
 pub fn links() -> io::Result<Vec<Link>> {
     dump(libc::RTM_GETLINK, &[0; IFINFOMSG], link)
 }

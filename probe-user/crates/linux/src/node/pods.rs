@@ -20,7 +20,7 @@ pub fn uid_of_process(process: u32) -> Option<String> {
 }
 
 pub fn name_of_uid(host: &HostRoot, uid: &str) -> Option<String> {
-    Roster::default().name_of_uid(host, uid)
+    PodFiles::default().name_of_uid(host, uid)
 }
 
 /// A pod that was made again under its name may still have its former folder too.
@@ -37,19 +37,19 @@ pub fn on_host_network(host: &HostRoot) -> Vec<String> {
     let sharing = namespaces::all_processes()
         .filter(|process| fs::read_link(format!("/proc/{process}/ns/net")).ok() == own);
     let uids: BTreeSet<String> = sharing.filter_map(uid_of_process).collect();
-    let roster = Roster::default();
-    uids.iter().filter_map(|uid| roster.name_of_uid(host, uid)).collect()
+    let pod_files = PodFiles::default();
+    uids.iter().filter_map(|uid| pod_files.name_of_uid(host, uid)).collect()
 }
 
 /// The kubelet's files about all pods, read once however many are to be named.
 #[derive(Default)]
-pub struct Roster {
+pub struct PodFiles {
     log_folders: OnceCell<Vec<String>>,
-    /// By UID.
+    /// The pods' addresses, by UID.
     addresses: OnceCell<Vec<(String, Vec<IpAddr>)>>,
 }
 
-impl Roster {
+impl PodFiles {
     pub fn name_of_namespace(
         &self,
         host: &HostRoot,
@@ -121,9 +121,12 @@ mod tests {
             (format!("var/lib/kubelet/pods/{UID}/etc-hosts"), format!("var/log/pods/shop_web-0_{UID}/0.log"));
         let address = ["198.51.100.7".parse().unwrap()];
         let (_folder, host) = host_with(&[(&own, hosts), (&log, "")]);
-        assert_eq!(Roster::default().name_of_namespace(&host, &[], &address).as_deref(), Some("shop/web-0"));
+        assert_eq!(
+            PodFiles::default().name_of_namespace(&host, &[], &address).as_deref(),
+            Some("shop/web-0")
+        );
         let (_folder, host) =
             host_with(&[(&own, hosts), (&log, ""), ("var/lib/kubelet/pods/old/etc-hosts", hosts)]);
-        assert_eq!(Roster::default().name_of_namespace(&host, &[], &address), None);
+        assert_eq!(PodFiles::default().name_of_namespace(&host, &[], &address), None);
     }
 }

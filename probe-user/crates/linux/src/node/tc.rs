@@ -18,7 +18,7 @@ const ACTION_LISTS: [(&str, u16); 6] =
     [("u32", 7), ("bpf", 1), ("flower", 3), ("matchall", 2), ("basic", 3), ("fw", 4)];
 const TCA_ACT_KIND: u16 = 1;
 const TCA_ACT_OPTIONS: u16 = 2;
-/// Of mirred and of gact.
+/// The attribute that holds the parameters of mirred and of gact.
 const TCA_PARMS: u16 = 2;
 const TCA_TBF_PARMS: u16 = 1;
 const TC_ACT_SHOT: u32 = 2;
@@ -93,7 +93,7 @@ pub fn filters(device: u32) -> io::Result<Vec<TcFilter>> {
     Ok(found)
 }
 
-/// Less those that only hold filters.
+/// Lists the qdiscs, except those that only hold filters.
 pub fn qdiscs(device: u32) -> io::Result<Vec<Qdisc>> {
     let mut qdiscs = network::dump(libc::RTM_GETQDISC, &[0; TCMSG], |message| {
         let attributes = Attributes::after(message, TCMSG);

@@ -28,7 +28,7 @@ use super::{
     namespaces::{self, Index},
     netlink::Netlink,
     network,
-    pods::Roster,
+    pods::PodFiles,
     root::HostRoot,
 };
 
@@ -40,16 +40,16 @@ pub struct Topology {
     pub node: Namespace,
     pub index: Index,
     host: HostRoot,
-    /// With the time of its reading.
+    /// The node's own links and routes, and when they were read.
     own: OnceCell<(Network, Instant)>,
-    roster: Roster,
+    pod_files: PodFiles,
     /// A node that loses its default route does not gain the outside world as a pod.
     former_uplinks: Vec<u32>,
-    census: Option<Census>,
+    all_places: Option<AllPlaces>,
 }
 
 /// Every place, as it was while the node had these links.
-struct Census {
+struct AllPlaces {
     taken: Instant,
     took: Duration,
     links: Vec<u32>,
@@ -65,9 +65,9 @@ impl Topology {
             index: Index::new(&host),
             host,
             own: OnceCell::new(),
-            roster: Roster::default(),
+            pod_files: PodFiles::default(),
             former_uplinks: Vec::new(),
-            census: None,
+            all_places: None,
         };
         topology.former_uplinks = topology.own().uplinks().map(|link| link.index).collect();
         topology
@@ -76,14 +76,14 @@ impl Topology {
     /// Makes the next question read the node's own wiring again.
     pub fn forget(&mut self) {
         self.own.take();
-        self.roster = Roster::default();
-        self.census.iter_mut().for_each(|census| census.is_fresh = false);
+        self.pod_files = PodFiles::default();
+        self.all_places.iter_mut().for_each(|all_places| all_places.is_fresh = false);
     }
 
     /// Enough before pods are placed. They come one by one, and the node's wiring is as long as they are many.
     pub fn forget_what_is_old(&mut self) {
         const RECENT: Duration = Duration::from_millis(500);
-        self.roster = Roster::default();
+        self.pod_files = PodFiles::default();
         if self.own.get().is_none_or(|(_, read)| read.elapsed() > RECENT) {
             self.forget();
         }
@@ -105,23 +105,23 @@ impl Topology {
         self.places_where(|place| place.addresses.contains(&address))
     }
 
-    /// Entering every pod is dear, so it is done again only if the node's links have changed or no place seems to fit.
+    /// Entering every pod is expensive, so it is done again only if the node's links have changed or no place fits.
     pub fn places_where(&mut self, fits: impl Fn(&Place) -> bool) -> Vec<Place> {
         const TRUSTED_FOR: Duration = Duration::from_secs(10);
-        /// One part in so many, on addresses that are nobody's.
+        /// Searches for addresses that no pod has may take one part in this many of the time.
         const MOST_TIME_SPENT: u32 = 20;
         let links: Vec<u32> = self.own().links.iter().map(|link| link.index).collect();
-        let known = self.census.take().filter(|census| {
-            let is_current = census.links == links && census.taken.elapsed() < TRUSTED_FOR;
+        let known = self.all_places.take().filter(|all_places| {
+            let is_current = all_places.links == links && all_places.taken.elapsed() < TRUSTED_FOR;
             // Whoever can send the node a packet can make it look for an address that no place has.
-            let is_too_soon = census.taken.elapsed() < census.took * MOST_TIME_SPENT;
-            census.is_fresh || (is_current && (is_too_soon || census.places.iter().any(&fits)))
+            let is_too_soon = all_places.taken.elapsed() < all_places.took * MOST_TIME_SPENT;
+            all_places.is_fresh || (is_current && (is_too_soon || all_places.places.iter().any(&fits)))
         });
-        let census = known.unwrap_or_else(|| {
+        let all_places = known.unwrap_or_else(|| {
             let (taken, places) = (Instant::now(), self.places());
-            Census { taken, took: taken.elapsed(), links, places, is_fresh: true }
+            AllPlaces { taken, took: taken.elapsed(), links, places, is_fresh: true }
         });
-        self.census.insert(census).places.iter().filter(|place| fits(place)).cloned().collect()
+        self.all_places.insert(all_places).places.iter().filter(|place| fits(place)).cloned().collect()
     }
 
     /// Says which of the node's veths lead to pods that cannot be seen or entered, and what would help.
@@ -195,7 +195,7 @@ impl Topology {
         // A container inside a pod goes by that pod's name.
         let outermost = place.attachments.last()?.namespace;
         place.pod =
-            self.roster.name_of_namespace(&self.host, self.index.processes(outermost), &place.addresses);
+            self.pod_files.name_of_namespace(&self.host, self.index.processes(outermost), &place.addresses);
         Some(place)
     }
 

@@ -9,9 +9,9 @@ use probe_model::{finding::Client, text::printable};
 use prometheus::IntCounterVec;
 
 const MAX_CLIENTS: usize = 256;
-/// So that one pod cannot take all the labels by renaming its process.
+/// This limit keeps one pod from taking all the labels by renaming its process.
 const MAX_PER_POD: usize = 16;
-/// By then it has been scraped, and may give way to a new one.
+/// A client that has been quiet for this long has been scraped, so a new one may take its label.
 const KEPT_FOR: Duration = Duration::from_secs(60);
 
 /// A namespace, a pod and a process.

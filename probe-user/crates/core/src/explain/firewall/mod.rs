@@ -16,10 +16,10 @@ use probe_model::{
 };
 use probe_netfilter::chains::{Action, BaseChain, Ending, Hook, Subject, Walk, plain};
 
-use super::{Inquiry, Ruling, first_of};
+use super::{Diagnoser, MaybeDiagnosis, first_of};
 use crate::{
     facts::Pending,
-    story::Sighting,
+    history::Sighting,
     trail::{
         stage::{QUEUEING, REINJECTING},
         verdict::{Suspect, locate, suspects},
@@ -37,7 +37,7 @@ impl Suspect<'_> {
     }
 }
 
-impl<'a> Inquiry<'a> {
+impl<'a> Diagnoser<'a> {
     /// Lists the chain in which `ending` lies.
     pub(super) fn list_chain(&self, namespace: Namespace, base: &BaseChain, ending: &Ending) -> Option<Step> {
         self.list_chain_named(namespace, base, ending.rule.as_ref().map_or(&base.name, |rule| &rule.chain))
@@ -77,7 +77,13 @@ impl<'a> Inquiry<'a> {
     }
 
     /// What else drops packets in netfilter's hooks, where no rule did so for certain.
-    fn not_by_a_rule(&self, at: &Sighting, site: &DropSite, subject: &Subject, found: &[Suspect]) -> Ruling {
+    fn not_by_a_rule(
+        &self,
+        at: &Sighting,
+        site: &DropSite,
+        subject: &Subject,
+        found: &[Suspect],
+    ) -> MaybeDiagnosis {
         let by_queue = site.location_is(QUEUEING) || (site.location_is(REINJECTING) && !found.is_empty());
         if site.location_is(&["nft_do_chain"]) || subject.bridged || by_queue {
             return Ok(None);

@@ -10,7 +10,7 @@ use probe_model::{
 use probe_netfilter::chains::{BaseChain, Family, Hook, Subject};
 
 use crate::{
-    explain::{Inquiry, remedy::NewRule},
+    explain::{Diagnoser, remedy::NewRule},
     facts::Pending,
 };
 
@@ -47,7 +47,7 @@ pub fn accepting_rules(opening: Opening, family: &str) -> Vec<NewRule> {
     }
 }
 
-impl Inquiry<'_> {
+impl Diagnoser<'_> {
     /// `None` where no rule can be sure to open it and nothing more.
     pub(super) fn opening(&self, base: &BaseChain, subject: &Subject) -> Result<Option<Opening>, Pending> {
         let is_tracked = matches!(subject.tracking, Tracking::Entry(_));
@@ -69,14 +69,14 @@ impl Inquiry<'_> {
             let subnets = node.into_iter().flat_map(|node| node.uplinks()).flat_map(|link| &link.addresses);
             subnets.map(IpNet::trunc).find(|subnet| subnet.contains(&address)).unwrap_or(address.into())
         };
-        let is_pods = !self.story.place().is_node() && tuple.source.ip() == self.client_address();
+        let is_pods = !self.history.place().is_node() && tuple.source.ip() == self.client_address();
         let is_tunnels = node
             .is_some_and(|node| port == 0 || node.links.iter().any(|link| link.tunnel_port == Some(port)));
         let from = if is_pods {
             self.pod_range()?.map_or(Range::Only(tuple.source.ip()), Range::Known)
         } else if is_tunnels {
             Range::Known(subnet_of(tuple.source.ip()))
-        } else if self.story.has_far_client() {
+        } else if self.history.has_far_client() {
             // It may be another node's pod.
             Range::Only(tuple.source.ip())
         } else {
@@ -87,7 +87,7 @@ impl Inquiry<'_> {
                 Opening::Inbound { from, protocol, port }
             }
             _ if is_pods => Opening::Forwarding(from),
-            _ if self.story.has_far_client() && !is_tunnels => Opening::ToPods {
+            _ if self.history.has_far_client() && !is_tunnels => Opening::ToPods {
                 pods: self.pod_range()?.map_or(Range::Only(tuple.destination.ip()), Range::Known),
                 protocol,
                 port,

@@ -12,7 +12,7 @@ use probe_model::{
 use probe_netfilter::chains::{Action, Hook, RuleRef, Subject, Walk, plain};
 
 use super::{MAX_CANDIDATES_SHOWN, Suspect, culprit, opening::accepting_rules};
-use crate::{explain::Inquiry, facts::Pending, story::Sighting};
+use crate::{explain::Diagnoser, facts::Pending, history::Sighting};
 
 /// Whether firewalld keeps in this chain what its administrator wrote: rich rules, direct rules, policies.
 fn is_written_by_hand(chain: &str) -> bool {
@@ -61,7 +61,7 @@ impl Suspect<'_> {
     }
 }
 
-impl Inquiry<'_> {
+impl Diagnoser<'_> {
     pub(super) fn with_remedy(
         &self,
         diagnosis: Diagnosis,
@@ -118,7 +118,7 @@ impl Inquiry<'_> {
             ),
             (Some(Origin::Firewalld), _) => {
                 // In the trusted zone the pods would no longer meet what was written for their present one.
-                let inbound = self.walks_today(namespace, Hook::Input, self.story.endpoint())?;
+                let inbound = self.walks_today(namespace, Hook::Input, self.history.endpoint())?;
                 let mut entered = inbound.iter().chain([first.walk]).flat_map(|walk| &walk.entered);
                 let would_escape = entered.any(|chain| is_written_by_hand(chain));
                 let opening =

@@ -12,7 +12,7 @@ use probe_model::{
 use probe_netfilter::chains::Action;
 
 use super::Suspect;
-use crate::{explain::Inquiry, facts::Pending};
+use crate::{explain::Diagnoser, facts::Pending};
 
 /// Calico's chains for policies and for groups of them. In nftables mode their names have a prefix.
 const CALICO_EGRESS: [&str; 2] = ["cali-po-", "cali-go-"];
@@ -38,7 +38,7 @@ fn calico_name(comment: &str) -> Option<String> {
     Some(named[1].replacen("knp.default.", "", 1))
 }
 
-impl Inquiry<'_> {
+impl Diagnoser<'_> {
     pub(super) fn policy_of(&self, Suspect { walk, ending }: Suspect) -> Result<Option<Policy>, Pending> {
         let Some(rule) = &ending.rule else { return Ok(None) };
         let is_in = |prefixes: &[&str]| prefixes.iter().any(|prefix| rule.chain.contains(prefix));
@@ -67,10 +67,10 @@ impl Inquiry<'_> {
         };
         let pod = match direction {
             Some(side) if side == servers_side => {
-                let address = self.story.endpoint().ip();
+                let address = self.history.endpoint().ip();
                 self.try_ask(PodsAt { address })?.and_then(|pods| pods.first()?.pod.as_deref())
             }
-            _ => self.story.pod.as_deref(),
+            _ => self.history.pod.as_deref(),
         };
         let in_comment =
             ending.comment().split_once("namespace: ").and_then(|(_, rest)| rest.split([' ', ';']).next());

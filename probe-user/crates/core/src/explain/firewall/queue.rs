@@ -10,12 +10,12 @@ use probe_netfilter::chains::{Action, Hook};
 
 use super::{QUEUEING, Suspect, blame, culprit};
 use crate::{
-    explain::{Inquiry, Ruling},
+    explain::{Diagnoser, MaybeDiagnosis},
     facts::Pending,
-    story::Sighting,
+    history::Sighting,
 };
 
-impl Inquiry<'_> {
+impl Diagnoser<'_> {
     pub(super) fn queue_dropped(
         &self,
         diagnosis: Diagnosis,
@@ -48,13 +48,13 @@ impl Inquiry<'_> {
     }
 
     /// A request that vanished in `namespace` may be waiting for a verdict that never comes.
-    pub(in crate::explain) fn held_in_queue(&self, namespace: Namespace) -> Ruling {
+    pub(in crate::explain) fn held_in_queue(&self, namespace: Namespace) -> MaybeDiagnosis {
         let Some(queues) = self.try_ask(QueuesIn { namespace })? else { return Ok(None) };
         if queues.iter().all(|(_, waiting)| *waiting == 0) {
             return Ok(None);
         }
         let endpoint =
-            self.todays_endpoints()?.and_then(|all| all.first().copied()).unwrap_or(self.story.endpoint());
+            self.todays_endpoints()?.and_then(|all| all.first().copied()).unwrap_or(self.history.endpoint());
         let is_local =
             self.network(namespace)?.is_some_and(|network| network.owner_of(endpoint.ip()).is_some());
         let onward: &[Hook] = match self.entrance(namespace) {

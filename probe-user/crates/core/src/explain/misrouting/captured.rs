@@ -12,9 +12,9 @@ use probe_model::{
 };
 
 use super::{Choice, default_route};
-use crate::explain::{Inquiry, Ruling};
+use crate::explain::{Diagnoser, MaybeDiagnosis};
 
-impl Inquiry<'_> {
+impl Diagnoser<'_> {
     /// Sends `destination` by the default route of `link`, where `choice` has sent it elsewhere.
     fn detour(
         &self,
@@ -51,7 +51,7 @@ impl Inquiry<'_> {
         let destination = left.tuple.destination.ip();
         let has_way = |link: &&Link| !link.is_tunnel() && default_route(network, link, destination).is_some();
         let first = network.uplinks().filter(has_way).min_by_key(|link| link.index)?;
-        (self.story.target.is_metadata() && first.index != used.index).then(|| {
+        (self.history.target.is_metadata() && first.index != used.index).then(|| {
             Diagnosis::inferred(fault::Misrouted::new().interface(&used.name).table(choice.table))
                 .proof(say::first_uplink(first))
                 .advise(say::route_metadata_by_primary())
@@ -60,7 +60,11 @@ impl Inquiry<'_> {
     }
 
     /// A request for `destination` that went to `device`, inside the node, because a local range overlaps it.
-    pub(in crate::explain) fn taken_by_local_range(&self, destination: IpAddr, device: u32) -> Ruling {
+    pub(in crate::explain) fn taken_by_local_range(
+        &self,
+        destination: IpAddr,
+        device: u32,
+    ) -> MaybeDiagnosis {
         let Some(network) = self.network(self.node())? else { return Ok(None) };
         let route = network.route_in(MAIN_TABLE, destination).filter(|route| route.device == Some(device));
         let is_internal = |link: &&Link| {
@@ -79,7 +83,7 @@ impl Inquiry<'_> {
             _ if route.destination.prefix_len() == route.destination.max_prefix_len() => return Ok(None),
             _ if ports.iter().any(|port| port.kind != "veth") => return Ok(None),
             Some(uplink) => say::in_uplinks_subnet(uplink),
-            None if self.story.target.is_metadata() => say::metadata_is_outside(),
+            None if self.history.target.is_metadata() => say::metadata_is_outside(),
             None if link.kind == "bridge" && ports.is_empty() => say::bridge_is_empty(link),
             None => return Ok(None),
         };
@@ -112,7 +116,7 @@ impl Inquiry<'_> {
     }
 
     /// A request that a tunnel in `namespace` took although nobody had routed its destination there in particular.
-    pub(in crate::explain) fn taken_by_vpn(&self, namespace: Namespace, packet: &Packet) -> Ruling {
+    pub(in crate::explain) fn taken_by_vpn(&self, namespace: Namespace, packet: &Packet) -> MaybeDiagnosis {
         let Some(network) = self.network(namespace)? else { return Ok(None) };
         let Some(tunnel) = network.link(packet.device).filter(|link| link.is_tunnel()) else {
             return Ok(None);
@@ -131,16 +135,16 @@ impl Inquiry<'_> {
             .find(|link| !link.is_tunnel() && default_route(network, link, destination).is_some());
         let on_node = namespace == self.node();
         // A local sender gets its source address from the route to what it dialled.
-        let dialled = self.story.target.address.ip();
+        let dialled = self.history.target.address.ip();
         let dialled =
-            (namespace == self.story.place().namespace && dialled != destination).then_some(dialled);
+            (namespace == self.history.place().namespace && dialled != destination).then_some(dialled);
         let detours = |link| {
             [destination]
                 .into_iter()
                 .chain(dialled)
                 .filter_map(move |to| self.detour(namespace, network, link, to, choice))
         };
-        if on_node && !self.story.target.is_metadata() && !(takes_all && plain.is_some()) {
+        if on_node && !self.history.target.is_metadata() && !(takes_all && plain.is_some()) {
             return Ok(None);
         }
         Ok(Some(

@@ -17,8 +17,8 @@ use probe_model::{
     words::{Sentence, fault, say},
 };
 
-use super::{Inquiry, Ruling, Verdict, first_of};
-use crate::{facts::Pending, story::Sighting, trail::fib};
+use super::{Diagnoser, MaybeDiagnosis, Verdict, first_of};
+use crate::{facts::Pending, history::Sighting, trail::fib};
 
 /// That of the VPC CNI's rule for each pod.
 const TO_POD_PRIORITY: u32 = 512;
@@ -44,10 +44,10 @@ fn default_route<'a>(network: &'a Network, link: &Link, like: IpAddr) -> Option<
     defaults.min_by_key(|route| route.table != MAIN_TABLE)
 }
 
-impl<'a> Inquiry<'a> {
+impl<'a> Diagnoser<'a> {
     fn inward_link<'n>(&self, namespace: Namespace, network: &'n Network) -> Option<&'n Link> {
         network.routing_link(
-            self.story.place().attachments.iter().find(|veth| veth.parent == namespace)?.parent_device,
+            self.history.place().attachments.iter().find(|veth| veth.parent == namespace)?.parent_device,
         )
     }
 
@@ -61,9 +61,9 @@ impl<'a> Inquiry<'a> {
     ) -> Selector<'n> {
         let input = self.inward_link(namespace, network).map_or("lo", |link| &link.name);
         let transport =
-            Some((self.story.protocol, self.story.tuple.source.port(), self.story.endpoint().port()));
+            Some((self.history.protocol, self.history.tuple.source.port(), self.history.endpoint().port()));
         Selector {
-            source: self.story.source_on_entering(namespace),
+            source: self.history.source_on_entering(namespace),
             destination,
             transport,
             mark: Some(mark),
@@ -86,7 +86,7 @@ impl<'a> Inquiry<'a> {
     }
 
     /// The node takes a pod's address for its own, so the pod's packets are martians and those for it stay.
-    pub(super) fn address_is_hosts(&self, namespace: Namespace, address: IpAddr) -> Ruling {
+    pub(super) fn address_is_hosts(&self, namespace: Namespace, address: IpAddr) -> MaybeDiagnosis {
         if namespace != self.node() {
             return Ok(None);
         }
@@ -119,8 +119,8 @@ impl<'a> Inquiry<'a> {
     }
 
     /// A pod's route sends the request by a further interface, past the node's routes and its Services.
-    pub(super) fn by_another_interface(&self) -> Ruling {
-        let Some(veth) = self.story.place().attachments.last().filter(|veth| !veth.shared) else {
+    pub(super) fn by_another_interface(&self) -> MaybeDiagnosis {
+        let Some(veth) = self.history.place().attachments.last().filter(|veth| !veth.shared) else {
             return Ok(None);
         };
         let device = self.last(|decision| match &decision.what {
@@ -129,7 +129,7 @@ impl<'a> Inquiry<'a> {
             }
             _ => None,
         });
-        let is_for_the_cluster = self.story.target.cluster_ip || self.story.target.is_metadata();
+        let is_for_the_cluster = self.history.target.cluster_ip || self.history.target.is_metadata();
         Ok(device.filter(|(device, _)| *device != veth.device && is_for_the_cluster).map(|(_, name)| {
             Diagnosis::inferred(fault::Misrouted::new().interface(name))
                 .proof(say::not_by_cluster_interface(name))
@@ -168,7 +168,7 @@ impl<'a> Inquiry<'a> {
 
     pub(super) fn reply_left(&self, at: &Sighting) -> Result<Verdict, Pending> {
         let (node, packet, address) = (self.node(), &at.packet, at.packet.tuple.destination.ip());
-        if self.story.stops.iter().any(|stop| self.story.is_delivery(stop) && stop.at >= at.at) {
+        if self.history.stops.iter().any(|stop| self.history.is_delivery(stop) && stop.at >= at.at) {
             return Ok(Verdict::Harmless(Outcome::Ok));
         }
         let Some(network) = self.network(node)? else { return Ok(Verdict::Undecided) };
@@ -192,7 +192,7 @@ impl<'a> Inquiry<'a> {
     }
 
     /// A packet for a pod of this node that the node sent to `used`, where that pod is not.
-    pub(super) fn pod_sought_on(&self, address: IpAddr, used: &Link, mark: u32) -> Ruling {
+    pub(super) fn pod_sought_on(&self, address: IpAddr, used: &Link, mark: u32) -> MaybeDiagnosis {
         let node = self.node();
         let (Some(network), Some(link)) =
             (self.network(node)?, self.link_to_pod(node, address)?.filter(|link| link.index != used.index))
@@ -213,13 +213,13 @@ impl<'a> Inquiry<'a> {
     }
 
     /// A request that left the node, but not by the way that its destination needs.
-    pub(super) fn wrong_way_out(&self, left: &Packet, network: &'a Network) -> Ruling {
+    pub(super) fn wrong_way_out(&self, left: &Packet, network: &'a Network) -> MaybeDiagnosis {
         let (node, Some(used)) = (self.node(), network.link(left.device).filter(|_| !self.skips_the_node()))
         else {
             return Ok(None);
         };
         first_of!(self.pod_sought_on(left.tuple.destination.ip(), used, left.mark));
-        let answered = self.memory.answered.get(&(self.story.target.address, left.tuple.destination));
+        let answered = self.memory.answered.get(&(self.history.target.address, left.tuple.destination));
         let has_served = answered.is_some_and(|(_, device)| *device == Some(used.index));
         if used.is_tunnel() {
             return if has_served { Ok(None) } else { self.taken_by_vpn(node, left) };

@@ -13,7 +13,7 @@ use probe_model::{
 
 use super::{Choice, TO_POD_PRIORITY, default_route};
 use crate::{
-    explain::{Inquiry, Ruling, remedy::rule_words},
+    explain::{Diagnoser, MaybeDiagnosis, remedy::rule_words},
     facts::Pending,
 };
 
@@ -22,7 +22,7 @@ const MARK_PRIORITY: u32 = 1024;
 const FROM_POD_PRIORITY: u32 = 1536;
 const LEAVES_THE_VPC: u32 = 0x80;
 
-impl<'a> Inquiry<'a> {
+impl<'a> Diagnoser<'a> {
     /// The route of the uplink that owns the source address, and how that is known.
     fn owners_route(
         &self,
@@ -57,7 +57,7 @@ impl<'a> Inquiry<'a> {
         used: &Link,
         network: &'a Network,
         choice: Choice,
-    ) -> Ruling {
+    ) -> MaybeDiagnosis {
         let (node, source, client) = (self.node(), left.tuple.source.ip(), self.client_address());
         let Some((route, known_by)) =
             self.owners_route(source, used, network)?.filter(|(route, _)| route.device != Some(used.index))

@@ -18,7 +18,7 @@ use self::scene::Scene;
 use super::Verdict;
 use crate::{
     fixtures::*,
-    story::{Sight, Symptom},
+    history::{Sight, Symptom},
 };
 
 fn diagnosis(scene: &Scene) -> Option<Diagnosis> {
@@ -45,7 +45,7 @@ fn faults() -> Vec<(Cause, Scene)> {
             Cause::NoRoute,
             Scene::new().with(|scene| {
                 scene.pod.routes.clear();
-                scene.story.stops.clear();
+                scene.history.stops.clear();
                 scene.symptom = Symptom::ConnectFailed(Errno::ENETUNREACH.0);
             }),
         ),
@@ -77,7 +77,7 @@ fn faults() -> Vec<(Cause, Scene)> {
             Scene::left_as(NODE_IP, ENDPOINT).with(|scene| {
                 scene.node.links.push(link(9, "tun0", "tun", None));
                 scene.node.routes = vec![route("128.0.0.0/1", 9, None), scene.node.routes[0].clone()];
-                scene.story.departure.as_mut().unwrap().sighting.packet.device = 9;
+                scene.history.departure.as_mut().unwrap().sighting.packet.device = 9;
             }),
         ),
         (Cause::NoReply, Scene::left_as(NODE_IP, ENDPOINT)),
@@ -106,8 +106,8 @@ fn each_stage_names_its_fault() {
 fn another_service_gets_the_same_causes_and_its_own_name_in_the_steps() {
     for (cause, mut scene) in faults() {
         let (name, service) = (TargetName::new("cart"), Some(Service::new("shop", "cart")));
-        scene.story.target =
-            Arc::new(Target { name, service, dialect: Dialect::Tcp, ..(*scene.story.target).clone() });
+        scene.history.target =
+            Arc::new(Target { name, service, dialect: Dialect::Tcp, ..(*scene.history.target).clone() });
         assert_eq!(diagnosis(&scene).map(|found| found.cause()), Some(cause));
         if cause == Cause::EndpointDead {
             assert_eq!(
@@ -140,7 +140,7 @@ fn a_step_is_withheld_where_a_second_fault_is_in_the_way() {
 fn silence_proves_nothing_unless_the_flow_was_traced() {
     for sight in [Sight::Partial, Sight::Lossy] {
         assert!(
-            diagnosis(&Scene::left_as(NODE_IP, ENDPOINT).with(|scene| scene.story.sight = sight)).is_none()
+            diagnosis(&Scene::left_as(NODE_IP, ENDPOINT).with(|scene| scene.history.sight = sight)).is_none()
         );
     }
 }

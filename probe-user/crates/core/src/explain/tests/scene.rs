@@ -16,13 +16,13 @@ use crate::{
     explain::{Verdict, diagnose},
     facts::{Facts, Pending},
     fixtures::*,
+    history::{Departure, History, Sighting, Symptom},
     memory::Memory,
-    story::{Departure, Sighting, Story, Symptom},
     trail::Evidence,
 };
 
 pub struct Scene {
-    pub story: Story,
+    pub history: History,
     pub symptom: Symptom,
     pub node: Network,
     pub pod: Network,
@@ -37,19 +37,19 @@ impl Scene {
         let target =
             Arc::new(Target { cluster_ip: true, ..BuiltIn::API.at(CLUSTER_IP, Source::PodsResolver) });
         let tuple = Tuple { source: (POD_IP, 40000).into(), destination: CLUSTER_IP };
-        let mut story = Story::new(target, Protocol::Tcp, tuple, place_of_pod(), Time(1));
+        let mut history = History::new(target, Protocol::Tcp, tuple, place_of_pod(), Time(1));
         let packet = Packet { device: ETH0, routed_to: ETH0, ..syn(tuple) };
-        story.stops.push(Sighting { at: Time(1), namespace: POD, packet });
+        history.stops.push(Sighting { at: Time(1), namespace: POD, packet });
         let (sysctls, walks, memory) = Default::default();
-        Self { story, symptom: Symptom::Silence, node: node(), pod: pod(), sysctls, walks, memory }
+        Self { history, symptom: Symptom::Silence, node: node(), pod: pod(), sysctls, walks, memory }
     }
 
     /// The SYN left by the uplink with these ends, and nothing came back.
     pub fn left_as(source: std::net::IpAddr, destination: SocketAddr) -> Self {
         let packet = syn(Tuple { source: (source, 40000).into(), destination });
         let (mut scene, sighting) = (Self::new(), Sighting { at: Time(1), namespace: NODE, packet });
-        scene.story.stops.push(sighting.clone());
-        scene.story.departure = Some(Departure { sighting, tunnel: false, outer: None });
+        scene.history.stops.push(sighting.clone());
+        scene.history.departure = Some(Departure { sighting, tunnel: false, outer: None });
         scene
     }
 
@@ -57,10 +57,13 @@ impl Scene {
     pub fn dropped(reason: Option<&str>, location: &str) -> Self {
         let (reason, location) = (reason.map(str::to_owned), Some(location.to_owned()));
         let (scene, site) = (Self::new(), Arc::new(DropSite { reason, location, ..DropSite::default() }));
-        let mut packet = syn(Tuple { destination: ENDPOINT, ..scene.story.tuple });
+        let mut packet = syn(Tuple { destination: ENDPOINT, ..scene.history.tuple });
         (packet.point, packet.device, packet.ingress) = (Point::Drop(site.clone()), VETH, VETH);
-        packet.tracking =
-            Tracking::Entry(Entry { original: scene.story.tuple, reply: packet.tuple.reversed(), status: 0 });
+        packet.tracking = Tracking::Entry(Entry {
+            original: scene.history.tuple,
+            reply: packet.tuple.reversed(),
+            status: 0,
+        });
         Self {
             symptom: Symptom::Dropped(Arc::new(Sighting { at: Time(1), namespace: NODE, packet }), site),
             ..scene
@@ -129,7 +132,7 @@ impl Scene {
         let (mut facts, since, mut asked) = (Facts::default(), Time(2), 0);
         loop {
             let evidence = Evidence {
-                story: &self.story,
+                history: &self.history,
                 symptom: &self.symptom,
                 node: NODE,
                 exits: &[],

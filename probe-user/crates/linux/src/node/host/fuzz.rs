@@ -61,7 +61,7 @@ pub fn host_files(bytes: &[u8]) {
         value_of(&text, "clusterDNS"),
         pods::uid_in_cgroup(&text),
     );
-    pods::Roster::default().name_of_namespace(&host, &[], &[[192, 0, 2, 1].into()]);
+    pods::PodFiles::default().name_of_namespace(&host, &[], &[[192, 0, 2, 1].into()]);
 }
 
 #[cfg(test)]

@@ -15,7 +15,7 @@ use probe_netfilter::{
 
 type Key = (Backend, Family, String, String);
 
-/// Keeps what it has read.
+/// Caches the chains and tables that it has read.
 #[derive(Default)]
 pub struct Ruleset {
     nftables_bases: nftables::BaseChains,
@@ -26,7 +26,7 @@ pub struct Ruleset {
     /// Why some base chains are missing.
     failure: Option<String>,
     legacy: HashMap<(Family, String), Table>,
-    /// Last, so that it outlives the tables.
+    /// This field comes last, so that it is dropped after the tables.
     turn: Option<legacy::Turn>,
 }
 

@@ -1,11 +1,11 @@
-//! Takes in what the kernel kept to itself: its counts, and the requests that came to look wrong.
+//! Takes in what the kernel did not report packet by packet: its counts, and the stored requests that look wrong.
 
 use std::sync::Arc;
 
 use probe_model::{
     counts::{Counted, Counts},
     digest::{Kind, Precedent},
-    event::{Fate, Kept, Packet, Protocol, Role},
+    event::{Fate, Packet, Protocol, Role, Stored},
     exchange::{Effect, Mode},
     finding::Outcome,
     node::Place,
@@ -20,7 +20,7 @@ use super::{
 };
 use crate::{
     facts::Pending,
-    story::{Sight, Sighting, Story, Symptom},
+    history::{History, Sight, Sighting, Symptom},
 };
 
 impl Engine {
@@ -57,35 +57,40 @@ impl Engine {
         self.effects.push(Effect::Counted { target, endpoint, counts });
     }
 
-    pub(super) fn take_kept(&mut self, at: Time, place: Arc<Place>, kept: &Kept) -> Result<(), Pending> {
-        let packet = &kept.packet;
-        if kept.role == Role::Onward {
-            let (source, destination) = (kept.tuple.source.ip(), kept.tuple.destination);
-            self.learn(Precedent::OnwardFailure { source, destination, fate: kept.fate }, at);
+    pub(super) fn take_stored(
+        &mut self,
+        at: Time,
+        place: Arc<Place>,
+        stored: &Stored,
+    ) -> Result<(), Pending> {
+        let packet = &stored.packet;
+        if stored.role == Role::Onward {
+            let (source, destination) = (stored.tuple.source.ip(), stored.tuple.destination);
+            self.learn(Precedent::OnwardFailure { source, destination, fate: stored.fate }, at);
             return Ok(());
         }
-        if kept.role == Role::Late {
-            self.take_late_answer(at, kept);
+        if stored.role == Role::Late {
+            self.take_late_answer(at, stored);
             return Ok(());
         }
         let known = self.flows.of_packet(self.settings.namespace, packet);
         if packet.protocol == Protocol::Tcp {
-            known.into_iter().for_each(|id| self.retrace(id, at, kept));
+            known.into_iter().for_each(|id| self.retrace(id, at, stored));
             return Ok(());
         }
-        let place = if kept.seen_at_socket {
+        let place = if stored.seen_at_socket {
             Some(place)
         } else {
-            self.scope.owner(kept.tuple.source.ip(), self.now)?
+            self.scope.owner(stored.tuple.source.ip(), self.now)?
         };
-        let mut connect = anonymous(Protocol::Udp, kept.tuple);
+        let mut connect = anonymous(Protocol::Udp, stored.tuple);
         connect.process.is_check = self.is_checks_query(packet);
-        let story = place.map(|place| self.story(at, place, &connect)).transpose()?.flatten();
+        let history = place.map(|place| self.history(at, place, &connect)).transpose()?.flatten();
         if let (Some(target), Fate::Silent | Fate::Partial, Role::Known, 1..) =
-            (self.target(kept.tuple.destination, Protocol::Udp), kept.fate, kept.role, kept.count)
-            && (story.is_some() || packet.device != 0)
+            (self.target(stored.tuple.destination, Protocol::Udp), stored.fate, stored.role, stored.count)
+            && (history.is_some() || packet.device != 0)
         {
-            let counts = Box::new(Counts { silent: kept.count, ..Counts::default() });
+            let counts = Box::new(Counts { silent: stored.count, ..Counts::default() });
             self.effects.push(Effect::Counted {
                 target: target.name.clone(),
                 endpoint: Some(packet.tuple.destination),
@@ -94,43 +99,45 @@ impl Engine {
         }
         // A drop or a late answer has started its flow already.
         let is_known = known.and_then(|id| self.flows.get(id)).is_some_and(|flow| flow.last_seen >= at);
-        let Some(story) = story.filter(|_| kept.role == Role::Unfollowed && !is_known) else { return Ok(()) };
+        let Some(history) = history.filter(|_| stored.role == Role::Unfollowed && !is_known) else {
+            return Ok(());
+        };
         let mut flow = Flow {
             dns_id: packet.dns_id(),
-            count: kept.count.max(1),
-            is_batch: kept.count > 1,
-            ..Flow::new(story, Seen::FromItsStart)
+            count: stored.count.max(1),
+            is_batch: stored.count > 1,
+            ..Flow::new(history, Seen::FromItsStart)
         };
-        match kept.fate {
+        match stored.fate {
             Fate::Answered(rcode @ (SERVFAIL | REFUSED)) => {
                 flow.rejection = Some((at, Symptom::DnsError(rcode)))
             }
             Fate::Partial => flow.fragments.note_first(),
             _ => {}
         }
-        self.start(flow).into_iter().for_each(|id| self.retrace(id, at, kept));
+        self.start(flow).into_iter().for_each(|id| self.retrace(id, at, stored));
         Ok(())
     }
 
     /// The caller may be in a container behind the address that its drop showed.
-    pub(super) fn name_caller(&mut self, id: FlowId, caller: Story) {
+    pub(super) fn name_caller(&mut self, id: FlowId, caller: History) {
         let Some(known) = self.flows.peek(id).filter(|flow| !flow.is_done()).cloned() else { return };
-        let Story { ends, tuple, process, pod, .. } = caller;
-        let story = Story { ends, tuple, process, pod, ..known.story };
+        let History { ends, tuple, process, pod, .. } = caller;
+        let history = History { ends, tuple, process, pod, ..known.history };
         self.flows.remove(id);
-        if let Some(id) = self.start(Flow { story, aliases: Vec::new(), case: None, ..known }) {
+        if let Some(id) = self.start(Flow { history, aliases: Vec::new(), case: None, ..known }) {
             known.aliases.into_iter().for_each(|alias| self.flows.alias(id, alias));
         }
     }
 
     /// Gives the flow what the hooks would have shown, had it been followed from its start.
-    fn retrace(&mut self, id: FlowId, at: Time, kept: &Kept) {
+    fn retrace(&mut self, id: FlowId, at: Time, stored: &Stored) {
         self.last_flow = Some(id);
-        self.flows.alias(id, kept.packet.tuple.source);
+        self.flows.alias(id, stored.packet.tuple.source);
         let Some(flow) = self.flows.get(id).filter(|flow| !flow.is_done()) else { return };
-        let (mut packet, place) = (kept.packet.clone(), flow.story.place().clone());
+        let (mut packet, place) = (stored.packet.clone(), flow.history.place().clone());
         if let Some(veth) = place.attachments.first() {
-            let mut first = Packet { device: veth.device, ..Packet::bare(packet.protocol, kept.tuple) };
+            let mut first = Packet { device: veth.device, ..Packet::bare(packet.protocol, stored.tuple) };
             // It was not seen in the node, but its answer may have shown the entry.
             match (packet.device, packet.tracking.entry()) {
                 (0, Some(_)) => first.tracking = packet.tracking,
@@ -144,9 +151,9 @@ impl Engine {
             packet.device_name = exit.map(|exit| exit.name.clone()).unwrap_or_default();
             flow.on_packet(Sighting { at, namespace: self.settings.namespace, packet }, exit);
         }
-        if flow.story.is_lossless() {
+        if flow.history.is_lossless() {
             // What became of an answer to a SYN was not seen.
-            flow.story.sight = if kept.fate == Fate::Silent { Sight::Traced } else { Sight::Partial };
+            flow.history.sight = if stored.fate == Fate::Silent { Sight::Traced } else { Sight::Partial };
         }
     }
 }

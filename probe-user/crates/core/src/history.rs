@@ -82,7 +82,7 @@ pub enum Ends {
 }
 
 #[derive(Clone, Debug)]
-pub struct Story {
+pub struct History {
     pub target: Arc<Target>,
     pub protocol: Protocol,
     /// The socket's own view.
@@ -102,7 +102,7 @@ pub struct Story {
     pub departure: Option<Departure>,
     /// The TTL that the latest IMDS reply with data had at the uplink.
     pub arrived_ttl: Option<u8>,
-    /// Of the latest IMDS request.
+    /// The method of the latest IMDS request.
     pub method: Option<Method>,
     pub status: Option<u16>,
     /// The latest IMDS request bore a token.
@@ -110,7 +110,7 @@ pub struct Story {
     pub sight: Sight,
 }
 
-impl Story {
+impl History {
     /// Nothing of it has been seen on the wire yet.
     pub fn new(
         target: Arc<Target>,
@@ -141,7 +141,7 @@ impl Story {
         }
     }
 
-    /// That of its local end.
+    /// The place of the flow's local end.
     pub fn place(&self) -> &Arc<Place> {
         let (Ends::Outbound { client: place } | Ends::Inbound { server: place }) = &self.ends;
         place

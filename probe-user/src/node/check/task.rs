@@ -55,11 +55,11 @@ pub enum Stage {
     Skipped(String),
 }
 
-pub struct Errand {
+pub struct Task {
     pub asker: Arc<Asker>,
     pub target: Target,
     pub stage: Stage,
-    /// Those after the last are like the first.
+    /// The kinds of request to make, in order. Any further request is of the first kind.
     pub requests: Vec<Request>,
     /// It goes on until it has met every endpoint, and not only those that others found failing.
     pub is_scout: bool,
@@ -67,15 +67,15 @@ pub struct Errand {
     pub ended: usize,
     pub judged: usize,
     pub last_activity: Instant,
-    /// The first that failed, or else the first.
+    /// The reply of the first request that failed, or else of the first request.
     pub ending: Option<Ending>,
-    /// The worst.
+    /// The worst outcome of its requests.
     pub verdict: Option<Connection>,
     pub met: BTreeSet<SocketAddr>,
     pub explained_to_engine: bool,
 }
 
-impl Errand {
+impl Task {
     pub fn new(asker: &Arc<Asker>, target: &Target, requests: Vec<Request>) -> Self {
         Self {
             stage: if target.is_default() && !asker.place.is_node() { Stage::Held } else { Stage::Active },
@@ -94,7 +94,7 @@ impl Errand {
         }
     }
 
-    pub fn lane(&self) -> usize {
+    pub fn rate_class(&self) -> usize {
         (self.target.is_metadata() || is_link_local(self.target.address.ip())).into()
     }
 

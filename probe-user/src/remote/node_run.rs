@@ -11,10 +11,10 @@ use tokio::{
 
 use super::{
     Job,
+    agent_link::{AgentLink, Closed, LONGEST_CHECK, TIME_TO_START},
     barrier::{Barrier, Participant, Stage},
     binaries::Binaries,
     channel::{Channel, Reader},
-    conversation::{Closed, Conversation, LONGEST_CHECK, TIME_TO_START},
     pod,
     sites::{Site, Sites},
     store::Store,
@@ -25,14 +25,14 @@ use crate::{
     plan::{Plan, Work},
 };
 
-/// Of a trace in a short-lived pod that has no duration.
+/// A trace without a duration ends after this long in a short-lived pod.
 const LONGEST_TRACE: Duration = Duration::from_secs(3600);
 const MAX_STDERR_BYTES: u64 = 128 << 20;
-/// For the command to remove its binary and give its status, once the agent has ended.
+/// Once the agent has ended, the command gets this long to remove its binary and give its status.
 const LAST_WORDS: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy)]
-pub struct Visit<'a> {
+pub struct NodeRun<'a> {
     pub job: &'a Job,
     pub sites: &'a Sites,
     pub site: &'a Site,
@@ -40,7 +40,7 @@ pub struct Visit<'a> {
     pub barrier: &'a Barrier,
 }
 
-impl Visit<'_> {
+impl NodeRun<'_> {
     /// Also says whether the copy for `--record` was written.
     pub async fn make(self, mut store: Store) -> (Member, Result<()>) {
         let participant = self.barrier.join();
@@ -138,11 +138,11 @@ impl Visit<'_> {
             if !has_probe {
                 self.in_time(streams.send_probe(self.binaries)).await?;
             }
-            let mut conversation =
-                Conversation::new(&self.site.name, participant, &mut streams.output, &mut streams.input);
-            self.in_time(conversation.greet()).await?;
+            let mut agent_link =
+                AgentLink::new(&self.site.name, participant, &mut streams.output, &mut streams.input);
+            self.in_time(agent_link.greet()).await?;
             let (plan, work) = self.request();
-            conversation.run(plan, work, store).await
+            agent_link.run(plan, work, store).await
         });
         let (result, status) = tokio::select! {
             status = &mut listening => (working.await, status),

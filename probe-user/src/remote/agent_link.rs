@@ -20,7 +20,7 @@ use crate::{
     protocol::{FromNode, HEARTBEAT, Hello, ToNode, encode},
 };
 
-/// To connect, send the binary or load the programs.
+/// A node gets this long to connect, to take the binary, or to load the programs.
 pub const TIME_TO_START: Duration = Duration::from_secs(180);
 pub const LONGEST_CHECK: Duration = Duration::from_secs(600);
 const TIME_TO_END: Duration = Duration::from_secs(60);
@@ -36,14 +36,14 @@ pub enum Closed {
     Later,
 }
 
-pub struct Conversation<'a, R, W> {
+pub struct AgentLink<'a, R, W> {
     node: &'a str,
     participant: &'a Participant<'a>,
     frames: FramedRead<R, LinesCodec>,
     input: W,
 }
 
-impl<'a, R: AsyncRead + Unpin, W: AsyncWrite + Unpin> Conversation<'a, R, W> {
+impl<'a, R: AsyncRead + Unpin, W: AsyncWrite + Unpin> AgentLink<'a, R, W> {
     pub fn new(node: &'a str, participant: &'a Participant<'a>, output: R, input: W) -> Self {
         Self {
             node,
@@ -81,7 +81,7 @@ impl<'a, R: AsyncRead + Unpin, W: AsyncWrite + Unpin> Conversation<'a, R, W> {
         self.send(&ToNode::Start(Box::new(plan), work)).await?;
         let (mut said_go, mut said_finish, mut said_stop, mut is_ready) = (false, false, false, false);
         let (mut heard, mut heartbeat) = (Instant::now(), interval(HEARTBEAT));
-        // For what this node owes. The others have deadlines of their own.
+        // The deadline covers only what this node must send. The others have deadlines of their own.
         let mut due = Some((heard + TIME_TO_START, "probe did not start there"));
         loop {
             tokio::select! {

@@ -1,4 +1,4 @@
-//! The daemon's dealings with the API server: it examines its Node now and then, and posts what it has found.
+//! The daemon's thread for the API server. It examines its Node now and then, and posts findings as Events.
 
 use std::{collections::HashSet, time::Duration};
 
@@ -12,11 +12,11 @@ use tokio::{
 
 use super::{
     condition::{self, Fault},
-    events::{self, Announcer, Notice},
+    events::{self, EventLimiter, Notice},
 };
 use crate::cluster::{self, Api, Request, not_checked};
 
-/// Shorter than the time for which a finding stays active.
+/// This is shorter than the time for which a finding stays active.
 const EXAMINE_EVERY: Duration = Duration::from_secs(300);
 pub const RETRY_AFTER: Duration = Duration::from_secs(60);
 
@@ -28,10 +28,10 @@ pub fn start(
     request: Request,
     host: HostRoot,
     faults: Option<watch::Receiver<Option<Fault>>>,
-) -> Result<(mpsc::Receiver<Examined>, Announcer)> {
-    let ((examined, examinations), (announcer, notices)) = (mpsc::channel(1), Announcer::new());
+) -> Result<(mpsc::Receiver<Examined>, EventLimiter)> {
+    let ((examined, examinations), (limiter, notices)) = (mpsc::channel(1), EventLimiter::new());
     cluster::spawn(async move || attend(&request, &host, &examined, notices, faults).await)?;
-    Ok((examinations, announcer))
+    Ok((examinations, limiter))
 }
 
 async fn attend(
