@@ -51,6 +51,8 @@ fn the_real_ptp_plugin_meets_a_hardened_arp_ignore(lab: &mut Lab) -> Result<()> 
     is_healthy(lab)?;
     lab.host_file("etc/sysctl.d/90-harden.conf", "net.ipv4.conf.all.arp_ignore = 2\n")?;
     lab.node("sysctl -qw net.ipv4.conf.all.arp_ignore=2")?;
+    // An ARP request of the node's own would tell the pod its gateway's MAC.
+    lab.node("ip neigh change $POD dev $LINK nud permanent")?;
     lab.sh("pod", "ip neigh flush dev eth0; sysctl -qw net.ipv4.neigh.eth0.retrans_time_ms=100")?;
     let finding = lab.explains(Api, "neighbour-unresolved")?;
     finding.has("/origin/id", "sysctl-override")?.mentions("arp_ignore is 2")?.never_says("gc_thresh")?;
