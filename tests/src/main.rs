@@ -63,9 +63,6 @@ enum Command {
     /// One request, from the namespace that this process is in
     #[command(hide = true)]
     Client(clients::Request),
-    /// Empty programs on the daemon's hooks
-    #[command(hide = true)]
-    Floor,
     /// A pod's pause process
     #[command(hide = true)]
     Pause,
@@ -105,7 +102,6 @@ fn main() -> Result<ExitCode> {
                 None => demo::show(&name, proof)?,
             }
         }
-        Command::Floor => bench::floor::hold()?,
         Command::Pause => loop {
             std::thread::park()
         },

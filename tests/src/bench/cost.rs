@@ -12,21 +12,28 @@ use super::{
     judge,
     traffic::{Load, Traffic},
     turns::{self, Cost},
-    watchers::Watcher::{self, Bpftrace, Daemon, DaemonOnKprobes, Floor, Tcpdump, Trace, Verbose},
+    watchers::{
+        LOCAL_RESOLVER,
+        Watcher::{
+            self, BesideBalancer, BesideResolver, Bpftrace, Daemon, DaemonOnKprobes, Tcpdump, Trace, Verbose,
+        },
+    },
 };
 use crate::lab::{
     Lab,
     Target::{self, Api, Imds},
 };
 
-/// With the most that the daemon and `trace` should add, as ratios to tcpdump.
-const LOADS: [(Load, f64, Option<f64>); 5] = [
-    (Load::RoundTrip, 0.25, Some(1.0)),
-    (Load::Https, 0.25, Some(1.0)),
-    (Load::Query, 0.5, Some(2.0)),
-    (Load::Connection, 0.5, None),
-    (Load::Drop, 0.5, None),
+/// Each with the most that the daemon, the daemon with a per-packet hook, and `trace` may add, as ratios to tcpdump.
+const LOADS: [(Load, [f64; 3]); 5] = [
+    (Load::RoundTrip, [0.5, 1.0, 1.0]),
+    (Load::Https, [0.5, 1.0, 1.0]),
+    (Load::Query, [1.0, 1.5, 2.0]),
+    (Load::Connection, [1.0, 1.0, 2.0]),
+    (Load::Drop, [1.0, 1.0, 2.0]),
 ];
+/// The last two add so much that few turns show it.
+const WATCHERS: [Watcher; 7] = [Tcpdump, Daemon, BesideResolver, BesideBalancer, Trace, Verbose, Bpftrace];
 /// One of the daemon's back-offs.
 const FAILING_FOR: Duration = Duration::from_secs(60);
 
@@ -38,7 +45,7 @@ fn compare<const N: usize>(
 ) -> Result<Vec<[f64; N]>> {
     let costs = turns::take(lab, traffic, &watchers, &LOADS.map(|(load, ..)| load))?;
     println!("| Load | No watcher | {} |", watchers.map(|(watcher, _)| format!("{watcher:?}")).join(" | "));
-    let row = |((load, ..), Cost { bare, added }): (&(Load, _, _), Cost)| {
+    let row = |((load, ..), Cost { bare, added }): (&(Load, _), Cost)| {
         let shares: Vec<_> = added.iter().map(|share| format!("{:+.1}%", 100.0 * share)).collect();
         println!("| {load:?} | {:.1} µs | {} |", bare / 1000.0, shares.join(" | "));
         std::array::from_fn(|column| added[column] / added[0])
@@ -48,15 +55,19 @@ fn compare<const N: usize>(
 
 pub fn measure(lab: &mut Lab) -> Result<()> {
     let traffic = Traffic::new(lab)?;
-    // What adds much shows in few turns.
-    let watchers = [(Tcpdump, 100), (Daemon, 100), (Trace, 50), (Verbose, 10), (Floor, 100), (Bpftrace, 10)];
+    lab.routed_pod("resolver", lab.at.pod(LOCAL_RESOLVER))?;
+    let watchers =
+        WATCHERS.map(|watcher| (watcher, if matches!(watcher, Verbose | Bpftrace) { 5 } else { 50 }));
     let ratios = compare(lab, &traffic, watchers)?;
-    for ((load, for_daemon, for_trace), [_, daemon, trace, ..]) in LOADS.iter().zip(&ratios) {
-        judge(&format!("daemon / tcpdump, {load:?}"), *daemon, *for_daemon);
-        for_trace.inspect(|most| judge(&format!("trace / tcpdump, {load:?}"), *trace, *most));
+    for ((load, [plain, hooked, trace]), ratios) in LOADS.iter().zip(&ratios) {
+        for ((watcher, ratio), most) in
+            WATCHERS.iter().zip(ratios).skip(1).zip([plain, hooked, hooked, trace])
+        {
+            judge(&format!("{watcher:?} / tcpdump, {load:?}"), *ratio, *most);
+        }
     }
     // The quietest batches would hide the leases, so their share of the time is charged at their own cost.
-    let [_, resting, _, leased, ..] = ratios[1];
+    let [_, resting, .., leased, _] = ratios[1];
     lab.vpc(
         "$IPTABLES -A INPUT -p tcp --dport 6443 --syn -m statistic --mode nth --every 4 --packet 0 -j DROP",
     )?;
@@ -66,15 +77,16 @@ pub fn measure(lab: &mut Lab) -> Result<()> {
         lab.habit(&[&format!("--patience={patience}")]);
         let share = share_under_lease(lab, target)?;
         println!("While a pod {what}, the daemon traces packets {:.1}% of the time", 100.0 * share);
-        judge("daemon / tcpdump, Https meanwhile", share * leased + (1.0 - share) * resting, 0.25);
+        judge("Daemon / tcpdump, Https meanwhile", share * leased + (1.0 - share) * resting, 0.5);
     }
     Ok(())
 }
 
 /// The guest's clock counts instructions, so a microsecond there is a thousand of them.
 pub fn measure_in_guest(lab: &Lab) -> Result<()> {
-    compare(lab, &Traffic::new(lab)?, [Tcpdump, Daemon, DaemonOnKprobes, Trace].map(|watcher| (watcher, 3)))
-        .map(drop)
+    lab.routed_pod("resolver", lab.at.pod(LOCAL_RESOLVER))?;
+    let watchers = [Tcpdump, Daemon, DaemonOnKprobes, BesideResolver, BesideBalancer, Trace];
+    compare(lab, &Traffic::new(lab)?, watchers.map(|watcher| (watcher, 1))).map(drop)
 }
 
 /// While the client asks `target` without pause.

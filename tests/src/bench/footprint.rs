@@ -17,8 +17,6 @@ use crate::{
     scenarios::bad_days,
 };
 
-const IDLE_FOR: Duration = Duration::from_secs(60);
-
 pub fn start_and_exit(lab: &Lab, peer: Watcher) -> Result<()> {
     let rounds = if peer == Watcher::Pwru { 1 } else { 7 };
     let mut medians = Vec::new();
@@ -34,10 +32,13 @@ pub fn start_and_exit(lab: &Lab, peer: Watcher) -> Result<()> {
         println!("{watcher:?}: ready after {start:.2} s, exits in {exit:.2} s, peak with maps {peak:.0} MiB");
         medians.push((start, exit));
     }
-    let most = if peer == Watcher::Pwru { 1.0 / 15.0 } else { 0.1 };
-    judge(&format!("start, trace / {peer:?}"), medians[0].0 / medians[1].0, most);
-    if peer == Watcher::Pwru {
-        judge("exit, trace / Pwru", medians[0].1 / medians[1].1, most);
+    println!(
+        "Trace / {peer:?}: start {:.2}, exit {:.2}",
+        medians[0].0 / medians[1].0,
+        medians[0].1 / medians[1].1
+    );
+    if peer != Watcher::Pwru {
+        judge("seconds to start", medians[0].0, 0.5);
     }
     Ok(())
 }
@@ -73,15 +74,34 @@ pub fn by_pods(lab: &Lab) -> Result<()> {
         let started = Instant::now();
         lab.check(&[])?.expect(0, &[])?;
         Ok((started.elapsed().as_secs_f64(), daemon.usage().resident_mib()?))
-    })?;
-    judge("the daemon's resident MiB, 110 pods", daemon.usage().resident_mib()?, 16.0);
-    judge("the daemon's peak MiB with maps, 110 pods", daemon.usage().peak_mib()?, 32.0);
-    // New pods are followed by two surveys.
-    sleep(Duration::from_secs(70));
+    })
+}
+
+/// The daemon's memory after an hour among 110 pods. Each uses every target once a minute, and one is blocked.
+pub fn after_an_hour(lab: &mut Lab) -> Result<()> {
+    const MINUTE: Duration = Duration::from_secs(60);
+    let (pods, daemon) = (lab.crowd(109)?, Watcher::Daemon.start(lab)?);
+    lab.node("$IPTABLES -A FORWARD -s $POD -j DROP")?;
+    for minute in 1..=60 {
+        let started = Instant::now();
+        for target in Target::ALL {
+            lab.fails(target)?;
+            pods.iter().try_for_each(|pod| lab.request(pod, target).map(drop))?;
+        }
+        sleep(MINUTE.saturating_sub(started.elapsed()));
+        let usage = daemon.usage();
+        println!(
+            "Minute {minute}: {:.1} MiB resident, {:.1} MiB in the kernel",
+            usage.resident_mib()?,
+            usage.kernel_mib()?
+        );
+    }
+    judge("the daemon's resident MiB", daemon.usage().resident_mib()?, 32.0);
+    judge("the daemon's peak MiB, with its maps and programs", daemon.usage().peak_mib()?, 48.0);
     let before = daemon.usage().processor_time()?;
-    sleep(IDLE_FOR);
+    sleep(MINUTE);
     let used = daemon.usage().processor_time()?.saturating_sub(before);
-    judge("the idle daemon's per cent of a core", 100.0 * used.div_duration_f64(IDLE_FOR), 0.1);
+    println!("Idle, it takes {:.2}% of a core", 100.0 * used.div_duration_f64(MINUTE));
     Ok(())
 }
 

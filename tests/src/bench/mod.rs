@@ -3,7 +3,6 @@
 mod any;
 mod cost;
 mod fleet;
-pub mod floor;
 mod footprint;
 mod traffic;
 mod turns;
@@ -17,7 +16,7 @@ use crate::{
 };
 
 /// Each gets a lab of its own.
-pub const NAMES: [&str; 8] = [
+pub const NAMES: [&str; 9] = [
     "bench-crowd",
     "bench-fleet",
     "bench-cost",
@@ -26,6 +25,7 @@ pub const NAMES: [&str; 8] = [
     "bench-pods",
     "bench-services",
     "bench-connections",
+    "bench-hour",
 ];
 /// fentry, kprobes and pwru, which hooks the whole kernel.
 pub const IN_GUEST: &str = "bench-pwru";
@@ -47,6 +47,7 @@ pub fn run(name: &str, sealed: Sealed) -> Result<()> {
             footprint::start_and_exit(lab, watchers::Watcher::Pwru)
         }
         "bench-crowd" => footprint::on_a_crowded_node(lab),
+        "bench-hour" => footprint::after_an_hour(lab),
         "bench-pods" => footprint::by_pods(lab),
         "bench-services" => footprint::by_services(lab),
         "bench-connections" => footprint::by_connections(lab),

@@ -2,6 +2,7 @@
 
 use std::{
     io::{BufRead, BufReader},
+    os::fd::OwnedFd,
     process::Command,
     thread,
     time::{Duration, Instant},
@@ -12,16 +13,21 @@ use nix::sys::signal::Signal;
 
 use crate::{
     guest::is_guest,
-    lab::{Lab, command_in, processes::Background, usage::Usage},
+    lab::{Lab, cgroups::Cgroups, command_in, processes::Background, usage::Usage},
 };
+
+/// The number of the pod that [`Watcher::BesideResolver`] is told to take for a resolver.
+pub const LOCAL_RESOLVER: u8 = 53;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Watcher {
     Daemon,
     /// In a guest, where the other has fentry.
     DaemonOnKprobes,
-    /// See [`super::floor`].
-    Floor,
+    /// On a node that hosts a resolver, where it keeps a per-packet tracepoint.
+    BesideResolver,
+    /// On a node with a socket load balancer, where it keeps that and more.
+    BesideBalancer,
     Trace,
     /// `trace -v`, which hooks what the daemon does under a lease.
     Verbose,
@@ -37,6 +43,8 @@ pub enum Watcher {
 pub struct Running {
     child: Background,
     pub time_to_ready: Duration,
+    /// Its cgroup is empty, so it rewrites nothing and costs nothing itself.
+    _balancer: Option<(OwnedFd, Cgroups)>,
 }
 
 /// The three tracepoints that `probe trace -v` has on every packet, with a filter on the addresses.
@@ -66,13 +74,19 @@ impl Watcher {
             command
         };
         Ok(match self {
-            Self::Daemon => (lab.probe_command(&["daemon", "--output=json"])?, r#""ready""#),
+            Self::Daemon | Self::BesideBalancer => {
+                (lab.probe_command(&["daemon", "--output=json"])?, r#""ready""#)
+            }
             Self::DaemonOnKprobes => {
                 let (mut command, ready) = Self::Daemon.command(lab)?;
                 command.env_remove("PROBE_FENTRY");
                 (command, ready)
             }
-            Self::Floor => (peer(&std::env::current_exe()?.to_string_lossy(), &["floor"]), "ready"),
+            Self::BesideResolver => {
+                let (mut command, ready) = Self::Daemon.command(lab)?;
+                command.arg(format!("--target=cache=dns://{}", lab.at.pod(LOCAL_RESOLVER)));
+                (command, ready)
+            }
             Self::Trace => (lab.probe_command(&["trace", "--output=json"])?, r#""ready""#),
             Self::Verbose => (lab.probe_command(&["trace", "-v", "--output=json"])?, r#""ready""#),
             Self::Tcpdump => {
@@ -90,6 +104,11 @@ impl Watcher {
 
     pub fn start(self, lab: &Lab) -> Result<Running> {
         let ((mut command, ready), (reader, writer)) = (self.command(lab)?, std::io::pipe()?);
+        let balancer = || {
+            let cgroups = Cgroups::new(None)?;
+            anyhow::Ok((cgroups.socket_balancer("", None)?, cgroups))
+        };
+        let _balancer = (self == Self::BesideBalancer).then(balancer).transpose()?;
         let started = Instant::now();
         let child = Background(command.stdout(writer.try_clone()?).stderr(writer).spawn()?);
         drop(command);
@@ -100,7 +119,7 @@ impl Watcher {
         let time_to_ready = started.elapsed();
         said.lines().filter(|line| line.contains("kprobes (via")).for_each(|line| println!("{line}"));
         thread::spawn(move || std::io::copy(&mut reader, &mut std::io::sink()));
-        Ok(Running { child, time_to_ready })
+        Ok(Running { child, time_to_ready, _balancer })
     }
 }
 

@@ -24,8 +24,10 @@ impl Cgroups {
     pub fn new(controller: Option<&str>) -> Result<Self> {
         let (root, kind) =
             (Path::new("/run/cgroup"), if controller.is_some() { "cgroup" } else { "cgroup2" });
-        fs::create_dir(root)?;
-        mount(Some(kind), root, Some(kind), MsFlags::empty(), controller)?;
+        if !root.exists() {
+            fs::create_dir(root)?;
+            mount(Some(kind), root, Some(kind), MsFlags::empty(), controller)?;
+        }
         let own =
             root.join(format!("probe-lab-{}", fs::read_to_string("/proc/sys/kernel/random/uuid")?.trim()));
         fs::create_dir(&own)?;

@@ -29,13 +29,17 @@ impl Usage {
         self.status_mib("VmRSS:")
     }
 
-    /// The most that was ever resident, and today's eBPF maps and programs on top.
-    pub fn peak_mib(self) -> Result<f64> {
+    /// Its eBPF maps and programs, which a container's limit counts too.
+    pub fn kernel_mib(self) -> Result<f64> {
         let mut objects = self.each("fdinfo", "")?;
         objects.sort_unstable();
         objects.dedup();
-        let locked: u64 = numbers(&objects.concat(), "memlock:").sum();
-        Ok(self.status_mib("VmHWM:")? + locked as f64 / f64::from(1 << 20))
+        Ok(numbers(&objects.concat(), "memlock:").sum::<u64>() as f64 / f64::from(1 << 20))
+    }
+
+    /// The most that was ever resident, and today's eBPF maps and programs on top.
+    pub fn peak_mib(self) -> Result<f64> {
+        Ok(self.status_mib("VmHWM:")? + self.kernel_mib()?)
     }
 
     pub fn processor_time(self) -> Result<Duration> {
