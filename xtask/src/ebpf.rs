@@ -11,7 +11,7 @@ use crate::machine;
 
 pub const COMMITTED: &str = "probe-user/crates/linux/src/kernel/programs.bpf.o";
 /// Holds the digest of the sources that the object was built from.
-const DIGEST_SECTION: &str = ".probe.sources";
+pub const DIGEST_SECTION: &str = ".probe.sources";
 
 /// bpf-linker reads rustc's bitcode, so these three move together.
 const RUST: &str = "1.95.0";
@@ -37,7 +37,7 @@ pub fn lint(shell: &Shell) -> Result<()> {
 }
 
 /// The code and the sources' digest. Symbol names vary with where the standard library is installed.
-fn essence(elf: &[u8]) -> Result<Vec<(&str, &[u8])>> {
+pub fn essence(elf: &[u8]) -> Result<Vec<(&str, &[u8])>> {
     let mut sections = Vec::new();
     for section in object::File::parse(elf)?.sections() {
         if section.kind() == SectionKind::Text || section.name()? == DIGEST_SECTION {
