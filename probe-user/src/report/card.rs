@@ -95,7 +95,7 @@ impl Card {
             paragraph(&format!("{}{mark} {:10}", label(name), line.kind), &line.text.to_string())
         });
         let remedies = match self.is_expected {
-            true => paragraph(&label("quiet"), "--expect says that this is on purpose."),
+            true => paragraph(&label("expected"), "--expect says that this is on purpose."),
             false => self.fix.render("fix") + &self.for_good.render("for good"),
         };
         [

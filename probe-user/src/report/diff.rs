@@ -18,6 +18,13 @@ use crate::recording::ReplayItem;
 const NAME: usize = 18;
 const COLUMN: usize = 40;
 
+/// Stands for the value of a fact that a node lacks, in JSON too.
+pub const ABSENT: &str = "-";
+
+pub fn spoken(value: &str) -> &str {
+    if value == ABSENT { "none" } else { value }
+}
+
 pub struct Side {
     pub facts: BTreeMap<String, String>,
     pub tally: Tally,
@@ -105,14 +112,14 @@ impl<'a> Comparison<'a> {
     fn differences(&self) -> Vec<(&'a str, [&'a str; 2], Option<Cause>)> {
         let names: BTreeSet<&String> = self.sides.iter().flat_map(|side| side.facts.keys()).collect();
         let difference = |name: &'a String| {
-            let values = self.sides.map(|side| side.facts.get(name).map_or("-", String::as_str));
+            let values = self.sides.map(|side| side.facts.get(name).map_or(ABSENT, String::as_str));
             let cause = self
                 .news
                 .iter()
                 .map(|finding| finding.diagnosis.cause())
                 .find(|cause| suspects(*cause).iter().any(|part| name.contains(part)));
             // What only one run happened to observe is no difference between the nodes.
-            let is_unobserved = name.starts_with("IMDS") && values.contains(&"-");
+            let is_unobserved = name.starts_with("IMDS") && values.contains(&ABSENT);
             (values[0] != values[1] && !is_unobserved).then_some((name.as_str(), values, cause))
         };
         names.into_iter().filter_map(difference).collect()
@@ -158,14 +165,14 @@ impl<'a> Comparison<'a> {
                 .filter(|(name, _, explained)| *explained == cause && !["distro", "kernel"].contains(name));
             bearing
                 .map(|(name, [good, bad], _)| {
-                    paragraph("  ", &format!("{name}: {good} on GOOD, {bad} on BAD"))
+                    paragraph("  ", &format!("{name}: {} on GOOD, {} on BAD", spoken(good), spoken(bad)))
                 })
                 .collect::<String>()
         };
         for Finding { diagnosis, .. } in &self.news {
             text += &format!(
                 "\n{}",
-                paragraph(&format!("Why {} on BAD: ", diagnosis.cause().id()), &diagnosis.summary())
+                paragraph("", &format!("Why {} on BAD: {}", diagnosis.cause().id(), diagnosis.summary()))
             );
             let differing = lines(Some(diagnosis.cause()));
             text += if differing.is_empty() {

@@ -10,7 +10,7 @@ use serde_json::json;
 
 use super::{
     card::Card,
-    diff::{Comparison, suspects},
+    diff::{ABSENT, Comparison, spoken, suspects},
     json::{self, line},
     layout::{Style, paragraph},
 };
@@ -51,7 +51,9 @@ impl<'a> Group<'a> {
             State::Fails(causes) => listed(&Vec::from_iter(causes)),
             State::Unseen(_) => "not seen in full".to_owned(),
             State::Works => "works".to_owned(),
-            State::Idle => "no fault here, and no request that worked".to_owned(),
+            State::Idle => {
+                "no fault was found on this node, and none of its requests was seen to work".to_owned()
+            }
         }
     }
 
@@ -60,7 +62,7 @@ impl<'a> Group<'a> {
     }
 
     fn values(&self, fact: &str) -> BTreeSet<&'a str> {
-        self.nodes.iter().map(|node| node.side.facts.get(fact).map_or("-", String::as_str)).collect()
+        self.nodes.iter().map(|node| node.side.facts.get(fact).map_or(ABSENT, String::as_str)).collect()
     }
 
     /// Such as ", all debian 11 with 5.10".
@@ -90,7 +92,7 @@ impl<'a> Group<'a> {
         let is_real = |own: &Difference| {
             own.failing.is_disjoint(&own.working)
                 && !(own.name.starts_with("IMDS")
-                    && own.failing.union(&own.working).any(|value| *value == "-"))
+                    && own.failing.union(&own.working).any(|value| *value == ABSENT))
         };
         let mut differences: Vec<Difference> = all.filter(is_real).collect();
         let causes = if let State::Fails(ids) = &self.state {
@@ -109,7 +111,7 @@ impl<'a> Group<'a> {
             format!("{}: fails on {}, {}", self.outcome(), counted(self.nodes.len(), "node"), self.systems());
         let Some(working) = working else { return paragraph("", &format!("{own}.")) };
         let differences = self.differences(working);
-        let show = |values: &BTreeSet<&str>| listed(&Vec::from_iter(values));
+        let show = |values: &BTreeSet<&str>| listed(&Vec::from_iter(values.iter().copied().map(spoken)));
         let facts =
             differences.iter().filter(|own| !["distro", "kernel"].contains(&own.name)).take(MAX_FACTS_SHOWN);
         let facts = facts.map(|own| {
@@ -156,7 +158,8 @@ pub fn text(groups: &[Group], style: Style, verbose: bool) -> String {
     if let Some((bad, good)) =
         failing().next().zip(working(groups)).map(|(bad, good)| (bad.nodes[0], good.nodes[0]))
     {
-        text += &paragraph("", &format!("GOOD is {}, and BAD is {}.", good.name, bad.name));
+        text +=
+            &paragraph("", &format!("In this comparison, GOOD is {} and BAD is {}.", good.name, bad.name));
         text += &Comparison::new(&good.side, &bad.side).text();
     }
     text + "\n"

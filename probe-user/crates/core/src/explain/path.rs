@@ -70,7 +70,7 @@ fn hops<'a>(
         let moved = previous.is_none_or(|previous| previous.namespace != stop.namespace);
         let is_same_device = !moved && before.is_some_and(|before| before.device == packet.device);
         if !(is_same_device || matches!(packet.point, Point::Drop(_)) && packet.device == 0 && !moved) {
-            // Of a request that the kernel kept to itself, the TTL is not known.
+            // The kernel stores no TTL for a request that it only counts.
             let server = server.filter(|server| {
                 server.namespace == stop.namespace
                     && !matches!(history.zone(stop.namespace, node), Zone::Node | Zone::Pod)

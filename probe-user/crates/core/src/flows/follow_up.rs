@@ -252,7 +252,7 @@ impl Engine {
         }
     }
 
-    /// One flow may stand for several queries that the kernel kept to itself. It has counted their answers.
+    /// One flow may stand for several queries that were only counted in the kernel, with their answers.
     pub(super) fn take_late_answer(&mut self, at: Time, stored: &Stored) {
         let is_alike = |flow: &Flow| {
             let history = &flow.history;

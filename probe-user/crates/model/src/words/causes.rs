@@ -163,7 +163,7 @@ causes! {
         "One endpoint of the Service is silent, while another answers.",
         "Connections are spread over the endpoints, so only some of them time out. Only an answer \
         from after the failure began counts.",
-        "Mend that endpoint or the path to it, or remove it from the Service's EndpointSlice."
+        "Repair that endpoint or the path to it, or remove it from the Service's EndpointSlice."
     }
     SnatMissing "snat-missing" (interface: String) {
         "The request leaves with the pod's own address, and nothing shows that the network knows it.",

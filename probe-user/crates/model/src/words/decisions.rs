@@ -46,7 +46,7 @@ impl fmt::Display for Decision {
             Decided::Route(routing) => routing_words(routing, place),
             Decided::NotForwarded { key, .. } => format!("{} is 0 {place}", sysctl_name(key)),
             Decided::ReversePath(filter) => format!(
-                "it came from {} by {}, where rp_filter is {} and {} for all; for the way back, {}",
+                "it came from {} by {}, where rp_filter is {} (and {} for `all`); for the way back, {}",
                 filter.back.destination, filter.ingress.name, filter.own_value, filter.all_value, routing_words(&filter.back, place)
             ),
             Decided::Martian(Martian::Loopback { address, interface }) if address.is_ipv6() => format!(

@@ -10,7 +10,7 @@ use crate::{
 sentences! {
     decision(decision: &Decision) => "{decision}";
     would_have_met(rule: &Sentence) => "without that rule it would have met {rule}";
-    even_so(obstacle: &Decision) => "with that mended, the packet would still not get through: {obstacle}";
+    even_so(obstacle: &Decision) => "with that fixed, the packet would still not get through: {obstacle}";
     skips_netfilter(unseen: &Decision) => "it has no conntrack entry, so no NAT rule would reach it: {unseen}";
 
     // Summaries

@@ -80,7 +80,7 @@ sentences! {
         "If an API server belongs on this node, start it. If not, it advertises {}, which this node has too: give it \
          an --advertise-address that is its own.", endpoint.ip();
     follow_upstream(upstream: SocketAddr) =>
-        "Mend that upstream server or the way to it, or give the resolver another. `probe trace --target \
+        "Repair that upstream server or the way to it, or give the resolver another. `probe trace --target \
          dns://{upstream}` shows where those queries die.";
     start_agent() =>
         "The EKS Pod Identity agent does not serve on this node. See that its add-on is installed, that its \
@@ -89,7 +89,7 @@ sentences! {
     start_server() => "Start the server at that address, or correct the address that the client uses.";
     correct_port() => "If one of those is the server, correct the port that the client uses. If not, start the server.";
     see_if_metadata_is_off() => "See whether the instance's metadata endpoint was turned off on purpose.";
-    mend_token_request() => "The request is malformed. Mend how the client asks for its token.";
+    mend_token_request() => "The request is malformed. Correct how the client asks for its token.";
     ask_metadata_less() => "IMDS is throttling. Make the client cache its token and credentials, and back off.";
     listen_there_too(endpoint: SocketAddr) =>
         "Make the server listen on {} too, or on all addresses.", endpoint.ip();

@@ -18,12 +18,12 @@ use crate::{
 sentences! {
     reached_in_vain(heading: SocketAddr, place: Zone) =>
         "the request reached {heading} {place}, and nothing came back";
-    nothing_followed() => "no reply and no drop followed, and no event was lost";
+    nothing_followed() => "no reply came, no drop was seen, and probe lost no event";
     answer_undelivered() => "the server's answer was seen on its way, and had not reached the client's socket when that was closed";
     exempt_from_masquerading(endpoint: SocketAddr, rule: &Sentence) =>
         "a range that is exempt from masquerading overlaps {}: {rule}", endpoint.ip();
     source_unknown_outside(source: IpAddr) =>
-        "{source} is in no uplink's subnet, and no pod's own address was seen to be answered";
+        "{source} is in no uplink's subnet, and no reply to a pod's own address has been seen";
     counter_rose(name: &str, rise: u64) => "{name} rose by {rise} meanwhile";
     endpoint_silent(target: SocketAddr, endpoint: SocketAddr) =>
         "{target} was translated to {endpoint}, which did not answer";

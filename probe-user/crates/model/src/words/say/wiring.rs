@@ -24,7 +24,7 @@ sentences! {
 
     // Advice
     mend_hairpin_for_now() =>
-        "{} The steps mend this one pod until it is recreated.", Cause::HairpinBroken.text().fix;
+        "{} The steps repair this one pod until it is recreated.", Cause::HairpinBroken.text().fix;
     put_back_on_bridge() =>
         "Put the veth back on the bridge. If a network manager took it off, tell that to leave veths alone.";
 }
