@@ -11,6 +11,7 @@ mod daemon;
 mod endurance;
 mod firewall;
 mod guests;
+mod guide;
 mod healthy;
 mod imds;
 mod kube_proxy;
@@ -223,6 +224,7 @@ fn anywhere() -> impl Iterator<Item = Vec<Case>> {
         trust::ALL,
         bad_days::ALL,
         outcomes::ALL,
+        guide::ALL,
     ];
     families.concat().into_iter().enumerate().map(|(index, scenario)| variants(index, scenario))
 }
