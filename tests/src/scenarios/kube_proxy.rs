@@ -112,7 +112,7 @@ fn serves_another_service(lab: &mut Lab) -> Result<()> {
     let credentials = format!("--kubeconfig={ADMIN}");
     refuses(
         &mut lab.probe_command(&["check", "--target=svc/default/bd", &credentials])?,
-        "the API has no such Service either",
+        "the API has no such Service",
     )
 }
 
