@@ -174,6 +174,8 @@ pub struct Dropped {
     pub frame_destination: [u8; 8],
     /// An `enum skb_drop_reason`, or 0 on kernels that have none.
     pub reason: u64,
+    /// The five words that a tc program may leave in `skb->cb`, and a sixth. Other code keeps addresses there.
+    pub control: [u32; 6],
 }
 
 /// A process that addressed a target.

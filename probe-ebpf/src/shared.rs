@@ -14,6 +14,8 @@ pub mod switch {
     pub const ONWARD: u32 = 1 << 2;
     /// The hooks that see where a datagram was meant to go are attached.
     pub const BALANCER: u32 = 1 << 3;
+    /// Somebody else's tc programs are loaded. They may rewrite and redirect packets past conntrack.
+    pub const PROGRAMS: u32 = 1 << 4;
 }
 
 /// The only value of the `SHARED` map.

@@ -4,5 +4,6 @@ pub mod clients;
 pub mod datagrams;
 pub mod quotas;
 pub mod ranges;
+pub mod rewrites;
 pub mod targets;
 pub mod unwatched;

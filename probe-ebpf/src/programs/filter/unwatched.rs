@@ -1,10 +1,10 @@
 //! The first filter, which nearly every packet on the machine ends at: are both of its ends unwatched?
 
-use probe_ebpf::{PortUse, TCP, UDP};
+use probe_ebpf::{PortUse, TCP, UDP, shared::switch};
 
 use super::targets::may_be_target;
 use crate::read::{
-    config::{PORTS, watches_ranges},
+    config::{PORTS, is_on, watches_ranges},
     headers::{Bytes, ETH_P_IP, IPV4_OFFSET, PLAIN_IPV4, SYN},
 };
 
@@ -39,7 +39,17 @@ pub fn has_unwatched_ends(bytes: &impl Bytes, ether_type: u16) -> bool {
 /// Whether a packet with idle ends is part of a handshake that may be with a range.
 #[inline(always)]
 pub fn may_be_range_handshake(bytes: &impl Bytes, ether_type: u16) -> bool {
+    watches_ranges() && may_have_syn(bytes, ether_type)
+}
+
+/// Whether it may be a traced SYN that a program has given two other ends.
+#[inline(always)]
+pub fn may_be_rewritten_syn(bytes: &impl Bytes, ether_type: u16) -> bool {
+    is_on(switch::PROGRAMS) && is_on(switch::TRACING) && may_have_syn(bytes, ether_type)
+}
+
+#[inline(always)]
+fn may_have_syn(bytes: &impl Bytes, ether_type: u16) -> bool {
     let has_syn = |control: u8| u16::from(control) & SYN != 0;
-    watches_ranges()
-        && bytes.read(if ether_type == ETH_P_IP { 20 + 13 } else { 40 + 13 }).is_some_and(has_syn)
+    bytes.read(if ether_type == ETH_P_IP { 20 + 13 } else { 40 + 13 }).is_some_and(has_syn)
 }

@@ -24,6 +24,8 @@ pub mod site {
     pub const DROP: u32 = 1 << 4;
     /// An exit's own program sees it, and not a tracepoint.
     pub const AT_EXIT: u32 = 1 << 5;
+    /// It is on a pod's own end of its link to the node. Set only for UDP, beside other tc programs.
+    pub const POD_EDGE: u32 = 1 << 6;
 }
 
 #[repr(C)]

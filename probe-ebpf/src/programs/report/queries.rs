@@ -5,7 +5,8 @@
 use probe_ebpf::{
     Endpoint, PortUse, records,
     requests::{
-        ANSWERED, DROPPED, Destination, FOLLOWED, FOREIGN, IN_NODE, LEFT, ONWARD, PARTIAL, RESENT, Request,
+        ANSWERED, DROPPED, Destination, FOLLOWED, FOREIGN, FROM_POD, IN_NODE, LEFT, ONWARD, PARTIAL, RESENT,
+        Request,
     },
     shared::switch,
     watched,
@@ -16,7 +17,7 @@ use crate::{
     filter::{
         clients, datagrams,
         quotas::{self, may_show_failure},
-        targets,
+        rewrites, targets,
     },
     read::{
         config::{give_role, is_on},
@@ -82,8 +83,9 @@ pub fn note(seen: &mut Seen) -> bool {
     if how == query::ONWARD || !may_show_failure(clients::client_end(&seen.headers, is_answer.into())) {
         return true;
     }
-    // In the node, a query's conntrack entry tells all that was kept.
-    if how != query::UNWATCHED && (is_answer || !seen.is_at(site::IN_NODE)) {
+    // In the node, a query's conntrack entry tells all that was kept. A program's NAT leaves none.
+    let may_be_rewritten = is_on(switch::PROGRAMS) && !seen.conntrack.has_entry();
+    if how != query::UNWATCHED && (is_answer || !seen.is_at(site::IN_NODE) || may_be_rewritten) {
         report_stored(seen, is_answer);
     }
     false
@@ -121,6 +123,9 @@ fn note_query(seen: &mut Seen) -> u32 {
     if seen.original[0].port != seen.headers.source.port {
         follow_snat(seen);
     }
+    if is_on(switch::PROGRAMS) {
+        follow_program(seen);
+    }
     let Some(mut slot) = Slot::find(key(seen.dns, seen.headers.source.port)).filter(Slot::is_waiting) else {
         let may_start = seen.is_at(site::AT_SOCKET | site::IN_NODE) && !seen.is_at(site::FROM_OUTSIDE);
         return if may_start && !seen.is_wrapped() { start(seen) } else { query::UNWATCHED };
@@ -142,6 +147,26 @@ fn follow_snat(seen: &Seen) {
     let port = seen.headers.source.port;
     if let Some(old) = Slot::find(key(seen.dns, seen.original[0].port)).filter(Slot::is_waiting) {
         old.move_to(key(seen.dns, port));
+    }
+}
+
+/// The same where a program has done the NAT.
+#[inline(never)]
+fn follow_program(seen: &Seen) {
+    let key = key(seen.dns, seen.headers.source.port);
+    let last = rewrites::swap_last_query(key);
+    if seen.conntrack.has_entry()
+        || seen.site & !site::LEAVING & !site::DROP != site::IN_NODE
+        || last >> 16 != key >> 16
+    {
+        return;
+    }
+    let Some(slot) = Slot::find(last).filter(Slot::is_waiting) else { return };
+    if last != key {
+        slot.move_to(key);
+    }
+    if is_on(switch::TRACING) {
+        clients::remember(&seen.headers.source, 0, Conntrack::NONE);
     }
 }
 
@@ -245,9 +270,16 @@ fn note_answer(seen: &mut Seen) -> u32 {
         if flags & IN_NODE == 0 && seen.is_at(site::IN_NODE) && seen.conntrack.has_entry() {
             learn_endpoint(slot.request, seen);
         }
+        // A program has handed the query from pod to pod, so only its answer shows the endpoint.
+        if flags & IN_NODE == 0 && seen.is_at(site::POD_EDGE) {
+            set(&mut slot.request.destination.endpoint, &seen.headers.source);
+            slot.request.flags |= FROM_POD;
+        }
         barrier();
         let is_error = is_error(rcode);
-        if flags & (ONWARD | FOREIGN) == 0 && (seen.is_at(site::IN_NODE) || flags & IN_NODE != 0) {
+        if flags & (ONWARD | FOREIGN) == 0
+            && (seen.is_at(site::IN_NODE | site::POD_EDGE) || flags & IN_NODE != 0)
+        {
             slots::count_answer(
                 &slot.request.destination,
                 slot.request,

@@ -145,7 +145,7 @@ pub fn advance(request: &mut Request, seen: &Seen) {
     if seen.flags & records::TUNNELLED != 0 {
         set(&mut request.outer[0], &seen.outer.source);
         set(&mut request.outer[1], &seen.outer.destination);
-    } else if request.flags & requests::LEFT == 0 {
+    } else if request.flags & requests::LEFT == 0 || is_past_the_exits_programs(request, seen) {
         set(&mut request.source, &seen.headers.source);
         set(&mut request.destination.endpoint, &seen.headers.destination);
         (request.device, request.mark) = (seen.device, seen.mark);
@@ -154,6 +154,12 @@ pub fn advance(request: &mut Request, seen: &Seen) {
         request.flags |= if seen.ingress == 0 { 0 } else { requests::FROM_POD };
         request.flags |= requests::IN_NODE | if seen.is_at(site::LEAVING) { requests::LEFT } else { 0 };
     }
+}
+
+/// Our tcx program runs first, and the tracepoint after another's SNAT.
+#[inline(always)]
+fn is_past_the_exits_programs(request: &Request, seen: &Seen) -> bool {
+    seen.device == request.device && !seen.is_at(site::AT_EXIT)
 }
 
 /// `None` while the map is full.

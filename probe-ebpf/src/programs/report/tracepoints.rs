@@ -15,7 +15,7 @@ use probe_ebpf::{
 
 use super::{connect, pending, ring};
 use crate::{
-    filter::{clients, ranges, unwatched},
+    filter::{clients, ranges, rewrites, unwatched},
     read::{
         config::{is_on, shared},
         conntrack::Conntrack,
@@ -104,6 +104,8 @@ fn report_dropped(context: *mut c_void, skb: Pointer, seen: &Seen, location: u64
         if mac_header != u16::MAX {
             skb.follow(Field::SkbHead).plus(u32::from(mac_header)).read_into(&mut record.frame_destination);
         }
+        // A tc program's five words follow the eight bytes that the qdisc layer keeps there.
+        skb.at(Field::SkbControl).plus(8).read_into(&mut record.control);
         let size = size_of_val(&record.stack) as u32;
         // SAFETY: the helper writes at most `size` bytes, and zeros where it has no frames.
         unsafe { bpf_get_stack(context, record.stack.as_mut_ptr().cast(), size, 0) };
@@ -137,7 +139,7 @@ fn is_plainly_unrelated(context: *mut c_void) -> bool {
     let is_unwatched = if conntrack.has_entry() {
         conntrack.all_ends(|address, port| unwatched::is_unwatched(|| address, port))
     } else {
-        unwatched::has_unwatched_ends(&bytes, protocol)
+        unwatched::has_unwatched_ends(&bytes, protocol) && !unwatched::may_be_rewritten_syn(&bytes, protocol)
     };
     is_unwatched && !unwatched::may_be_range_handshake(&bytes, protocol)
 }
@@ -176,8 +178,18 @@ fn locate(skb: Typed, seen: &mut Seen) {
         if !seen.is_at(site::DROP) && is_exit(seen.device) {
             seen.site |= site::LEAVING;
         }
+    } else if seen.is_udp() && is_on(switch::PROGRAMS) && leads_to_the_node(skb.get(Field::SkbDevice)) {
+        seen.site |= site::POD_EDGE;
     }
     barrier();
+}
+
+/// A veth's and a netkit's private data start with their other end, and follow the device at a multiple of 32 bytes.
+#[inline(never)]
+fn leads_to_the_node(device: u64) -> bool {
+    let peer = Pointer(Pointer(device).plus((layout(Field::DeviceSize) + 31) & !31).read());
+    let namespace: u32 = peer.follow(Field::DeviceNet).get(Field::NetInode);
+    shared().is_some_and(|shared| shared.node.get() == namespace)
 }
 
 #[inline(always)]
@@ -205,11 +217,16 @@ fn recognise<const KIND: u32>(context: &BtfTracePointContext, skb: Typed, seen: 
 
 #[inline(never)]
 fn admit<const KIND: u32>(seen: &mut Seen) -> Option<()> {
-    let found = clients::by_conntrack(seen).or_else(|| clients::by_address(&seen.headers));
+    let found = clients::by_conntrack(seen)
+        .or_else(|| rewrites::by_first_seq(seen))
+        .or_else(|| clients::by_address(&seen.headers));
     let found =
         if KIND == kind::DROP { found.or_else(|| ranges::by_dropped_handshake(seen)) } else { found }?;
     barrier();
     seen.flags |= clients::admit(&seen.headers, seen.conntrack, found, KIND != kind::DROP)?;
+    if KIND == kind::TRANSMIT && seen.is_at(site::AT_SOCKET) && !found.reply {
+        rewrites::note_syn(seen);
+    }
     Some(())
 }
 

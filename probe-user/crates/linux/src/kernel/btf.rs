@@ -40,6 +40,8 @@ pub enum BtfError {
     UnknownKind(u32),
     #[error("it has no field {1} in struct {0}")]
     MissingField(&'static str, &'static str),
+    #[error("its socket's protocol is a bit field, as in RHEL 8's 4.18, and probe needs Linux 5.10 or later")]
+    OldSockets,
 }
 
 pub struct Btf<'a> {
@@ -203,6 +205,12 @@ impl<'a> Btf<'a> {
         }
         let root = |name: &str| structs.get(name.as_bytes()).copied().flatten();
         let offset = |name, path| self.offset(root(name)?, path);
+        // The programs would load there, and then see no socket.
+        let protocol =
+            root("sock").and_then(|sock| self.without_qualifiers(self.member(sock, "sk_protocol")?.1));
+        if protocol.is_some_and(|protocol| protocol.size_or_type != 2) {
+            return Err(BtfError::OldSockets);
+        }
         let mut layout = [ABSENT; SOURCES.len()];
         for (value, source) in layout.iter_mut().zip(SOURCES) {
             let found = match *source {
@@ -299,6 +307,15 @@ pub mod tests {
     #[test]
     fn a_missing_required_field_is_named() {
         assert_eq!(Btf::parse(&sample()).unwrap().layout(), Err(BtfError::MissingField("sk_buff", "head")));
+    }
+
+    #[test]
+    fn sockets_with_bit_fields_are_refused() {
+        let strings = b"\0sock\0sk_protocol\0";
+        let types = [0, kind::INT << 24, 4, 32, 1, 1 << 31 | kind::STRUCT << 24 | 1, 4, 6, 1, 8 << 24 | 8];
+        let header = [u32::from(MAGIC) | 1 << 16, 24, 0, 40, 40, strings.len() as u32];
+        let file = [bytemuck::cast_slice(&header), bytemuck::cast_slice(&types), &strings[..]].concat();
+        assert_eq!(Btf::parse(&file).unwrap().layout(), Err(BtfError::OldSockets));
     }
 
     #[test]

@@ -14,6 +14,7 @@ use probe_ebpf::{
     records::{self, Head, Headers, fragment, kind, method},
 };
 use probe_model::{
+    dataplane::DropNote,
     event::{
         CLUSTER_THREAD, Connect, DropSite, Entry, Event, Fragment, Handshake, IcmpError, Message, Namespace,
         Packet, Point, Process, Protocol, Socket, SocketChange, SocketId, Tracking, What, Wrapper,
@@ -36,6 +37,13 @@ const MAX_NAMESPACES: usize = 16_384;
 const LOWEST_NAMESPACE: u32 = 0xefff_0000;
 
 const FREEING: [&str; 4] = ["kfree_skb", "kfree_skb_list", "kfree_skb_reason", "sk_skb_reason_drop"];
+const RUNNING_PROGRAMS: [&str; 5] = [
+    "__netif_receive_skb_core",
+    "sch_handle_ingress",
+    "__dev_queue_xmit",
+    "sch_handle_egress",
+    "netkit_xmit",
+];
 
 const TCP_ESTABLISHED: u8 = 1;
 const TCP_SYN_SENT: u8 = 2;
@@ -124,11 +132,19 @@ impl Decoder {
         let frames = dropped.stack.iter().take_while(|address| **address != 0);
         let reason = self.reasons.get(&(dropped.reason as u32)).cloned();
         let mac = Mac(std::array::from_fn(|index| dropped.frame_destination[index]));
+        // Anywhere else, those words may be half of a kernel address.
+        let is_by_a_program = match reason.as_deref() {
+            Some("NOT_SPECIFIED") | None => {
+                self.symbols.name(location).is_some_and(|name| RUNNING_PROGRAMS.contains(&name))
+            }
+            Some(reason) => reason.starts_with("TC_"),
+        };
         DropSite {
             reason: reason.filter(|reason| reason != "NOT_SPECIFIED"),
             location: name(&location),
             callers: frames.map(|address| name(address).unwrap_or_default()).collect(),
             frame_destination: (mac != Mac::default()).then_some(mac),
+            note: dropped.control.first_chunk().copied().and_then(DropNote::read).filter(|_| is_by_a_program),
         }
     }
 

@@ -6,14 +6,12 @@ use anyhow::{Result, ensure};
 use aya::{
     Ebpf,
     programs::{
-        BtfTracePoint, FEntry, FExit, KProbe, ProgramType, loaded_programs, tp_btf::BtfTracePointLinkId,
+        BtfTracePoint, FEntry, FExit, KProbe, ProgramInfo, ProgramType, loaded_programs,
+        tp_btf::BtfTracePointLinkId,
     },
 };
 use probe_ebpf::shared::switch;
-use probe_model::{
-    node::{Exit, HookStatus},
-    target::Target,
-};
+use probe_model::{node::HookStatus, target::Target};
 
 use super::{
     btf::AttachPoints,
@@ -24,6 +22,7 @@ use super::{
     uplinks::Uplinks,
     watchlist,
 };
+use crate::node::exits::Exits;
 
 const PER_PACKET: [(&str, &str); 2] =
     [("probe_transmit", "net_dev_queue"), ("probe_receive", "netif_receive_skb")];
@@ -99,6 +98,7 @@ impl Attached {
             is_for_every_query,
             has_own_resolver: false,
             has_balancer: false,
+            has_redirects: false,
         }
     }
 }
@@ -118,6 +118,8 @@ pub struct Hooks {
     has_own_resolver: bool,
     /// A socket load balancer is loaded. Only the per-packet hook shows which endpoint it sent a datagram to.
     has_balancer: bool,
+    /// The node's dataplane translates and redirects packets in its own programs, which only that hook sees past.
+    has_redirects: bool,
 }
 
 impl Hooks {
@@ -194,7 +196,13 @@ impl Hooks {
         let sees_syscalls =
             self.connect_hook == ConnectHook::Syscalls && (is_everything || self.has_balancer);
         let wanted = [
-            (PER_PACKET[0], self.depth != Depth::Nothing || self.has_own_resolver || self.has_balancer),
+            (
+                PER_PACKET[0],
+                self.depth != Depth::Nothing
+                    || self.has_own_resolver
+                    || self.has_balancer
+                    || self.has_redirects,
+            ),
             (PER_PACKET[1], is_everything),
             (PER_SYSCALL[0], sees_syscalls),
             (PER_SYSCALL[1], sees_syscalls),
@@ -237,16 +245,24 @@ impl Hooks {
         self.uplinks.unwatched().filter(|_| is_available).collect()
     }
 
-    pub fn watch_exits(&mut self, exits: &[Exit], ethernet: &[u32], tunnel_ports: &[u16]) -> Result<()> {
-        watchlist::set_exits(&mut self.ebpf, exits, tunnel_ports)?;
-        self.uplinks.watch(exits, ethernet, &mut self.ebpf);
+    pub fn watch_exits(&mut self, exits: &Exits) -> Result<()> {
+        watchlist::set_exits(&mut self.ebpf, &exits.devices, &exits.tunnel_ports)?;
+        self.uplinks.watch(&exits.devices, &exits.ethernet, &mut self.ebpf);
+        self.has_redirects = exits.has_redirects;
+        if self.has_redirects {
+            self.shared.switch(switch::PROGRAMS, true);
+            self.attach_what_is_wanted();
+        }
         Ok(())
     }
 
     pub fn watch_targets(&mut self, targets: &[Target]) -> Result<()> {
         self.has_own_resolver =
             targets.iter().any(|target| target.is_resolver() && !target.served.is_empty());
-        if !self.has_balancer && may_have_socket_balancer() {
+        let others = others_programs();
+        let has = |kind: ProgramType| others.iter().any(|program| program.program_type() == kind.into());
+        self.shared.switch(switch::PROGRAMS, self.has_redirects || has(ProgramType::SchedClassifier));
+        if !self.has_balancer && has(ProgramType::CgroupSockAddr) {
             self.has_balancer = true;
             self.shared.switch(switch::BALANCER, true);
             let hooked = match self.connect_hook {
@@ -264,8 +280,10 @@ impl Hooks {
     }
 }
 
-fn may_have_socket_balancer() -> bool {
-    loaded_programs().flatten().any(|program| program.program_type() == ProgramType::CgroupSockAddr.into())
+/// The programs on this machine, other than probe's own classifiers.
+fn others_programs() -> Vec<ProgramInfo> {
+    let is_ours = |name: &[u8]| probe_ebpf::TCX_PROGRAMS.map(str::as_bytes).contains(&name);
+    loaded_programs().flatten().filter(|program| !is_ours(program.name())).collect()
 }
 
 fn loaded<'a>(

@@ -22,6 +22,9 @@ use probe_model::{event::Protocol, node::Exit, target::Target};
 
 use super::{ends::end, shared::SharedMemory};
 
+/// Three for each endpoint. With the targets and the endpoints on this node, they fit the map.
+const MAX_ONWARD: usize = 3 * 256;
+
 fn map<'a>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut Map> {
     ebpf.map_mut(name).with_context(|| format!("no {name} map"))
 }
@@ -57,6 +60,9 @@ pub fn set_targets(ebpf: &mut Ebpf, shared: &SharedMemory, targets: &[Target]) -
                 *wanted.entry(bytemuck::cast(end(address, protocol))).or_default() |= bits;
             }
         }
+    }
+    for address in targets.iter().flat_map(Target::onward_addresses).take(MAX_ONWARD) {
+        *wanted.entry(bytemuck::cast(end(address, Protocol::Tcp))).or_default() |= watched::DIALLED;
     }
     replace(ebpf, "TARGETS", &wanted).context("cannot watch the targets")?;
     for end in
