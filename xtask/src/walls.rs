@@ -5,8 +5,8 @@ use xshell::{Shell, cmd};
 
 use crate::ebpf;
 
-/// None of these does I/O for us or needs Linux. `probe-core` has the other two pure crates below it.
-const ALLOWED: [&str; 13] = [
+/// None of these does I/O for us or needs Linux. `probe-core` has the other pure crates below it.
+const ALLOWED: [&str; 14] = [
     "fnv",
     "glob",
     "humantime",
@@ -16,6 +16,7 @@ const ALLOWED: [&str; 13] = [
     "probe-core",
     "probe-model",
     "probe-netfilter",
+    "probe-policy",
     "serde",
     "serde_core",
     "serde_json",
@@ -24,7 +25,7 @@ const ALLOWED: [&str; 13] = [
 
 const PROGRAMS: &str = "probe-ebpf/src/programs";
 /// Each may use only those before it.
-const PROGRAM_MODULES: [&str; 25] = [
+const PROGRAM_MODULES: [&str; 26] = [
     "read/verifier",
     "read/kernel",
     "read/config",
@@ -39,6 +40,7 @@ const PROGRAM_MODULES: [&str; 25] = [
     "filter/unwatched",
     "filter/clients",
     "filter/ranges",
+    "filter/rewrites",
     "filter/datagrams",
     "filter/quotas",
     "report/ring",

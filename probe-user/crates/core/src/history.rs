@@ -72,12 +72,12 @@ pub enum Symptom {
     Untraced(Reply),
 }
 
-/// Which end of a flow is on this node for certain. The story's `pod` is that end's.
+/// Which end of a flow is on this node for certain. The history's `pod` is that end's.
 #[derive(Clone, Debug)]
 pub enum Ends {
     /// Its trail tells whether the server is local too.
     Outbound { client: Arc<Place> },
-    /// The client is far, and the destination of the story's `tuple` is the server's own address.
+    /// The client is far, and the destination of the history's `tuple` is the server's own address.
     Inbound { server: Arc<Place> },
 }
 
@@ -108,6 +108,8 @@ pub struct History {
     /// The latest IMDS request bore a token.
     pub token: Option<bool>,
     pub sight: Sight,
+    /// It is a mesh proxy's own connection, which goes straight to an endpoint of the target.
+    pub by_proxy: bool,
 }
 
 impl History {
@@ -138,6 +140,7 @@ impl History {
             status: None,
             token: None,
             sight: Sight::Traced,
+            by_proxy: false,
         }
     }
 
@@ -211,6 +214,16 @@ impl History {
     /// The first DNAT on its way: where, and to what.
     pub fn redirect(&self) -> Option<(Namespace, SocketAddr)> {
         self.entries.iter().find_map(|(namespace, entry)| Some((*namespace, entry.dnat()?)))
+    }
+
+    /// Whether a rule in the client's own pod has handed it to a proxy there.
+    pub fn is_taken_by_proxy(&self) -> bool {
+        let place = self.place();
+        let dnat = self
+            .entry_in(place.namespace)
+            .and_then(Entry::dnat)
+            .filter(|_| !place.is_node() && !self.has_far_client());
+        dnat.is_some_and(|to| to.ip().is_loopback() || place.addresses.contains(&to.ip()))
     }
 
     /// The request's source address as it came into `namespace`, after any NAT in the namespaces inside. For one

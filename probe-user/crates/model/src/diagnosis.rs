@@ -3,11 +3,13 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use serde::Serialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::{
+    dataplane::Dataplane,
     finding::Server,
     host::sysctl_name,
+    network::Direction,
     node::NodeInfo,
     step::Step,
     trail::Trail,
@@ -33,6 +35,7 @@ pub struct Diagnosis {
     pub trail: Arc<Trail>,
     pub server: Option<Server>,
     pub sysctl: Option<Setting>,
+    pub enforcement: Enforcement,
     /// A retransmission got through later.
     pub recovered: bool,
     pub evidence: Vec<Sentence>,
@@ -42,6 +45,16 @@ pub struct Diagnosis {
     /// Somebody may have meant it, so no step goes around it and `--expect` is offered.
     pub deliberate: bool,
     pub origin: Option<Attribution>,
+}
+
+/// Who dropped a packet, and for which policy.
+#[derive(Clone, Debug, Default)]
+pub struct Enforcement {
+    pub dataplane: Option<Dataplane>,
+    /// The dataplane's own number.
+    pub reason: Option<u8>,
+    pub direction: Option<Direction>,
+    pub network_policy: Option<String>,
 }
 
 /// The sysctl that a fault rests on.
@@ -98,6 +111,7 @@ impl Diagnosis {
             trail: Arc::default(),
             server: None,
             sysctl: None,
+            enforcement: Enforcement::default(),
             recovered: false,
             evidence: vec![],
             advice: None,
@@ -193,6 +207,10 @@ impl Diagnosis {
             ("sysctl", self.sysctl.as_ref().map(|setting| sysctl_name(&setting.key).into())),
             ("sysctl_needed", self.sysctl.as_ref().and_then(|setting| setting.needed).map(Value::from)),
             ("recovered", self.recovered.then_some(true.into())),
+            ("dataplane", self.enforcement.dataplane.map(|dataplane| json!(dataplane))),
+            ("dataplane_reason", self.enforcement.reason.map(Value::from)),
+            ("direction", self.enforcement.direction.map(|direction| direction.id().into())),
+            ("network_policy", self.enforcement.network_policy.clone().map(Value::from)),
         ];
         self.fault
             .details()
@@ -203,8 +221,9 @@ impl Diagnosis {
     }
 
     pub fn key_details(&self) -> KeyDetails {
-        const NAMES: [&str; 16] = [
+        const NAMES: [&str; 17] = [
             "culprit",
+            "dataplane_reason",
             "fell_back_to_v1",
             "endpoint",
             "interface",

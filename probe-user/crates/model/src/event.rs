@@ -4,7 +4,7 @@ use std::{net::SocketAddr, ops::Range, sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{network::Mac, time::Time};
+use crate::{dataplane::DropNote, network::Mac, time::Time};
 
 pub use probe_netfilter::packet::{Entry, Protocol, Tracking, Tuple};
 
@@ -188,6 +188,9 @@ pub struct DropSite {
     /// The functions on the stack, innermost first. Those outside the network code have no name.
     pub callers: Vec<String>,
     pub frame_destination: Option<Mac>,
+    /// It means something only where Cilium's program made the drop.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub note: Option<DropNote>,
 }
 
 impl DropSite {

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     counts::{Counted, Counts},
+    dataplane::Dataplane,
     digest::{FlowNote, Kind, Precedent, Success, Totals},
     event::{Event, Namespace, Tuple},
     expectation::Expectation,
@@ -97,6 +98,8 @@ pub enum Input {
     Tracing(bool),
     Targets(Vec<Target>),
     Exits(Vec<Exit>),
+    /// The one that the node's devices show.
+    Dataplane(Option<Dataplane>),
     /// No program could be put on this exit.
     Unwatched {
         exit: String,

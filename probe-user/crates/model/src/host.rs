@@ -83,6 +83,7 @@ pub enum ProxyMode {
     Nftables,
     Ipvs,
     Ebpf,
+    Ovs,
     None,
     /// No node was looked at, as in `check --cluster`.
     #[default]
@@ -91,15 +92,19 @@ pub enum ProxyMode {
 }
 
 impl ProxyMode {
+    pub fn is_kube_proxys(self) -> bool {
+        matches!(self, Self::Iptables | Self::Nftables | Self::Ipvs)
+    }
+
     pub fn id(self) -> &'static str {
-        ["iptables", "nftables", "ipvs", "ebpf", "none", ""][self as usize]
+        ["iptables", "nftables", "ipvs", "ebpf", "ovs", "none", ""][self as usize]
     }
 }
 
 /// Who implements pod networking and Services here.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Dataplane {
+pub struct Networking {
     pub cni: String,
     pub proxy_mode: ProxyMode,
     /// The backends that hold any of iptables' tables.

@@ -5,6 +5,7 @@
 
 pub mod cluster;
 pub mod counts;
+pub mod dataplane;
 pub mod diagnosis;
 pub mod digest;
 pub mod errno;

@@ -10,11 +10,13 @@ use probe_netfilter::{
     chains::{Subject, Walk},
     kube_proxy::Service,
 };
+use probe_policy::Judgement;
 use serde::{Deserialize, Serialize};
 
 use crate::{
+    dataplane::Dataplane,
     event::{Namespace, Protocol, Tuple},
-    host::{Dataplane, ModuleState, Quote, Topic},
+    host::{ModuleState, Networking, Quote, Topic},
     network::{BoundSocket, ForwardingEntry, IpsecPolicy, Mac, Network, Qdisc, Route, SourcePorts, TcFilter},
     node::Place,
 };
@@ -89,7 +91,7 @@ questions! {
     TcFilters { namespace: Namespace, device: u32 } -> Vec<TcFilter>;
     HostSetting { topic: Topic } -> Quote;
     ModuleNamed { name: String } -> ModuleState;
-    DataplaneNow {} -> Dataplane;
+    DataplaneNow {} -> Networking;
     /// Whether a device on the node offloads the checksums of what it sends.
     ChecksumOffload { device: String } -> bool;
     /// The destinations of an IPVS service on the node.
@@ -122,14 +124,40 @@ questions! {
     /// The addresses in the EndpointSlices of this Service, from the API server.
     EndpointsOf {
         #[serde(alias = "kind", deserialize_with = "crate::target::service_or_built_in")]
-        service: Service
+        service: Service,
+        /// Absent too unless the Service has this ClusterIP.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        at: Option<IpAddr>
     } -> Vec<IpAddr>;
+    /// The backends in an eBPF dataplane's maps. Absent if those have no such Service.
+    MappedBackends { dataplane: Dataplane, protocol: Protocol, address: SocketAddr } -> Vec<SocketAddr>;
+    /// What the cluster's NetworkPolicies say of a request, from the API server.
+    PoliciesFor { from: PolicyEnd, to: PolicyEnd, protocol: Protocol, port: u16 } -> Box<Judgement>;
+}
+
+/// One end of a request that is put to the policies.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct PolicyEnd {
+    pub address: IpAddr,
+    pub is_local_pod: bool,
+    /// `NAMESPACE/NAME`, if the node knows it.
+    pub name: Option<String>,
 }
 
 impl Lookup {
     /// Events wait for these, so they must not queue behind the reading of a large ruleset.
     pub fn is_urgent(&self) -> bool {
         matches!(self, Self::PlaceOf(_) | Self::OwnerOf(_) | Self::PodNamed(_))
+    }
+
+    /// The first format of recordings that may hold its answer.
+    pub fn first_format(&self) -> u32 {
+        match self {
+            Self::MappedBackends(_)
+            | Self::PoliciesFor(_)
+            | Self::EndpointsOf(EndpointsOf { at: Some(_), .. }) => 6,
+            _ => 1,
+        }
     }
 
     /// What is being read, for a person.
@@ -150,6 +178,8 @@ impl Lookup {
             IpsecPolicies(_) => "the IPsec policies",
             ProxyProcess(_) | ProcessWith(_) => "the node's processes",
             EndpointsOf(_) => "the Service's EndpointSlices",
+            MappedBackends(_) => "the dataplane's maps",
+            PoliciesFor(_) => "the NetworkPolicies",
         }
     }
 }

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{event::Namespace, host::Dataplane};
+use crate::{event::Namespace, host::Networking};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -24,7 +24,7 @@ pub struct NodeInfo {
     pub arch: String,
     pub cloud: Option<Cloud>,
     #[serde(flatten)]
-    pub dataplane: Dataplane,
+    pub networking: Networking,
 }
 
 impl NodeInfo {
@@ -43,6 +43,8 @@ pub enum Provisioner {
     Karpenter,
     Eksctl,
     ManagedNodeGroup,
+    /// EKS Auto Mode, whose instances' settings cannot be changed.
+    AutoMode,
 }
 
 /// The EC2 instance, as far as the node's own files tell. IMDS is never asked.

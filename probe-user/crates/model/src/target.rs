@@ -10,7 +10,10 @@ use std::{
 use ipnet::IpNet;
 use serde::{Deserialize, Deserializer, Serialize, de::Error};
 
-use crate::{event::Protocol, text::printable};
+use crate::{
+    event::{Namespace, Protocol},
+    text::printable,
+};
 
 pub use probe_netfilter::kube_proxy::Service;
 
@@ -160,6 +163,8 @@ pub struct Target {
     pub endpoints: Vec<SocketAddr>,
     /// Those of its address and its endpoints that are on this node.
     pub served: Vec<SocketAddr>,
+    /// The pods whose own NAT rules may hand its connections to a proxy, as a mesh's do.
+    pub proxied_in: Vec<Namespace>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -171,7 +176,7 @@ pub struct Range {
 
 impl Target {
     pub fn new(name: TargetName, address: SocketAddr, source: Source, dialect: Dialect) -> Self {
-        let (endpoints, served) = Default::default();
+        let (endpoints, served, proxied_in) = Default::default();
         Self {
             name,
             address,
@@ -182,7 +187,18 @@ impl Target {
             range: None,
             endpoints,
             served,
+            proxied_in,
         }
+    }
+
+    /// Where a mesh's proxy connects in its place: to an endpoint's own port, or to that of the proxy beside it.
+    pub fn onward_addresses(&self) -> impl Iterator<Item = SocketAddr> {
+        const ISTIO_HBONE: u16 = 15008;
+        const LINKERD_INBOUND: u16 = 4143;
+        let endpoints = self.endpoints.iter().filter(|_| !self.proxied_in.is_empty());
+        endpoints.flat_map(|endpoint| {
+            [endpoint.port(), ISTIO_HBONE, LINKERD_INBOUND].map(|port| (endpoint.ip(), port).into())
+        })
     }
 
     /// How closely its range fits `address`: a port counts for more than any prefix.
@@ -257,6 +273,8 @@ struct Written {
     endpoints: Vec<SocketAddr>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     served: Vec<SocketAddr>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    proxied_in: Vec<Namespace>,
 }
 
 impl From<Target> for Written {
@@ -273,6 +291,7 @@ impl From<Target> for Written {
             range: target.range,
             endpoints: target.endpoints,
             served: target.served,
+            proxied_in: target.proxied_in,
         }
     }
 }
@@ -295,6 +314,7 @@ impl From<Written> for Target {
             range: written.range,
             endpoints: written.endpoints,
             served: written.served,
+            proxied_in: written.proxied_in,
         }
     }
 }

@@ -10,6 +10,7 @@ use std::{
 use probe_netfilter::chains::{Act, BaseChain, Ending, Hook, RuleRef};
 
 use crate::{
+    dataplane::Dataplane,
     errno::Errno,
     event::{Entry, Namespace, Packet, Protocol, Tuple},
     network::{
@@ -76,6 +77,10 @@ pub enum Decided {
     Switched(Box<Switched>),
     Queue(Queue),
     Program(Program),
+    Translated(Box<Translated>),
+    Redirected(Redirected),
+    /// Open vSwitch took it at this device.
+    Entered(Dataplane, String),
     Listener(Box<Listener>),
     /// The kernel dropped it for a reason that no state which was read accounts for.
     Dropped(Box<Packet>),
@@ -363,6 +368,44 @@ pub struct Program {
     pub xdp: Option<u32>,
 }
 
+impl Program {
+    pub fn has_ebpf(&self) -> bool {
+        self.filters.iter().any(TcFilter::is_program)
+    }
+
+    pub fn dataplane(&self) -> Option<Dataplane> {
+        self.filters.iter().find_map(|filter| Dataplane::of_program(filter.program_name()?, &self.device))
+    }
+}
+
+/// Something other than netfilter gave it other ends.
+#[derive(Clone, Debug)]
+pub struct Translated {
+    pub by: Translator,
+    pub from: Tuple,
+    pub to: Tuple,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Translator {
+    SocketBalancer,
+    /// A mesh's proxy made a connection of its own.
+    Proxy,
+    Program(Option<Dataplane>),
+}
+
+/// An eBPF program handed it from one device to another, past netfilter.
+#[derive(Clone, Debug)]
+pub struct Redirected {
+    pub by: Option<Dataplane>,
+    pub from: String,
+    pub to: String,
+    /// It went into the pod behind that device, where no hook shows it arrive.
+    pub is_into_pod: bool,
+    /// Otherwise it follows only from there being no other sign of it.
+    pub is_seen: bool,
+}
+
 /// The socket that takes a packet, or why none does.
 #[derive(Clone, Debug)]
 pub struct Listener {
@@ -400,6 +443,12 @@ pub struct Left {
 }
 
 impl Decided {
+    /// Where it sends a request that was addressed elsewhere, if netfilter has no part in that.
+    pub fn new_destination(&self) -> Option<SocketAddr> {
+        let Self::Translated(translated) = self else { return None };
+        Some(translated.to.destination).filter(|to| *to != translated.from.destination)
+    }
+
     /// `kind` in JSON.
     pub fn kind(&self) -> &'static str {
         match self {
@@ -417,7 +466,8 @@ impl Decided {
             Self::NextHop(_) | Self::Unanswered(_) => "neighbour",
             Self::Device(_) | Self::Switched(_) | Self::Left(_) => "device",
             Self::Queue(_) => "queue",
-            Self::Program(_) => "program",
+            Self::Translated(translated) if translated.by == Translator::Proxy => "socket",
+            Self::Program(_) | Self::Translated(_) | Self::Redirected(_) | Self::Entered(..) => "program",
             Self::Listener(_) => "listener",
             Self::Dropped(_) | Self::Unseen(_) | Self::Vanished => "unseen",
         }

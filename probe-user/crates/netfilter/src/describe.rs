@@ -16,7 +16,9 @@ const TCP_FLAGS_AT: usize = 13;
 const MAX_WORDS: usize = 24;
 
 pub fn is_random_choice(rule: &Rule) -> bool {
-    matches!(rule.steps.iter().rev().nth(1), Some(Step::Load { field: Field::Opaque(name), .. }) if name == "numgen")
+    rule.steps.windows(2).any(|pair| {
+        matches!(pair, [Step::Load { field: Field::Opaque(name), .. }, Step::Lookup { into: Some(_), .. }] if name == "numgen")
+    })
 }
 
 pub fn rule(rule: &Rule, ipv4: bool) -> String {

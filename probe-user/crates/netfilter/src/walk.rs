@@ -277,13 +277,25 @@ impl<S: RuleSource> Walker<'_, S> {
     fn rule(&mut self, rule: &Rule, sure: bool, acts: &mut Vec<(Act, bool)>) -> (Vec<Choice>, bool) {
         let mut registers = Registers::default();
         let mut may_fail = false;
+        // A data map's register and its possible values, where the key does not pick just one.
+        let mut picks: Option<(usize, Vec<Vec<u8>>)> = None;
         let plain = |verdict, may_fail| (vec![Choice { verdict, map: None, snat_to: None }], may_fail);
         for step in &rule.steps {
             let passes = match step {
                 Step::Verdict(verdict) => return plain(verdict.clone(), may_fail),
                 &Step::Dnat { address, port, ipv6 } => {
-                    let to = registers.destination(address, port, ipv6);
-                    return plain(Verdict::End(Action::Dnat(to)), may_fail);
+                    let Some((into, values)) = picks else {
+                        return plain(
+                            Verdict::End(Action::Dnat(registers.destination(address, port, ipv6))),
+                            may_fail,
+                        );
+                    };
+                    let choices = values.into_iter().map(|value| {
+                        registers.store(into, value.into_iter().map(Some).collect());
+                        let to = registers.destination(address, port, ipv6);
+                        Choice { verdict: Verdict::End(Action::Dnat(to)), map: None, snat_to: None }
+                    });
+                    return (choices.collect(), may_fail);
                 }
                 &Step::Snat { address, ipv6 } => {
                     let snat_to = registers.destination(address, None, ipv6).map(|to| to.ip());
@@ -335,7 +347,11 @@ impl<S: RuleSource> Walker<'_, S> {
                             *into,
                             value.map_or(vec![None; 32], |value| value.iter().copied().map(Some).collect()),
                         );
+                        let values: Vec<_> =
+                            possible.iter().filter_map(|element| element.value.clone()).collect();
+                        picks = (values.len() > 1).then_some((*into, values));
                     }
+                    let may_miss = may_miss && (possible.is_empty() || !describe::is_random_choice(rule));
                     (possible.is_empty() == may_miss).then_some(may_miss == *inverted)
                 }
                 Step::Ipset { name, sides, inverted, .. } => {

@@ -5,7 +5,7 @@
 
 use probe_model::{
     event::IcmpError,
-    network::{Link, Mac},
+    network::{Link, Mac, TcFilter},
     path::Zone,
     trail::{
         Decided, Decision, DeviceState, Leg, ListenerState, Martian, RuleAct, RuleEffect, Switching,
@@ -81,7 +81,13 @@ impl Blame {
             let is_renewed = matches!(aspect, Ttl | Frame);
             let since = earlier
                 .iter()
-                .rposition(|decision| aspect == Frame && matches!(decision.what, Decided::NextHop(_)))
+                .rposition(|decision| {
+                    aspect == Frame
+                        && matches!(
+                            decision.what,
+                            Decided::NextHop(_) | Decided::Redirected(_) | Decided::Entered(..)
+                        )
+                })
                 .unwrap_or(0);
             if is_renewed { (since..death).rfind(is_spoiler) } else { (0..death).find(is_spoiler) }
         };
@@ -120,8 +126,7 @@ fn obstacle(decisions: &[Decision], waiting: usize) -> Option<usize> {
     };
     let may_stop = |index: &usize| match &decisions[*index].what {
         Decided::Program(program) => {
-            program.xdp.is_none()
-                && program.filters.iter().any(|filter| !filter.description.starts_with("tcx"))
+            program.xdp.is_none() && program.filters.iter().any(TcFilter::is_classic)
         }
         Decided::Queue(queue) => {
             queue.qdiscs.iter().any(|qdisc| qdisc.backlog > 0 || (qdisc.kind == "tbf" && qdisc.drops > 0))
@@ -220,7 +225,11 @@ fn depends_on(dead: &Decision, trail: &Observation, history: &History, memory: &
 }
 
 fn is_untranslated(trail: &Observation, history: &History) -> bool {
-    let is_dnat = |decision: &Decision| matches!(&decision.what, Decided::Conntrack(tracked) if tracked.entry.dnat().is_some());
+    let is_dnat = |decision: &Decision| match &decision.what {
+        Decided::Conntrack(tracked) => tracked.entry.dnat().is_some(),
+        Decided::Entered(..) => true,
+        other => other.new_destination().is_some(),
+    };
     history.target.cluster_ip
         && history.tuple.destination == history.target.address
         && !trail.decisions.iter().any(is_dnat)
@@ -258,7 +267,7 @@ fn spoilt_by(index: usize, decisions: &[Decision], history: &History) -> &'stati
                     && matches!(&next.what, Decided::Left(left) if left.link.is_tunnel())
             });
             only_if(
-                index == 0
+                is_first_route(index, decisions)
                     && decision.zone != Zone::Node
                     && routing.borrows_source
                     && gave_it
@@ -288,6 +297,10 @@ fn spoilt_by(index: usize, decisions: &[Decision], history: &History) -> &'stati
         }
         _ => &[],
     }
+}
+
+fn is_first_route(index: usize, decisions: &[Decision]) -> bool {
+    decisions[..index].iter().all(|earlier| matches!(earlier.what, Decided::Translated(_)))
 }
 
 fn spoilt_by_rule(rule: &RuleAct, history: &History) -> &'static [Aspect] {
@@ -356,12 +369,15 @@ fn explains(index: usize, death: usize, decisions: &[Decision]) -> bool {
     };
     match &decision.what {
         Decided::ConnectFailed(..) => true,
+        Decided::Translated(_) | Decided::Redirected(_) => decision.leg == dead.leg,
         Decided::Unseen(_) => !decisions[..index].last().is_some_and(redirects),
         Decided::Route(routing) if matches!(dead.what, Decided::Expired(_)) => {
             routing.route.as_ref().is_some_and(|route| route.options.hop_limit.is_some())
         }
         Decided::Route(routing)
-            if routing.borrows_source && index == 0 && matches!(dead.what, Decided::Left(_)) =>
+            if routing.borrows_source
+                && is_first_route(index, decisions)
+                && matches!(dead.what, Decided::Left(_)) =>
         {
             true
         }

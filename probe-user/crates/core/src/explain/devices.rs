@@ -135,10 +135,10 @@ impl<'a> Diagnoser<'a> {
 
     pub(super) fn list_programs(&self, at: &Decision, program: &Program) -> Vec<Step> {
         let name = shell_word(&program.device);
-        let classic = program.filters.iter().find(|filter| !filter.description.starts_with("tcx"));
+        let classic = program.filters.iter().find(|filter| filter.is_classic());
         let has_others = program.xdp.is_some()
             || classic.is_none()
-            || program.filters.iter().any(|filter| filter.description.starts_with("tcx"));
+            || program.filters.iter().any(|filter| !filter.is_classic());
         let commands = [
             classic.map(|filter| format!("tc filter show dev {name} {}", filter.direction.id())),
             has_others.then(|| format!("bpftool net show dev {name}")),

@@ -5,7 +5,7 @@ use std::time::Duration;
 use probe_model::{
     diagnosis::Diagnosis,
     finding::Outcome,
-    node::Cloud,
+    node::{Cloud, Provisioner},
     step::{Step, placeholder},
     text::shell_word,
     words::{fault, say},
@@ -38,11 +38,13 @@ impl Diagnoser<'_> {
         };
         let advice =
             self.settings.instance.provisioner.map(|provisioner| say::raise_hop_limit(provisioner, needed));
-        Diagnosis::observed(fault::ImdsHopLimit::new(arrived, needed))
+        let diagnosis = Diagnosis::observed(fault::ImdsHopLimit::new(arrived, needed))
             .proof(say::arrived_with_ttl(arrived, needed))
-            .step(Step::on_workstation(set(needed)).undone_by(set(arrived)).lasting())
-            .advise(advice)
-            .deliberate()
+            .deliberate();
+        if self.settings.instance.provisioner == Some(Provisioner::AutoMode) {
+            return diagnosis.advise(say::hop_limit_is_fixed());
+        }
+        diagnosis.step(Step::on_workstation(set(needed)).undone_by(set(arrived)).lasting()).advise(advice)
     }
 
     pub(super) fn hop_limit(&self, at: &Sighting) -> Result<Verdict, Pending> {

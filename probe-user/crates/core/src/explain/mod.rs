@@ -7,6 +7,7 @@
 mod blame;
 pub mod cluster;
 mod conntrack;
+mod dataplanes;
 mod devices;
 mod firewall;
 mod imds;
@@ -18,6 +19,7 @@ mod origins;
 mod other;
 pub mod path;
 mod pods;
+mod policies;
 mod proof;
 mod rehearsal;
 mod remedy;
@@ -140,6 +142,7 @@ impl<'a> Diagnoser<'a> {
         if let Some(unmasqueraded) = self.if_known(self.container_unmasqueraded(&diagnosis))? {
             diagnosis = unmasqueraded;
         }
+        diagnosis = self.in_dataplanes_terms(diagnosis)?;
         if diagnosis.origin.is_none() {
             diagnosis.origin = self.unless_unknown(self.origin_of(&diagnosis))?.flatten();
         }

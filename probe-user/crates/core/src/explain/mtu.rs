@@ -43,6 +43,7 @@ impl Diagnoser<'_> {
     pub(super) fn clamp(&self, mtu: Option<u32>) -> Result<Vec<Step>, Pending> {
         if self.history.protocol != Protocol::Tcp
             || self.skips_the_node()
+            || self.bypass().is_some()
             || mtu.is_some_and(|mtu| mtu < SMALLEST_MTU)
         {
             return Ok(Vec::new());

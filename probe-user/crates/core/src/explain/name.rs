@@ -123,6 +123,7 @@ impl<'a> Diagnoser<'a> {
             dead.what,
             Decided::Verdict(_)
                 | Decided::Program(_)
+                | Decided::Entered(..)
                 | Decided::Device(_)
                 | Decided::ConnectFailed(..)
                 | Decided::Ports(_)
@@ -135,6 +136,8 @@ impl<'a> Diagnoser<'a> {
             Decided::Switched(switched) => switched.how == Switching::NoHairpin,
             _ => self.dropped().is_some_and(|at| at.packet.tuple.source.ip() == heading.ip()),
         };
+        // A socket that is itself addressed to its own pod needs no NAT.
+        let is_hairpin = is_hairpin && self.history.tuple.destination != heading && self.bypass().is_none();
         if is_hairpin { self.hairpin(dead.namespace, heading) } else { Ok(None) }
     }
 
@@ -234,7 +237,8 @@ impl<'a> Diagnoser<'a> {
                 self.nobody_on_bridge(switched)?
             }
             Decided::Queue(queue) => self.qdisc(dead, queue),
-            Decided::Program(program) => self.tc(dead, program),
+            Decided::Program(program) => self.program_drop(dead, program)?,
+            Decided::Entered(dataplane, _) => self.open_vswitch_drop(dead, *dataplane)?,
             Decided::Listener(listener) => self.not_taken(dead, listener)?,
             Decided::Dropped(packet)
                 if packet.drop_site().is_some_and(|site| site.reason_is(&["PKT_TOO_BIG"])) =>

@@ -199,7 +199,7 @@ impl<'a> Diagnoser<'a> {
         if depth > 1 {
             return Some(self.claim(Origin::ExtraHop, say::nested(depth)));
         }
-        (self.settings.node.dataplane.cni == "cilium")
+        (self.settings.node.networking.cni == "cilium")
             .then(|| self.claim(Origin::ExtraHop, say::cilium_routes_again()))
     }
 }

@@ -38,6 +38,17 @@ impl Diagnoser<'_> {
             decisions.truncate(blame.death.map_or(decisions.len(), |death| death + 1));
         }
         let culprit = self.culprit(&diagnosis, blame).filter(|_| is_about_the_way);
+        // What the model made of a request that was lost in a dataplane is no evidence.
+        let entry = culprit.filter(|_| self.is_lost_in_dataplane(&diagnosis, blame));
+        let own_blame = entry.map(|entry| Blame {
+            death: None,
+            turn: None,
+            context: blame.context.iter().copied().filter(|index| *index < entry).collect(),
+        });
+        let blame = own_blame.as_ref().unwrap_or(blame);
+        if let Some(entry) = entry {
+            decisions = self.trail.decisions[..=entry].to_vec();
+        }
         let context = blame
             .context
             .iter()
@@ -68,12 +79,23 @@ impl Diagnoser<'_> {
         let is_doubtful = self
             .decision(blame.turn)
             .is_some_and(|turn| matches!(&turn.what, Decided::Rule(rule) if !rule.is_certain));
-        if is_doubtful || (is_about_the_way && matches!(self.evidence.symptom, Symptom::Untraced(_))) {
+        let is_presumed = |decision: &Decision| matches!(&decision.what, Decided::Redirected(redirected) if !redirected.is_seen && decision.leg == Leg::Request);
+        if is_doubtful
+            || decisions.iter().any(is_presumed)
+            || (is_about_the_way && matches!(self.evidence.symptom, Symptom::Untraced(_)))
+        {
             diagnosis.confidence = Confidence::Inferred;
         }
         let pod = server.as_ref().and_then(|server| server.pod.as_deref());
         let diagnosis = diagnosis.proofs(lines.into_iter().map(|line| line.naming_server(pod)));
         Ok(Diagnosis { trail: Arc::new(Trail { decisions, culprit }), server, ..diagnosis })
+    }
+
+    fn is_lost_in_dataplane(&self, diagnosis: &Diagnosis, blame: &Blame) -> bool {
+        matches!(diagnosis.fault, Fault::PathBroken(_))
+            && blame.turn.is_none()
+            && !matches!(self.trail.end, End::Stopped(_))
+            && matches!(self.evidence.symptom, Symptom::Silence)
     }
 
     /// Some causes are about one kind of decision, wherever the packet went on to die.
@@ -83,13 +105,15 @@ impl Diagnoser<'_> {
             self.trail.decisions[..until].iter().rposition(|decision| is_it(&decision.what))
         };
         match &diagnosis.fault {
+            _ if self.is_lost_in_dataplane(diagnosis, blame) => self.dataplanes_entry(),
             Fault::Misrouted(fault) if fault.local_on.is_none() => {
                 last(|what| matches!(what, Decided::Route(routing) if !routing.is_local()))
             }
             Fault::ConntrackStale(_) => last(|what| matches!(what, Decided::Conntrack(_))),
-            Fault::ServiceRulesStale(_) | Fault::SidecarBlocked(_) => last(
-                |what| matches!(what, Decided::Rule(rule) if matches!(rule.effect, RuleEffect::Dnat { .. })),
-            ),
+            Fault::ServiceRulesStale(_) | Fault::SidecarBlocked(_) => last(|what| match what {
+                Decided::Rule(rule) => matches!(rule.effect, RuleEffect::Dnat { .. }),
+                other => other.new_destination().is_some(),
+            }),
             // Nothing on this node is to blame.
             Fault::NoReply(_) | Fault::EndpointDead(_) | Fault::AllowanceExceeded(_) => None,
             _ => blame.culprit(),
@@ -104,7 +128,7 @@ impl Diagnoser<'_> {
             }
             _ => None,
         });
-        let address = reached.map_or(history.endpoint(), |(_, address)| address);
+        let address = reached.map(|(_, address)| address).or(self.heading()).unwrap_or(history.endpoint());
         let is_known = history.target.served.contains(&address)
             || self.trail.pods.iter().any(|pod| pod.addresses.contains(&address.ip()));
         let pod = if is_known {

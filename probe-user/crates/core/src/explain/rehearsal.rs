@@ -61,7 +61,8 @@ impl Diagnoser<'_> {
         }
         let is_netfilters = |change: &Change| matches!(change, Change::Masquerade(_) | Change::Track);
         let unseen = self.trail.decisions.iter().find(|decision| {
-            matches!(decision.what, Decided::Unseen(_)) && decision.namespace == self.node()
+            matches!(decision.what, Decided::Unseen(_) | Decided::Redirected(_) | Decided::Entered(..))
+                && decision.namespace == self.node()
         });
         if let Some(unseen) = unseen
             .filter(|_| changes.iter().any(is_netfilters) && self.history.entry_in(self.node()).is_none())

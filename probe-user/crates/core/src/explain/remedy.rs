@@ -164,7 +164,7 @@ impl Diagnoser<'_> {
     ) -> Result<Step, Pending> {
         let mut walks = self.unless_unknown(self.nat_walks(namespace))?.unwrap_or_default();
         walks.sort_by_key(|walk| !walk.endings.iter().any(|ending| matches!(ending.action, Action::Dnat(_))));
-        let in_use = self.settings.node.dataplane.iptables_backends.first().map(|backend| {
+        let in_use = self.settings.node.networking.iptables_backends.first().map(|backend| {
             let stem = if self.family() == "ip" { "iptables" } else { "ip6tables" };
             format!("{stem}-{}", if *backend == Backend::Nftables { "nft" } else { "legacy" })
         });

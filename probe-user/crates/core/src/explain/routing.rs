@@ -3,6 +3,7 @@
 use std::net::IpAddr;
 
 use probe_model::{
+    dataplane::Dataplane,
     diagnosis::{Diagnosis, Setting},
     errno::Errno,
     event::Namespace,
@@ -55,7 +56,10 @@ impl<'a> Diagnoser<'a> {
     pub(super) fn connect_refused(&self, errno: Option<Errno>) -> Result<Diagnosis, Pending> {
         let by_balancer =
             matches!(errno, Some(Errno::EPERM | Errno::ECONNREFUSED | Errno::EHOSTUNREACH | Errno::ENXIO));
-        if by_balancer && self.history.target.cluster_ip {
+        // With a route in place, only a hook on the socket gives this one.
+        let is_dataplanes =
+            errno == Some(Errno::EHOSTUNREACH) && self.evidence.dataplane.is_some_and(Dataplane::redirects);
+        if by_balancer && (self.history.target.cluster_ip || is_dataplanes) {
             return Ok(self.no_endpoints().proof(say::connect_hook_refused()).only_inferred());
         }
         let place = self.history.place();

@@ -187,8 +187,10 @@ impl Diagnoser<'_> {
                 });
                 let endpoint = reached.unwrap_or(history.endpoint());
                 let rule = self.translating_rule();
+                let is_in_trail =
+                    rule.is_some() || self.last(|decision| decision.what.new_destination()).is_some();
                 let translated =
-                    (endpoint != history.target.address && !history.has_far_client() && rule.is_none())
+                    (endpoint != history.target.address && !history.has_far_client() && !is_in_trail)
                         .then(|| say::translated(history.target.address, endpoint));
                 // Where no hook showed the packet in the node, neither did one show its DNAT.
                 let was_followed = history.departure.is_some() || history.entry_in(self.node()).is_some();

@@ -14,7 +14,7 @@ use probe_model::{
     words::{Cause, Fault, fault, say},
 };
 use probe_netfilter::{
-    chains::{Ending, Hook, Walk},
+    chains::{Action, Ending, Hook, Walk},
     kube_proxy::Service,
 };
 
@@ -66,6 +66,7 @@ impl Diagnoser<'_> {
             return Ok(Some(diagnosis.proof(say::skips_nat(left)).advise(say::add_cluster_interface())));
         }
         let why = match self.unless_unknown(self.todays_endpoints())?.flatten() {
+            _ if !self.netfilter_serves_it() => None,
             Some(endpoints) if endpoints.is_empty() => Some(say::no_rule_translates()),
             Some(_) if left.tracking == Tracking::Untracked => Some(say::notrack_prevents_nat()),
             _ => None,
@@ -119,7 +120,11 @@ impl Diagnoser<'_> {
                 | Cause::ServerSilent
         );
         let Some(endpoint) = self.heading().filter(|to| {
-            is_unanswered && *to != target && !history.has_far_client() && !history.target.is_metadata()
+            is_unanswered
+                && *to != target
+                && !history.by_proxy
+                && !history.has_far_client()
+                && !history.target.is_metadata()
         }) else {
             return Ok(None);
         };
@@ -193,7 +198,12 @@ impl Diagnoser<'_> {
         let named = endings.clone().find_map(|ending| Service::in_comment(ending.comment()));
         let list_endpoints =
             |diagnosis| list_endpoints_of(self.history.target.service.as_ref().or(named.as_ref()), diagnosis);
-        if all(|ending| ending.comment().ends_with("has no local endpoints")) {
+        // In nftables mode, one map rejects for a Service without endpoints and drops for one without local ones.
+        if all(|ending| {
+            ending.comment().ends_with("has no local endpoints")
+                || (ending.action == Action::Drop
+                    && ending.via.last().is_some_and(|step| step == "@no-endpoint-services"))
+        }) {
             let local = self.local_endpoint(named.clone())?;
             let diagnosis = Diagnosis::observed(fault::ServiceNoEndpoints::new())
                 .summed_up(say::knows_no_local_endpoint())
@@ -240,10 +250,16 @@ impl Diagnoser<'_> {
             _ => None,
         };
         let Some(endpoint) = dead.filter(|dead| {
-            *dead != target.address && !target.is_metadata() && !self.history.has_far_client()
+            *dead != target.address
+                && !target.is_metadata()
+                && !self.history.has_far_client()
+                && !self.history.by_proxy
         }) else {
             return Ok(None);
         };
+        if !self.netfilter_serves_it() {
+            return self.stale_backend(failure, endpoint);
+        }
         let translations = |walk: &Walk| -> Vec<SocketAddr> {
             walk.endings.iter().filter_map(|ending| self.translation(ending.action).flatten()).collect()
         };
@@ -260,7 +276,8 @@ impl Diagnoser<'_> {
         };
         let is_known = self.cluster_ips()?.contains(&target.address);
         let service = target.service.clone().filter(|_| is_known);
-        let slices = service.map(|service| self.try_ask(EndpointsOf { service })).transpose()?.flatten();
+        let slices =
+            service.map(|service| self.try_ask(EndpointsOf { service, at: None })).transpose()?.flatten();
         if let Some(addresses) = slices {
             let proof = say::slices_lack(addresses, endpoint);
             return if addresses.contains(&endpoint.ip()) {

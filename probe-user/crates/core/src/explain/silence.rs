@@ -76,9 +76,13 @@ impl<'a> Diagnoser<'a> {
                 .silent_server(say::reached_in_vain(self.heading().unwrap_or(history.endpoint()), last.zone))?
                 .into());
         }
+        first_of!(self.lost_in_dataplane());
         // A program or IPsec may have carried a query on unseen. Only a TCP socket knows that it got no answer.
         let has_its_own_way = |decision: &Decision| {
-            matches!(decision.what, Decided::Program(_) | Decided::Ipsec(_) | Decided::Unseen(_))
+            matches!(
+                decision.what,
+                Decided::Program(_) | Decided::Entered(..) | Decided::Ipsec(_) | Decided::Unseen(_)
+            )
         };
         if self.trail.decisions.iter().any(has_its_own_way)
             || !self.trail.unread.is_empty()
@@ -167,7 +171,10 @@ impl<'a> Diagnoser<'a> {
     fn sent_from_cluster_ip(&self, left: &Packet, network: &Network) -> MaybeDiagnosis {
         let (source, endpoint) = (left.tuple.source.ip(), left.tuple.destination.ip());
         let is_services = self.history.target.cluster_ip && source == self.history.target.address.ip();
-        let Some(owner) = self.lender(left, network).filter(|_| is_services) else { return Ok(None) };
+        let Some(owner) = self.lender(left, network).filter(|_| is_services && self.bypass().is_none())
+        else {
+            return Ok(None);
+        };
         let rule = NewRule {
             iptables: format!("-s {source} -d {endpoint} -j MASQUERADE"),
             nft: format!("{0} saddr {source} {0} daddr {endpoint} masquerade", self.family()),
@@ -221,6 +228,9 @@ impl<'a> Diagnoser<'a> {
             || self.memory.host_unanswered.within(&endpoint, self.since, STILL_ALIVE).is_some()
         {
             return Ok(None);
+        }
+        if let Some(dataplane) = self.bypass() {
+            return Ok(self.unmasqueraded_by(dataplane, left, is_on_link));
         }
         let precedents =
             self.unless_unknown(self.ask(PrecedentsFor { target: history.target.address, source }))?;

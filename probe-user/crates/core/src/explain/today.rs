@@ -6,7 +6,7 @@ use probe_model::{
     event::{Entry, Namespace, Packet, Protocol, Tracking, Tuple},
     lookup::{RulesFor, VirtualServer},
     network::Link,
-    trail::Decided,
+    trail::{Decided, Leg},
 };
 use probe_netfilter::chains::{Action, Hook, Interface, Subject, Walk};
 
@@ -100,7 +100,7 @@ impl<'a> Diagnoser<'a> {
     pub(super) fn heading(&self) -> Option<SocketAddr> {
         let translated = self.last(|decision| match &decision.what {
             Decided::Conntrack(tracked) => tracked.entry.dnat(),
-            _ => None,
+            other => other.new_destination().filter(|_| decision.leg == Leg::Request),
         });
         translated.or(Some(self.history.endpoint()))
     }
@@ -122,6 +122,9 @@ impl<'a> Diagnoser<'a> {
             return Ok(None);
         }
         let address = self.history.target.address;
+        if !self.netfilter_serves_it() {
+            return Ok(self.mapped_backends()?.map(|backends| backends.cloned().unwrap_or_default()));
+        }
         if let Some(destinations) = self.ask(VirtualServer { protocol: self.history.protocol, address })? {
             return Ok(Some(destinations.clone()));
         }

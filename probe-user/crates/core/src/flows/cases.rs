@@ -52,7 +52,11 @@ impl CaseKey {
         Self {
             client: (history.place().namespace, history.tuple.source.ip()),
             target: history.target.address,
-            endpoint: history.endpoint(),
+            // A program may translate a packet and drop it before any device shows it.
+            endpoint: match symptom {
+                Symptom::Dropped(at, _) if !at.packet.reply => at.packet.tuple.destination,
+                _ => history.endpoint(),
+            },
             left_as: history
                 .departure
                 .as_ref()

@@ -363,6 +363,22 @@ impl Flow {
         }
     }
 
+    /// No hook shows what a dataplane redirects into a pod. A drop that follows takes this back.
+    pub fn presume_delivery(&mut self, at: Time, packet: &Packet, exit: Option<&Exit>) {
+        let has_come_in = exit.is_some() && packet.point == Point::Receive;
+        let is_for_the_client =
+            packet.tuple.destination == self.history.tuple.source && packet.point == Point::Transmit;
+        if packet.reply
+            && packet.dns_id().is_some()
+            && packet.fragment.is_none()
+            && packet.wrapper.is_none()
+            && (has_come_in || is_for_the_client)
+            && !self.history.has_far_client()
+        {
+            self.history.answered.get_or_insert(at);
+        }
+    }
+
     fn completes_the_answer(&self, reply: &Packet) -> bool {
         let has_lost_a_part = self.loss.as_ref().is_some_and(|loss| loss.sighting.packet.fragment.is_some());
         reply

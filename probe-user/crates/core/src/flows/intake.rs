@@ -3,6 +3,7 @@
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use probe_model::{
+    dataplane::Dataplane,
     digest::Precedent,
     event::{
         Connect, Event, Handshake, Message, Namespace, Packet, Point, Process, Protocol, Socket,
@@ -67,6 +68,15 @@ impl Engine {
         same.next().filter(|first| same.all(|other| other.name == first.name)).cloned()
     }
 
+    /// The target for whose endpoint a mesh's proxy in `namespace` would connect to `address`.
+    fn target_behind_proxy(&self, namespace: Namespace, address: SocketAddr) -> Option<Arc<Target>> {
+        let is_for = |target: &&Arc<Target>| {
+            target.proxied_in.contains(&namespace)
+                && target.onward_addresses().any(|onward| onward == address)
+        };
+        self.targets.iter().find(is_for).cloned()
+    }
+
     /// Where no hook names the sender of a query, its id does.
     pub(super) fn is_checks_query(&self, packet: &Packet) -> bool {
         self.settings.mode != Mode::Trace && packet.by_check
@@ -78,7 +88,13 @@ impl Engine {
         place: Arc<Place>,
         connect: &Connect,
     ) -> Result<Option<History>, Pending> {
-        let Some(target) = self.target_of(connect) else { return Ok(None) };
+        let dialled = self.target_of(connect);
+        let may_be_onward =
+            connect.protocol == Protocol::Tcp && dialled.as_ref().is_none_or(|own| own.range.is_some());
+        let onward =
+            may_be_onward.then(|| self.target_behind_proxy(place.namespace, connect.dialled)).flatten();
+        let by_proxy = onward.is_some();
+        let Some(target) = onward.or(dialled) else { return Ok(None) };
         // `check` runs in its own cgroup, and a nested container has no pod of its own.
         let uid = connect
             .process
@@ -90,7 +106,7 @@ impl Engine {
         let sight = if self.tracing { Sight::Traced } else { Sight::Partial };
         let history = History::new(target, connect.protocol, connect.tuple, place, at);
         let sight = if self.losses.touch(&history, self.settings.namespace) { Sight::Lossy } else { sight };
-        Ok(Some(History { process: connect.process.clone(), pod, sight, ..history }))
+        Ok(Some(History { process: connect.process.clone(), pod, sight, by_proxy, ..history }))
     }
 
     /// A flow that is not wanted is filed as finished, so that its packets do not start another.
@@ -122,7 +138,8 @@ impl Engine {
             self.datagram_sockets.insert((place.namespace, connect.tuple.source), at, connect.clone());
         } else if let Some(mut history) = self.history(at, place, connect)? {
             if connect.error.is_some() {
-                history.tuple.destination = history.target.address;
+                history.tuple.destination =
+                    if history.by_proxy { connect.dialled } else { history.target.address };
             }
             if matches!(connect.handshake, Handshake::Over | Handshake::Counted) {
                 let is_counted = connect.handshake == Handshake::Counted && self.settings.pod.is_none();
@@ -217,6 +234,9 @@ impl Engine {
                 packet.socket,
             );
         }
+        if id.is_none() && place.is_node() {
+            id = self.flows.of_rewritten_query(at, packet);
+        }
         if id.is_none() && packet.has(Packet::SYN) && matches!(packet.wrapper, Some(Wrapper::Icmp { .. })) {
             id = self.flows.only_unbound(packet.tuple.destination);
         }
@@ -274,9 +294,14 @@ impl Engine {
             }
         }
         let target = history.target.address;
-        let is_direct = packet.own_socket && packet.tuple.destination == target && !packet.keepalive;
+        let is_direct = packet.own_socket
+            && (packet.tuple.destination == target || history.by_proxy)
+            && !packet.keepalive;
         let status =
             (exit.is_some() && matches!(packet.message, Some(Message::Status(_)))).then(|| packet.clone());
+        if self.dataplane.is_some_and(Dataplane::redirects) {
+            flow.presume_delivery(at, &packet, exit);
+        }
         flow.on_packet(Sighting { at, namespace, packet }, exit);
         self.flows.awake.insert(id);
         if is_direct {

@@ -115,6 +115,7 @@ impl Engine {
                 symptom,
                 node,
                 exits: &self.exits,
+                dataplane: self.dataplane,
                 facts: &self.facts,
                 since: case.opened,
             };

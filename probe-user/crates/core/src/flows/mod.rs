@@ -30,6 +30,7 @@ use std::{
 };
 
 use probe_model::{
+    dataplane::Dataplane,
     digest::FlowNote,
     event::{Connect, Namespace},
     exchange::{Effect, Input, Mode, Settings},
@@ -65,6 +66,7 @@ pub struct Engine {
     booted: Option<Duration>,
     targets: Vec<Arc<Target>>,
     exits: Vec<Exit>,
+    dataplane: Option<Dataplane>,
     tracing: bool,
     finishing: bool,
     /// A reply with another TTL than this is a token reply.
@@ -181,6 +183,7 @@ impl Engine {
             }
             Input::Targets(targets) => self.targets = targets.iter().cloned().map(Arc::new).collect(),
             Input::Exits(exits) => self.exits.clone_from(exits),
+            Input::Dataplane(dataplane) => self.dataplane = *dataplane,
             Input::Unwatched { exit, reason } => self.effects.push(Effect::unwatched(exit, reason)),
             Input::Replaced(namespace) => self.forget(*namespace),
             Input::ForeignMetadata => self.memory.foreign_metadata = true,

@@ -8,6 +8,7 @@ use probe_model::{
     exchange::{Effect, Mode},
     finding::{Connection, Finding, Outcome},
     passage::Passage,
+    target::Dialect,
     time::Time,
     words::Cause,
 };
@@ -64,8 +65,17 @@ impl Engine {
     }
 
     fn count_working(&mut self, id: FlowId) {
-        let is_slow = self.flows.get(id).is_some_and(|flow| flow.stage == Stage::Slow);
-        self.count(id, if is_slow { Outcome::Slow } else { Outcome::Ok }, None);
+        let outcome = match self.flows.peek(id) {
+            // A proxy shakes hands at once, and its own connection is judged.
+            Some(Flow { history, .. })
+                if history.target.dialect == Dialect::Tcp && history.is_taken_by_proxy() =>
+            {
+                Outcome::Proxied
+            }
+            Some(flow) if flow.stage == Stage::Slow => Outcome::Slow,
+            _ => Outcome::Ok,
+        };
+        self.count(id, outcome, None);
     }
 
     pub(super) fn conclude_working(&mut self, id: FlowId) {
@@ -169,7 +179,7 @@ fn precedents(flow: &Flow, outcome: Outcome, node: Namespace, now: Time) -> Vec<
     let ((namespace, ip), target, endpoint) =
         (client_key(history), history.target.address, history.endpoint());
     // Only a flow that was seen on the wire shows which endpoint answered, and to what address.
-    let was_followed = history.departure.is_some() || endpoint != target;
+    let was_followed = (history.departure.is_some() || endpoint != target) && !history.is_taken_by_proxy();
     if let Some(at) = history.established.or(history.answered).filter(|_| flow.is_whole() && was_followed) {
         let device = history.departure.as_ref().map(|left| left.sighting.packet.device);
         found.push((Precedent::EndpointAnswered { target, endpoint, device }, at));

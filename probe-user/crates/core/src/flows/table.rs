@@ -205,6 +205,21 @@ impl Flows {
             .map(|(_, id)| *id)
     }
 
+    /// A query whose source a program has rewritten has no conntrack entry, so only its id and its moment tell its flow.
+    pub fn of_rewritten_query(&self, at: Time, packet: &Packet) -> Option<FlowId> {
+        const MOST_CONSIDERED: usize = 64;
+        const SAME_PACKET: Duration = Duration::from_millis(20);
+        let id = packet
+            .dns_id()
+            .filter(|_| !packet.reply && !packet.own_socket && packet.tracking.entry().is_none())?;
+        let is_its = |flow: &Flow| {
+            flow.dns_id == Some(id)
+                && flow.history.departure.is_none()
+                && at.since(flow.last_seen) < SAME_PACKET
+        };
+        self.all.iter().rev().take(MOST_CONSIDERED).find(|(_, flow)| is_its(flow)).map(|(id, _)| *id)
+    }
+
     pub fn of_socket(&self, namespace: Namespace, tuple: Tuple) -> Option<FlowId> {
         let mut same = self.at((Protocol::Tcp, tuple.source, None));
         same.find(|(_, flow)| flow.history.place().namespace == namespace && flow.history.tuple == tuple)

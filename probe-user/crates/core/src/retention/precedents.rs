@@ -76,7 +76,7 @@ impl Precedents {
         self.failed.insert((history.place().namespace, history.target.address), at, Vec::new());
     }
 
-    /// Takes those that bear on this story. `own` are the node's addresses, from which a resolver may ask.
+    /// Takes those that bear on this request. `own` are the node's addresses, from which a resolver may ask.
     pub fn take_for(&mut self, history: &History, own: &[IpAddr]) -> Vec<Input> {
         let (place, endpoint) = (history.place(), history.endpoint());
         let namespaces = place.attachments.iter().map(|veth| veth.parent).chain([place.namespace]);

@@ -1,20 +1,16 @@
-//! Devices: their state, their programs and queues, and where each kind takes a frame.
+//! Devices: their state and their queues, and where each kind takes a frame.
 
 use probe_model::{
     event::Point,
-    lookup::{PodBehind, QdiscsOf, TcFilters},
-    network::{Direction, Link, Qdisc, TcFilter},
+    lookup::{PodBehind, QdiscsOf},
+    network::{Direction, Link, Qdisc},
     step::Change,
     target::is_link_local,
-    trail::{Decided, Device, DeviceState, Left, Program, Queue, Switching},
+    trail::{Decided, Device, DeviceState, Left, Queue, Switching},
 };
 use probe_netfilter::chains::Hook;
 
 use super::{End, Halt, Next, Signature, Step, Walker, stage::Stage};
-
-const ETH_P_IP: u16 = 0x0800;
-const ETH_P_ARP: u16 = 0x0806;
-const ETH_P_IPV6: u16 = 0x86dd;
 
 fn device(link: &Link, state: DeviceState) -> Decided {
     Decided::Device(Box::new(Device { link: link.clone(), state }))
@@ -73,6 +69,9 @@ impl<'a> Walker<'a> {
         if link.loopback {
             return Ok(Next::Receive(link.index));
         }
+        if link.is_open_vswitch() {
+            return self.enter_open_vswitch(link);
+        }
         if link.is_bridge()
             && (!self.is_exit(link)
                 || self.pods_at(self.packet.next_hop).is_some_and(|pods| !pods.is_empty()))
@@ -91,6 +90,7 @@ impl<'a> Walker<'a> {
         }
         // Neither the mark nor the entry crosses into another namespace.
         (self.namespace, self.packet.mark, self.packet.from_port) = (namespace, Some(0), None);
+        self.packet.met = None;
         Ok(if link.shares_a_device() { Next::Transmit(peer) } else { Next::Receive(peer) })
     }
 
@@ -126,6 +126,9 @@ impl<'a> Walker<'a> {
         self.confirm(link, &Point::Receive)?;
         self.note(device(link, DeviceState::Receives));
         self.programs(link, Direction::Ingress)?;
+        if let Some(next) = self.past_programs(link) {
+            return next;
+        }
         self.hook(Hook::Ingress, Some(link), None)?;
         // A macvlan takes its frames before the node's own stack sees them.
         let own =
@@ -154,6 +157,9 @@ impl<'a> Walker<'a> {
             ));
         }
         let upper = self.network()?.routing_link(link.index).unwrap_or(link);
+        if upper.is_open_vswitch() && upper.index != link.index {
+            return self.enter_open_vswitch(link);
+        }
         let is_port = upper.is_bridge() && upper.index != link.index;
         match self.routed_by(link).filter(|routed| routed.index != upper.index) {
             Some(routed) if is_port => {
@@ -254,51 +260,6 @@ impl<'a> Walker<'a> {
             return Err(self.stop(device(link, DeviceState::OtherHost(mac)), signature));
         }
         Ok(())
-    }
-
-    pub(super) fn programs(&mut self, link: &Link, direction: Direction) -> Step {
-        let ether_type = match self.packet.is_ipv4() {
-            true if self.packet.discovery.is_some() => ETH_P_ARP,
-            true => ETH_P_IP,
-            false => ETH_P_IPV6,
-        };
-        let applies = |filter: &&TcFilter| {
-            filter.direction == direction && filter.protocol.is_none_or(|own| own == ether_type)
-        };
-        let all = self.state.get(TcFilters { namespace: self.namespace, device: link.index });
-        let filters: Vec<TcFilter> = all.into_iter().flatten().filter(applies).cloned().collect();
-        let stages: &[Stage] = if direction == Direction::Ingress {
-            &[Stage::Program(Direction::Ingress)]
-        } else {
-            &[Stage::Program(Direction::Egress)]
-        };
-        let site = self
-            .dropped_at(stages)
-            .filter(|packet| packet.device == link.index)
-            .and_then(|packet| packet.drop_site());
-        let xdp = link.flags.xdp.filter(|_| {
-            direction == Direction::Ingress && site.is_none_or(|site| !site.reason_is(&["TC_INGRESS"]))
-        });
-        let has_any = !filters.is_empty() || xdp.is_some();
-        let shaper = filters.iter().find_map(|filter| self.shaper_of(filter));
-        let program = Decided::Program(Program { device: link.name.clone(), filters, xdp });
-        if site.is_some_and(|site| has_any || site.reason.is_some()) {
-            return Err(self.stop(program, Signature::Drop(stages)));
-        }
-        if let Some(shaper) = shaper {
-            self.seen.forget(|stop| (stop.namespace, stop.packet.device) == (self.namespace, shaper.index));
-            return self.queue(shaper);
-        }
-        if has_any {
-            self.note(program);
-        }
-        Ok(())
-    }
-
-    /// An ifb device only lends its queue, and gives the packet back.
-    fn shaper_of(&self, filter: &TcFilter) -> Option<&'a Link> {
-        let name = filter.description.rsplit(' ').next()?;
-        self.network().ok()?.links.iter().find(|link| link.kind == "ifb" && link.name == name)
     }
 
     pub(super) fn queue(&mut self, link: &Link) -> Step {

@@ -15,6 +15,7 @@ mod marks;
 mod nat;
 mod neighbour;
 mod netfilter;
+mod programs;
 mod sightings;
 mod socket;
 pub mod stage;
@@ -24,6 +25,7 @@ pub mod verdict;
 use std::{collections::HashMap, net::IpAddr};
 
 use probe_model::{
+    dataplane::Dataplane,
     event::{Namespace, Packet, Protocol, Tracking, Tuple},
     lookup::{Lookup, PodBehind, PodsAt},
     network::{Link, Mac, Network},
@@ -52,6 +54,7 @@ pub struct Evidence<'a> {
     pub symptom: &'a Symptom,
     pub node: Namespace,
     pub exits: &'a [Exit],
+    pub dataplane: Option<Dataplane>,
     pub facts: &'a Facts,
     /// Only answers from this time on count.
     pub since: Time,
@@ -102,6 +105,8 @@ struct PacketState {
     from_port: Option<u32>,
     /// IPVS has taken it, so it skips the forward hook.
     is_balanced: bool,
+    /// The eBPF programs that it has met since it was last seen, if those may have redirected it.
+    met: Option<programs::Met>,
 }
 
 /// The next step, in the walker's namespace.
@@ -136,6 +141,7 @@ struct Walker<'a> {
     symptom: &'a Symptom,
     node: Namespace,
     exits: &'a [Exit],
+    dataplane: Option<Dataplane>,
     state: &'a State<'a>,
     seen: Sightings<'a>,
     namespace: Namespace,
@@ -159,7 +165,7 @@ pub fn rehearse(evidence: Evidence, changes: &[(Namespace, Change)]) -> Result<O
 }
 
 fn walk(evidence: Evidence, changes: Option<&[(Namespace, Change)]>) -> Result<Observation, Pending> {
-    let Evidence { history, symptom, node, exits, .. } = evidence;
+    let Evidence { history, symptom, node, exits, dataplane, .. } = evidence;
     let state = State::new(evidence, changes.unwrap_or_default());
     let seen = if changes.is_some() { Sightings::none(history) } else { Sightings::of(history, symptom) };
     let tuple = seen.request_tuple();
@@ -168,6 +174,7 @@ fn walk(evidence: Evidence, changes: Option<&[(Namespace, Change)]>) -> Result<O
         symptom,
         node,
         exits,
+        dataplane,
         state: &state,
         seen,
         namespace: history.place().namespace,
@@ -215,6 +222,7 @@ impl PacketState {
             mac: None,
             from_port: None,
             is_balanced: false,
+            met: None,
         }
     }
 
@@ -279,11 +287,14 @@ impl<'a> Walker<'a> {
                 Some(Next::Receive(device)) => self.link(device).and_then(|link| self.receive(link)),
                 None => Err(Halt::Lost),
             };
+            let step = match step {
+                Err(Halt::Lost) => self.resume().unwrap_or(Err(Halt::End(End::Unknown))),
+                step => step,
+            };
             next = match step {
                 Ok(next) => Some(next),
                 Err(Halt::End(end)) => return end,
-                Err(Halt::Lost) if let Some(next) = self.resume() => Some(next),
-                Err(Halt::Lost) => return End::Unknown,
+                Err(Halt::Lost) => None,
             };
         }
         End::Unknown
@@ -391,7 +402,23 @@ impl<'a> Walker<'a> {
                 self.pods.extend(self.state.get(PodBehind { device: link.index }));
             }
         }
-        known(self)
+        known(self).or_else(|| self.further_pair(link))
+    }
+
+    /// A pod may have a second pair to the node, as one for IPv4 beside its IPv6 one.
+    fn further_pair(&self, link: &Link) -> Option<(Namespace, u32)> {
+        let pod = self.history.place().attachments.last()?.namespace;
+        let other = if self.namespace == pod {
+            self.node
+        } else {
+            Some(pod).filter(|_| self.namespace == self.node)?
+        };
+        let peer = self.state.network(other)?.link(link.peer.filter(|_| link.is_pair())?)?;
+        let outer = if other == self.node { peer } else { link };
+        let first =
+            self.state.network(self.node)?.link(self.history.place().attachments.last()?.parent_device)?;
+        (peer.peer == Some(link.index) && outer.peer_namespace == first.peer_namespace)
+            .then_some((other, peer.index))
     }
 
     /// The devices of this namespace that lead to a pod with `address`. `None` if that is not known.

@@ -86,6 +86,7 @@ impl<'a> Walker<'a> {
                     .then(|| ask(Subject { output: None, ..subject.clone() }))?
             });
             run.nat_chains = walks.into_iter().flatten().filter(|walk| walk.base.nat).collect();
+            self.packet.met.iter_mut().for_each(|met| met.has_passed_nat |= !run.nat_chains.is_empty());
             for walk in walks.into_iter().flatten() {
                 if done.contains(&&walk.base) {
                     continue;

@@ -157,11 +157,15 @@ impl<'a> Sightings<'a> {
         tuple
     }
 
+    /// Where it next left a device, or else was dropped.
+    pub fn next(&self) -> Option<&'a Sighting> {
+        let sent = self.ahead.iter().copied().find(|stop| stop.packet.point == Point::Transmit);
+        sent.or(self.dropped().filter(|at| at.packet.wrapper.is_none()))
+    }
+
     /// The packet as it next left a device of `namespace`, or was dropped there.
     pub fn next_in(&self, namespace: Namespace) -> Option<&'a Packet> {
-        let sent = self.ahead.iter().copied().find(|stop| stop.packet.point == Point::Transmit);
-        let dropped = self.dropped().filter(|at| at.packet.wrapper.is_none());
-        sent.or(dropped).filter(|at| at.namespace == namespace).map(|at| &at.packet)
+        self.next().filter(|at| at.namespace == namespace).map(|at| &at.packet)
     }
 
     /// The mark that it was seen with. A rehearsed packet gets that of the real one.
@@ -206,6 +210,10 @@ impl<'a> Walker<'a> {
         let is_here = |stop: &&Sighting| {
             (stop.namespace, stop.packet.device, &stop.packet.point) == (self.namespace, link.index, point)
         };
+        let is_redirected = |stop: &&Sighting| is_here(stop) && self.has_skipped_the_stack(stop);
+        if *point == Point::Transmit && self.seen.ahead.iter().any(is_redirected) {
+            return Err(Halt::Lost);
+        }
         if let Some(stop) = self
             .seen
             .ahead
@@ -219,10 +227,12 @@ impl<'a> Walker<'a> {
             }
             let (ours, seen) = (self.packet.tuple, stop.packet.tuple);
             if (ours.source.ip(), ours.destination) != (seen.source.ip(), seen.destination)
+                && !self.translated_on_leaving(seen)
                 && self.expects_sightings()
             {
                 self.note_unseen(stop);
             }
+            self.packet.met = None;
             self.adopt(&stop.packet);
             return Ok(());
         }
@@ -257,18 +267,27 @@ impl<'a> Walker<'a> {
         }
     }
 
-    /// Goes on from where the packet was seen next.
-    pub(super) fn resume(&mut self) -> Option<Next> {
+    /// The model and the packet have parted. Either a program redirected it, or something unseen acted.
+    pub(super) fn resume(&mut self) -> Option<Step<Next>> {
         if self.packet.discovery.is_some() {
             return None;
         }
+        if let Some(step) = self.seen.next().and_then(|at| self.redirected_to(at)) {
+            return Some(step);
+        }
+        let stop = *self.seen.ahead.front()?;
+        let next = self.go_on_where_seen();
+        if self.expects_sightings() && self.state.network(stop.namespace).is_some() {
+            self.note_unseen(stop);
+        }
+        next.map(Ok)
+    }
+
+    pub(super) fn go_on_where_seen(&mut self) -> Option<Next> {
         let stop = self.seen.ahead.pop_front()?;
         (self.namespace, self.packet) =
             (stop.namespace, PacketState::new(self.packet.leg, stop.packet.tuple));
         self.adopt(&stop.packet);
-        if self.expects_sightings() && self.state.network(stop.namespace).is_some() {
-            self.note_unseen(stop);
-        }
         let device = stop.packet.device;
         Some(if stop.packet.point == Point::Receive { Next::Receive(device) } else { Next::Queue(device) })
     }
@@ -341,6 +360,9 @@ impl<'a> Walker<'a> {
         }
         let unread = Link { index: packet.device, name: packet.device_name.clone(), ..Link::default() };
         let link = self.link(packet.device).unwrap_or(&unread);
+        if is_at(self, &[Stage::OpenVswitch]) {
+            self.enter_open_vswitch(link)?;
+        }
         self.programs(link, Direction::Ingress)?;
         self.programs(link, Direction::Egress)?;
         self.queue(link)?;
@@ -360,7 +382,7 @@ impl<'a> Walker<'a> {
 }
 
 /// Its ends before the NAT that its entry shows.
-fn as_it_arrived(packet: &Packet) -> Tuple {
+pub(super) fn as_it_arrived(packet: &Packet) -> Tuple {
     match packet.tracking {
         Tracking::Entry(entry) if packet.reply && entry.original.destination != packet.tuple.destination => {
             entry.reply

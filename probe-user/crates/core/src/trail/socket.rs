@@ -26,6 +26,9 @@ impl<'a> Walker<'a> {
         if let (Symptom::ConnectFailed(errno), true) = (self.symptom, self.is_connect_failure()) {
             return Err(self.connect_failed(Errno(*errno)));
         }
+        if self.packet.leg == Leg::Request {
+            self.note_chosen_endpoint();
+        }
         self.packet.mark =
             self.seen.next_in(self.namespace).map_or(Some(0), |next| Some(0).filter(|_| next.mark == 0));
         let first = self.seen.next_in(self.namespace);

@@ -63,6 +63,7 @@ const REFUSALS: &[&str] = &[
 pub enum Stage {
     Netfilter,
     Program(Direction),
+    OpenVswitch,
     Queue,
     Route,
     Forward,
@@ -98,11 +99,15 @@ impl Stage {
                         .iter()
                         .any(|names| site.location_is(names))
             }
-            Self::Program(Direction::Ingress) => is(
-                site,
-                &["TC_INGRESS", "XDP"],
-                &["__netif_receive_skb_core", "sch_handle_ingress", "do_xdp_generic"],
-            ),
+            // A netkit has made its packet the receiver's before its programs run.
+            Self::Program(Direction::Ingress) => {
+                is(
+                    site,
+                    &["TC_INGRESS", "XDP"],
+                    &["__netif_receive_skb_core", "sch_handle_ingress", "do_xdp_generic"],
+                ) || site.location_is(&["netkit_xmit"])
+            }
+            Self::OpenVswitch => starts_with_any(site.location.as_deref(), &["ovs_", "do_execute_actions"]),
             Self::Program(Direction::Egress) => {
                 is(site, &["TC_EGRESS"], &["__dev_queue_xmit", "sch_handle_egress"])
             }

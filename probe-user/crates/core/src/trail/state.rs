@@ -69,6 +69,11 @@ impl<'a> State<'a> {
         self.read(question).flatten()
     }
 
+    /// For what most nodes lack, so that failing to read it is no blind spot.
+    pub fn get_if_readable<Q: Question + Clone>(&self, question: Q) -> Option<&'a Q::Answer> {
+        self.facts.failure(&question.clone().into(), self.since).is_none().then(|| self.get(question))?
+    }
+
     pub fn network(&self, namespace: Namespace) -> Option<&Network> {
         self.changed.get(&namespace).or_else(|| self.get(NetworkOf { namespace }))
     }

@@ -5,9 +5,10 @@ use std::{collections::HashMap, io};
 use probe_model::{
     event::{Entry, Namespace},
     lookup::{
-        Answer, BridgeEntry, Counters, CountersOf, HolderOf, IpsecPolicies, ListenersIn, Lookup, NetworkOf,
-        OwnerOf, PlaceOf, PodBehind, PodNamed, PodsAt, PrecedentsFor, ProcessWith, QdiscsOf, QueuesIn,
-        RulesFor, SocketErrorsIn, SocketsOn, SourcePortsFor, Sysctl, TcFilters, VirtualServer,
+        Answer, BridgeEntry, Counters, CountersOf, HolderOf, IpsecPolicies, ListenersIn, Lookup,
+        MappedBackends, NetworkOf, OwnerOf, PlaceOf, PodBehind, PodNamed, PodsAt, PrecedentsFor, ProcessWith,
+        QdiscsOf, QueuesIn, RulesFor, SocketErrorsIn, SocketsOn, SourcePortsFor, Sysctl, TcFilters,
+        VirtualServer,
     },
     node::Place,
 };
@@ -15,7 +16,8 @@ use probe_netfilter::{kube_proxy::services, walk::walk_hook};
 
 use super::{
     allowances::Allowances, conntrack, dataplane, ethtool, host::kernel_release, ipsec, ipvs, kubelet,
-    namespaces, network, pods, processes, root::HostRoot, ruleset::Ruleset, sockets, tc, topology::Topology,
+    namespaces, network, pods, processes, root::HostRoot, ruleset::Ruleset, service_maps, sockets, tc,
+    topology::Topology,
 };
 
 /// Belongs to one thread, which it moves between namespaces.
@@ -116,7 +118,12 @@ impl Node {
                 Some(Answer::ClusterIpsOf(services(ruleset.read_whole()?, &question.service)))
             }
             Lookup::ProxyProcess(_) => kubelet::has_kube_proxy_beside().map(Answer::ProxyProcess),
-            Lookup::EndpointsOf(_) => Some(Answer::Unknown("only the API server knows".to_owned())),
+            Lookup::EndpointsOf(_) | Lookup::PoliciesFor(_) => {
+                Some(Answer::Unknown("there are no credentials; give --kubeconfig".to_owned()))
+            }
+            &Lookup::MappedBackends(MappedBackends { dataplane, protocol, address }) => {
+                service_maps::backends(dataplane, protocol, address)?.map(Answer::MappedBackends)
+            }
             Lookup::PodNamed(PodNamed { uid }) => pods::name_of_uid(&self.host, uid).map(Answer::PodNamed),
             Lookup::HostSetting(question) => self.host.setting(&question.topic).map(Answer::HostSetting),
             Lookup::ModuleNamed(question) => {

@@ -1,12 +1,16 @@
 //! Detects the CNI, the proxy mode and the iptables backend.
 
-use probe_model::host::{Dataplane, ProxyMode};
+use probe_model::{
+    dataplane::Dataplane,
+    host::{Networking, ProxyMode},
+};
 use probe_netfilter::rule::RuleSource;
 
 use super::{ipvs, network, root::HostRoot, ruleset::Ruleset};
 
 /// Devices that give a CNI away where its configuration is not at the usual place.
-const DEVICES: [(&str, &str); 7] = [
+const DEVICES: [(&str, &str); 8] = [
+    ("ovn-k8s-", "ovn-kubernetes"),
     ("cilium_", "cilium"),
     ("cali", "calico"),
     ("flannel", "flannel"),
@@ -16,7 +20,7 @@ const DEVICES: [(&str, &str); 7] = [
     ("cni0", "bridge"),
 ];
 
-pub fn detect(host: &HostRoot, ruleset: &mut Ruleset) -> Dataplane {
+pub fn detect(host: &HostRoot, ruleset: &mut Ruleset) -> Networking {
     let links = network::links().unwrap_or_default();
     let bases = ruleset.base_chains();
     let has_device = |prefix: &str| links.iter().any(|link| link.name.starts_with(prefix));
@@ -33,14 +37,16 @@ pub fn detect(host: &HostRoot, ruleset: &mut Ruleset) -> Dataplane {
             .is_some_and(|rules| rules.iter().any(|rule| rule.jumps().any(|chain| chain == "KUBE-SERVICES")))
     }) {
         ProxyMode::Iptables
-    } else if has_device("cilium_") || has_device("bpfin.cali") {
-        ProxyMode::Ebpf
     } else {
-        ProxyMode::None
+        match Dataplane::of_node(&links) {
+            Some(dataplane) if dataplane.redirects() => ProxyMode::Ebpf,
+            Some(_) => ProxyMode::Ovs,
+            None => ProxyMode::None,
+        }
     };
     let by_device =
         || DEVICES.iter().find(|(prefix, _)| has_device(prefix)).map(|(_, name)| (*name).to_owned());
-    Dataplane {
+    Networking {
         cni: configured_cni(host).or_else(by_device).unwrap_or_else(|| "unknown".to_owned()),
         proxy_mode,
         iptables_backends: bases

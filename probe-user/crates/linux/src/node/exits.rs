@@ -11,9 +11,9 @@ use nix::{
         AddressFamily, MsgFlags, NetlinkAddr, SockFlag, SockProtocol, SockType, bind, recv, socket,
     },
 };
-use probe_model::node::Exit;
+use probe_model::{dataplane::Dataplane, network::TcFilter, node::Exit};
 
-use super::network;
+use super::{network, tc};
 
 #[derive(Clone, Default, PartialEq, Eq)]
 pub struct Exits {
@@ -21,6 +21,10 @@ pub struct Exits {
     /// The indexes of those that have Ethernet frames.
     pub ethernet: Vec<u32>,
     pub tunnel_ports: Vec<u16>,
+    /// The same devices show it.
+    pub dataplane: Option<Dataplane>,
+    /// eBPF programs may hand packets from pod to pod. Those of an unknown dataplane show on its uplinks too.
+    pub has_redirects: bool,
 }
 
 pub fn read() -> io::Result<Exits> {
@@ -28,9 +32,16 @@ pub fn read() -> io::Result<Exits> {
     let uplinks: Vec<u32> = network.uplinks().map(|link| link.index).collect();
     let leads_out = network.links.iter().filter(|link| {
         let physical = link.kind.is_empty() && !link.loopback && link.master.is_none();
-        uplinks.contains(&link.index) || (link.up && (link.is_tunnel() || physical))
+        // What enters Open vSwitch is still to be translated, and leaves only by one of its cards.
+        (uplinks.contains(&link.index) && !link.is_open_vswitch())
+            || (link.up && (link.is_tunnel() || physical || network.is_open_vswitchs_card(link)))
     });
+    let has_program =
+        |device: &u32| tc::filters(*device).is_ok_and(|filters| filters.iter().any(TcFilter::is_program));
+    let dataplane = Dataplane::of_node(&network.links);
     Ok(Exits {
+        dataplane,
+        has_redirects: dataplane.is_some_and(Dataplane::redirects) || uplinks.iter().any(has_program),
         ethernet: leads_out.clone().filter(|link| link.mac.is_some()).map(|link| link.index).collect(),
         devices: leads_out
             .map(|link| Exit { index: link.index, name: link.name.clone(), tunnel: link.is_tunnel() })

@@ -35,7 +35,8 @@ fn kubelet() -> Option<u32> {
 
 /// `None` where the kubelet is not to be seen either, as in k3s, which holds both in one process.
 pub fn has_kube_proxy_beside() -> Option<bool> {
-    kubelet().map(|_| processes_named("kube-proxy").next().is_some())
+    kubelet()
+        .map(|_| ["kube-proxy", "kube-router"].into_iter().any(|name| processes_named(name).next().is_some()))
 }
 
 pub fn flag(name: &str) -> Option<String> {

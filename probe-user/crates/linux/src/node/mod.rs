@@ -20,6 +20,7 @@ pub mod processes;
 pub mod resolv_conf;
 pub mod root;
 pub mod ruleset;
+pub mod service_maps;
 pub mod services;
 pub mod snapshot;
 mod sockets;

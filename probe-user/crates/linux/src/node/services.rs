@@ -3,24 +3,38 @@
 use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
-use probe_model::event::{Entry, Packet, Protocol, Tracking, Tuple};
+use probe_model::{
+    dataplane::Dataplane,
+    event::{Entry, Packet, Protocol, Tracking, Tuple},
+    network::Network,
+    node::Place,
+};
 use probe_netfilter::{
     chains::{Action, Hook, Interface, Subject},
     kube_proxy::{ServicePort, service_ports},
     walk::walk_hook,
 };
 
-use super::{ipvs, ruleset::Ruleset};
+use super::{ipvs, namespaces, ruleset::Ruleset, service_maps, topology::Topology};
 
 /// One reading of the rules, made as far as it is needed.
-#[derive(Default)]
 pub struct Services {
+    dataplane: Option<Dataplane>,
     ruleset: Ruleset,
     ports: Option<Vec<ServicePort>>,
     ipvs: Option<String>,
 }
 
 impl Services {
+    pub fn of(node: &Network) -> Self {
+        Self {
+            dataplane: Dataplane::of_node(&node.links),
+            ruleset: Ruleset::default(),
+            ports: None,
+            ipvs: None,
+        }
+    }
+
     pub fn ruleset(&mut self) -> &mut Ruleset {
         &mut self.ruleset
     }
@@ -29,36 +43,23 @@ impl Services {
         self.ports.get_or_insert_with(|| service_ports(&mut self.ruleset))
     }
 
-    pub fn virtual_server(&mut self, protocol: Protocol, address: SocketAddr) -> Option<Vec<SocketAddr>> {
-        ipvs::destinations(
-            self.ipvs.get_or_insert_with(|| ipvs::table().unwrap_or_default()),
-            protocol,
-            address,
-        )
+    /// The backends that an eBPF dataplane's maps or IPVS list for it.
+    pub fn listed(&mut self, protocol: Protocol, address: SocketAddr) -> Option<Vec<SocketAddr>> {
+        let mapped =
+            self.dataplane.and_then(|dataplane| service_maps::backends(dataplane, protocol, address).ok()?);
+        mapped.or_else(|| {
+            ipvs::destinations(
+                self.ipvs.get_or_insert_with(|| ipvs::table().unwrap_or_default()),
+                protocol,
+                address,
+            )
+        })
     }
 
     /// Where the node may send a new connection from `client` to `address`.
     pub fn endpoints(&mut self, protocol: Protocol, address: SocketAddr, client: IpAddr) -> Vec<SocketAddr> {
-        let tuple = Tuple { source: (client, 40_000).into(), destination: address };
-        let subject = Subject {
-            hook: Hook::Prerouting,
-            bridged: false,
-            protocol,
-            tuple,
-            reply: false,
-            tcp_flags: if protocol == Protocol::Tcp { Packet::SYN } else { 0 },
-            ttl: None,
-            length: None,
-            mark: Some(0),
-            input: None,
-            output: Some(Interface::default()),
-            tracking: Tracking::Entry(Entry { original: tuple, reply: tuple.reversed(), status: 0 }),
-            source_is_local: false,
-            discovery: None,
-            from_priority: None,
-            destination_is_local: false,
-        };
-        let mut endpoints = self.virtual_server(protocol, address).unwrap_or_else(|| {
+        let subject = first_packet(Hook::Prerouting, protocol, client, address);
+        let mut endpoints = self.listed(protocol, address).unwrap_or_else(|| {
             let endings = walk_hook(&mut self.ruleset, &subject).into_iter().flat_map(|walk| walk.endings);
             let translated =
                 endings.filter_map(|ending| if let Action::Dnat(to) = ending.action { to } else { None });
@@ -68,6 +69,46 @@ impl Services {
         endpoints.dedup();
         endpoints
     }
+}
+
+fn first_packet(hook: Hook, protocol: Protocol, client: IpAddr, address: SocketAddr) -> Subject {
+    let tuple = Tuple { source: (client, 40_000).into(), destination: address };
+    Subject {
+        hook,
+        bridged: false,
+        protocol,
+        tuple,
+        reply: false,
+        tcp_flags: if protocol == Protocol::Tcp { Packet::SYN } else { 0 },
+        ttl: None,
+        length: None,
+        mark: Some(0),
+        input: None,
+        output: (hook != Hook::Output).then(Interface::default),
+        tracking: Tracking::Entry(Entry { original: tuple, reply: tuple.reversed(), status: 0 }),
+        source_is_local: hook == Hook::Output,
+        discovery: None,
+        from_priority: None,
+        destination_is_local: false,
+    }
+}
+
+/// Those of `addresses` whose connections the pod's own NAT rules may hand to a proxy.
+pub fn proxied(pod: &Place, topology: &Topology, addresses: &[SocketAddr]) -> Vec<SocketAddr> {
+    let read = || {
+        let mut ruleset = Ruleset::default();
+        let mut is_redirected = |address: &SocketAddr| {
+            let client = pod.addresses.iter().find(|own| own.is_ipv4() == address.is_ipv4());
+            let walks = client.map(|client| {
+                walk_hook(&mut ruleset, &first_packet(Hook::Output, Protocol::Tcp, *client, *address))
+            });
+            let mut endings = walks.into_iter().flatten().flat_map(|walk| walk.endings);
+            endings.any(|ending| matches!(ending.action, Action::Dnat(to) if to.is_none_or(|to| to.ip().is_loopback())))
+        };
+        Ok(addresses.iter().copied().filter(|address| is_redirected(address)).collect())
+    };
+    let file = topology.index.open_known(pod.namespace);
+    file.and_then(|(_, file)| namespaces::within(&file, read).ok()).unwrap_or_default()
 }
 
 /// The smallest range around these ClusterIPs, which the Service range must hold too. `None` if that is wider

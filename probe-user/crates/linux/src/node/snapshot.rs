@@ -28,13 +28,13 @@ pub fn take(host: &HostRoot, node: &NodeInfo) -> BTreeMap<String, String> {
     let mut facts = BTreeMap::new();
     let mut note =
         |name: &str, value: Option<String>| facts.extend(value.map(|value| (name.to_owned(), value)));
-    let backends: Vec<&str> = node.dataplane.iptables_backends.iter().map(|backend| backend.id()).collect();
+    let backends: Vec<&str> = node.networking.iptables_backends.iter().map(|backend| backend.id()).collect();
     let identity = [
         node.title(),
         node.kernel.clone(),
         node.arch.clone(),
-        node.dataplane.cni.clone(),
-        node.dataplane.proxy_mode.id().to_owned(),
+        node.networking.cni.clone(),
+        node.networking.proxy_mode.id().to_owned(),
         backends.join(" and "),
     ];
     for (name, value) in ["distro", "kernel", "architecture", "CNI", "proxy mode", "iptables backend"]

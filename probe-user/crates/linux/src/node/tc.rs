@@ -2,7 +2,7 @@
 
 use std::io;
 
-use aya::programs::{SchedClassifier, TcAttachType};
+use aya::programs::{SchedClassifier, TcAttachType, loaded_programs};
 use nix::libc;
 use probe_model::network::{Direction, Qdisc, TcFilter};
 use probe_netfilter::decode::bytes::{Attributes, native};
@@ -23,6 +23,9 @@ const TCA_PARMS: u16 = 2;
 const TCA_TBF_PARMS: u16 = 1;
 const TC_ACT_SHOT: u32 = 2;
 const ETH_P_ALL: u16 = 3;
+/// These run on what the node sends to the pod.
+const BPF_NETKIT_PRIMARY: u32 = 54;
+const BPF_NETKIT_PEER: u32 = 55;
 
 /// Its words, and whether it takes the packet to another device.
 fn action(action: Attributes) -> Option<(String, bool)> {
@@ -44,12 +47,39 @@ fn action(action: Attributes) -> Option<(String, bool)> {
     })
 }
 
+/// The names of a netkit's programs, which aya cannot list. The kernel refuses any other device.
+fn netkit_programs(device: u32, attach_type: u32) -> Vec<String> {
+    const BPF_PROG_QUERY: libc::c_long = 16;
+    /// As many as the kernel attaches to one device.
+    const MOST: usize = 64;
+    #[repr(C)]
+    struct Query {
+        device: u32,
+        attach_type: u32,
+        flags: [u32; 2],
+        ids: *mut u32,
+        count: u32,
+        /// The kernel writes a revision there.
+        rest: [u32; 9],
+    }
+    let mut ids = [0; MOST];
+    let mut query =
+        Query { device, attach_type, flags: [0; 2], ids: ids.as_mut_ptr(), count: MOST as u32, rest: [0; 9] };
+    // SAFETY: `query` is the whole of this command's `bpf_attr`, and `ids` has room for `count` ids.
+    let status = unsafe { libc::syscall(libc::SYS_bpf, BPF_PROG_QUERY, &raw mut query, size_of::<Query>()) };
+    if status != 0 || query.count == 0 {
+        return Vec::new();
+    }
+    let attached = loaded_programs().flatten().filter(|program| ids.contains(&program.id()));
+    attached.map(|program| String::from_utf8_lossy(program.name()).into_owned()).collect()
+}
+
 pub fn filters(device: u32) -> io::Result<Vec<TcFilter>> {
     let name = nix::net::if_::if_indextoname(device)?.to_string_lossy().into_owned();
     let mut found = Vec::new();
-    for (direction, parent, tcx) in [
-        (Direction::Ingress, CLSACT_INGRESS, TcAttachType::Ingress),
-        (Direction::Egress, CLSACT_EGRESS, TcAttachType::Egress),
+    for (direction, parent, tcx, netkit) in [
+        (Direction::Ingress, CLSACT_INGRESS, TcAttachType::Ingress, BPF_NETKIT_PEER),
+        (Direction::Egress, CLSACT_EGRESS, TcAttachType::Egress, BPF_NETKIT_PRIMARY),
     ] {
         let header: [u32; 5] = [0, device, 0, parent, 0];
         found.extend(network::dump(libc::RTM_GETTFILTER, bytemuck::cast_slice(&header), |message| {
@@ -81,6 +111,7 @@ pub fn filters(device: u32) -> io::Result<Vec<TcFilter>> {
                 .iter()
                 .filter(|program| !probe_ebpf::TCX_PROGRAMS.map(str::as_bytes).contains(&program.name()))
                 .map(|program| format!("tcx {}", String::from_utf8_lossy(program.name())))
+                .chain(netkit_programs(device, netkit).into_iter().map(|name| format!("netkit {name}")))
                 .map(|description| TcFilter { direction, description, protocol: None, redirects: false }),
         );
     }

@@ -48,6 +48,18 @@ pub fn send(dialect: Dialect, address: SocketAddr, name: &str, timeout: Duration
     ended(result, reply)
 }
 
+/// Connects, and stays until the other end speaks or closes, so that a proxy has time to connect onward.
+pub fn hold(address: SocketAddr, timeout: Duration) -> Reply {
+    let result = TcpStream::connect_timeout(&address, timeout + GRACE).and_then(|stream| {
+        stream.set_read_timeout(Some(timeout + GRACE))?;
+        // The proxy's own connection tells how it went.
+        _ = stream.peek(&mut [0]);
+        Ok(())
+    });
+    let reply = Reply { connected: result.is_ok(), ..Reply::default() };
+    ended(result, reply)
+}
+
 /// Answers the SYN-ACK with a reset, so that the server's program never learns of the connection.
 pub fn knock(address: SocketAddr, timeout: Duration) -> Reply {
     let connect = || {

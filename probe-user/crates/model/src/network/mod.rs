@@ -111,6 +111,11 @@ impl Link {
         self.kind == "bridge"
     }
 
+    /// A datapath of Open vSwitch, or one of its internal ports.
+    pub fn is_open_vswitch(&self) -> bool {
+        self.kind == "openvswitch"
+    }
+
     /// What it sends is received at its other end.
     pub fn is_pair(&self) -> bool {
         matches!(self.kind.as_str(), "veth" | "netkit")
@@ -207,6 +212,12 @@ impl Network {
     pub fn routing_link(&self, index: u32) -> Option<&Link> {
         let link = self.link(index)?;
         Some(link.master.and_then(|master| self.link(master)).unwrap_or(link))
+    }
+
+    /// Whether it is a network card that Open vSwitch has taken as a port.
+    pub fn is_open_vswitchs_card(&self, link: &Link) -> bool {
+        matches!(link.kind.as_str(), "" | "bond" | "team")
+            && link.master.and_then(|master| self.link(master)).is_some_and(Link::is_open_vswitch)
     }
 
     pub fn owner_of(&self, address: IpAddr) -> Option<&Link> {

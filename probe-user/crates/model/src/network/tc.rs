@@ -18,12 +18,12 @@ impl Direction {
     }
 }
 
-/// A filter or a tcx program on a device.
+/// A filter, or a tcx or netkit program, on a device.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(remote = "Self")]
 pub struct TcFilter {
     pub direction: Direction,
-    /// `pref N KIND [NAME] [action ...]` or `tcx NAME`.
+    /// `pref N KIND [NAME] [action ...]` or `tcx NAME`, or `netkit NAME`.
     pub description: String,
     /// The EtherType that it is for, if not all.
     pub protocol: Option<u16>,
@@ -33,7 +33,16 @@ pub struct TcFilter {
 
 impl TcFilter {
     pub fn is_program(&self) -> bool {
-        self.description.split(' ').any(|word| matches!(word, "tcx" | "bpf"))
+        self.description.split(' ').any(|word| matches!(word, "tcx" | "netkit" | "bpf"))
+    }
+
+    /// `tc filter show` lists neither tcx nor netkit programs.
+    pub fn is_classic(&self) -> bool {
+        self.description.starts_with("pref")
+    }
+
+    pub fn program_name(&self) -> Option<&str> {
+        self.description.split(' ').skip_while(|word| !matches!(*word, "tcx" | "netkit" | "bpf")).nth(1)
     }
 }
 

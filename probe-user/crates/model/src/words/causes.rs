@@ -8,7 +8,6 @@ use probe_netfilter::chains::{Action, Backend, Hook};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::{Sentence, catalog::causes};
-use crate::network::Direction;
 
 causes! {
     ImdsHopLimit "imds-hop-limit" (arrived_ttl: u8, needed_hop_limit: u8; fell_back_to_v1: bool) {
@@ -210,7 +209,7 @@ causes! {
     FirewallDrop "firewall-drop" (
         backend: Backend, table: String, hook: Hook, chain: String;
         rule: String, rule_chain: String, comment: Option<String>, policy: Action, candidates: Vec<Sentence>,
-        queue: Option<u16>, direction: Direction, network_policy: String
+        queue: Option<u16>
     ) {
         "A firewall rule or policy drops the packet.",
         "The kernel shows the drop and its hook. probe then reads that hook's chains from both \
@@ -222,10 +221,18 @@ causes! {
     }
     TcDrop "tc-drop" (interface: String; programs: Vec<String>, qdisc: String) {
         "A tc program or queueing discipline on the interface drops the packet.",
-        "Cilium, Calico's eBPF mode and the AWS network policy agent enforce NetworkPolicy there. The \
-        CNI's bandwidth plugin limits a pod with a tbf qdisc.",
+        "Cilium, Calico's eBPF mode and the AWS network policy agent enforce NetworkPolicy there. probe \
+        names those, gives Cilium's own reason, and with credentials says which policy denies the request. \
+        The CNI's bandwidth plugin limits a pod with a tbf qdisc.",
         "If the program enforces NetworkPolicy, allow the traffic there. If its owner is gone, remove \
         the filter."
+    }
+    PolicyOutOfSync "policy-out-of-sync" (allowed_by: String) {
+        "The dataplane drops the packet by policy, although the NetworkPolicies allow it.",
+        "The dataplane puts the drop down to policy, a NetworkPolicy isolates the pod, and one of its rules \
+        allows the request. Inferred, since probe does not read admin policies or the dataplane's own kinds.",
+        "If a policy or a label has just changed, wait some seconds. Otherwise the agent on this node is \
+        behind the API server: read its log, and restart it. A policy of another kind may also come first."
     }
     XfrmDrop "xfrm-drop" (policy: String) {
         "An IPsec policy covers the packet, and has no keys for it or refuses it.",

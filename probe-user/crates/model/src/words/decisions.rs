@@ -82,6 +82,13 @@ impl fmt::Display for Decision {
             Decided::Program(Program { device, xdp: Some(id), .. }) => format!("{device} {place} has the XDP program {id}"),
             Decided::Program(Program { device, filters, .. }) if filters.is_empty() => format!("tc dropped it on {device} {place}, and lists no filter there now"),
             Decided::Program(Program { device, filters, .. }) => format!("tc on {device} {place}: {}", listed(filters)),
+            Decided::Translated(translated) => translation_words(translated, noun, place),
+            Decided::Redirected(Redirected { by, from, to, is_into_pod, is_seen }) => {
+                let (who, whither) = (say::program_of(*by), if *is_into_pod { "into the pod behind" } else { "to" });
+                let premise = if *is_seen { "" } else { "no device of the node sent it on and none dropped it, so " };
+                format!("{premise}{who} on {from} hands the {noun} straight {whither} {to}, past netfilter")
+            }
+            Decided::Entered(dataplane, device) => format!("the {noun} enters {} at {device} {place}", dataplane.profile().title),
             Decided::Listener(listener) => listener_words(listener, noun, place),
             Decided::Dropped(packet) | Decided::Unseen(packet) if let Some(site) = packet.drop_site() => say::dropped(packet, site, place).to_string(),
             Decided::Dropped(packet) | Decided::Unseen(packet) => unseen_words(packet, noun, place),
@@ -108,6 +115,26 @@ fn sent_words(Sent { tuple, ttl, ttl_from }: &Sent, noun: &str, place: Zone) -> 
         TtlSource::Unknown => String::new(),
     };
     format!("a socket {place} sends the {noun} {tuple}{ttl}")
+}
+
+fn translation_words(Translated { by, from, to }: &Translated, noun: &str, place: Zone) -> String {
+    let (asked, endpoint) = (from.destination, to.destination);
+    match *by {
+        Translator::SocketBalancer => format!("a socket load balancer sends {asked} to {endpoint}"),
+        Translator::Proxy => format!("a proxy {place} connects to {endpoint}, for an endpoint of {asked}"),
+        Translator::Program(dataplane) => {
+            let changes = [
+                (asked != endpoint)
+                    .then(|| format!("changes the {noun}'s destination from {asked} to {endpoint}")),
+                (from.source != to.source).then(|| format!("changes the {noun}'s source to {}", to.source)),
+            ];
+            format!(
+                "{} {place} {}",
+                say::program_of(dataplane),
+                Vec::from_iter(changes.into_iter().flatten()).join(", and ")
+            )
+        }
+    }
 }
 
 fn ports_words(ports: &SourcePorts, place: Zone) -> String {

@@ -65,9 +65,9 @@ super::catalog::catalog! { Origin:
     }
     NetworkPolicy "network-policy" {
         "A NetworkPolicy blocks it.",
-        "Explains firewall-drop. The drop is a policy's own, in Calico, kube-router, kube-network-policies \
-        or kindnet; their other drops do not count. A default-deny egress policy blocks the API, DNS and \
-        IMDS too.",
+        "Explains firewall-drop and tc-drop. The drop is a policy's own in Calico, kube-router, \
+        kube-network-policies or kindnet, or probe finds that the cluster's NetworkPolicies deny what a \
+        dataplane dropped. A default-deny egress policy blocks the API, DNS and IMDS too.",
         "If it should be allowed, add a rule to the policy. Policies see the packet after DNAT, so name \
         the endpoint's own address and port."
     }

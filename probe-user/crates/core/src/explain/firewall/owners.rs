@@ -11,7 +11,7 @@ use probe_model::{
 };
 use probe_netfilter::chains::{Action, Hook, RuleRef, Subject, Walk, plain};
 
-use super::{MAX_CANDIDATES_SHOWN, Suspect, culprit, opening::accepting_rules};
+use super::{MAX_CANDIDATES_SHOWN, Suspect, opening::accepting_rules};
 use crate::{explain::Diagnoser, facts::Pending, history::Sighting};
 
 /// Whether firewalld keeps in this chain what its administrator wrote: rich rules, direct rules, policies.
@@ -91,7 +91,7 @@ impl Diagnoser<'_> {
         let owner = owners.swap_remove(0).filter(|_| is_shared);
         let origin = owner.as_ref().map(|claim| claim.origin);
         if let (Some(Origin::NetworkPolicy), Some(policy)) = (origin, self.policy_of(first)?) {
-            return Ok(self.blame_policy(diagnosis, culprit(found), &policy, first, &at.packet));
+            return self.blame_policy(diagnosis, &policy, first, &at.packet);
         }
         let diagnosis = Diagnosis { origin: owner, ..diagnosis };
         if origin == Some(Origin::IptablesVersionSkew) {

@@ -1,18 +1,24 @@
 //! Tells a NetworkPolicy's own drop from the others of its engine, and names the policy.
 
 use probe_model::{
-    diagnosis::Diagnosis,
+    diagnosis::{Diagnosis, Enforcement},
     event::Packet,
     lookup::PodsAt,
     network::Direction,
     step::Step,
     text::shell_word,
-    words::{Origin, fault, say},
+    words::{Origin, say},
 };
 use probe_netfilter::chains::Action;
 
 use super::Suspect;
-use crate::{explain::Diagnoser, facts::Pending};
+use crate::{
+    explain::{
+        Diagnoser,
+        policies::{PolicyClaim, Word},
+    },
+    facts::Pending,
+};
 
 /// Calico's chains for policies and for groups of them. In nftables mode their names have a prefix.
 const CALICO_EGRESS: [&str; 2] = ["cali-po-", "cali-go-"];
@@ -27,6 +33,7 @@ pub struct Policy {
     direction: Option<Direction>,
     /// That of the pod whose policy it is.
     namespace: Option<String>,
+    word: Word,
 }
 
 /// From a comment such as `Policy shop/knp.default.dns-only egress`.
@@ -84,31 +91,34 @@ impl Diagnoser<'_> {
             .filter_map(|comment| calico_name(comment).or_else(|| kube_router_name(comment)))
             .collect();
         names.dedup();
-        Ok(Some(Policy { names, direction, namespace: namespace.map(str::to_owned) }))
+        // NetworkPolicies only allow, so a drop in a policy's own chain is by one of Calico's kinds.
+        let word =
+            if is_in(&CALICO_EGRESS) || is_in(&CALICO_INGRESS) { Word::ExplicitDeny } else { Word::Policy };
+        Ok(Some(Policy { names, direction, namespace: namespace.map(str::to_owned), word }))
     }
 
     pub(super) fn blame_policy(
         &self,
         diagnosis: Diagnosis,
-        fault: fault::FirewallDrop,
         policy: &Policy,
         suspect: Suspect,
         dropped: &Packet,
-    ) -> Diagnosis {
+    ) -> Result<Diagnosis, Pending> {
         let mut origin = self.claim(Origin::NetworkPolicy, suspect.describe());
         let (direction, network_policy) = (policy.direction, policy.names.first().cloned());
         origin
             .evidence
             .extend(network_policy.as_ref().map(|_| say::put_to_policies(dropped, direction, &policy.names)));
-        let diagnosis = diagnosis.of(fault::FirewallDrop { direction, network_policy, ..fault });
+        let enforcement = Enforcement { direction, network_policy, ..Enforcement::default() };
         let scope = policy.namespace.as_deref().filter(|_| direction.is_some());
         let named = policy.names.first().and_then(|name| Some(name.split_once('/')?.0));
         let scope = named
             .or(scope)
             .map_or("-A".to_owned(), |namespace| format!("--namespace={}", shell_word(namespace)));
         let step = Step::on_workstation(format!("kubectl get networkpolicy {scope} -o yaml"));
-        let advice = say::change_policy(dropped, direction);
-        Diagnosis { origin: Some(origin.steps([step])), ..diagnosis.advise(advice).deliberate() }
+        let diagnosis = diagnosis.advise(say::blocked_by_policy(dropped, direction)).deliberate();
+        let claim = PolicyClaim { side: direction, word: policy.word, consulted: &policy.names };
+        self.with_policies(Diagnosis { origin: Some(origin.steps([step])), enforcement, ..diagnosis }, claim)
     }
 }
 

@@ -24,8 +24,7 @@ impl Diagnoser<'_> {
         suspect: Suspect,
         number: Option<u16>,
     ) -> Result<Diagnosis, Pending> {
-        let fault = culprit(&[suspect]).queue(number);
-        let diagnosis = diagnosis.of(fault.clone());
+        let diagnosis = diagnosis.of(culprit(&[suspect]).queue(number));
         if site.location_is(QUEUEING) {
             let proof = say::queue_has_no_listener();
             return Ok(diagnosis
@@ -41,10 +40,10 @@ impl Diagnoser<'_> {
         }
         let diagnosis = diagnosis.proof(say::queue_verdict()).deliberate();
         let policy = self.policy_of(suspect)?.filter(|_| at.namespace == self.node());
-        Ok(match policy {
-            Some(policy) => self.blame_policy(diagnosis, fault, &policy, suspect, &at.packet),
-            None => diagnosis.advise(say::allow_in_queue_listener()),
-        })
+        match policy {
+            Some(policy) => self.blame_policy(diagnosis, &policy, suspect, &at.packet),
+            None => Ok(diagnosis.advise(say::allow_in_queue_listener())),
+        }
     }
 
     /// A request that vanished in `namespace` may be waiting for a verdict that never comes.

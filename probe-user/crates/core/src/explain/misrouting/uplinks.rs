@@ -76,7 +76,7 @@ impl<'a> Diagnoser<'a> {
         }
         let is_marked = |rule: &PolicyRule| rule.mark.is_some_and(|(value, _)| value == LEAVES_THE_VPC);
         let lacks_mark_rule =
-            self.settings.node.dataplane.cni == "aws-cni" && !network.rules.iter().any(is_marked);
+            self.settings.node.networking.cni == "aws-cni" && !network.rules.iter().any(is_marked);
         let in_main = PolicyRule { table: MAIN_TABLE, ..PolicyRule::default() };
         let by_mark = PolicyRule { mark: Some((LEAVES_THE_VPC, LEAVES_THE_VPC)), ..in_main.clone() };
         if source != client && left.mark & LEAVES_THE_VPC != 0 && lacks_mark_rule {
@@ -92,7 +92,7 @@ impl<'a> Diagnoser<'a> {
         let diagnosis =
             if is_missing { diagnosis.of(fault.missing_rule(rule_words(&whole))) } else { diagnosis };
         // Elsewhere, or ahead of the VPC CNI's other rules, the whole rule would take traffic that works today.
-        if !(is_missing && self.settings.node.dataplane.cni == "aws-cni" && priority == FROM_POD_PRIORITY) {
+        if !(is_missing && self.settings.node.networking.cni == "aws-cni" && priority == FROM_POD_PRIORITY) {
             let narrow = PolicyRule { to: Some(destination.into()), ..whole };
             return Ok(Some(diagnosis.step(self.add_policy_rule(node, narrow, priority))));
         }

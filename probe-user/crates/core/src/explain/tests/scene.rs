@@ -136,6 +136,7 @@ impl Scene {
                 symptom: &self.symptom,
                 node: NODE,
                 exits: &[],
+                dataplane: None,
                 facts: &facts,
                 since,
             };

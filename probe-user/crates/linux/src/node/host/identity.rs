@@ -17,7 +17,7 @@ impl HostRoot {
             kernel: kernel_release(),
             arch: std::env::consts::ARCH.to_owned(),
             cloud: cloud(),
-            dataplane: dataplane::detect(self, ruleset),
+            networking: dataplane::detect(self, ruleset),
         }
     }
 }

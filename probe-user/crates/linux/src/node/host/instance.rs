@@ -37,6 +37,9 @@ impl HostRoot {
         let labels = kubelet.flag("--node-labels").unwrap_or_default();
         let by_label = LABELS.into_iter().find(|(label, _)| labels.contains(label));
         let by_folder = || FOLDERS.into_iter().find(|(folder, _)| !self.list(folder).is_empty());
+        let is_auto_mode = labels.contains("eks.amazonaws.com/compute-type=auto")
+            || self.read("etc/os-release").is_some_and(|release| release.contains("EKS Auto"));
+        let auto_mode = is_auto_mode.then_some(Provisioner::AutoMode);
         Instance {
             id: [registered, booted["v1"]["instance_id"].as_str(), Some(asset_tag.trim())]
                 .into_iter()
@@ -44,7 +47,7 @@ impl HostRoot {
                 .find(is_id)
                 .map(str::to_owned),
             region: [booted["v1"]["region"].as_str(), zone].into_iter().flatten().find_map(region_of),
-            provisioner: by_label.or_else(by_folder).map(|(_, provisioner)| provisioner),
+            provisioner: auto_mode.or_else(|| Some(by_label.or_else(by_folder)?.1)),
         }
     }
 }

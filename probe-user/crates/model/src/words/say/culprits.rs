@@ -45,6 +45,7 @@ fn subject(culprit: &Decision) -> &'static str {
         Decided::Device(_) => "a device",
         Decided::Switched(_) => "a bridge",
         Decided::Queue(_) => "a queueing discipline",
+        Decided::Program(program) if program.has_ebpf() => "an eBPF program",
         Decided::Program(_) => "a tc filter",
         _ => "routing",
     }
@@ -66,6 +67,7 @@ pub fn culprit_in_short(culprit: &Decision) -> Sentence {
         Decided::Switched(switched) => switched.port.as_ref().unwrap_or(&switched.bridge).name.clone(),
         Decided::Queue(queue) => queue.device.clone(),
         Decided::Program(program) => program.device.clone(),
+        Decided::Entered(_, device) => device.clone(),
         Decided::Listener(listener) => listener.tuple.destination.ip().to_string(),
         Decided::Martian(
             Martian::Loopback { address, .. }
@@ -128,7 +130,7 @@ pub fn broken_by(culprit: &Decision, is_seen: bool) -> Sentence {
         Decided::Program(_) => format!("sends the {noun} to another device"),
         _ => format!("stops the {noun}"),
     };
-    Sentence(format!("{}{} {place} {effect}.", subject[..1].to_uppercase(), &subject[1..]))
+    Sentence(format!("{} {place} {effect}.", super::capitalised(subject)))
 }
 
 pub fn undo(culprit: &Decision, is_seen: bool) -> Sentence {

@@ -48,8 +48,6 @@ sentences! {
     singled_out() =>
         "That rule singles the packet out, so no step goes around it. If it is not meant, change it in \
          whatever wrote it.";
-    change_policy(dropped: &Packet, direction: Option<Direction>) =>
-        "It is blocked by {}, which is changed in the cluster and not on the node.", whose(direction, dropped.reply);
     steps_allow(opening: Opening) =>
         "No rule accepts it before that. The steps allow {}, after every rule that it meets today. They last until \
          the chain is rewritten, so add the same to whatever manages it.", extent(opening);
@@ -93,7 +91,7 @@ pub fn rule(base: &BaseChain, ending: &Ending) -> Sentence {
     }
 }
 
-fn whose(direction: Option<Direction>, is_reply: bool) -> &'static str {
+pub(super) fn whose(direction: Option<Direction>, is_reply: bool) -> &'static str {
     match direction {
         Some(Direction::Ingress) if is_reply => "the client's ingress policy",
         Some(Direction::Egress) if is_reply => "the server's egress policy",

@@ -12,17 +12,24 @@ macro_rules! sentences {
 mod between;
 mod cluster;
 mod culprits;
+mod dataplanes;
 mod firewall;
 mod misrouting;
 mod nat;
 mod neighbours;
 mod origins;
+mod policies;
 mod routing;
 mod server;
 mod silence;
 mod wiring;
 
 pub use self::{
-    between::*, cluster::*, culprits::*, firewall::*, misrouting::*, nat::*, neighbours::*, origins::*,
-    routing::*, server::*, silence::*, wiring::*,
+    between::*, cluster::*, culprits::*, dataplanes::*, firewall::*, misrouting::*, nat::*, neighbours::*,
+    origins::*, policies::*, routing::*, server::*, silence::*, wiring::*,
 };
+
+fn capitalised(text: &str) -> String {
+    let mut letters = text.chars();
+    letters.next().into_iter().flat_map(char::to_uppercase).chain(letters).collect()
+}

@@ -93,6 +93,9 @@ sentences! {
     ask_metadata_less() => "IMDS is throttling. Make the client cache its token and credentials, and back off.";
     listen_there_too(endpoint: SocketAddr) =>
         "Make the server listen on {} too, or on all addresses.", endpoint.ip();
+    hop_limit_is_fixed() =>
+        "EKS Auto Mode does not let the hop limit be changed. Give the pod its own role with EKS Pod Identity or \
+         IRSA, and pass the region and the VPC as flags; or run it on the host's network.";
     raise_hop_limit(provisioner: Provisioner, needed: u8) =>
         "A low limit is often deliberate: raising it exposes the node's role to every pod. Either give the \
          pod its own role with IRSA or EKS Pod Identity, or raise the limit. New nodes take it from {}.",
