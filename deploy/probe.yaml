@@ -32,6 +32,17 @@ rules:
   - apiGroups: [""]
     resources: [services]
     verbs: [get]
+  # The two pods of a dropped request, their namespaces, and the policies there. A pod on another
+  # node is found by its address, which takes a list. So does quoting the cloud controller's state.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [get, list]
+  - apiGroups: [""]
+    resources: [namespaces]
+    verbs: [get]
+  - apiGroups: [networking.k8s.io]
+    resources: [networkpolicies]
+    verbs: [list]
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
@@ -46,37 +57,6 @@ metadata:
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole
-  name: probe-kube-system
-subjects:
-  - kind: ServiceAccount
-    name: probe
-    namespace: "kube-system"
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: Role
-metadata:
-  name: probe-kube-system
-  namespace: kube-system
-  labels:
-    app.kubernetes.io/name: probe
-    app.kubernetes.io/instance: "probe"
-rules:
-  # To quote the cloud controller's state, and only when a Node is not initialised.
-  - apiGroups: [""]
-    resources: [pods]
-    verbs: [list]
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: RoleBinding
-metadata:
-  name: probe-kube-system
-  namespace: kube-system
-  labels:
-    app.kubernetes.io/name: probe
-    app.kubernetes.io/instance: "probe"
-roleRef:
-  apiGroup: rbac.authorization.k8s.io
-  kind: Role
   name: probe-kube-system
 subjects:
   - kind: ServiceAccount

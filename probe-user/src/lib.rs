@@ -14,6 +14,7 @@ pub mod fuzz;
 #[cfg_attr(not(all(feature = "node", target_os = "linux")), path = "no_node.rs")]
 mod node;
 mod plan;
+mod policy;
 mod protocol;
 mod recording;
 mod remote;

@@ -27,6 +27,17 @@ rules:
   - apiGroups: [""]
     resources: [services]
     verbs: [get]
+  # The two pods of a dropped request, their namespaces, and the policies there. A pod on another
+  # node is found by its address, which takes a list. So does quoting the cloud controller's state.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [get, list]
+  - apiGroups: [""]
+    resources: [namespaces]
+    verbs: [get]
+  - apiGroups: [networking.k8s.io]
+    resources: [networkpolicies]
+    verbs: [list]
   {{- if .Values.kubernetes.events }}
   - apiGroups: [""]
     resources: [events]
@@ -47,33 +58,6 @@ metadata:
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole
-  name: {{ $wide }}
-subjects:
-  {{- include "probe.subjects" . | nindent 2 }}
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: Role
-metadata:
-  name: {{ $wide }}
-  namespace: kube-system
-  labels:
-    {{- include "probe.labels" . | nindent 4 }}
-rules:
-  # To quote the cloud controller's state, and only when a Node is not initialised.
-  - apiGroups: [""]
-    resources: [pods]
-    verbs: [list]
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: RoleBinding
-metadata:
-  name: {{ $wide }}
-  namespace: kube-system
-  labels:
-    {{- include "probe.labels" . | nindent 4 }}
-roleRef:
-  apiGroup: rbac.authorization.k8s.io
-  kind: Role
   name: {{ $wide }}
 subjects:
   {{- include "probe.subjects" . | nindent 2 }}

@@ -35,7 +35,7 @@ pub struct ClusterFlags {
 }
 
 /// Credentials never go out in the clear.
-fn server(text: &str) -> Result<Uri, String> {
+pub fn server(text: &str) -> Result<Uri, String> {
     let url = if text.contains("://") { text.to_owned() } else { format!("https://{text}") };
     let url = url.parse().ok().filter(|url: &Uri| url.scheme_str() == Some("https"));
     url.ok_or_else(|| "write it like https://192.0.2.20:6443".to_owned())
@@ -44,12 +44,7 @@ fn server(text: &str) -> Result<Uri, String> {
 impl ClusterFlags {
     /// On a node, `~/.kube/config` is not used: it may be another cluster's, which has no such Node.
     pub fn access(&self) -> Access {
-        let kubeconfig = self
-            .kubeconfig
-            .clone()
-            .or_else(|| std::env::var_os("KUBECONFIG"))
-            .filter(|paths| !paths.is_empty());
-        Access { kubeconfig, context: self.context.clone(), server: self.api_server.clone() }
+        access(self.kubeconfig.clone(), self.context.clone(), self.api_server.clone())
     }
 
     /// The namespace that the user has named for probe's own pods. Beside `--pod`, `-n` is a tenant's.
@@ -58,9 +53,18 @@ impl ClusterFlags {
     }
 
     pub fn access_as_kubectl(&self) -> Access {
-        let usual = std::env::home_dir().map(|home| home.join(".kube/config")).filter(|path| path.exists());
-        Access { kubeconfig: self.access().kubeconfig.or(usual.map(OsString::from)), ..self.access() }
+        as_kubectl(self.access())
     }
+}
+
+pub fn access(kubeconfig: Option<OsString>, context: Option<String>, server: Option<Uri>) -> Access {
+    let kubeconfig = kubeconfig.or_else(|| std::env::var_os("KUBECONFIG")).filter(|paths| !paths.is_empty());
+    Access { kubeconfig, context, server }
+}
+
+pub fn as_kubectl(access: Access) -> Access {
+    let usual = std::env::home_dir().map(|home| home.join(".kube/config")).filter(|path| path.exists());
+    Access { kubeconfig: access.kubeconfig.or(usual.map(OsString::from)), ..access }
 }
 
 pub async fn check(flags: &Flags, cluster: &ClusterFlags) -> Result<Found> {

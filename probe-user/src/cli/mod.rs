@@ -9,6 +9,7 @@ mod diff;
 mod explain;
 mod findings;
 mod flags;
+mod policy;
 mod remote;
 mod replay;
 mod targets;
@@ -45,6 +46,8 @@ enum Command {
     Daemon(daemon::Arguments),
     /// Show what the daemons of a cluster have found of late
     Findings(findings::Arguments),
+    /// Ask whether NetworkPolicies allow a request, of the API or of manifests, with no traffic
+    Policy(policy::Arguments),
     /// Diagnose recordings again, anywhere, without root. Those of several nodes are joined
     Replay(replay::Arguments),
     /// Compare the recordings of a node that works and one that fails
@@ -141,6 +144,7 @@ fn run(command: Command, is_plugin: bool) -> Result<Found> {
             Command::Daemon(arguments) => daemon::run(arguments).await,
             Command::Agent(arguments) => agent::run(arguments).await,
             Command::Findings(arguments) => findings::run(arguments).await,
+            Command::Policy(arguments) => policy::run(arguments).await,
             Command::Replay(arguments) => replay::run(arguments).await,
             Command::Diff(arguments) => diff::run(&arguments),
             Command::Explain(arguments) => explain::run(&arguments),

@@ -207,6 +207,13 @@ impl Api {
         Ok(false)
     }
 
+    /// The few objects that have this value in a field. The API server's cache answers, which spares etcd a search.
+    pub async fn with_field<T: DeserializeOwned>(&self, path: &str, field: &str) -> Result<Vec<T>, Failure> {
+        let page: Page<T> =
+            self.send(Request::new(path).list(&ListParams::default().fields(field).match_any())).await?;
+        Ok(page.items)
+    }
+
     /// Fails if the objects do not fit one page.
     pub async fn labelled<T: DeserializeOwned>(&self, path: &str, labels: &str) -> Result<Vec<T>, Failure> {
         let page: Page<T> =

@@ -6,7 +6,11 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use probe_model::{event::Protocol, lookup::Answer, target::Service};
+use probe_model::{
+    event::Protocol,
+    lookup::{Answer, EndpointsOf},
+    target::Service,
+};
 use serde::Deserialize;
 use tokio::{runtime::Runtime, time::timeout};
 
@@ -14,7 +18,7 @@ use super::api::{Access, Api};
 use crate::plan::ServicePort;
 
 /// A finding waits for this call, so its deadline is short.
-const DEADLINE: Duration = Duration::from_millis(500);
+const DEADLINE: Duration = Duration::from_secs(1);
 
 #[derive(Deserialize)]
 pub struct Slice {
@@ -125,8 +129,16 @@ impl Endpoints {
         Ok(Self { access, runtime: super::runtime()? })
     }
 
-    pub fn of(&self, service: &Service) -> Answer {
-        let slices = async { Api::connect(&self.access).await?.slices(service).await };
+    pub fn of(&self, EndpointsOf { service, at }: &EndpointsOf) -> Answer {
+        let slices = async {
+            let api = Api::connect(&self.access).await?;
+            if let Some(address) = at
+                && !api.ports(service, &[]).await?.iter().any(|port| port.address.ip() == *address)
+            {
+                return Ok(Vec::new());
+            }
+            api.slices(service).await
+        };
         match self
             .runtime
             .block_on(async { timeout(DEADLINE, slices).await.context("the API server is slow to answer")? })

@@ -7,6 +7,7 @@ mod census;
 mod endpoints;
 mod machine;
 mod pods;
+mod policies;
 mod transport;
 
 use std::{collections::HashSet, thread};
@@ -24,6 +25,7 @@ pub use self::{
     endpoints::{Endpoints, Slice},
     machine::Machine,
     pods::{Pod, USUAL_NAMESPACE, why_unfit},
+    policies::{Policies, PolicyReader},
     transport::without_empty_items,
 };
 

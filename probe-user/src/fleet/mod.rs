@@ -15,6 +15,7 @@ use probe_model::{
 
 pub use self::node::{Node, State};
 use crate::{
+    cluster::Policies,
     recording::{Detail, ReplayItem, Source},
     report::{
         Format, Report,
@@ -43,6 +44,7 @@ pub struct Options {
     pub min_pods: usize,
     /// Notes about the run as a whole.
     pub notes: Vec<String>,
+    pub policies: Option<Policies>,
 }
 
 pub async fn show(members: Vec<Member>, options: &Options) -> Result<Found> {
@@ -73,17 +75,21 @@ async fn show_one(Member { label, recording }: &Member, options: &Options) -> Re
     report.tally.take_settings(&recording.header.settings, &recording.header.ready.targets);
     report.ready(&recording.header.ready);
     let (mut side, mut conclusion) = (join::Side::new(&recording.header, ""), Conclusion::default());
-    let replayed =
-        recording.replay(Detail { paths: options.verbose, passages: options.pcap.is_some() }, |heard| {
-            match heard {
-                ReplayItem::Input(Input::Concluded(last)) => conclusion = (**last).clone(),
-                ReplayItem::Input(input) => side.hear(input),
-                ReplayItem::Effect(effect) => {
-                    report.take(effect);
-                    _ = options.pcap.as_ref().map(|_| side.take(effect));
-                }
+    let replayed = recording.replay(
+        Detail {
+            paths: options.verbose,
+            passages: options.pcap.is_some(),
+            policies: options.policies.as_ref(),
+        },
+        |heard| match heard {
+            ReplayItem::Input(Input::Concluded(last)) => conclusion = (**last).clone(),
+            ReplayItem::Input(input) => side.hear(input),
+            ReplayItem::Effect(effect) => {
+                report.take(effect);
+                _ = options.pcap.as_ref().map(|_| side.take(effect));
             }
-        });
+        },
+    );
     let sides = [side];
     options.pcap.as_ref().map(|path| pcap::write(path, &sides, &join::join(&sides))).transpose()?;
     conclusion.notes.extend(conclusion.cluster_causes.iter().map(|cause| {

@@ -47,7 +47,7 @@ impl Node {
     /// One for each of the member's recordings. A node of a live run that cannot be read is a row, and a file that the
     /// user named is an error.
     pub fn read(member: &Member, options: &Options) -> Result<Vec<(Self, join::Side)>> {
-        Self::replay_all(member).or_else(|error| {
+        Self::replay_all(member, options).or_else(|error| {
             let name =
                 member.label.clone().filter(|_| options.are_live).ok_or_else(|| anyhow!("{error:#}"))?;
             let node = Self {
@@ -62,7 +62,10 @@ impl Node {
         })
     }
 
-    fn replay_all(Member { label, recording }: &Member) -> Result<Vec<(Self, join::Side)>> {
+    fn replay_all(
+        Member { label, recording }: &Member,
+        options: &Options,
+    ) -> Result<Vec<(Self, join::Side)>> {
         let source = recording.as_ref().map_err(|why| anyhow!("{why}"))?;
         let (mut next, mut all) = (Some(source.open()?), Vec::new());
         while let Some(recording) = next {
@@ -76,13 +79,15 @@ impl Node {
                 join::Side::new(&recording.header, &source.path().display().to_string()),
             );
             let (ready, mut conclusion) = (Some(recording.header.ready.clone()), Conclusion::default());
-            let replayed =
-                recording.replay(Detail { paths: false, passages: true }, |heard| match heard {
+            let replayed = recording.replay(
+                Detail { paths: false, passages: true, policies: options.policies.as_ref() },
+                |heard| match heard {
                     ReplayItem::Input(Input::Concluded(last)) => conclusion = (**last).clone(),
                     ReplayItem::Input(input) => joining.hear(input),
                     ReplayItem::Effect(effect) if joining.take(effect) => {}
                     ReplayItem::Effect(_) => side.take(heard),
-                })?;
+                },
+            )?;
             conclusion.blind_spots.iter().for_each(|why| side.tally.count(&Effect::Blind(why.clone())));
             let name = label.clone().unwrap_or_else(|| joining.name.clone());
             all.push((

@@ -78,9 +78,11 @@ impl Excerpts {
     pub fn record(&mut self, input: &Input) {
         let lasts = match input {
             Input::Answer(lookup, _) => Validity::AsAnswer(lookup.clone()),
-            Input::Booted(_) | Input::Targets(_) | Input::Exits(_) | Input::Tracing(_) => {
-                Validity::UntilItsLike(discriminant(input))
-            }
+            Input::Booted(_)
+            | Input::Targets(_)
+            | Input::Exits(_)
+            | Input::Dataplane(_)
+            | Input::Tracing(_) => Validity::UntilItsLike(discriminant(input)),
             _ => Validity::No,
         };
         let text = line(input);

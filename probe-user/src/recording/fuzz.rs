@@ -19,7 +19,7 @@ fn replay(bytes: &[u8]) -> Option<usize> {
     };
     Recording::read(Cursor::new(bytes.to_vec()), Path::new("fuzz"))
         .ok()?
-        .replay(Detail { paths: true, passages: true }, |heard| {
+        .replay(Detail { paths: true, passages: true, policies: None }, |heard| {
             if let ReplayItem::Effect(effect) = heard {
                 take(effect)
             }

@@ -15,6 +15,7 @@ use probe_model::{
 };
 
 use super::Recording;
+use crate::cluster::Policies;
 
 /// The first format that holds whole trails.
 const WHOLE_TRAILS: u32 = 4;
@@ -28,9 +29,11 @@ const END_OF_BURST: Duration = Duration::from_millis(150);
 
 /// What is wanted beyond the findings; see [`Settings`].
 #[derive(Clone, Copy, Default)]
-pub struct Detail {
+pub struct Detail<'a> {
     pub paths: bool,
     pub passages: bool,
+    /// A workstation's credentials stand in where the node could not read the NetworkPolicies.
+    pub policies: Option<&'a Policies>,
 }
 
 #[derive(Clone, Copy)]
@@ -46,8 +49,10 @@ pub struct Replayed {
     pub next: Option<Recording>,
 }
 
-struct Replay<F> {
+struct Replay<'a, F> {
     engine: Engine,
+    format: u32,
+    policies: Option<&'a Policies>,
     take: F,
     is_older: bool,
     /// The inputs that were read ahead, with their places.
@@ -61,8 +66,14 @@ struct Replay<F> {
     places: Option<HashMap<Lookup, Answer>>,
 }
 
-impl<F: FnMut(ReplayItem)> Replay<F> {
-    fn step_recorded(&mut self, input: Input) {
+impl<F: FnMut(ReplayItem)> Replay<'_, F> {
+    fn step_recorded(&mut self, mut input: Input) {
+        if let (Input::Answer(lookup, answer @ Answer::Unknown(_)), Some(policies)) =
+            (&mut input, self.policies)
+            && let Lookup::PoliciesFor(question) = &**lookup
+        {
+            *answer = policies.judge(question);
+        }
         if let (Input::Answer(lookup, answer), Some(places)) = (&input, &mut self.places)
             && lookup.is_urgent()
         {
@@ -91,6 +102,9 @@ impl<F: FnMut(ReplayItem)> Replay<F> {
 
     /// `None` where the recording's own answer is still to come.
     fn answer_at_once(&self, lookup: &Lookup) -> Option<Answer> {
+        if lookup.first_format() > self.format {
+            return Some(Answer::Unrecorded);
+        }
         if let Some(answers) = &self.answers {
             let all = answers.get(lookup).map_or(&[][..], Vec::as_slice);
             let nearest = all.iter().find(|(place, _)| *place >= self.place).or(all.last());
@@ -125,19 +139,26 @@ impl Recording {
     /// Gives each input and effect to `take`.
     pub fn replay(
         mut self,
-        Detail { paths, passages }: Detail,
+        Detail { paths, passages, policies }: Detail,
         take: impl FnMut(ReplayItem),
     ) -> Result<Replayed> {
         let engine = Engine::new(Settings { paths, passages, ..self.header.settings.clone() });
-        let (watched, _) = self.run(engine, take)?;
+        let (watched, _) = self.run(engine, policies, take)?;
         Ok(Replayed { watched, next: self.into_next()? })
     }
 
-    pub(super) fn run(&mut self, engine: Engine, take: impl FnMut(ReplayItem)) -> Result<(Duration, Engine)> {
+    pub(super) fn run(
+        &mut self,
+        engine: Engine,
+        policies: Option<&Policies>,
+        take: impl FnMut(ReplayItem),
+    ) -> Result<(Duration, Engine)> {
         let (is_older, is_excerpt, path) =
             (self.header.probe_recording < WHOLE_TRAILS, self.header.is_excerpt, self.path.clone());
         let mut replay = Replay {
             engine,
+            format: self.header.probe_recording,
+            policies,
             take,
             is_older,
             ahead: VecDeque::new(),

@@ -45,7 +45,7 @@ fn what_is_kept_of_each_run_replays_as_the_whole_does() {
         let (mut whole, mut kept) = (Said::default(), Said::default());
         let engine = Engine::recording(recording.header.settings.clone());
         let (_, mut engine) = recording
-            .run(engine, |heard| {
+            .run(engine, None, |heard| {
                 sizes.0 += usize::from(matches!(heard, ReplayItem::Input(_)));
                 whole.take(heard);
             })

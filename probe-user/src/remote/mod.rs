@@ -18,7 +18,7 @@ use futures_util::{StreamExt, stream};
 
 use self::{barrier::Barrier, binaries::Binaries, node_run::NodeRun, sites::Sites, store::Folders};
 use crate::{
-    cluster::Access,
+    cluster::{Access, Policies},
     fleet,
     plan::{Plan, Results, Work},
     report::ending::Found,
@@ -87,8 +87,16 @@ pub async fn run(job: Job, Results { format, record, min_pods }: Results) -> Res
     visited.sort_by(|(one, _), (other, _)| one.label.cmp(&other.label));
     let (members, saved): (_, Vec<Result<()>>) = visited.into_iter().unzip();
     let notes = sites.left_out.clone();
-    let options =
-        fleet::Options { format, verbose: job.plan.verbose, pcap: None, are_live: true, min_pods, notes };
+    let policies = job.access.has_credentials().then(|| Policies::new(job.access.clone()));
+    let options = fleet::Options {
+        format,
+        verbose: job.plan.verbose,
+        pcap: None,
+        are_live: true,
+        min_pods,
+        notes,
+        policies,
+    };
     let found = fleet::show(members, &options).await;
     saved.into_iter().collect::<Result<()>>().and(found)
 }

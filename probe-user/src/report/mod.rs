@@ -10,6 +10,7 @@ pub mod layout;
 mod log_line;
 pub mod output;
 pub mod pcap;
+pub mod policy;
 pub mod recent;
 pub mod table;
 mod tally;

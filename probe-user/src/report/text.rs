@@ -32,7 +32,7 @@ pub fn section(name: &str, lines: &[String], write: fn(&str, &str) -> String) ->
 }
 
 pub fn ready(ready: &Ready, style: Style) -> String {
-    let (node, dataplane) = (&ready.node, &ready.node.dataplane);
+    let (node, dataplane) = (&ready.node, &ready.node.networking);
     let title = format!(
         "probe on {}{}, kernel {}, CNI {}, proxy mode {}{}",
         node.name.as_ref().map(|name| format!("{name}: ")).unwrap_or_default(),

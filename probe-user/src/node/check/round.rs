@@ -34,6 +34,8 @@ const LINK_LOCAL_GAP: Duration = Duration::from_millis(20);
 const AZURE_GAP: Duration = Duration::from_millis(400);
 /// MySQL blocks a host after 100 connections in a row that say nothing, and masqueraded pods are one host.
 const MOST_SILENT_CONNECTIONS: usize = 8;
+/// A proxy connects onward only for a whole connection, so more of those are made.
+const MOST_PROXIED_CONNECTIONS: usize = 32;
 const GAP: Duration = Duration::from_millis(2);
 const LOOK_AGAIN: Duration = Duration::from_millis(20);
 /// The most requests under way at once. Each has a thread.
@@ -48,8 +50,8 @@ pub struct Round {
     cloud: Option<Cloud>,
     /// The metadata service is not AWS's.
     is_foreign: bool,
-    /// How many connections each plain TCP target has had.
-    connections: BTreeMap<TargetName, usize>,
+    /// How many connections each plain TCP target has had, through proxies or not.
+    connections: BTreeMap<(TargetName, bool), usize>,
     host_token_ttl: Option<u8>,
     /// When the next ordinary request may go, and when the next link-local one.
     next_turn: [Instant; 2],
@@ -62,10 +64,12 @@ pub struct Round {
 
 impl Round {
     pub fn start(mut tasks: Vec<Task>, timeout: Duration, traced: bool, cloud: Option<Cloud>) -> Self {
-        // Only the tracer sees which endpoint a request met.
+        // Only the tracer sees which endpoint a request met, and a proxy picks its own.
         tasks
             .iter_mut()
-            .filter(|task| !traced || task.is_look_up())
+            .filter(|task| {
+                !traced || task.is_look_up() || task.target.proxied_in.contains(&task.asker.place.namespace)
+            })
             .for_each(|task| task.target.endpoints.clear());
         let (host_token_ttl, onward, failing) = Default::default();
         Self {
@@ -141,10 +145,13 @@ impl Round {
         self.next_turn[rate_class] = (self.next_turn[rate_class] + gap).max(now + gap / 2);
         let (asker, target, mut request) = (task.asker.clone(), task.target.clone(), task.next_request());
         if target.dialect == Dialect::Tcp && target.name.built_in().is_none() {
-            let connections = self.connections.entry(target.name.clone()).or_default();
+            let may_meet_proxy = task.may_meet_proxy();
+            let connections = self.connections.entry((target.name.clone(), may_meet_proxy)).or_default();
             *connections += 1;
-            if *connections > MOST_SILENT_CONNECTIONS {
-                request = Request::Knock;
+            match may_meet_proxy {
+                true if *connections <= MOST_PROXIED_CONNECTIONS => request = Request::Hold,
+                false if *connections <= MOST_SILENT_CONNECTIONS => {}
+                _ => request = Request::Knock,
             }
         }
         let (timeout, endings) = (self.timeout, self.endings.0.clone());
@@ -199,8 +206,16 @@ impl Round {
             let finding = connection.cause.map(|cause| {
                 (key.0, connection.target.clone(), cause, connection.outcome == Outcome::Expected)
             });
-            let is_asked =
-                self.tasks.iter().any(|task| (task.asker.place.namespace, task.target.address) == key);
+            let mut is_asked = false;
+            for task in
+                self.tasks.iter_mut().filter(|task| (task.asker.place.namespace, task.target.address) == key)
+            {
+                is_asked = true;
+                if !matches!(connection.outcome, Outcome::Proxied | Outcome::Abandoned) {
+                    let worked = matches!(connection.outcome, Outcome::Ok | Outcome::Slow);
+                    task.onward_worked = Some(worked && task.onward_worked != Some(false));
+                }
+            }
             return self.onward.extend(finding.filter(|finding| is_asked && !self.onward.contains(finding)));
         }
         if let Some(EndpointDead | ConnectionRefused | DnsServerError | ServerSilent | ServiceRulesStale) =
@@ -233,10 +248,14 @@ impl Round {
             .onward
             .iter()
             .find(|(namespace, name, ..)| *namespace == asker.place.namespace && *name == target.name);
+        let is_proxied =
+            verdict.as_ref().map_or(task.may_meet_proxy(), |verdict| verdict.outcome == Outcome::Proxied);
+        let is_up_to_proxy = is_proxied && target.dialect == Dialect::Tcp && task.onward_worked != Some(true);
         let (outcome, cause) =
             match (verdict.as_ref().map(|verdict| (verdict.outcome, verdict.cause)), &error, onward) {
                 (Some(judged @ ((_, Some(_)) | (Outcome::NotOffered, _))), ..) => judged,
-                (_, None, _) => (Outcome::Ok, None),
+                (_, None, _) if !is_up_to_proxy => (Outcome::Ok, None),
+                (_, None, None) if task.onward_worked.is_none() => (Outcome::Proxied, None),
                 (_, _, Some((.., cause, expected))) => {
                     (if *expected { Outcome::Expected } else { Outcome::Failed }, Some(*cause))
                 }
@@ -303,6 +322,10 @@ impl Round {
             (_, Some(CheckResult { outcome: Outcome::Undiagnosed, error: Some(error), .. })) => {
                 format!("{client} -> {target}: {error}. Too little was seen to say why.")
             }
+            (_, Some(CheckResult { outcome: Outcome::Proxied, .. })) => format!(
+                "{client} -> {target}: a proxy in the pod took the connection, and was not seen to connect onward. It may \
+                 wait for a request first, or use a connection that it has. `probe trace` judges the pod's own requests."
+            ),
             (_, Some(CheckResult { outcome: Outcome::Ok, .. }))
                 if task.is_scout && target.endpoints.len() > 1 =>
             {

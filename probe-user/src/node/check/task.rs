@@ -34,6 +34,8 @@ pub enum Request {
     Plain(String, bool),
     /// A handshake that is not completed.
     Knock,
+    /// A connection that stays open for a while, since a proxy may take it.
+    Hold,
     /// As many queries as it takes to resolve the name.
     LookUp(String, Arc<Setup>),
 }
@@ -73,6 +75,8 @@ pub struct Task {
     pub verdict: Option<Connection>,
     pub met: BTreeSet<SocketAddr>,
     pub explained_to_engine: bool,
+    /// Whether the connections that a proxy in its pod made to the target worked, once one is judged.
+    pub onward_worked: Option<bool>,
 }
 
 impl Task {
@@ -91,7 +95,13 @@ impl Task {
             verdict: None,
             met: BTreeSet::new(),
             explained_to_engine: false,
+            onward_worked: None,
         }
+    }
+
+    /// A proxy in its pod may take the connection, and its handshake then says nothing of the server.
+    pub fn may_meet_proxy(&self) -> bool {
+        self.target.dialect == Dialect::Tcp && self.target.proxied_in.contains(&self.asker.place.namespace)
     }
 
     pub fn rate_class(&self) -> usize {
@@ -182,6 +192,9 @@ impl Task {
             }
             Stage::Active if self.judged < self.sent => has_waited,
             Stage::Active if self.seeks_endpoints(failing) => false,
+            Stage::Active if outcome == Some(Outcome::Proxied) && self.may_meet_proxy() => {
+                has_waited || (has_ended && self.onward_worked.is_some())
+            }
             // Once the tracer knows why it fails, there is no need to wait out its time-out.
             Stage::Active => {
                 is_explained
@@ -200,6 +213,7 @@ impl Request {
                 let (reply, addresses) = setup.resolve(target.address, name, timeout);
                 Ok(Ending { reply, addresses, tcp_error: None })
             }
+            Self::Hold => Ok(Ending { reply: requests::hold(target.address, timeout), ..Ending::default() }),
             Self::Knock => {
                 Ok(Ending { reply: requests::knock(target.address, timeout), ..Ending::default() })
             }

@@ -26,7 +26,7 @@ use probe_model::{
 };
 use tokio::sync::mpsc::UnboundedSender;
 
-use crate::cluster::{Access, Endpoints};
+use crate::cluster::{Access, Endpoints, Policies};
 
 /// The daemon forgets a blind spot after a minute.
 const REMINDER: Duration = Duration::from_secs(30);
@@ -68,12 +68,16 @@ impl Workers {
             spawn(name, move |lookups| serve_lookups(Node::new(node, host), &lookups, &outbox))
         };
         let (urgent, patient) = (looker("probe-places")?, looker("probe-lookups")?);
-        let ask_cluster = |access| {
-            let (endpoints, outbox) = (Endpoints::new(access)?, outbox.clone());
+        let ask_cluster = |access: Access| {
+            let (policies, endpoints, outbox) =
+                (Policies::new(access.clone()), Endpoints::new(access)?, outbox.clone());
             spawn(CLUSTER_THREAD, move |lookups| {
                 for lookup in lookups {
-                    let Lookup::EndpointsOf(question) = &lookup else { continue };
-                    let answer = endpoints.of(&question.service);
+                    let answer = match &lookup {
+                        Lookup::EndpointsOf(question) => endpoints.of(question),
+                        Lookup::PoliciesFor(question) => policies.judge(question),
+                        _ => continue,
+                    };
                     _ = outbox.send(Input::Answer(Box::new(lookup), answer));
                 }
             })
@@ -88,7 +92,7 @@ impl Workers {
 
     pub fn look_up(&self, lookup: Lookup) {
         let worker = match (&lookup, &self.cluster) {
-            (Lookup::EndpointsOf(_), Some(cluster)) => cluster,
+            (Lookup::EndpointsOf(_) | Lookup::PoliciesFor(_), Some(cluster)) => cluster,
             _ if lookup.is_urgent() => &self.urgent,
             _ => &self.patient,
         };
@@ -150,9 +154,10 @@ fn serve_hooks(mut hooks: Option<Hooks>, commands: Receiver<HookCommand>, outbox
             HookCommand::RefreshExits => match exits::read() {
                 Ok(exits) if exits == known => {}
                 Ok(exits) => {
-                    complain(hooks.as_mut().map(|hooks| {
-                        hooks.watch_exits(&exits.devices, &exits.ethernet, &exits.tunnel_ports)
-                    }));
+                    complain(hooks.as_mut().map(|hooks| hooks.watch_exits(&exits)));
+                    if exits.dataplane != known.dataplane {
+                        _ = outbox.send(Input::Dataplane(exits.dataplane));
+                    }
                     _ = outbox.send(Input::Exits(exits.devices.clone()));
                     known = exits;
                 }

@@ -20,15 +20,15 @@ use probe_linux::{
     node::{
         discovery,
         root::HostRoot,
-        services::{Services, range_around},
+        services::{Services, proxied, range_around},
         topology::Topology,
     },
 };
 use probe_model::{
     event::{CLUSTER_THREAD, Namespace},
     exchange::Mode,
-    node::NodeInfo,
-    target::{BuiltIn, Range, Source, Target, TargetName, is_link_local},
+    node::{NodeInfo, Place},
+    target::{BuiltIn, Dialect, Range, Source, Target, TargetName, is_link_local},
     text::printable,
 };
 use tokio::sync::mpsc;
@@ -94,7 +94,7 @@ impl Inventory {
 
     /// Gives the inventory again whenever it has changed. `rewired` is set by whoever sees the node's links change.
     pub fn follow(mut self, rewired: Arc<AtomicBool>) -> Result<mpsc::Receiver<Self>> {
-        let (sender, scenes) = mpsc::channel(1);
+        let (sender, inventories) = mpsc::channel(1);
         let (mut looked, mut owed) = (Instant::now(), 0);
         let follow = move || {
             while !sender.is_closed() {
@@ -119,12 +119,12 @@ impl Inventory {
             .name(CLUSTER_THREAD.to_owned())
             .spawn(follow)
             .context("cannot start a thread")?;
-        Ok(scenes)
+        Ok(inventories)
     }
 
     fn look(&mut self) -> Result<()> {
-        let (mut topology, mut services) = (Topology::new(self.node, self.host.clone()), Services::default());
-        let places = topology.places();
+        let mut topology = Topology::new(self.node, self.host.clone());
+        let (places, mut services) = (topology.places(), Services::of(topology.own()));
         self.info = self.host.identify(services.ruleset());
         self.missing.clear();
         let mut targets = self.built_in(&topology, &mut services)?;
@@ -193,10 +193,7 @@ impl Inventory {
             }
             self.add_endpoints_of_balancer(target);
             // IPVS puts every ClusterIP on a device of the node.
-            let own = services
-                .virtual_server(target.protocol(), target.address)
-                .is_none()
-                .then_some(&target.address);
+            let own = services.listed(target.protocol(), target.address).is_none().then_some(&target.address);
             let is_here = |address: &&SocketAddr| {
                 topology.own().owner_of(address.ip()).is_some() || pods.clone().any(|ip| *ip == address.ip())
             };
@@ -205,6 +202,7 @@ impl Inventory {
             room -= target.served.len();
             target.endpoints.truncate(MAX_ENDPOINTS);
         }
+        find_proxies(&mut targets, &places, &topology);
         self.targets = targets;
         Ok(())
     }
@@ -241,6 +239,24 @@ impl Inventory {
             }
         }
         Ok(targets)
+    }
+}
+
+/// Notes in which pods a mesh takes each target's connections.
+fn find_proxies(targets: &mut [Target], places: &[Place], topology: &Topology) {
+    let mut targets: Vec<&mut Target> =
+        targets.iter_mut().filter(|target| target.range.is_none() && !target.is_resolver()).collect();
+    // The proxy's own connection to any other is followed anyway, and `check` gets an answer from the server itself.
+    targets.retain(|target| {
+        !target.endpoints.is_empty() || (target.dialect == Dialect::Tcp && !target.is_agent())
+    });
+    targets.iter_mut().for_each(|target| target.proxied_in.clear());
+    let addresses: Vec<SocketAddr> = targets.iter().map(|target| target.address).collect();
+    for pod in places.iter().filter(|place| !place.is_node() && !addresses.is_empty()) {
+        let taken = proxied(pod, topology, &addresses);
+        for target in targets.iter_mut().filter(|target| taken.contains(&target.address)) {
+            target.proxied_in.push(pod.namespace);
+        }
     }
 }
 
@@ -281,7 +297,7 @@ fn place_among_services(target: &mut Target, built_in: &[IpAddr], services: &mut
         target.service =
             ports.iter().find(|port| port.address.ip() == address.ip()).map(|port| port.service.clone());
         target.cluster_ip = cluster_ips.is_some_and(|range| range.contains(&address.ip()))
-            || services.virtual_server(target.protocol(), address).is_some();
+            || services.listed(target.protocol(), address).is_some();
     }
 }
 

@@ -113,12 +113,12 @@ impl Inventory {
         Ok(targets)
     }
 
-    /// An eBPF dataplane keeps its endpoints to itself. The daemon asks the API only for those of the user's targets.
+    /// For a dataplane whose backends cannot be read. The daemon asks the API only for those of the user's targets.
     pub(super) fn add_endpoints_of_balancer(&self, target: &mut Target) {
         if target.endpoints.is_empty() {
             target.endpoints = endpoints_of(target, &self.wanted.service_ports);
         }
-        let is_wanted = self.info.dataplane.proxy_mode == ProxyMode::Ebpf
+        let is_wanted = matches!(self.info.networking.proxy_mode, ProxyMode::Ebpf | ProxyMode::Ovs)
             && (self.mode != Mode::Daemon || target.name.built_in().is_none())
             && target.cluster_ip
             && target.endpoints.is_empty()

@@ -178,8 +178,8 @@ impl Metrics {
             &node.distro_version,
             &node.kernel,
             &node.arch,
-            &node.dataplane.cni,
-            node.dataplane.proxy_mode.id(),
+            &node.networking.cni,
+            node.networking.proxy_mode.id(),
         ];
         self.node_info.with_label_values(&labels.map(|label| printable(label))).set(1);
         for hook in hooks {
