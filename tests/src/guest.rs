@@ -14,9 +14,9 @@ pub enum Set {
     Hooks,
     /// Those, and a PID namespace that ends around probe.
     Deadlock,
-    /// The hooks, and what changes the whole machine.
+    /// The hooks, what changes the whole machine, and the devices of the newest kernel.
     Machine,
-    /// Those, and what 5.10 shows in another way.
+    /// Those but the devices, and what 5.10 shows in another way.
     Oldest,
     /// Those, and the other causes.
     EveryCause,

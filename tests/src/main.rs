@@ -91,7 +91,10 @@ fn main() -> Result<ExitCode> {
         Command::Sealed { name } => {
             let proof = seal::prove()?;
             let cases = if guest::is_guest() {
-                [guest::Set::All, guest::Set::Kubelet].into_iter().flat_map(scenarios::for_guest).collect()
+                [guest::Set::All, guest::Set::Machine, guest::Set::Kubelet]
+                    .into_iter()
+                    .flat_map(scenarios::for_guest)
+                    .collect()
             } else {
                 scenarios::cases()
             };

@@ -1,4 +1,4 @@
-//! Builds the eBPF object, which is committed so that installing probe needs only stable Rust.
+//! Builds the eBPF objects, which are committed so that installing probe or running the lab needs only stable Rust.
 
 use std::path::{Path, PathBuf};
 
@@ -18,22 +18,45 @@ const RUST: &str = "1.95.0";
 const LLVM: &str = "22";
 const LINKER: &str = "0.13.0";
 
+struct Programs {
+    folder: &'static str,
+    package: &'static str,
+    binary: &'static str,
+    committed: &'static str,
+}
+
+const ALL: [Programs; 2] = [
+    Programs { folder: "probe-ebpf", package: "probe-ebpf", binary: "programs", committed: COMMITTED },
+    Programs {
+        folder: "tests/dataplane",
+        package: "lab-dataplane",
+        binary: "likeness",
+        committed: "tests/dataplane/programs.bpf.o",
+    },
+];
+
 pub fn rebuild(shell: &Shell) -> Result<()> {
-    shell.copy_file(build(shell)?, COMMITTED)?;
-    eprintln!("Wrote {COMMITTED}");
+    for programs in &ALL {
+        shell.copy_file(build(shell, programs)?, programs.committed)?;
+        eprintln!("Wrote {}", programs.committed);
+    }
     Ok(())
 }
 
-/// Fails unless the committed object is what today's sources give.
+/// Fails unless the committed objects are what today's sources give.
 pub fn check_committed(shell: &Shell) -> Result<()> {
-    let fresh = shell.read_binary_file(build(shell)?)?;
-    let committed = shell.read_binary_file(COMMITTED)?;
-    ensure!(essence(&fresh)? == essence(&committed)?, "{COMMITTED} is stale: run `cargo xtask build-ebpf`");
+    for programs @ Programs { committed, .. } in &ALL {
+        let [fresh, kept] =
+            [shell.read_binary_file(build(shell, programs)?)?, shell.read_binary_file(committed)?];
+        ensure!(essence(&fresh)? == essence(&kept)?, "{committed} is stale: run `cargo xtask build-ebpf`");
+    }
     Ok(())
 }
 
 pub fn lint(shell: &Shell) -> Result<()> {
-    Ok(cargo_for_bpf(shell, "clippy")?.args(["--", "--deny", "warnings"]).run()?)
+    ALL.iter().try_for_each(|programs| {
+        Ok(cargo_for_bpf(shell, "clippy", programs)?.args(["--", "--deny", "warnings"]).run()?)
+    })
 }
 
 /// The code and the sources' digest. Symbol names vary with where the standard library is installed.
@@ -48,14 +71,14 @@ pub fn essence(elf: &[u8]) -> Result<Vec<(&str, &[u8])>> {
     Ok(sections)
 }
 
-fn build(shell: &Shell) -> Result<PathBuf> {
-    cargo_for_bpf(shell, "build")?.run()?;
+fn build(shell: &Shell, programs: &Programs) -> Result<PathBuf> {
+    cargo_for_bpf(shell, "build", programs)?.run()?;
     let folder = shell.current_dir().join("target/bpf");
     let (digest, stripped) = (folder.join("sources.sha256"), folder.join("programs.bpf.o"));
     let mut hasher = Sha256::new();
-    hash_tree(shell, Path::new("probe-ebpf"), &mut hasher)?;
+    hash_tree(shell, Path::new(programs.folder), &mut hasher)?;
     shell.write_file(&digest, hasher.finalize())?;
-    let linked = folder.join("bpfel-unknown-none/ebpf/programs");
+    let linked = folder.join("bpfel-unknown-none/ebpf").join(programs.binary);
     // aya does not read the relocations of the BTF sections, which are a third of the file.
     cmd!(shell, "llvm-objcopy-{LLVM} --strip-debug --remove-section=.rel.BTF.ext")
         .arg(format!("--add-section={DIGEST_SECTION}={}", digest.display()))
@@ -76,7 +99,7 @@ fn hash_tree(shell: &Shell, folder: &Path, hasher: &mut Sha256) -> Result<()> {
     Ok(())
 }
 
-fn cargo_for_bpf<'a>(shell: &'a Shell, verb: &str) -> Result<Cmd<'a>> {
+fn cargo_for_bpf<'a>(shell: &'a Shell, verb: &str, programs: &Programs) -> Result<Cmd<'a>> {
     let cargo = if cmd!(shell, "rustc --version").read()?.contains(RUST) {
         cmd!(shell, "cargo")
     } else {
@@ -94,7 +117,7 @@ fn cargo_for_bpf<'a>(shell: &'a Shell, verb: &str) -> Result<Cmd<'a>> {
     ];
     flags.extend(machine::remap_crates(shell)?);
     Ok(cargo
-        .args([verb, "--locked", "--package=probe-ebpf", "--features=programs", "--profile=ebpf"])
+        .args([verb, "--locked", "--package", programs.package, "--features=programs", "--profile=ebpf"])
         .args(["--target=bpfel-unknown-none", "--target-dir=target/bpf", "-Zbuild-std=core"])
         .env("RUSTC_BOOTSTRAP", "1")
         .env("__CARGO_TESTS_ONLY_SRC_ROOT", library)

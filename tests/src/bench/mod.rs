@@ -4,6 +4,7 @@ mod any;
 mod cost;
 mod fleet;
 mod footprint;
+mod policy;
 mod traffic;
 mod turns;
 mod watchers;
@@ -16,7 +17,7 @@ use crate::{
 };
 
 /// Each gets a lab of its own.
-pub const NAMES: [&str; 9] = [
+pub const NAMES: [&str; 10] = [
     "bench-crowd",
     "bench-fleet",
     "bench-cost",
@@ -25,6 +26,7 @@ pub const NAMES: [&str; 9] = [
     "bench-pods",
     "bench-services",
     "bench-connections",
+    "bench-policy",
     "bench-hour",
 ];
 /// fentry, kprobes and pwru, which hooks the whole kernel.
@@ -39,6 +41,7 @@ pub fn run(name: &str, sealed: Sealed) -> Result<()> {
     match name {
         "bench-cost" => cost::measure(lab),
         "bench-any" => any::measure(lab),
+        "bench-policy" => policy::measure(),
         "bench-fleet" => fleet::measure(lab),
         "bench-start" => footprint::start_and_exit(lab, watchers::Watcher::Bpftrace),
         IN_GUEST => {

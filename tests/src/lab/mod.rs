@@ -9,10 +9,13 @@
 pub mod addresses;
 pub mod cgroups;
 pub mod clients;
+pub mod dataplane;
 pub mod debian;
 pub mod far_node;
 pub mod kubernetes;
 mod loads;
+mod netlink;
+mod open_vswitch;
 pub mod probe;
 pub mod processes;
 pub mod queues;

@@ -4,9 +4,12 @@ use std::{io::Read, thread};
 
 use anyhow::{Result, ensure};
 use nix::libc;
-use socket2::{Domain, Socket, Type};
+use socket2::Socket;
 
-use super::{Lab, within};
+use super::{
+    Lab,
+    netlink::{attribute, message, open, text},
+};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Listener {
@@ -15,30 +18,12 @@ pub enum Listener {
     Hangs,
 }
 
-fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
-    let mut bytes = [&(4 + value.len() as u16).to_ne_bytes()[..], &kind.to_ne_bytes(), value].concat();
-    bytes.resize(bytes.len().next_multiple_of(4), 0);
-    bytes
-}
-
-fn message(kind: u16, flags: libc::c_int, family: u8, resource: u16, body: &[u8]) -> Vec<u8> {
-    let head = [kind, (flags | libc::NLM_F_REQUEST) as u16].map(u16::to_ne_bytes).concat();
-    [&(20 + body.len() as u32).to_ne_bytes()[..], &head, &[0; 8], &[family, 0], &resource.to_be_bytes(), body]
-        .concat()
-}
-
-fn open() -> Result<Socket> {
-    within("node", || {
-        Ok(Socket::new(Domain::from(libc::AF_NETLINK), Type::DGRAM, Some(libc::NETLINK_NETFILTER.into()))?)
-    })
-}
-
 impl Lab {
     /// Listens until the returned socket is dropped; one that gives verdicts listens for good.
     pub fn listen_on_queue(&self, number: u16, listener: Listener) -> Result<Socket> {
         const VERDICT: u16 = 3 << 8 | 1;
         const CONFIGURE: u16 = 3 << 8 | 2;
-        let socket = open()?;
+        let socket = open(libc::NETLINK_NETFILTER)?;
         let (bind, copy_nothing) = (attribute(1, &[1, 0, 0, 0]), attribute(2, &[0, 0, 0, 0, 1]));
         socket.send(&message(CONFIGURE, 0, 0, number, &[bind, copy_nothing].concat()))?;
         if listener != Listener::Hangs {
@@ -59,7 +44,6 @@ impl Lab {
     pub fn queue_at_end_of(&self, table: &str, chain: &str, number: u16) -> Result<()> {
         const NESTED: u16 = 0x8000;
         const NFTABLES: u16 = 10;
-        let text = |kind, text: &str| attribute(kind, format!("{text}\0").as_bytes());
         let info = [number, 1, 0, 0].map(u16::to_ne_bytes).concat();
         let target = [text(1, "NFQUEUE"), attribute(2, &3_u32.to_be_bytes()), attribute(3, &info)].concat();
         let expression = attribute(1 | NESTED, &[text(1, "target"), attribute(2 | NESTED, &target)].concat());
@@ -70,7 +54,7 @@ impl Lab {
             message(NFTABLES << 8 | 6, flags, 1, 0, &rule),
             message(17, 0, 0, NFTABLES, &[]),
         ];
-        let (mut socket, mut reply) = (open()?, [0; 1024]);
+        let (mut socket, mut reply) = (open(libc::NETLINK_NETFILTER)?, [0; 1024]);
         socket.send(&batch.concat())?;
         ensure!(socket.read(&mut reply)? >= 20 && reply[16..20] == [0; 4], "the kernel refused the rule");
         Ok(())

@@ -8,6 +8,7 @@ mod cni_plugins;
 mod command_line;
 mod conntrack;
 mod daemon;
+mod dataplanes;
 mod endurance;
 mod firewall;
 mod guests;
@@ -18,7 +19,9 @@ mod kube_proxy;
 mod kubeconfigs;
 mod kubelet;
 mod likenesses;
+mod meshes;
 mod monitoring;
+mod network_policies;
 mod oracle;
 mod origins;
 mod outcomes;
@@ -225,6 +228,9 @@ fn anywhere() -> impl Iterator<Item = Vec<Case>> {
         bad_days::ALL,
         outcomes::ALL,
         guide::ALL,
+        dataplanes::ALL,
+        network_policies::ALL,
+        meshes::ALL,
     ];
     families.concat().into_iter().enumerate().map(|(index, scenario)| variants(index, scenario))
 }
@@ -252,8 +258,10 @@ pub fn for_guest(set: Set) -> Vec<Case> {
         return chosen.collect();
     }
     let debian_11 = Path::new(guests::DEBIAN_11_ROOT).exists().then_some(guests::DEBIAN_11);
+    let newest = if matches!(set, Set::Machine) { dataplanes::NEWEST_KERNEL } else { &[] };
     let own = guests::ALL
         .iter()
+        .chain(newest)
         .copied()
         .chain(debian_11)
         .chain([guests::LAST])
