@@ -39,9 +39,12 @@ pub const ALL: &[Scenario] = &[
     scenario!(the_aws_policy_agent_drops, ROUTED).once(),
 ];
 
-/// Only the newest guest has these.
-pub const NEWEST_KERNEL: &[Scenario] =
-    &[scenario!(cilium_runs_on_netkit, ROUTED).once(), scenario!(open_vswitch_has_no_flow, ROUTED).once()];
+/// Only the newest guest runs these.
+pub const NEWEST_KERNEL: &[Scenario] = &[
+    scenario!(cilium_runs_on_netkit, ROUTED).once(),
+    scenario!(open_vswitch_has_no_flow, ROUTED).once(),
+    super::guests::HARDENED,
+];
 
 /// No sentence may send the reader to what these packets never pass.
 pub fn spares_netfilter(finding: &Finding) -> Result<&Finding> {

@@ -26,6 +26,7 @@ pub const ALL: &[Scenario] = &[
     scenario!(ipvs_works_and_then_has_no_destination, ROUTED).once(),
     scenario!(pods_are_named_under_cgroup_v1, &[Wiring::Host]).once(),
 ];
+pub const HARDENED: Scenario = scenario!(the_hardening_of_talos_hides_only_the_location, ROUTED).once();
 pub const DEBIAN_11: Scenario = scenario!(debian_11s_own_udev_breaks_a_vpc_cni_pod, ROUTED).once();
 /// Lockdown cannot be lifted.
 pub const LAST: Scenario = scenario!(lockdown_forbids_tracing_but_not_checking, ROUTED).once();
@@ -189,4 +190,12 @@ fn lockdown_forbids_tracing_but_not_checking(lab: &mut Lab) -> Result<()> {
     // A container has no securityfs, and must learn it from the verifier.
     lab.node("umount /sys/kernel/security")?;
     refuses(&mut lab.probe_command(&["trace"])?, "lockdown=integrity")
+}
+
+fn the_hardening_of_talos_hides_only_the_location(lab: &mut Lab) -> Result<()> {
+    let _hardened =
+        [Setting::new("kernel/kptr_restrict", "2")?, Setting::new("net/core/bpf_jit_harden", "2")?];
+    lab.drop_by_default("forward")?;
+    let finding = lab.explains(Api, "firewall-drop")?;
+    lab.cure(finding.detail("hook", "forward")?, Api)
 }

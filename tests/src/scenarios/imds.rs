@@ -16,6 +16,8 @@ pub const ALL: &[Scenario] = &[
     scenario!(a_v1_client_meets_required_tokens, EVERYWHERE).recorded_on_oldest_kernel(),
     scenario!(a_stale_token_is_not_taken_for_none, EVERYWHERE).on_oldest_kernel(),
     scenario!(the_hop_limits_remedy_fits_the_instance, ROUTED).once(),
+    scenario!(under_eks_auto_mode_the_hop_limit_has_no_step, ROUTED).once(),
+    scenario!(a_second_veth_leads_to_imds, ROUTED).once(),
     scenario!(imds_is_turned_off, EVERYWHERE).recorded_on_oldest_kernel(),
     scenario!(a_redirect_outlives_its_agent, EVERYWHERE).recorded_on_oldest_kernel(),
 ];
@@ -120,4 +122,25 @@ fn a_redirect_outlives_its_agent(lab: &mut Lab) -> Result<()> {
     lab.stays_blocked(&finding, Imds)?;
     lab.api_endpoint(lab.at.api_server())?;
     lab.cured(Imds)
+}
+
+fn under_eks_auto_mode_the_hop_limit_has_no_step(lab: &mut Lab) -> Result<()> {
+    lab.host_file("etc/os-release", "ID=bottlerocket\nPRETTY_NAME=\"Bottlerocket (EKS Auto, Standard)\"\n")?;
+    lab.servers.behaviour().hop_limit = 1;
+    lab.explains(Imds, "imds-hop-limit")?.mentions("EKS Auto Mode")?.never_says("aws ec2").map(drop)
+}
+
+/// As the VPC CNI gives an IPv6 pod for IPv4.
+fn a_second_veth_leads_to_imds(lab: &mut Lab) -> Result<()> {
+    let (own, gateway) = (lab.at.pod(202), lab.at.pod(201));
+    lab.node(&format!(
+        "ip link add veth4 type veth peer name v4if0 netns pod; ip address add {gateway}/30 dev veth4; ip link set veth4 up
+        ip -n pod address add {own}/30 dev v4if0; ip -n pod link set v4if0 up; ip -n pod route add $IMDS via {gateway}"
+    ))?;
+    lab.await_carrier("node", "veth4")?;
+    lab.check(&[])?.expect(0, &[])?;
+    (lab.client.ip, lab.servers.behaviour().hop_limit) = (own, 1);
+    lab.trace()?;
+    lab.fails(Imds)?;
+    lab.finds(Imds, "imds-hop-limit")?.detail("needed_hop_limit", 2).map(drop)
 }
