@@ -129,7 +129,7 @@ fn a_bad_file_gets_its_name_its_place_and_the_cause() -> Result<()> {
         ("port: orders", "port: 70000", "spec.ingress[0].ports[0]"),
         ("  ingress:", "  ingres:", "ingres"),
         ("name: cart-clients", "name: {{ .Release.Name }}", "helm template"),
-        ("networking.k8s.io/v1", "v1", "must be networking.k8s.io/v1"),
+        ("networking.k8s.io/v1", "v1", "its apiVersion must be"),
         ("kind: NetworkPolicy", "", "lacks its apiVersion or its kind"),
         ("podSelector: {matchLabels: {app: web}}", "ipBlock: {cidr: 192.0.2.0/33}", "192.0.2.0/33"),
     ] {
