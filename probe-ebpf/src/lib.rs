@@ -6,6 +6,7 @@ pub mod layout;
 pub mod records;
 pub mod requests;
 pub mod shared;
+pub mod timing;
 pub mod token;
 
 use bytemuck::{Pod, Zeroable};
@@ -72,4 +73,6 @@ impl PortUse {
     pub const DNS: u32 = 4;
     /// A socket load balancer has sent a target's client to this port.
     pub const BALANCED: u32 = 8;
+    /// It is a node port, a host port or a load balancer's.
+    pub const PUBLISHED: u32 = 16;
 }

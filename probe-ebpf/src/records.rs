@@ -31,6 +31,12 @@ pub mod kind {
     pub const CONNECTED: u32 = 11;
     /// A [`Caller`](super::Caller) whose socket got its addresses, and may send no SYN before its first write.
     pub const CONNECT_DEFERRED: u32 = 12;
+    /// A [`Timed`](crate::timing::Timed) that was slow.
+    pub const SLOW: u32 = 13;
+    /// A [`Served`](crate::timing::Served) that was slow, and whose client is elsewhere.
+    pub const SERVED: u32 = 14;
+    /// A [`Head`](super::Head) with the time of a slow look-up that has become part of a connection's first request.
+    pub const CARRIED: u32 = 15;
 }
 
 /// In [`Packet::flags`]: it travels from the target to the client.

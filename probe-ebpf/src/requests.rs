@@ -27,15 +27,17 @@ pub const FOREIGN: u16 = 1 << 6;
 pub const PARTIAL: u16 = 1 << 7;
 /// In [`Request::flags`]: the client sent it again after it was [`OVERDUE`], so an answer may be to that.
 pub const RESENT: u16 = 1 << 8;
-/// In [`Request::flags`]: it came into the node by a device. No flag is higher.
+/// In [`Request::flags`]: it came into the node by a device.
 pub const FROM_POD: u16 = 1 << 9;
+/// In [`Request::flags`]: it is a SYN from outside, under `--inbound`.
+pub const INBOUND: u16 = 1 << 10;
 
 /// In place of a slot's time: userspace is to take it at its next sweep.
 pub const HANDED_OVER: u64 = 1;
 /// In place of a slot's time: userspace has reported it as silent, and wants to hear of an answer.
 pub const OVERDUE: u64 = 2;
 
-/// A DNS query, or a SYN to a range.
+/// A DNS query, or a SYN to a range or from outside.
 #[repr(C, align(8))]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Request {
@@ -55,6 +57,10 @@ pub struct Request {
     pub mark: u32,
     /// The `IPS_*` bits of its conntrack entry there, or 0 if it had none.
     pub status: u32,
+    /// The exit that it came in by, if it is [`INBOUND`].
+    pub arrived_by: u32,
+    /// Its TTL there.
+    pub arrived_ttl: u32,
     /// Its source before NAT.
     pub client: Endpoint,
     /// What the client asked for, and where the request was last seen heading.
@@ -73,6 +79,20 @@ pub struct Destination {
     pub dialled: Endpoint,
     /// The server behind it.
     pub endpoint: Endpoint,
+}
+
+impl Destination {
+    /// That of all inbound connections, and the value of the pods' ranges.
+    pub const INBOUND: Self = Self {
+        dialled: Endpoint { address: [0; 4], port: 0, protocol: crate::TCP as u16 },
+        endpoint: Endpoint { address: [0; 4], port: u8::MAX as u16, protocol: 0 },
+    };
+
+    /// No prefix is that long.
+    #[inline(always)]
+    pub fn is_inbound(&self) -> bool {
+        self.endpoint.protocol == 0 && self.endpoint.port == Self::INBOUND.endpoint.port
+    }
 }
 
 /// The value of the `COUNTS` map.

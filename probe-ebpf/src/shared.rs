@@ -29,6 +29,10 @@ pub struct SharedMemory {
     pub has_lost: Volatile<u32>,
     /// The kernel sets this when any count changes, and userspace clears it.
     pub has_counted: Volatile<u32>,
+    /// How many requests were not timed, since a table was full. Userspace takes the count.
+    pub untimed: Volatile<u32>,
+    /// The kernel sets this when a histogram changes, and userspace clears it.
+    pub has_timed: Volatile<u32>,
     /// A bit for each watched end, by [`SharedMemory::bit_of`]. It dismisses other hosts' port 443.
     pub ends: [Volatile<u32>; 2048],
     /// For each slot of `REQUESTS`: since when it waits, or 0 if it is free.

@@ -25,7 +25,7 @@ const ALLOWED: [&str; 14] = [
 
 const PROGRAMS: &str = "probe-ebpf/src/programs";
 /// Each may use only those before it.
-const PROGRAM_MODULES: [&str; 26] = [
+const PROGRAM_MODULES: [&str; 32] = [
     "read/verifier",
     "read/kernel",
     "read/config",
@@ -39,12 +39,18 @@ const PROGRAM_MODULES: [&str; 26] = [
     "filter/targets",
     "filter/unwatched",
     "filter/clients",
+    "filter/quotas",
     "filter/ranges",
     "filter/rewrites",
     "filter/datagrams",
-    "filter/quotas",
     "report/ring",
     "report/slots",
+    "report/budgets",
+    "report/queues",
+    "report/servers",
+    "report/lookups",
+    "report/turns",
+    "report/arrivals",
     "report/queries",
     "report/handshakes",
     "report/pending",

@@ -18,15 +18,16 @@ use aya_ebpf::{
         TcContext,
     },
 };
-use probe_ebpf::{layout::Field, records::kind};
+use probe_ebpf::{TCP, layout::Field, records::kind};
 
 use crate::{
     filter::datagrams,
     read::{
         kernel::{Pointer, Typed, layout},
         socket::SYN_SENT,
+        task::socket_of,
     },
-    report::{connect, exits, tcp, tracepoints},
+    report::{connect, exits, servers, tcp, tracepoints, turns},
 };
 
 #[btf_tracepoint(function = "net_dev_queue")]
@@ -56,6 +57,53 @@ fn probe_state(context: BtfTracePointContext) -> i32 {
 #[btf_tracepoint(function = "tcp_retransmit_skb")]
 fn probe_resend(context: BtfTracePointContext) -> i32 {
     tcp::retransmitted(Typed(context.arg(0)));
+    0
+}
+
+// These five are loaded only under `--slow`.
+
+#[btf_tracepoint(function = "tcp_probe")]
+fn probe_segment(context: BtfTracePointContext) -> i32 {
+    turns::receiving(Typed(context.arg(0)), Typed(context.arg(1)));
+    0
+}
+
+#[btf_tracepoint(function = "qdisc_enqueue")]
+fn probe_enqueue(context: BtfTracePointContext) -> i32 {
+    tracepoints::queued::<false>(Typed(context.arg(2)));
+    0
+}
+
+#[btf_tracepoint(function = "qdisc_dequeue")]
+fn probe_dequeue(context: BtfTracePointContext) -> i32 {
+    tracepoints::queued::<true>(Typed(context.arg(3)));
+    0
+}
+
+#[btf_tracepoint(function = "tcp_rcv_space_adjust")]
+fn probe_read(context: BtfTracePointContext) -> i32 {
+    let sock = Typed(context.arg(0));
+    if servers::may_serve(sock.load(Field::SockPortNumber)) {
+        servers::read(sock.opaque());
+    }
+    0
+}
+
+/// `accept` has no tracepoint of its own.
+#[btf_tracepoint(function = "sys_exit")]
+fn probe_accept(context: BtfTracePointContext) -> i32 {
+    let (syscall, descriptor) =
+        (Typed(context.arg(0)).load::<u32>(Field::RegisterSyscall), context.arg::<i64>(1));
+    if (syscall == layout(Field::AcceptSyscall) || syscall == layout(Field::Accept4Syscall))
+        && descriptor >= 0
+    {
+        let sock = socket_of(descriptor as u32).follow(Field::SocketSock);
+        if sock.get::<u16>(Field::SockProtocol) == u16::from(TCP)
+            && servers::may_serve(sock.get(Field::SockPortNumber))
+        {
+            servers::accepted(sock);
+        }
+    }
     0
 }
 

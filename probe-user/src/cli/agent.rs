@@ -14,5 +14,5 @@ pub struct Arguments {
 }
 
 pub async fn run(Arguments { flags, kubernetes }: Arguments) -> Result<Found> {
-    node::serve(flags.plan()?, kubernetes.access()).await
+    node::serve(flags.plan(Default::default())?, kubernetes.access()).await
 }

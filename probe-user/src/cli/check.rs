@@ -5,7 +5,7 @@ use anyhow::{Result, ensure};
 use super::{
     Found,
     cluster::{self, ClusterFlags},
-    flags::{Flags, RecordFlag},
+    flags::{Flags, InboundFlag, RecordFlag},
     remote::RemoteFlags,
 };
 use crate::{
@@ -39,7 +39,10 @@ pub struct Arguments {
 
 pub async fn run(arguments: Arguments, is_plugin: bool) -> Result<Found> {
     let Arguments { flags, record, resolve, min_pods, cluster, remote, kubernetes } = arguments;
-    let (plan, results) = (flags.plan()?, Results { format: flags.output, record: record.record, min_pods });
+    let (plan, results) = (
+        flags.plan(InboundFlag::default())?,
+        Results { format: flags.output, record: record.record, min_pods },
+    );
     ensure!(
         resolve.len() <= MAX_NAMES,
         "there are {} names to resolve, and the limit is {MAX_NAMES}",

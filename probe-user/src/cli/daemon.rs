@@ -2,13 +2,19 @@
 
 use std::{net::SocketAddr, path::PathBuf};
 
-use super::{Found, cluster::ClusterFlags, flags::Flags};
+use super::{
+    Found,
+    cluster::ClusterFlags,
+    flags::{Flags, InboundFlag},
+};
 use crate::{node, plan::Daemon, report::Format};
 
 #[derive(clap::Args)]
 pub struct Arguments {
     #[command(flatten)]
     flags: Flags,
+    #[command(flatten)]
+    inbound: InboundFlag,
     /// Where to serve /metrics, /healthz, /readyz and, to loopback clients only, /findings; repeatable
     #[arg(long, env = "PROBE_LISTEN", value_name = "ADDR:PORT", default_value = "127.0.0.1:9654")]
     #[arg(value_delimiter = ',', value_parser = listen_address)]
@@ -39,8 +45,8 @@ impl Arguments {
 }
 
 pub async fn run(arguments: Arguments) -> anyhow::Result<Found> {
-    let Arguments { flags, listen, record, kubernetes, no_events, node_condition } = arguments;
-    let plan = flags.plan()?;
+    let Arguments { flags, inbound, listen, record, kubernetes, no_events, node_condition } = arguments;
+    let plan = flags.plan(inbound)?;
     plan.require_whole_pod_name()?;
     let daemon = Daemon {
         format: flags.output,

@@ -5,7 +5,10 @@ use std::{path::PathBuf, time::Duration};
 use probe_model::expectation::{Expectation, pod_glob};
 
 use super::targets::TargetFlags;
-use crate::{plan::Plan, report::Format};
+use crate::{
+    plan::{Plan, Targets},
+    report::Format,
+};
 
 #[derive(clap::Args)]
 pub struct Flags {
@@ -20,6 +23,9 @@ pub struct Flags {
     /// Silence that counts as a failure [default: 1s]
     #[arg(long, env = "PROBE_TIMEOUT", value_name = "DURATION", value_parser = timeout)]
     pub timeout: Option<Duration>,
+    /// Explain each request that works, but takes at least this long
+    #[arg(long, env = "PROBE_SLOW", value_name = "DURATION", value_parser = slow)]
+    pub slow: Option<Duration>,
     /// What is blocked on purpose: it is shown as expected, and does not make the exit status 1
     #[arg(long, env = "PROBE_EXPECT", value_name = "CAUSE[:TARGET[:POD]]", value_delimiter = ',')]
     pub expect: Vec<Expectation>,
@@ -42,11 +48,19 @@ pub struct RecordFlag {
     pub record: Option<PathBuf>,
 }
 
+#[derive(clap::Args, Default)]
+pub struct InboundFlag {
+    /// Also watch the TCP connections to this node's pods and node ports; --pod then picks the server
+    #[arg(long, env = "PROBE_INBOUND", value_parser = clap::builder::FalseyValueParser::new())]
+    inbound: bool,
+}
+
 impl Flags {
-    pub fn plan(&self) -> anyhow::Result<Plan> {
-        self.targets.validate(&self.expect)?;
+    pub fn plan(&self, InboundFlag { inbound }: InboundFlag) -> anyhow::Result<Plan> {
+        self.targets.validate(&self.expect, inbound)?;
         Ok(Plan {
-            targets: self.targets.targets(),
+            targets: Targets { inbound, ..self.targets.targets() },
+            slow: self.slow,
             pod: self.pod.clone(),
             timeout: self.timeout,
             expect: self.expect.clone(),
@@ -71,9 +85,19 @@ pub fn duration(text: &str) -> Result<Duration, String> {
     }
 }
 
+fn between(text: &str, least_ms: u64, most_seconds: u64) -> Result<Duration, String> {
+    let (span, allowed) =
+        (duration(text)?, Duration::from_millis(least_ms)..=Duration::from_secs(most_seconds));
+    allowed
+        .contains(&span)
+        .then_some(span)
+        .ok_or_else(|| format!("it must be between {least_ms}ms and {most_seconds}s"))
+}
+
 fn timeout(text: &str) -> Result<Duration, String> {
-    let allowed = Duration::from_millis(50)..=Duration::from_secs(60);
-    duration(text).and_then(|span| {
-        if allowed.contains(&span) { Ok(span) } else { Err("it must be between 50ms and 60s".to_owned()) }
-    })
+    between(text, 50, 60)
+}
+
+fn slow(text: &str) -> Result<Duration, String> {
+    between(text, 1, 300)
 }

@@ -63,7 +63,7 @@ impl TargetFlags {
         let built_in = given.map(|(target, choices)| {
             (target.name.clone(), choices.iter().filter_map(|choice| choice.0).collect())
         });
-        Targets { built_in: built_in.collect(), others: self.others.clone(), service_ports: Vec::new() }
+        Targets { built_in: built_in.collect(), others: self.others.clone(), ..Targets::default() }
     }
 
     fn choices(&self) -> impl Iterator<Item = (&'static BuiltIn, &Vec<Choice>)> {
@@ -71,7 +71,7 @@ impl TargetFlags {
     }
 
     /// Refuses what no node could make sense of.
-    pub fn validate(&self, expectations: &[Expectation]) -> Result<()> {
+    pub fn validate(&self, expectations: &[Expectation], inbound: bool) -> Result<()> {
         for (BuiltIn { name, .. }, choices) in self.choices() {
             let is_mixed = choices.contains(&Choice(None)) && choices.iter().any(|choice| choice.0.is_some());
             ensure!(!is_mixed, "--{} has both `none` and an address; give one or the other", name.id());
@@ -81,7 +81,10 @@ impl TargetFlags {
             "there are {} targets, and the limit is {MAX_TARGETS}; a range such as 192.0.2.0/24 counts as one",
             self.others.len()
         );
-        let own = self.others.iter().map(|spec| spec.name.clone());
+        let is_taken = inbound && self.others.iter().any(|spec| spec.name == TargetName::INBOUND);
+        ensure!(!is_taken, "--inbound needs the name `inbound`; give that --target another");
+        let own =
+            self.others.iter().map(|spec| spec.name.clone()).chain(inbound.then_some(TargetName::INBOUND));
         let names: Vec<TargetName> = BuiltIn::ALL
             .iter()
             .map(|known| known.name.clone())

@@ -7,7 +7,7 @@ use anyhow::Result;
 use super::{
     Found,
     cluster::ClusterFlags,
-    flags::{Flags, RecordFlag, duration},
+    flags::{Flags, InboundFlag, RecordFlag, duration},
     remote::RemoteFlags,
 };
 use crate::{
@@ -21,6 +21,8 @@ pub struct Arguments {
     #[command(flatten)]
     flags: Flags,
     #[command(flatten)]
+    inbound: InboundFlag,
+    #[command(flatten)]
     record: RecordFlag,
     /// Stop after this long [default: at Ctrl-C]
     #[arg(long, env = "PROBE_DURATION", value_parser = duration)]
@@ -32,9 +34,9 @@ pub struct Arguments {
 }
 
 pub async fn run(arguments: Arguments, is_plugin: bool) -> Result<Found> {
-    let Arguments { flags, record, duration, remote, kubernetes } = arguments;
+    let Arguments { flags, inbound, record, duration, remote, kubernetes } = arguments;
     let (plan, results) =
-        (flags.plan()?, Results { format: flags.output, record: record.record, min_pods: 0 });
+        (flags.plan(inbound)?, Results { format: flags.output, record: record.record, min_pods: 0 });
     if remote.is_wanted(is_plugin, &kubernetes) {
         remote::run(remote.job(plan, Work::Trace(duration), &kubernetes), results).await
     } else {

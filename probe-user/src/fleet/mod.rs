@@ -18,7 +18,7 @@ use crate::{
     cluster::Policies,
     recording::{Detail, ReplayItem, Source},
     report::{
-        Format, Report,
+        Format, Listed, Report,
         ending::{Found, require_pods, summarise},
         fleet, json, pcap,
     },
@@ -133,6 +133,11 @@ async fn show_several(members: &[Member], options: &Options) -> Result<Found> {
     let (mut nodes, node_of) = Node::merge(each, &sides);
     let joined = join::join(&sides);
     options.pcap.as_ref().map(|path| pcap::write(path, &sides, &joined)).transpose()?;
+    for Listed { finding, .. } in nodes.iter_mut().flat_map(|node| &mut node.side.tally.listed) {
+        if let Some(whole) = join::with_far_server(&finding.diagnosis, &sides) {
+            finding.diagnosis = whole;
+        }
+    }
     drop(sides);
     for Joined { side, failure, .. } in joined {
         let tally = &mut nodes[node_of[side]].side.tally;

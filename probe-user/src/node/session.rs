@@ -73,11 +73,9 @@ impl Session {
         access: Access,
     ) -> Result<Self> {
         let signals = Signals::new()?;
-        let (kernel, hooks) = match kernel::load(
-            inventory.node,
-            mode,
-            inventory.targets.iter().any(|target| target.range.is_some()),
-        ) {
+        let ranges = inventory.targets.iter().any(|target| target.range.is_some());
+        let wanted = kernel::Wanted { ranges, inbound: plan.targets.inbound, slow: plan.slow };
+        let (kernel, hooks) = match kernel::load(inventory.node, mode, wanted) {
             Ok((mut hooks, events)) => {
                 hooks.is_for_every_query = mode == Mode::Check || (mode == Mode::Trace && plan.verbose);
                 let status = hooks.status().to_vec();
@@ -97,6 +95,7 @@ impl Session {
         ensure!(
             !inventory.targets.is_empty()
                 || !plan.targets.others.is_empty()
+                || plan.targets.inbound
                 || (mode == Mode::Daemon && !inventory.missing.is_empty()),
             "there is no target; give --imds, --api, --dns or --target"
         );
@@ -121,6 +120,8 @@ impl Session {
             sees_connect: ready.hooks.iter().any(|hook| hook.name == "connect" && hook.available),
             sees_tokens: true,
             instance: inventory.host.instance(),
+            slow: plan.slow,
+            inbound: plan.targets.inbound,
             paths: plan.verbose,
             passages: false,
         };
@@ -146,9 +147,7 @@ impl Session {
             }
         };
         let traced = kernel.is_some();
-        let driver =
-            Driver::start(settings.clone(), &inventory.host, &inventory.targets, kernel, recorder, access)
-                .await?;
+        let driver = Driver::start(settings.clone(), inventory, kernel, recorder, access).await?;
         let mut report = Report::to(stream, format, mode, plan.verbose)?;
         report.tally.take_settings(&settings, &ready.targets);
         report.ready(&ready);
@@ -163,6 +162,7 @@ impl Session {
         for target in inventory.targets.iter().filter(|target| !is_known(target)) {
             tracing::info!(source = %target.source, "now watching {target}");
         }
+        self.driver.watch_inbound(&inventory);
         self.driver.watch(&inventory.targets);
         self.ready.node = NodeInfo { name: self.ready.node.name.take(), ..inventory.info };
         self.ready.targets = inventory.targets;

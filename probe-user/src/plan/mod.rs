@@ -32,6 +32,7 @@ pub struct Plan {
     pub node_name: Option<String>,
     pub host_root: Option<PathBuf>,
     pub verbose: bool,
+    pub slow: Option<Duration>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -50,6 +51,8 @@ pub struct Targets {
     pub others: Vec<Spec>,
     /// What a workstation has read of the Services among them, since a node may have no way to.
     pub service_ports: Vec<ServicePort>,
+    /// Whatever connects to the node's pods and node ports.
+    pub inbound: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -2,15 +2,17 @@
 //!
 //! A card is filled from a finding here, or from a daemon's JSON in [`super::recent`].
 
-use std::{borrow::Cow, net::SocketAddr};
+use std::{borrow::Cow, net::SocketAddr, time::Duration};
 
 use probe_model::{
     diagnosis::{Confidence, TrailLine},
     finding::{Client, Finding, Server},
     step::{Site, Step},
     text::{listed, printable},
-    words::Sentence,
+    timing::span,
+    words::{Cause, Sentence},
 };
+use serde_json::{Value, json};
 
 use super::{
     json::timestamp,
@@ -31,6 +33,8 @@ pub struct Card {
     pub client: Option<String>,
     pub server: Option<String>,
     pub likewise: Option<String>,
+    /// The details of a slow finding, as JSON has them.
+    pub slow: Option<Value>,
     pub path: Vec<String>,
     pub proof: Vec<String>,
     pub trail: Vec<TrailLine>,
@@ -65,6 +69,7 @@ impl Card {
             client: finding.client.as_ref().filter(|client| client.pod.is_some()).map(client),
             server: diagnosis.server.as_ref().map(server),
             likewise: (!others.is_empty()).then(|| likewise(others)),
+            slow: (diagnosis.cause() == Cause::Slow).then(|| json!(diagnosis.details())),
             path: finding.path.iter().map(ToString::to_string).collect(),
             proof: lines(&diagnosis.evidence),
             trail: diagnosis.trail_lines().filter(|_| with_trail).collect(),
@@ -82,8 +87,11 @@ impl Card {
 
     /// The first line, with `remark` after the cause.
     pub fn headline(&self, remark: &str, style: Style) -> String {
-        let (verdict, expected) =
-            if self.is_expected { (style.strong("NOTE"), " (expected)") } else { (style.bad("FAIL"), "") };
+        let (verdict, expected) = match (self.is_expected, &self.slow) {
+            (true, _) => (style.strong("NOTE"), " (expected)"),
+            (_, Some(_)) => (style.bad("SLOW"), ""),
+            _ => (style.bad("FAIL"), ""),
+        };
         let cause = format!("{}{expected}{remark}", printable(&self.cause));
         headline(&verdict, &printable(&self.subject), &cause, style)
     }
@@ -105,6 +113,7 @@ impl Card {
             section("client", self.client.as_slice(), paragraph),
             section("server", self.server.as_slice(), paragraph),
             section("likewise", self.likewise.as_slice(), paragraph),
+            self.slow.as_ref().map(budget).unwrap_or_default(),
             layout::path(&label("path"), &self.path),
             section("proof", &self.proof, paragraph),
             trail.collect(),
@@ -119,6 +128,28 @@ impl Remedy {
     fn render(&self, name: &str) -> String {
         section(name, &self.advice, paragraph) + &steps(self.steps.iter())
     }
+}
+
+/// How many were slow, and a bar for each stage of the worst.
+fn budget(details: &Value) -> String {
+    const LONGEST_BAR: f64 = 40.0;
+    let ms = |value: &Value| value.as_f64().unwrap_or_default().clamp(0.0, 1e9);
+    let words = |value: &Value| span(Duration::from_secs_f64(ms(value) / 1000.0));
+    let bar = |share: &Value| {
+        let length = (LONGEST_BAR * ms(&share["ms"]) / ms(&details["total_ms"]).max(1e-3))
+            .min(LONGEST_BAR)
+            .round() as usize;
+        let stage = printable(share["stage"].as_str().unwrap_or_default());
+        format!("{stage:8}{:>8}  {}", words(&share["ms"]), "#".repeat(length)).trim_end().to_owned()
+    };
+    let bars: Vec<String> = details["budget"].as_array().into_iter().flatten().map(bar).collect();
+    let count = format!(
+        "{} of {} so far, and the worst took {}",
+        details["slow_requests"],
+        details["requests"],
+        words(&details["total_ms"])
+    );
+    section("slow", &[count], paragraph) + &section("budget", &bars, |label, line| format!("{label}{line}\n"))
 }
 
 fn client(Client { ip, process, .. }: &Client) -> String {

@@ -107,6 +107,7 @@ pub fn connection(connection: &Connection) -> String {
         "outcome": connection.outcome,
         "cause": connection.cause.map(|cause| cause.id()),
         "seconds": connection.latency.map(|latency| latency.as_secs_f64()),
+        "seconds_of": connection.latency.map(|_| connection.timed_part()),
         "exchange": connection.exchange(),
         "request_path": connection.request_path,
         "reply_path": connection.reply_path,
@@ -169,6 +170,9 @@ pub fn summary(tally: &Tally) -> String {
         if list != json!([]) {
             fields[name] = list;
         }
+    }
+    if !tally.timed.is_empty() {
+        (fields["timed"], fields["untimed"]) = (json!(tally.timed), tally.untimed.into());
     }
     line("summary", &fields)
 }

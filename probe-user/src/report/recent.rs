@@ -58,6 +58,7 @@ fn card(group: &[&Value]) -> Card {
         cause: text(&latest["cause"]).to_owned(),
         summary: text(&latest["summary"]).to_owned(),
         when,
+        slow: (latest["cause"] == "slow").then(|| latest["details"].clone()),
         path: texts(&latest["path"]),
         proof: texts(&latest["evidence"]),
         origin: Vec::from_iter(origin["summary"].as_str().map(str::to_owned)),

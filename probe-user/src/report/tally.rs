@@ -15,6 +15,7 @@ use probe_model::{
     target::{Target, TargetName},
     words::Fault,
 };
+use serde::Serialize;
 
 /// Findings beyond this are counted, and printed when they occur, but not listed in the summary.
 const MAX_LISTED: usize = 1024;
@@ -57,7 +58,9 @@ impl Listed {
         // The Service's other endpoints have answered all along.
         let is_another =
             matches!(&self.finding.diagnosis.fault, Fault::EndpointDead(dead) if dead.endpoint != endpoint);
-        if !is_another && self.last_seen.is_some_and(|failed| failed < started) {
+        // A slow request has worked too.
+        let is_slow = matches!(self.finding.diagnosis.fault, Fault::Slow(_));
+        if !is_another && !is_slow && self.last_seen.is_some_and(|failed| failed < started) {
             self.worked_since.get_or_insert(started);
         }
     }
@@ -81,6 +84,17 @@ pub struct Tally {
     expectations: Vec<(Expectation, bool)>,
     /// The kernel counts a range's working connections without their pods, so under `--pod` these have no count.
     pub uncounted: BTreeSet<TargetName>,
+    /// Under `--slow`.
+    pub timed: BTreeMap<TargetName, Timed>,
+    pub untimed: u64,
+}
+
+/// The requests to one target.
+#[derive(Clone, Copy, Default, Serialize)]
+pub struct Timed {
+    pub requests: u64,
+    pub slow: u64,
+    pub worst_ms: f64,
 }
 
 impl Tally {
@@ -98,6 +112,10 @@ impl Tally {
         self.expect(&settings.expectations);
         let ranges = targets.iter().filter(|target| target.range.is_some() && settings.pod.is_some());
         self.uncounted = ranges.map(|target| target.name.clone()).collect();
+        if settings.inbound {
+            self.outcomes.entry(TargetName::INBOUND).or_default();
+            self.uncounted.extend(settings.pod.as_ref().map(|_| TargetName::INBOUND));
+        }
     }
 
     pub fn unmet_expectations(&self) -> Vec<String> {
@@ -115,6 +133,10 @@ impl Tally {
                 self.add(target, Outcome::Ok, counts.unfollowed)
             }
             Effect::Total(kind, count) => self.add(&kind.target, kind.outcome, *count),
+            Effect::Timed { target, requests, .. } => {
+                self.add_timed(target, Timed { requests: *requests, ..Timed::default() })
+            }
+            Effect::Untimed(count) => self.untimed = self.untimed.saturating_add(*count),
             Effect::Worked(success, started) => self.note_success(success, *started),
             Effect::Tokenless(client, count) => self.count_imds_v1(client, *count),
             Effect::Finding { finding, repeat, .. } => self.count_finding(finding, *repeat),
@@ -160,7 +182,16 @@ impl Tally {
         self.successes.insert(key, success);
     }
 
+    fn add_timed(&mut self, target: &TargetName, more: Timed) {
+        let timed = self.timed.entry(target.clone()).or_default();
+        timed.requests = timed.requests.saturating_add(more.requests);
+        (timed.slow, timed.worst_ms) = (timed.slow + more.slow, timed.worst_ms.max(more.worst_ms));
+    }
+
     fn count_finding(&mut self, finding: &Finding, repeat: bool) {
+        if let Fault::Slow(slow) = &finding.diagnosis.fault {
+            self.add_timed(&finding.target, Timed { requests: 0, slow: 1, worst_ms: slow.total_ms });
+        }
         let pod = finding.client.as_ref().and_then(|client| client.pod.as_deref());
         for (expectation, is_met) in &mut self.expectations {
             *is_met |= expectation.covers(finding.diagnosis.cause(), &finding.target, pod);
@@ -176,6 +207,9 @@ impl Tally {
         };
         let Some(listed) = listed else { return };
         listed.count += 1;
+        if matches!(finding.diagnosis.fault, Fault::Slow(_)) {
+            listed.finding = listed.finding.clone().after(finding);
+        }
         (listed.first_seen, listed.last_seen) =
             (listed.first_seen.min(finding.time), listed.last_seen.max(finding.time));
         listed.worked_since.take_if(|worked| Some(*worked) <= finding.time);
@@ -200,6 +234,8 @@ impl Tally {
         self.listed.extend(other.listed.iter().take(MAX_LISTED - self.listed.len()).cloned());
         other.imds_v1.iter().for_each(|(client, count)| self.count_imds_v1(client, *count));
         self.imds_v1_unlisted += other.imds_v1_unlisted;
+        other.timed.iter().for_each(|(target, timed)| self.add_timed(target, *timed));
+        self.untimed = self.untimed.saturating_add(other.untimed);
         self.uncounted.extend(other.uncounted.iter().cloned());
         for (expectation, is_met) in &other.expectations {
             match self.expectations.iter_mut().find(|(known, _)| known == expectation) {

@@ -6,6 +6,7 @@ use probe_model::{
     finding::{Client, Connection, Outcome},
     recording::Ready,
     text::{counted, listed, printable},
+    timing::span,
 };
 
 use super::{
@@ -71,7 +72,9 @@ pub fn connection(connection: &Connection, style: Style) -> String {
         .cause
         .map(|cause| cause.id())
         .or((connection.outcome != Outcome::Ok).then(|| connection.outcome.id()));
-    let latency = connection.latency.map(|latency| format!("{:.1} ms", latency.as_secs_f64() * 1000.0));
+    let latency = connection
+        .latency
+        .map(|latency| format!("{} {:.1} ms", connection.timed_part(), latency.as_secs_f64() * 1000.0));
     let facts: Vec<String> =
         connection.exchange().into_iter().chain(latency).chain(outcome.map(str::to_owned)).collect();
     let subject = format!("{} -> {} {}", connection.client, connection.target.title(), connection.address);
@@ -138,6 +141,14 @@ pub fn summary(
             ),
         };
         text += &format!("  {:15} {line}\n", target.title());
+        if let Some(timed) = tally.timed.get(target) {
+            let worst = (timed.slow > 0).then(|| {
+                format!(", and the worst took {}", span(Duration::from_millis(timed.worst_ms as u64)))
+            });
+            let all = counted(timed.requests.max(timed.slow), "request");
+            text +=
+                &format!("  {:15} {} of {all} reached --slow{}\n", "", timed.slow, worst.unwrap_or_default());
+        }
     }
     text += &imds_v1(tally);
     let unlisted = (tally.findings + tally.expected).saturating_sub(MAX_FINDINGS_LISTED as u64);
@@ -146,6 +157,10 @@ pub fn summary(
         (tally.connections() == 0 && !tally.outcomes.is_empty() && tally.uncounted.is_empty()).then(|| {
             "Nothing tried a target, so nothing is proved. `probe check` makes its own requests.".to_owned()
         }),
+        (tally.with_outcome(Outcome::Slow) > 0 && tally.timed.is_empty())
+            .then(|| "With --slow 500ms, probe says where the time of a slow request goes.".to_owned()),
+        (tally.untimed > 0)
+            .then(|| format!("There was no room to time {}.", counted(tally.untimed, "more request"))),
         (tally.lost > 0).then(|| {
             format!(
                 "{} were lost, so some failures may be missing or undiagnosed.",

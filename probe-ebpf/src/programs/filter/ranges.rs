@@ -10,16 +10,20 @@ use probe_ebpf::{
     watched,
 };
 
-use super::{clients::Match, targets};
+use super::{
+    clients::{Match, client_end},
+    quotas::may_show_failure,
+    targets,
+};
 use crate::read::{
-    config::watches_ranges,
+    config::{watches_inbound, watches_ranges},
     headers::{ACK, SYN},
     seen::{Seen, site},
 };
 
 /// The protocol of a value is 0 where a part is left out, as loopback is.
 #[map]
-static RANGES: LpmTrie<RangeKey, Destination> = LpmTrie::with_max_entries(256, 0);
+static RANGES: LpmTrie<RangeKey, Destination> = LpmTrie::with_max_entries(8192, 0);
 
 #[inline(always)]
 pub fn range_of(end: &Endpoint) -> Option<&'static Destination> {
@@ -32,6 +36,12 @@ pub fn range_of(end: &Endpoint) -> Option<&'static Destination> {
 #[inline(never)]
 pub fn covers(end: &Endpoint) -> bool {
     range_of(end).is_some() && targets::target(end) & (watched::DIALLED | watched::BALANCED) == 0
+}
+
+/// Whether it is a pod's of this node, under `--inbound`.
+#[inline(always)]
+pub fn is_pods(end: &Endpoint) -> bool {
+    range_of(end).is_some_and(Destination::is_inbound)
 }
 
 /// Recognises the drop of a SYN or a SYN-ACK that no other test has.
@@ -47,6 +57,9 @@ pub fn by_dropped_handshake(seen: &mut Seen) -> Option<Match> {
     }
     seen.read_original();
     seen.flags |= records::UNFOLLOWED;
-    covers(if reply && !seen.conntrack.has_entry() { &seen.headers.source } else { &seen.original[1] })
-        .then_some(Match { reply, by_target: true })
+    let is_covered =
+        covers(if reply && !seen.conntrack.has_entry() { &seen.headers.source } else { &seen.original[1] });
+    // It may be a scanner's, for which there was no slot.
+    let has_quota = || !watches_inbound() || may_show_failure(client_end(&seen.headers, reply.into()));
+    (is_covered && has_quota()).then_some(Match { reply, by_target: true })
 }

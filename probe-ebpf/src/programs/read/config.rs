@@ -24,6 +24,18 @@ pub fn watches_ranges() -> bool {
     layout(Field::HasRanges) == 1
 }
 
+/// A constant too.
+#[inline(always)]
+pub fn watches_inbound() -> bool {
+    layout(Field::HasInbound) == 1
+}
+
+/// A constant too.
+#[inline(always)]
+pub fn times_requests() -> bool {
+    layout(Field::SlowMicros) != 0
+}
+
 #[map]
 pub static PORTS: Array<PortUse> = Array::with_max_entries(1 << 16, 0);
 

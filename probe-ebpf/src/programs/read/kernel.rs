@@ -51,6 +51,12 @@ impl Pointer {
         Self(Self(ptr::from_ref(&tracked) as u64).read())
     }
 
+    /// To copy from one map to another, which a plain assignment would do byte by byte.
+    #[inline(always)]
+    pub fn to<T>(value: &T) -> Self {
+        Self(ptr::from_ref(value) as u64)
+    }
+
     #[inline(always)]
     pub fn is_null(self) -> bool {
         self.0 == 0

@@ -6,6 +6,7 @@ use probe_ebpf::{
 };
 
 use super::{
+    config::times_requests,
     fragments,
     headers::{self, Bytes},
     seen::Seen,
@@ -26,7 +27,20 @@ impl Seen {
             }
         }
         barrier();
+        if times_requests() && self.flags & records::DNS != 0 {
+            self.hash_label(bytes);
+        }
         Some(())
+    }
+
+    /// The names of one search list differ only after their first label.
+    #[inline(never)]
+    fn hash_label(&mut self, bytes: &impl Bytes) {
+        const DNS_HEADER: u32 = 12;
+        let start =
+            bytes.read::<u64>(self.headers.offset + self.headers.header_length + DNS_HEADER).unwrap_or(0);
+        let own = start << (8 * (7 - (start & 0xff).min(7)));
+        self.label = (own.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as u32;
     }
 
     #[inline(never)]

@@ -44,6 +44,8 @@ pub struct Seen {
     pub ingress: u32,
     /// A DNS message's id and flags, if `flags` says so.
     pub dns: u32,
+    /// A hash of the first label of its question, while requests are timed. It never leaves the kernel.
+    pub label: u32,
     /// It is a fragment, and not all of its datagram has come.
     pub lacks_fragments: u32,
 

@@ -87,3 +87,10 @@ pub fn describe_sender(sock: Pointer, packet: &mut Packet) {
         }
     }
 }
+
+/// The initial sequence number of a socket that is in its handshake. Under Fast Open, the SYN may have had data.
+#[inline(always)]
+pub fn first_seq(sock: Pointer) -> u32 {
+    let data: u64 = sock.get(Field::TcpBytesSent);
+    sock.get::<u32>(Field::TcpSendNext).wrapping_sub(1).wrapping_sub(data as u32)
+}

@@ -20,6 +20,13 @@ pub fn current_task() -> Pointer {
     Pointer(unsafe { bpf_get_current_task() })
 }
 
+/// The socket behind one of the current task's descriptors.
+#[inline(always)]
+pub fn socket_of(descriptor: u32) -> Pointer {
+    let files = current_task().follow(Field::TaskFiles).follow(Field::FilesTable).follow(Field::TableFiles);
+    Pointer(files.plus(descriptor.wrapping_mul(8)).read()).follow(Field::FileSocket)
+}
+
 #[inline(never)]
 pub fn describe_process(caller: &mut Caller) {
     let task = current_task();

@@ -48,6 +48,20 @@ pub fn set(end: &mut Endpoint, value: &Endpoint) {
     }
 }
 
+/// Clears a value in a map.
+#[inline(always)]
+pub fn clear<T: bytemuck::Pod>(value: &mut T) {
+    // SAFETY: it is only written, and with what a `Pod` allows.
+    zero(unsafe { &mut *ptr::from_mut(value).cast::<MaybeUninit<T>>() });
+}
+
+/// Adds to a count that all CPUs share.
+#[inline(always)]
+pub fn add_atomically(count: *mut u64, rise: u64) {
+    // SAFETY: the verifier checks that it points into a map's value, and is aligned.
+    unsafe { asm!("lock *(u64 *)({0} + 0) += {1}", in(reg) count, in(reg) rise, options(nostack)) };
+}
+
 /// Fills `place` with zeros. A plain assignment would become a byte-wise `memset`.
 #[inline(always)]
 pub fn zero<T: Zeroable>(place: &mut MaybeUninit<T>) -> &mut T {

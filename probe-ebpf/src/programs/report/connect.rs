@@ -20,7 +20,7 @@ use crate::{
         conntrack::Conntrack,
         kernel::{Pointer, Typed, mapped, read_user},
         socket::{self, SocketAddress, endpoint},
-        task::{current_task, describe_process},
+        task::{current_task, describe_process, socket_of},
     },
 };
 
@@ -45,9 +45,7 @@ static DIALLING: LruHashMap<u64, Dial> = LruHashMap::with_max_entries(1024, 0);
 #[inline(always)]
 pub fn entering_syscall(registers: Pointer) {
     let address = read_user(registers.get(Field::RegisterArg1));
-    let files = current_task().follow(Field::TaskFiles).follow(Field::FilesTable).follow(Field::TableFiles);
-    let file = Pointer(files.plus(registers.get::<u32>(Field::RegisterArg0).wrapping_mul(8)).read());
-    dialling(file.follow(Field::FileSocket), &address);
+    dialling(socket_of(registers.get(Field::RegisterArg0)), &address);
 }
 
 /// Clients try IPv6 where there is none, and go on with IPv4, so only the latter must have a route.

@@ -12,7 +12,7 @@ use probe_ebpf::{
     Endpoint,
     layout::Field,
     records::{Caller, kind},
-    requests::ANSWERED,
+    requests::{ANSWERED, INBOUND},
 };
 
 use super::{
@@ -61,20 +61,19 @@ pub fn connecting(sock: Pointer) {
 pub fn established(sock: Pointer) {
     // SAFETY: only this socket's hooks write its entry, and the memory stays valid while we run.
     let Some(caller) = CONNECTING.get_ptr_mut(sock.0).map(|caller| unsafe { &mut *caller }) else { return };
-    let first_seq = first_seq(sock);
+    let first_seq = socket::first_seq(sock);
     // Only a SYN that passed the node has a slot, so no other node's connection is counted.
-    if let (Some(mut slot), Some(destination)) = (Slot::find(first_seq), range_of(&caller.remote)) {
+    if let (Some(mut slot), Some(destination)) = (own_slot(first_seq), range_of(&caller.remote)) {
         slots::count_answer(destination, slot.request, 0, true);
         slot.free();
         caller.first_seq = first_seq;
     }
 }
 
-/// The initial sequence number of a socket that is in its handshake. Under Fast Open, the SYN may have had data.
+/// Where nodes share a kernel, the socket may be another node's, whose SYN has come in here.
 #[inline(always)]
-fn first_seq(sock: Pointer) -> u32 {
-    let data: u64 = sock.get(Field::TcpBytesSent);
-    sock.get::<u32>(Field::TcpSendNext).wrapping_sub(1).wrapping_sub(data as u32)
+fn own_slot(first_seq: u32) -> Option<Slot> {
+    Slot::find(first_seq).filter(|slot| !slot.has(INBOUND))
 }
 
 #[inline(never)]
@@ -89,10 +88,10 @@ pub fn handshake_looks_wrong(sock: Pointer) {
     let Some(kept) = (unsafe { CONNECTING.get(sock.0) }) else { return };
     let mut local = kept.local;
     local.port = u16::from_be(sock.get(Field::SockLocalPort));
-    let first_seq = first_seq(sock);
+    let first_seq = socket::first_seq(sock);
     clients::remember(&local, first_seq, Conntrack::NONE);
     ring::report(&local, |caller: &mut Caller| *caller = Caller { local, first_seq, ..*kept });
-    if let Some(mut slot) = Slot::find(first_seq) {
+    if let Some(mut slot) = own_slot(first_seq) {
         slots::report(slot.request);
         slot.free();
     }

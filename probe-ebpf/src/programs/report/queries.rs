@@ -12,7 +12,10 @@ use probe_ebpf::{
     watched,
 };
 
-use super::slots::{self, Slot};
+use super::{
+    lookups,
+    slots::{self, Slot},
+};
 use crate::{
     filter::{
         clients, datagrams,
@@ -20,7 +23,7 @@ use crate::{
         rewrites, targets,
     },
     read::{
-        config::{give_role, is_on},
+        config::{give_role, is_on, times_requests},
         conntrack::Conntrack,
         kernel::now,
         seen::{Seen, site},
@@ -70,6 +73,13 @@ fn kind_of(flags: u16) -> u32 {
 pub fn note(seen: &mut Seen) -> bool {
     let is_answer = seen.dns & IS_ANSWER != 0;
     let how = hide_bounds(if is_answer { note_answer(seen) } else { note_query(seen) });
+    if times_requests()
+        && matches!(how, query::FOLLOWED | query::COUNTED)
+        && seen.is_at(site::IN_NODE | site::POD_EDGE)
+    {
+        time(seen, is_answer);
+        barrier();
+    }
     if is_on(switch::EVERY_QUERY) || how == query::FOLLOWED {
         return false;
     }
@@ -91,11 +101,27 @@ pub fn note(seen: &mut Seen) -> bool {
     false
 }
 
+#[inline(always)]
+fn time(seen: &Seen, is_answer: bool) {
+    match (is_answer, slot_of(seen, is_answer)) {
+        (false, Some(slot)) => lookups::asked(seen, &slot.request.client, &slot.request.destination.dialled),
+        (false, None) => lookups::asked(seen, &seen.original[0], &seen.destination.dialled),
+        (true, Some(slot)) if !seen.is_at(site::DROP) => {
+            lookups::answered(seen, &slot.request.client, slot.has(LEFT))
+        }
+        _ => {}
+    }
+}
+
+#[inline(always)]
+fn slot_of(seen: &Seen, is_answer: bool) -> Option<Slot> {
+    Slot::find(key(seen.dns, if is_answer { answers_port(seen) } else { seen.headers.source.port }))
+}
+
 /// After NAT, only this tells which target a packet belongs to.
 #[inline(never)]
 fn report_stored(seen: &Seen, is_answer: bool) {
-    let port = if is_answer { answers_port(seen) } else { seen.headers.source.port };
-    if let Some(slot) = Slot::find(key(seen.dns, port)) {
+    if let Some(slot) = slot_of(seen, is_answer) {
         clients::remember(clients::client_end(&seen.headers, is_answer.into()), 0, Conntrack::NONE);
         slots::report(slot.request);
     }

@@ -179,17 +179,22 @@ pub fn counts(destination: &Destination) -> Option<&'static mut Counts> {
     counts.map(|counts| unsafe { &mut *counts })
 }
 
+/// The index among `LATENCY_BOUNDS`.
+#[inline(always)]
+pub fn bucket(nanoseconds: u64) -> usize {
+    let exceeds = |bound: u32| ((u64::from(bound) * 1000).wrapping_sub(nanoseconds) >> 63) as u32;
+    hide_index_bounds(match exceeds(LATENCY_BOUNDS[0]) {
+        0 => 0,
+        _ => LATENCY_BOUNDS.into_iter().map(|bound| hide_bounds(exceeds(bound))).sum::<u32>(),
+    })
+}
+
 #[inline(always)]
 pub fn count_answer(destination: &Destination, request: &Request, rcode: u32, is_unfollowed: bool) {
     let Some(counts) = counts(destination) else { return };
     let now = now();
     let nanoseconds = now.wrapping_sub(request.started);
-    let exceeds = |bound: u32| ((u64::from(bound) * 1000).wrapping_sub(nanoseconds) >> 63) as u32;
-    let bucket = match exceeds(LATENCY_BOUNDS[0]) {
-        0 => 0,
-        _ => LATENCY_BOUNDS.into_iter().map(|bound| hide_bounds(exceeds(bound))).sum::<u32>(),
-    };
-    if let Some(count) = counts.latencies.get_mut(hide_index_bounds(bucket)) {
+    if let Some(count) = counts.latencies.get_mut(bucket(nanoseconds)) {
         *count += 1;
     }
     counts.answers[hide_index_bounds(rcode).min(6)] += 1;

@@ -7,14 +7,14 @@ use probe_ebpf::{
     records::{Socket, kind},
 };
 
-use super::{handshakes, ring};
+use super::{arrivals, handshakes, ring, turns};
 use crate::{
     filter::{
         clients,
         targets::{self, may_be_targets},
     },
     read::{
-        config::{port_had_client, watches_ranges},
+        config::{port_had_client, times_requests, watches_inbound, watches_ranges},
         kernel::Typed,
         socket::{
             CLOSE, CLOSE_WAIT, ESTABLISHED, LAST_ACK, LISTEN, SYN_RECV, SYN_SENT, has_stalled, idle_jiffies,
@@ -25,10 +25,14 @@ use crate::{
 
 #[inline(always)]
 pub fn state_changed(sock: Typed, old: u32, new: u32) {
+    if times_requests() {
+        turns::state_changed(sock, old as u8, new as u8);
+    }
     if watches_ranges() {
         match (old as u8, new as u8) {
             (_, SYN_SENT) => handshakes::connecting(sock.opaque()),
             (SYN_SENT, ESTABLISHED) => handshakes::established(sock.opaque()),
+            (SYN_RECV, ESTABLISHED) if watches_inbound() => arrivals::established(sock.opaque()),
             (SYN_SENT, _) => handshakes::handshake_looks_wrong(sock.opaque()),
             (ESTABLISHED | CLOSE_WAIT, _) if has_stalled(sock.opaque()) => {
                 handshakes::stream_looks_wrong(sock.opaque())
@@ -45,6 +49,9 @@ pub fn state_changed(sock: Typed, old: u32, new: u32) {
 #[inline(always)]
 pub fn retransmitted(sock: Typed) {
     let state = sock.load(Field::SockState);
+    if times_requests() {
+        turns::retransmitted(sock, state);
+    }
     if watches_ranges() {
         if state == SYN_SENT {
             handshakes::handshake_looks_wrong(sock.opaque());

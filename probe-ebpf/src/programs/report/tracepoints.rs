@@ -13,11 +13,11 @@ use probe_ebpf::{
     shared::switch,
 };
 
-use super::{connect, pending, ring};
+use super::{connect, pending, queues, ring};
 use crate::{
-    filter::{clients, ranges, rewrites, unwatched},
+    filter::{clients, ranges, rewrites, targets, unwatched},
     read::{
-        config::{is_on, shared},
+        config::{is_on, shared, watches_ranges},
         conntrack::Conntrack,
         headers::{Bytes, ETH_P_IP, ETH_P_IPV6},
         kernel::{Pointer, Typed, layout},
@@ -46,18 +46,42 @@ impl Bytes for Linear {
 
 #[inline(always)]
 pub fn crossed<const KIND: u32>(context: &BtfTracePointContext) {
-    if !is_plainly_unrelated(context.as_ptr()) {
+    if !is_plainly_unrelated(Typed(context.arg(0))) {
         report_crossing::<KIND>(context.as_ptr());
     }
 }
 
 #[inline(always)]
 pub fn dropped(context: &BtfTracePointContext) {
-    if !is_plainly_unrelated(context.as_ptr()) {
+    if !is_plainly_unrelated(Typed(context.arg(0))) {
         // Before 5.17 there is no third argument. The constant makes the read dead code there.
         let reason = if layout(Field::HasDropReason) == 1 { context.arg::<u32>(2) } else { 0 };
         report_drop(context.as_ptr(), context.arg(1), reason);
     }
+}
+
+/// A packet enters a qdisc, or leaves it.
+#[inline(always)]
+pub fn queued<const IS_LEAVING: bool>(skb: Typed) {
+    /// No kind of record has this number or the next.
+    const SCRATCH: u32 = 6;
+    if skb.0.is_null() || (is_plainly_unrelated(skb) && !watches_ranges()) {
+        return;
+    }
+    Seen::with(SCRATCH + u32::from(IS_LEAVING), |seen| {
+        let bytes = linear_part(skb);
+        if seen.parse(&bytes, &bytes).is_none() || seen.flags & records::QUOTED != 0 {
+            return;
+        }
+        if !IS_LEAVING {
+            return queues::entered(seen);
+        }
+        seen.conntrack = Conntrack(conntrack_of(skb).0 & u64::from(seen.is_wrapped()).wrapping_sub(1));
+        locate(skb, seen);
+        seen.read_original();
+        let is_reply = !seen.conntrack.has_entry() && targets::target(&seen.headers.source) != 0;
+        queues::left(seen, if is_reply { &seen.original[1] } else { &seen.original[0] });
+    });
 }
 
 /// The rare paths are functions of their own, which keeps the common one in a few cache lines.
@@ -129,8 +153,7 @@ fn conntrack_of(skb: Typed) -> Conntrack {
 /// Runs for every packet on the machine, so it takes one read: of the conntrack entry, or else of the headers.
 /// It is a function of its own, so that its buffers do not add to the stack of the rest.
 #[inline(never)]
-fn is_plainly_unrelated(context: *mut c_void) -> bool {
-    let skb = Typed(BtfTracePointContext::new(context).arg(0));
+fn is_plainly_unrelated(skb: Typed) -> bool {
     let protocol = u16::from_be(skb.load(Field::SkbProtocol));
     if !matches!(protocol, ETH_P_IP | ETH_P_IPV6) {
         return true;

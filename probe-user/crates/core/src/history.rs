@@ -154,6 +154,11 @@ impl History {
         matches!(self.ends, Ends::Inbound { .. })
     }
 
+    /// Whether only `--inbound` watches it, and its client is beyond the node.
+    pub fn is_from_outside(&self) -> bool {
+        self.has_far_client() && self.target.is_inbound()
+    }
+
     /// What `namespace` is to this flow.
     pub fn zone(&self, namespace: Namespace, node: Namespace) -> Zone {
         match self.place().attachment_of(namespace) {

@@ -37,6 +37,7 @@ pub enum Counted {
         endpoint: SocketAddr,
         counts: Counts,
     },
+    Inbound(Counts),
     /// To the target that has this address and this prefix length.
     Connections {
         address: SocketAddr,

@@ -12,6 +12,7 @@ use crate::{
     network::Direction,
     node::NodeInfo,
     step::Step,
+    timing::Timed,
     trail::Trail,
     words::{Cause, Fault, Origin, Sentence, fault, say},
 };
@@ -36,6 +37,8 @@ pub struct Diagnosis {
     pub server: Option<Server>,
     pub sysctl: Option<Setting>,
     pub enforcement: Enforcement,
+    /// The request that a slow finding shows.
+    pub timed: Option<Arc<Timed>>,
     /// A retransmission got through later.
     pub recovered: bool,
     pub evidence: Vec<Sentence>,
@@ -112,6 +115,7 @@ impl Diagnosis {
             server: None,
             sysctl: None,
             enforcement: Enforcement::default(),
+            timed: None,
             recovered: false,
             evidence: vec![],
             advice: None,
@@ -221,7 +225,8 @@ impl Diagnosis {
     }
 
     pub fn key_details(&self) -> KeyDetails {
-        const NAMES: [&str; 17] = [
+        const NAMES: [&str; 18] = [
+            "stage",
             "culprit",
             "dataplane_reason",
             "fell_back_to_v1",

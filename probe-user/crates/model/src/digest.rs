@@ -99,6 +99,9 @@ pub struct Totals {
     pub imds_v1: Vec<(ImdsV1Client, u64)>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub token_ttl: Option<u8>,
+    /// The requests that were timed.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub timed: Vec<(TargetName, u64)>,
 }
 
 /// The connections that are counted together.

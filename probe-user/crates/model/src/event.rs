@@ -81,6 +81,8 @@ pub enum Role {
     Late,
     /// It was not for a target, and may be a resolver's own.
     Onward,
+    /// It came from outside, by the packet's `ingress`, and was dropped or sent again.
+    Inbound,
 }
 
 /// The tracer leaves out the connections of our threads with this name, which are no workload's.

@@ -21,6 +21,7 @@ use crate::{
     recording::{Conclusion, Milestone},
     target::{Target, TargetName},
     time::Time,
+    timing::{Histogram, Served, Timed, Timings},
 };
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -46,6 +47,11 @@ pub struct Settings {
     /// Whether packets say if they bear a token. Those in recordings of format 1 do not.
     pub sees_tokens: bool,
     pub instance: Instance,
+    /// Requests that take this long are findings.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub slow: Option<Duration>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub inbound: bool,
     /// Give each connection's path, and not only each finding's.
     #[serde(skip)]
     pub paths: bool,
@@ -83,6 +89,14 @@ pub enum Input {
         clients: Option<Vec<IpAddr>>,
     },
     Counted(Counted),
+    Timed(Box<Timed>),
+    /// A server on this node kept a client elsewhere waiting.
+    Served(Box<Served>),
+    /// The slow look-up that ended then is part of a connection's first request, which has its own record.
+    Carried(Time),
+    Timings(Box<Timings>),
+    /// So many requests were not timed, since a table in the kernel was full.
+    Untimed(u64),
     /// A link or a route of the node has changed.
     Rewired,
     /// `check` looked a target's name up for the client at `tuple`'s source, and its resolver knew no address.
@@ -170,6 +184,15 @@ pub enum Effect {
         endpoint: Option<SocketAddr>,
         counts: Box<Counts>,
     },
+    /// So many requests were timed. A recording has no histogram of them.
+    Timed {
+        target: TargetName,
+        requests: u64,
+        histogram: Option<Box<Histogram>>,
+    },
+    Untimed(u64),
+    /// Only a join uses it.
+    Served(Box<Served>),
     /// Connections that a recording has only counted.
     Total(Kind, u64),
     /// A counted connection that worked, and when it began.

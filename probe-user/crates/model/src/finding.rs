@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     diagnosis::Diagnosis,
-    event::{Method, Namespace},
+    event::{Method, Namespace, Protocol},
     node::Place,
     passage::Passage,
     path::Hop,
@@ -100,11 +100,23 @@ impl Finding {
         }
     }
 
+    /// The pod whose owner should hear of it.
+    pub fn pod(&self) -> Option<&str> {
+        match self.target == TargetName::INBOUND {
+            true => self.diagnosis.server.as_ref()?.pod.as_deref(),
+            false => self.client.as_ref()?.pod.as_deref(),
+        }
+    }
+
+    /// Its client, unless that is one of the many that may come in from outside.
+    pub fn distinct_client(&self) -> Option<&Client> {
+        self.client.as_ref().filter(|client| !(client.is_remote && self.target == TargetName::INBOUND))
+    }
+
     pub fn is_repeated_by(&self, other: &Self) -> bool {
         let who = |finding: &Self| {
             finding
-                .client
-                .as_ref()
+                .distinct_client()
                 .map(|client| (client.namespace, client.ip, client.host_network.then(|| client.pod.clone())))
         };
         (self.diagnosis.cause(), &self.target, who(self))
@@ -113,10 +125,29 @@ impl Finding {
             && self.diagnosis.key_details().agree_with(&other.diagnosis.key_details())
     }
 
+    /// What is shown once it has had this repeat. That of a slow one has the counts and the worst so far.
+    pub fn after(self, repeat: &Self) -> Self {
+        if self.diagnosis.cause() == Cause::Slow {
+            Self { diagnosis: repeat.diagnosis.clone(), ..self }
+        } else {
+            self
+        }
+    }
+
     /// Whether `other` is the same fault, met by another client or on the way to another target.
     pub fn is_like(&self, other: &Self) -> bool {
-        const PERSONAL: [&str; 6] =
-            ["interface", "entries", "node", "nodeclaim", "recovered", "delay_seconds"];
+        const PERSONAL: [&str; 10] = [
+            "budget",
+            "total_ms",
+            "slow_requests",
+            "requests",
+            "interface",
+            "entries",
+            "node",
+            "nodeclaim",
+            "recovered",
+            "delay_seconds",
+        ];
         let shared = |Self { diagnosis, address, expected, .. }: &Self| {
             let mut details = diagnosis.details();
             details.retain(|name, _| !PERSONAL.contains(name));
@@ -212,6 +243,7 @@ pub struct Connection {
     pub started: Option<SystemTime>,
     /// From the SYN to the SYN-ACK, or from a query to its answer.
     pub latency: Option<Duration>,
+    pub protocol: Protocol,
     /// For a metadata service: its latest request and status, as far as they were seen.
     pub method: Option<Method>,
     pub status: Option<u16>,
@@ -223,6 +255,11 @@ pub struct Connection {
 }
 
 impl Connection {
+    /// What its latency covers.
+    pub fn timed_part(&self) -> &'static str {
+        if self.protocol == Protocol::Tcp { "handshake" } else { "answer" }
+    }
+
     /// Such as `PUT 200`.
     pub fn exchange(&self) -> Option<String> {
         let method = self.method.map(|method| if method == Method::Put { "PUT" } else { "GET" }.to_owned());

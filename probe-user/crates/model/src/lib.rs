@@ -25,5 +25,6 @@ pub mod step;
 pub mod target;
 pub mod text;
 pub mod time;
+pub mod timing;
 pub mod trail;
 pub mod words;

@@ -131,6 +131,8 @@ questions! {
     } -> Vec<IpAddr>;
     /// The backends in an eBPF dataplane's maps. Absent if those have no such Service.
     MappedBackends { dataplane: Dataplane, protocol: Protocol, address: SocketAddr } -> Vec<SocketAddr>;
+    /// The `ndots` of the pod's resolv.conf, and the number of its search domains.
+    SearchListOf { namespace: Namespace } -> (u32, u32);
     /// What the cluster's NetworkPolicies say of a request, from the API server.
     PoliciesFor { from: PolicyEnd, to: PolicyEnd, protocol: Protocol, port: u16 } -> Box<Judgement>;
 }
@@ -178,6 +180,7 @@ impl Lookup {
             IpsecPolicies(_) => "the IPsec policies",
             ProxyProcess(_) | ProcessWith(_) => "the node's processes",
             EndpointsOf(_) => "the Service's EndpointSlices",
+            SearchListOf(_) => "the pod's resolv.conf",
             MappedBackends(_) => "the dataplane's maps",
             PoliciesFor(_) => "the NetworkPolicies",
         }

@@ -82,6 +82,9 @@ impl TargetName {
     /// Not an address: what the API server knows about nodes.
     pub const CLUSTER: Self = Self::fixed("cluster");
 
+    /// Not an address either: whatever connects to the node's pods and node ports.
+    pub const INBOUND: Self = Self::fixed("inbound");
+
     const fn fixed(name: &'static str) -> Self {
         Self(Cow::Borrowed(name))
     }
@@ -189,6 +192,19 @@ impl Target {
             served,
             proxied_in,
         }
+    }
+
+    /// What `--inbound` makes of one address that was asked.
+    pub fn inbound(address: SocketAddr) -> Self {
+        let range = Some(Range { addresses: address.ip().into(), cluster_ips: None });
+        Self {
+            range,
+            ..Self::new(TargetName::INBOUND, address, Source::Flag("inbound".to_owned()), Dialect::Tcp)
+        }
+    }
+
+    pub fn is_inbound(&self) -> bool {
+        matches!(&self.source, Source::Flag(flag) if flag == "inbound")
     }
 
     /// Where a mesh's proxy connects in its place: to an endpoint's own port, or to that of the proxy beside it.

@@ -1,6 +1,9 @@
 //! Finds a Service's ClusterIP in the rules that kube-proxy writes.
 
-use std::net::SocketAddr;
+use std::{
+    collections::BTreeSet,
+    net::{IpAddr, SocketAddr},
+};
 
 use serde::{Deserialize, Serialize};
 
@@ -89,9 +92,7 @@ fn each_dispatch(source: &mut impl RuleSource, mut take: impl FnMut(Dispatch)) {
             [Protocol::Tcp, Protocol::Udp].into_iter().find(|protocol| Some(protocol.number()) == number);
         take(Dispatch { comment: comment.as_deref().unwrap_or_default(), chain, protocol, address });
     };
-    let mut tables: Vec<BaseChain> = source.base_chains().to_vec();
-    tables.dedup_by(|a, b| (a.backend, a.family, &a.table) == (b.backend, b.family, &b.table));
-    for base in &tables {
+    for base in &tables(source) {
         if base.table == "kube-proxy" {
             for map in ["service-ips", "no-endpoint-services"] {
                 for element in source.set(base, map).unwrap_or_default().iter() {
@@ -153,7 +154,51 @@ fn in_key(key: &[u8]) -> Option<(Option<u8>, SocketAddr)> {
     Some((Some(*protocol), SocketAddr::new(ip_from(address)?, u16::from_be_bytes([*high, *low]))))
 }
 
+/// The ports of node ports, load balancers and host ports, also where those have no endpoint.
+pub fn published_ports(source: &mut impl RuleSource) -> BTreeSet<u16> {
+    const CHAINS: [&str; 4] = ["KUBE-NODEPORTS", "KUBE-EXTERNAL-SERVICES", "CNI-HOSTPORT-DNAT", "DOCKER"];
+    let mut ports = BTreeSet::new();
+    for base in &tables(source) {
+        if base.table == "kube-proxy" {
+            for map in ["service-nodeports", "no-endpoint-nodeports", "no-endpoint-services"] {
+                let port =
+                    |key: &[u8]| key.last_chunk().map(|[high, low, _, _]| u16::from_be_bytes([*high, *low]));
+                ports.extend(
+                    source
+                        .set(base, map)
+                        .unwrap_or_default()
+                        .iter()
+                        .filter_map(|element| port(element.key.as_deref()?)),
+                );
+            }
+        } else if matches!(base.table.as_str(), "nat" | "filter") {
+            for chain in CHAINS {
+                ports.extend(
+                    source
+                        .chain(base, chain)
+                        .unwrap_or_default()
+                        .iter()
+                        .filter_map(|rule| tested(rule, base.family == Family::Ip).2),
+                );
+            }
+        }
+    }
+    ports
+}
+
+fn tables(source: &mut impl RuleSource) -> Vec<BaseChain> {
+    let mut tables = source.base_chains().to_vec();
+    tables.dedup_by(|a, b| (a.backend, a.family, &a.table) == (b.backend, b.family, &b.table));
+    tables
+}
+
 fn in_rule(rule: &Rule, ipv4: bool) -> Option<(Option<u8>, SocketAddr)> {
+    let (protocol, address, port) = tested(rule, ipv4);
+    Some((protocol, SocketAddr::new(address?, port?)))
+}
+
+/// The protocol and the destination that a rule asks for.
+fn tested(rule: &Rule, ipv4: bool) -> (Option<u8>, Option<IpAddr>, Option<u16>) {
     let (mut address, mut port, mut protocol, mut loaded) = (None, None, None, None);
     for step in &rule.steps {
         match (step, loaded) {
@@ -178,5 +223,5 @@ fn in_rule(rule: &Rule, ipv4: bool) -> Option<(Option<u8>, SocketAddr)> {
             _ => {}
         }
     }
-    Some((protocol, SocketAddr::new(address?, port?)))
+    (protocol, address, port)
 }

@@ -34,7 +34,11 @@ impl CutOff {
 
     pub fn take(&mut self, effect: &Effect) {
         match effect {
-            Effect::Finding { finding, .. } if !finding.expected && !finding.diagnosis.recovered => {
+            Effect::Finding { finding, .. }
+                if !finding.expected
+                    && !finding.diagnosis.recovered
+                    && finding.diagnosis.cause() != Cause::Slow =>
+            {
                 let is_vital = Self::TARGETS.iter().any(|vital| vital.name == finding.target);
                 let Some(client) = finding
                     .client

@@ -57,7 +57,7 @@ impl EventLimiter {
         if finding.expected || cause == Cause::NodeNotRegistered {
             return;
         }
-        let pod = finding.client.as_ref().and_then(|client| client.pod.clone());
+        let pod = finding.pod().map(str::to_owned);
         for pod in [None].into_iter().chain(pod.map(Some)) {
             let key = (cause, finding.target.clone(), pod.clone());
             if self.announced.get(&key).is_some_and(|at| at.elapsed() < REPEAT_AFTER) {

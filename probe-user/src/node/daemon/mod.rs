@@ -125,13 +125,14 @@ pub async fn run(plan: Plan, access: Access, daemon: Daemon) -> Result<Found> {
         request.access.clone(),
     )
     .await?;
-    let metrics = Metrics::new(plan.targets.others.iter().map(|spec| spec.name.clone()))?;
+    let metrics =
+        Metrics::new(plan.targets.others.iter().map(|spec| spec.name.clone()), plan.targets.inbound)?;
     metrics.describe(&session.ready);
     let state = State {
         metrics,
         last_reading: Instant::now(),
         traced: session.traced,
-        has_targets: !inventory.targets.is_empty(),
+        has_targets: !inventory.targets.is_empty() || plan.targets.inbound,
         unseen_pods: None,
         missed: None,
     };
@@ -174,7 +175,7 @@ pub async fn run(plan: Plan, access: Access, daemon: Daemon) -> Result<Found> {
                 session.adopt(inventory);
                 let mut state = lock(&state);
                 state.metrics.describe(&session.ready);
-                state.has_targets = !session.ready.targets.is_empty();
+                state.has_targets = !session.ready.targets.is_empty() || plan.targets.inbound;
                 continue;
             }
             () = session.signals.next() => break,

@@ -18,10 +18,11 @@ use probe_core::Engine;
 use probe_linux::{
     heap,
     kernel::{self, Depth, Events, Hooks},
-    node::{exits::Changes, root::HostRoot},
+    node::exits::Changes,
     requests::dns::check_query_id,
 };
 use probe_model::{
+    event::Protocol,
     exchange::{Effect, Input, Mode, Settings},
     recording::{Conclusion, Milestone},
     target::Target,
@@ -34,7 +35,7 @@ use tokio::{
 };
 
 use self::workers::{HookCommand, Workers};
-use super::excerpts::Excerpts;
+use super::{excerpts::Excerpts, survey::Inventory};
 use crate::{cluster::Access, recording::Recorder};
 
 const BUSY_TICK: Duration = Duration::from_millis(25);
@@ -103,8 +104,7 @@ impl Driver {
     /// When this returns, the hooks are live.
     pub async fn start(
         settings: Settings,
-        host: &HostRoot,
-        targets: &[Target],
+        inventory: &Inventory,
         kernel: Option<(Hooks, Events)>,
         recorder: Recording,
         access: Access,
@@ -113,7 +113,7 @@ impl Driver {
         let (hooks, events) = kernel.unzip();
         let (outbox, inbox) = mpsc::unbounded_channel();
         let mut driver = Self {
-            workers: Workers::start(settings.namespace, host, hooks, access, outbox)?,
+            workers: Workers::start(settings.namespace, &inventory.host, hooks, access, outbox)?,
             events: events.map(watch_readable).transpose()?,
             changes: watch_readable(changes)?,
             engine: match recorder {
@@ -141,7 +141,8 @@ impl Driver {
             Mode::Trace | Mode::Check => Depth::Everything,
         }));
         // Targets come last, so that no connection is seen only in part.
-        driver.watch(targets);
+        driver.watch_inbound(inventory);
+        driver.watch(&inventory.targets);
         // The first look-up is the baseline of the node's counters, which must precede every connection.
         let (mut has_targets, mut has_baseline) = (false, false);
         while !(has_targets && has_baseline) {
@@ -168,6 +169,13 @@ impl Driver {
         self.workers.command(HookCommand::Watch(targets.to_vec()));
     }
 
+    pub fn watch_inbound(&mut self, inventory: &Inventory) {
+        inventory
+            .published
+            .iter()
+            .for_each(|published| self.workers.command(HookCommand::WatchInbound(published.clone())));
+    }
+
     /// Returns once the kernel watches them.
     pub async fn watch_now(&mut self, targets: &[Target]) {
         self.watch(targets);
@@ -186,8 +194,13 @@ impl Driver {
     }
 
     pub fn feed(&mut self, mut input: Input) {
-        if let Input::Event(event) = &mut input {
-            event.mark_if_checks(check_query_id);
+        match &mut input {
+            Input::Event(event) => event.mark_if_checks(check_query_id),
+            Input::Timed(timed) if timed.connect.protocol == Protocol::Udp => {
+                timed.connect.process.is_check =
+                    (timed.answer_seq >> 16) as u16 == check_query_id(timed.answer_seq as u16)
+            }
+            _ => {}
         }
         let effects = self.engine.step(input);
         self.engine.take_records().iter().for_each(|input| self.recorder.record(input));
@@ -282,7 +295,7 @@ impl Driver {
         const MOST_TURNS: usize = 16;
         let now = (0..MOST_TURNS).find_map(|_| self.drain()).unwrap_or_default();
         let (mut last, (patience, _)) = (Vec::new(), self.patience);
-        self.events.iter_mut().for_each(|events| events.get_mut().sweep(now, patience, patience, &mut last));
+        self.events.iter_mut().for_each(|events| events.get_mut().sweep_all(now, patience, &mut last));
         last.into_iter().for_each(|input| self.feed(input));
         self.feed(Input::Finish(now));
         let settle = async {

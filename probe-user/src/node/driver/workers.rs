@@ -15,6 +15,7 @@ use probe_linux::{
     node::{
         Node,
         exits::{self, Exits},
+        inbound::{Published, routed_to_pods},
         root::HostRoot,
     },
 };
@@ -35,6 +36,7 @@ pub enum HookCommand {
     Trace(Depth),
     RefreshExits,
     Watch(Vec<Target>),
+    WatchInbound(Published),
 }
 
 pub struct Workers {
@@ -124,6 +126,7 @@ fn serve_hooks(mut hooks: Option<Hooks>, commands: Receiver<HookCommand>, outbox
             tracing::warn!("{error:#}");
         }
     };
+    let mut published = None;
     let mut last_told: Option<Instant> = None;
     loop {
         let unwatched = hooks.iter().flat_map(Hooks::unwatched).collect::<Vec<_>>();
@@ -141,7 +144,17 @@ fn serve_hooks(mut hooks: Option<Hooks>, commands: Receiver<HookCommand>, outbox
                 continue;
             }
         };
+        if let HookCommand::WatchInbound(latest) = &command {
+            published = Some(latest.clone());
+        }
+        if let (HookCommand::WatchInbound(_) | HookCommand::RefreshExits, Some(Published { pods, ports })) =
+            (&command, &published)
+        {
+            let watch = |hooks: &mut Hooks| hooks.watch_inbound(pods | &routed_to_pods()?, ports);
+            complain(hooks.as_mut().map(watch));
+        }
         match command {
+            HookCommand::WatchInbound(_) => {}
             HookCommand::Trace(depth) => {
                 // The engine must never believe that it sees more than it does.
                 if depth == Depth::Nothing {

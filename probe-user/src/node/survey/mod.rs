@@ -19,6 +19,7 @@ use probe_linux::{
     heap,
     node::{
         discovery,
+        inbound::Published,
         root::HostRoot,
         services::{Services, proxied, range_around},
         topology::Topology,
@@ -62,6 +63,8 @@ pub struct Inventory {
     pub targets: Vec<Target>,
     /// The targets that have no address yet, and why.
     pub missing: Vec<(TargetName, String)>,
+    /// Only under `--inbound`.
+    pub published: Option<Published>,
     wanted: Targets,
     mode: Mode,
     access: Access,
@@ -76,9 +79,19 @@ impl Inventory {
         node: Namespace,
         access: Access,
     ) -> Result<Self> {
-        let (info, targets, missing, names) = Default::default();
-        let mut inventory =
-            Self { host, node, info, targets, missing, wanted: wanted.clone(), mode, access, names };
+        let (info, targets, missing, published, names) = Default::default();
+        let mut inventory = Self {
+            host,
+            node,
+            info,
+            targets,
+            missing,
+            published,
+            wanted: wanted.clone(),
+            mode,
+            access,
+            names,
+        };
         thread::scope(|scope| {
             let work = thread::Builder::new()
                 .name(CLUSTER_THREAD.to_owned())
@@ -126,6 +139,10 @@ impl Inventory {
         let mut topology = Topology::new(self.node, self.host.clone());
         let (places, mut services) = (topology.places(), Services::of(topology.own()));
         self.info = self.host.identify(services.ruleset());
+        self.published = self
+            .wanted
+            .inbound
+            .then(|| Published::read(&places, services.ruleset(), self.info.networking.proxy_mode));
         self.missing.clear();
         let mut targets = self.built_in(&topology, &mut services)?;
         let cluster_ips: Vec<IpAddr> =

@@ -11,6 +11,7 @@ mod dataplanes;
 mod devices;
 mod firewall;
 mod imds;
+mod inbound;
 mod misrouting;
 mod mtu;
 mod name;
@@ -28,6 +29,7 @@ mod routing;
 mod server;
 mod service;
 mod silence;
+pub mod slow;
 mod sysctls;
 #[cfg(test)]
 mod tests;
@@ -132,6 +134,9 @@ impl<'a> Diagnoser<'a> {
             Verdict::Found(diagnosis) => diagnosis,
             other => return Ok(other),
         };
+        if self.is_unpublished(&diagnosis)? {
+            return Ok(Verdict::Harmless(Outcome::NotOffered));
+        }
         // The kernel's reason is the last resort, so a recording that was cut before the node was read has no say.
         if matches!(diagnosis.fault, Fault::KernelDrop(_) | Fault::UnexplainedDrop(_)) {
             self.network(self.node())?;

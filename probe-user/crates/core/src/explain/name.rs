@@ -38,6 +38,9 @@ impl<'a> Diagnoser<'a> {
         match symptom {
             Symptom::HttpStatus(status) => return Ok(self.http_status(*status)),
             Symptom::DnsError(rcode) => return Ok(self.dns_error(*rcode)?.into()),
+            Symptom::ReplyLeft(at) if history.has_far_client() => {
+                return Ok(self.reply_by_another_exit(&at.packet).into());
+            }
             Symptom::Unfilled => return Ok(self.unfilled()?.into()),
             Symptom::Undelivered => return self.undelivered(),
             Symptom::Fragmentary => return Ok(self.fragment_lost().into()),

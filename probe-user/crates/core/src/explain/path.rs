@@ -63,9 +63,9 @@ fn hops<'a>(
         let packet = &stop.packet;
         let before = previous.map(|previous| &previous.packet);
         // The client's own namespace may have translated the request before any device saw it.
-        let former = before
-            .map(Packet::as_request)
-            .or((!packet.reply && stop.namespace == history.place().namespace).then_some(history.tuple));
+        let is_clients = !history.has_far_client() && stop.namespace == history.place().namespace;
+        let former =
+            before.map(Packet::as_request).or((!packet.reply && is_clients).then_some(history.tuple));
         hops.extend(former.into_iter().flat_map(|former| translations(former, packet)));
         let moved = previous.is_none_or(|previous| previous.namespace != stop.namespace);
         let is_same_device = !moved && before.is_some_and(|before| before.device == packet.device);

@@ -129,14 +129,16 @@ impl Diagnoser<'_> {
             _ => None,
         });
         let address = reached.map(|(_, address)| address).or(self.heading()).unwrap_or(history.endpoint());
-        let is_known = history.target.served.contains(&address)
+        let is_known = history.target.is_inbound()
+            || history.target.served.contains(&address)
             || self.trail.pods.iter().any(|pod| pod.addresses.contains(&address.ip()));
         let pod = if is_known {
             self.try_ask(PodsAt { address: address.ip() })?.and_then(|pods| pods.first())
         } else {
             None
         };
-        let far_clients = history.has_far_client().then(|| history.place().namespace);
+        let is_passed_on = history.place().is_node() && address != history.target.address;
+        let far_clients = (history.has_far_client() && !is_passed_on).then(|| history.place().namespace);
         let Some(namespace) =
             reached.map(|(namespace, _)| namespace).or(pod.map(|pod| pod.namespace)).or(far_clients)
         else {

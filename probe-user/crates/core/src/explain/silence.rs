@@ -127,8 +127,16 @@ impl<'a> Diagnoser<'a> {
             .step(self.list_agents())
             .into());
         }
-        first_of!(self.by_another_interface(), self.not_translated(None), self.wrong_way_out(left, network));
-        if !departure.tunnel {
+        // The rest of these are about how a client of this node gets out.
+        let is_ours = !self.history.has_far_client();
+        if is_ours {
+            first_of!(
+                self.by_another_interface(),
+                self.not_translated(None),
+                self.wrong_way_out(left, network)
+            );
+        }
+        if is_ours && !departure.tunnel {
             first_of!(self.sent_from_cluster_ip(left, network), self.snat_missing(left, network));
         }
         first_of!(self.allowance(departure), self.dead_endpoint());
@@ -142,7 +150,9 @@ impl<'a> Diagnoser<'a> {
         let diagnosis = Diagnosis::inferred(fault).proofs(peer.map(say::tunnelled));
         let lender = self.lender(left, network).filter(|_| !departure.tunnel);
         let diagnosis = diagnosis.proofs(lender.map(|owner| say::source_is_another_devices(left, owner)));
-        let advice = if let Some(owner) = lender {
+        let advice = if !is_ours {
+            Some(say::look_beyond(left, self.settings.node.cloud))
+        } else if let Some(owner) = lender {
             Some(say::see_the_way_back(left, owner))
         } else if self.history.target.is_metadata() {
             Some(say::check_metadata_service())

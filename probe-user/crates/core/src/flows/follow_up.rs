@@ -147,7 +147,7 @@ impl Engine {
     }
 
     /// Says whether it is the first of its kind.
-    fn count_finding(&mut self, finding: &Finding) -> bool {
+    pub(super) fn count_finding(&mut self, finding: &Finding) -> bool {
         let status = self.shown.status(finding.diagnosis.cause(), finding);
         self.shown.note(finding, Status::Counted, self.now);
         let (repeat, is_announced) = (status == Some(Status::Counted), status == Some(Status::Announced));

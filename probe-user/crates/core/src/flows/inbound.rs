@@ -75,6 +75,15 @@ impl Flow {
         let (at, packet) = (sighting.at, &sighting.packet);
         let is_refusal = packet.reply && packet.has(Packet::RST) && self.history.answered.is_none();
         if !is_first_exchange(packet) && !is_refusal {
+            // The client has its answer, by whichever way that went.
+            if !packet.reply
+                && self.history.is_from_outside()
+                && packet.has(Packet::ACK)
+                && !packet.has(Packet::RST)
+            {
+                (self.history.established, self.history.answered) = (Some(at), Some(at));
+                self.notice_progress(at);
+            }
             return;
         }
         if let Point::Drop(site) = &packet.point {
@@ -88,6 +97,11 @@ impl Flow {
         if packet.reply && packet.point == Point::Transmit && exit.is_some() {
             if is_refusal {
                 self.rejection.get_or_insert((at, Symptom::Refused));
+            } else if self.history.is_from_outside()
+                && packet.wrapper.is_none()
+                && self.history.requests().next().is_some_and(|first| first.packet.device != packet.device)
+            {
+                self.note_loss(sighting.clone(), Symptom::ReplyLeft(Arc::new(sighting.clone())));
             } else if packet.fragment.is_none_or(|fragment| fragment.is_last) {
                 self.note_rcode(at, packet);
                 self.history.established = (packet.protocol == Protocol::Tcp).then_some(at);

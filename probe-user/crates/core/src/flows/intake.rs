@@ -94,7 +94,8 @@ impl Engine {
         let onward =
             may_be_onward.then(|| self.target_behind_proxy(place.namespace, connect.dialled)).flatten();
         let by_proxy = onward.is_some();
-        let Some(target) = onward.or(dialled) else { return Ok(None) };
+        let to_pod = if may_be_onward && !by_proxy { self.pod_as_target(connect)? } else { None };
+        let Some(target) = onward.or(to_pod).or(dialled) else { return Ok(None) };
         // `check` runs in its own cgroup, and a nested container has no pod of its own.
         let uid = connect
             .process
@@ -109,15 +110,43 @@ impl Engine {
         Ok(Some(History { process: connect.process.clone(), pod, sight, by_proxy, ..history }))
     }
 
-    /// A flow that is not wanted is filed as finished, so that its packets do not start another.
-    pub(super) fn start(&mut self, mut flow: Flow) -> Option<FlowId> {
-        let history = &flow.history;
-        let wanted = match self.settings.mode {
+    pub(super) fn is_wanted(&self, history: &History) -> bool {
+        match self.settings.mode {
             _ if history.process.is_probe => false,
             Mode::Daemon if history.process.is_check => false,
             Mode::Check if history.process.is_check => true,
+            // Its server was chosen by `--pod`.
+            _ if history.target.is_inbound() && !history.has_far_client() => true,
             _ => self.settings.pod.as_deref().is_none_or(|glob| pod_matches(glob, history.pod.as_deref())),
+        }
+    }
+
+    /// Under `--inbound`, a pod that `--pod` allows stands for a target.
+    fn pod_as_target(&self, connect: &Connect) -> Result<Option<Arc<Target>>, Pending> {
+        if !self.settings.inbound || connect.protocol != Protocol::Tcp {
+            return Ok(None);
+        }
+        let is_wanted = |server: &Arc<Place>| {
+            !server.is_node()
+                && self.settings.pod.as_deref().is_none_or(|glob| pod_matches(glob, server.pod.as_deref()))
         };
+        Ok(self
+            .scope
+            .owner(connect.dialled.ip(), self.now)?
+            .filter(is_wanted)
+            .map(|_| Arc::new(Target::inbound(connect.dialled))))
+    }
+
+    /// The target that is this very range.
+    pub(super) fn range(&self, address: SocketAddr, prefix_length: u8) -> Option<&Arc<Target>> {
+        let mut same = self.targets.iter().filter(|target| target.address == address);
+        same.find(|target| target.fit(address).is_some_and(|(_, length)| length == prefix_length))
+    }
+
+    /// A flow that is not wanted is filed as finished, so that its packets do not start another.
+    pub(super) fn start(&mut self, mut flow: Flow) -> Option<FlowId> {
+        let history = &flow.history;
+        let wanted = self.is_wanted(history);
         if wanted {
             self.lease.connecting(history, self.now);
         }
@@ -281,7 +310,12 @@ impl Engine {
             packet.device_name.clone_from(&exit.name);
         }
         let history = &mut flow.history;
-        if self.tracing && history.is_lossless() && packet.own_socket {
+        let starts_anew = history.is_from_outside()
+            && exit.is_some()
+            && packet.point == Point::Receive
+            && !packet.reply
+            && flow.loss.is_none();
+        if self.tracing && history.is_lossless() && (packet.own_socket || starts_anew) {
             history.sight = Sight::Traced;
         }
 

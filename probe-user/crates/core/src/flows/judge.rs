@@ -20,7 +20,7 @@ use probe_model::{
 use super::{
     Engine,
     cases::Progress,
-    flow::{Loss, LossStage},
+    flow::{Flow, Loss, LossStage},
     review::{Clock, Review, awaited, is_in_doubt, review},
     shown::Status,
     table::FlowId,
@@ -48,6 +48,15 @@ impl Engine {
                 continue;
             }
             let Some(flow) = self.flows.get(id) else { continue };
+            // The finding that it was slow quotes the drop.
+            let is_slow = |loss: &Loss| {
+                loss.is_recovered()
+                    && self.settings.slow.is_some_and(|slow| flow.last_seen.since(loss.sighting.at) >= slow)
+            };
+            if flow.loss.as_ref().is_some_and(is_slow) && !flow.history.has_far_client() {
+                (flow.loss, flow.case) = (None, None);
+                flow.slow_down();
+            }
             if let Some(loss) = flow.loss.as_mut().filter(|loss| loss.stage == LossStage::MadeUp) {
                 if self.memory.note_lone_loss(&flow.history, clock.now) {
                     loss.stage = LossStage::Overcome;
@@ -74,7 +83,11 @@ impl Engine {
                     }
                     // A drop is examined at once, while the node is still as it was.
                     if is_due || flow.loss.is_some() {
-                        due.push((id, symptom, is_due));
+                        let may_pass = |flow: &Flow| {
+                            self.may_turn_out_a_scan(&flow.history)
+                                || (flow.rejection.is_none() && self.may_turn_out_slow(&flow.history))
+                        };
+                        due.push((id, symptom, is_due && !self.flows.peek(id).is_some_and(may_pass)));
                     }
                 }
             }
@@ -100,6 +113,9 @@ impl Engine {
         });
         if outgrown {
             flow.case = self.cases.join_or_open(&flow.history, symptom, self.now, self.settings.mode);
+            if self.settings.slow.is_some() {
+                self.slow.note_loss(flow);
+            }
         }
     }
 
@@ -140,6 +156,13 @@ impl Engine {
             Some(_) => return,
             None => Verdict::Undecided,
         };
+        let outsider = flow.history.is_from_outside().then(|| flow.history.tuple.source.ip());
+        if outsider.is_some_and(|client| {
+            self.is_scanning(client) || matches!(verdict, Verdict::Harmless(Outcome::NotOffered))
+        }) {
+            return self.flows.finish(id);
+        }
+        let Some(flow) = self.flows.peek(id) else { return };
         match verdict {
             Verdict::Found(diagnosis) => {
                 self.retention
@@ -213,7 +236,13 @@ impl Engine {
         UNIX_EPOCH.checked_add(self.booted?.saturating_add(at.since(Time(0))))
     }
 
-    fn finding(&self, diagnosis: Diagnosis, target: TargetName, client: Client, at: Time) -> Finding {
+    pub(super) fn finding(
+        &self,
+        diagnosis: Diagnosis,
+        target: TargetName,
+        client: Client,
+        at: Time,
+    ) -> Finding {
         let covers =
             |expectation: &Expectation| expectation.covers(diagnosis.cause(), &target, client.pod.as_deref());
         Finding {

@@ -1,5 +1,6 @@
 //! Joins events into flows, and decides when one has failed.
 
+mod arrivals;
 mod cases;
 mod flow;
 mod follow_up;
@@ -16,6 +17,7 @@ mod record;
 mod review;
 mod scope;
 mod shown;
+mod slow;
 mod stored;
 mod stream;
 mod table;
@@ -82,6 +84,10 @@ pub struct Engine {
     lease: Lease,
     losses: losses::Losses,
     shown: Shown,
+    slow: slow::Slow,
+    scanners: Recent<IpAddr>,
+    /// What a recording is to have in place of the input at hand.
+    kept: Option<Input>,
     /// The flows whose failure may yet be answered, by their deadline.
     open_failures: BTreeSet<(Time, FlowId)>,
     last_housekeeping: Option<Time>,
@@ -131,7 +137,10 @@ impl Engine {
 
     /// Whether time alone could bring news.
     pub fn wants_ticks(&self) -> bool {
-        !self.flows.awake.is_empty() || !self.open_failures.is_empty() || self.lease.is_held()
+        !self.flows.awake.is_empty()
+            || !self.open_failures.is_empty()
+            || self.lease.is_held()
+            || self.slow.is_busy()
     }
 
     /// Whether events wait for a namespace to be placed.
@@ -141,7 +150,10 @@ impl Engine {
 
     /// After `Finish`: whether everything has been judged.
     pub fn is_settled(&self) -> bool {
-        self.backlog.is_empty() && self.flows.awake.is_empty() && !self.facts.is_waiting()
+        self.backlog.is_empty()
+            && self.flows.awake.is_empty()
+            && !self.facts.is_waiting()
+            && !self.slow.is_busy()
     }
 
     fn take(&mut self, input: &Input) -> Result<(), Pending> {
@@ -160,6 +172,7 @@ impl Engine {
                 self.housekeeping();
                 self.wake_overdue();
                 self.review_flows();
+                self.review_slow();
             }
             Input::Booted(booted) => self.booted = Some(*booted),
             Input::Lost(count) => {
@@ -168,6 +181,15 @@ impl Engine {
             }
             Input::LostOf { at, count, clients } => self.take_loss(*at, *count, clients.as_deref()),
             Input::Counted(counted) => self.take_counts(counted),
+            Input::Timed(timed) => {
+                self.kept = self.take_timed(timed)?.map(|timed| Input::Timed(Box::new(timed)))
+            }
+            Input::Served(served) => {
+                self.kept = self.take_served(served)?.map(|served| Input::Served(Box::new(served)))
+            }
+            Input::Carried(ended) => self.slow.carry(*ended),
+            Input::Timings(timings) => self.take_timings(timings)?,
+            Input::Untimed(count) => self.effects.push(Effect::Untimed(*count)),
             Input::Rewired => self.scope.forget_owners(),
             Input::NameUnknown { at, namespace, tuple, target, name } => {
                 self.now = self.now.max(*at);
@@ -229,6 +251,7 @@ impl Engine {
         self.run_cases();
         if self.finishing {
             self.review_flows();
+            self.review_slow();
         }
     }
 
@@ -283,6 +306,8 @@ impl Engine {
         self.scope.expire(self.now);
         self.memory.expire(self.now);
         self.losses.expire(self.now);
+        self.slow.expire(self.now, (self.settings.mode == Mode::Daemon).then_some(DAEMON_REPEATS_AFTER));
+        self.scanners.expire(self.now, arrivals::SCANNER_IGNORED_FOR);
         self.datagram_sockets.expire(self.now, Duration::from_secs(60));
         if self.settings.mode == Mode::Daemon {
             self.shown.expire(self.now, DAEMON_REPEATS_AFTER);

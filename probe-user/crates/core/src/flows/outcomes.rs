@@ -229,6 +229,7 @@ fn connection(flow: &Flow, outcome: Outcome, cause: Option<Cause>, paths: Option
             .or(history.answered)
             .filter(|_| flow.is_whole())
             .map(|at| at.since(history.started)),
+        protocol: history.protocol,
         method: history.method,
         status: history.status,
         request_path: path(false),

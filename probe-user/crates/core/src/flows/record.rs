@@ -91,8 +91,14 @@ impl Engine {
                 retention.write(Input::LostOf { at: *at, count: *count, clients }, now);
             }
             Input::Replaced(namespace) if !retention.forget(*namespace) => {}
-            // The first has become totals. The second only makes a replay ask what it has been told.
-            Input::Counted(_) | Input::Rewired => {}
+            Input::Timed(_) | Input::Served(_) => {
+                if let Some(kept) = self.kept.take() {
+                    retention.write_facts(facts, now);
+                    retention.write(kept, now);
+                }
+            }
+            // The first two have become totals. The last only makes a replay ask what it has been told.
+            Input::Counted(_) | Input::Timings(_) | Input::Rewired => {}
             other => {
                 retention.write_facts(facts, now);
                 retention.write(other.clone(), now);
@@ -173,6 +179,12 @@ impl Engine {
             };
             self.effects.push(Effect::Tokenless(client, count));
         }
+        let timed = totals.timed.iter().cloned();
+        self.effects.extend(timed.map(|(target, requests)| Effect::Timed {
+            target,
+            requests,
+            histogram: None,
+        }));
         self.effects.extend(totals.token_ttl.map(Effect::TokenTtl));
     }
 }

@@ -26,8 +26,8 @@ pub enum Status {
 pub struct Shown(Recent<Key, Vec<(KeyDetails, Status)>>);
 
 fn key(cause: Cause, finding: &Finding) -> Key {
-    let client = finding.client.as_ref();
-    let who = client
+    let who = finding
+        .distinct_client()
         .map(|client| (client.namespace, client.ip, client.pod.clone().filter(|_| client.host_network)));
     (cause, finding.address, who)
 }

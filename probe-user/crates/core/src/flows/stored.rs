@@ -9,6 +9,7 @@ use probe_model::{
     exchange::{Effect, Mode},
     finding::Outcome,
     node::Place,
+    target::TargetName,
     time::Time,
 };
 
@@ -32,14 +33,16 @@ impl Engine {
                         Precedent::EndpointAnswered { target: *dialled, endpoint: *endpoint, device: None };
                     self.learn(answered, counts.last_answer);
                 }
-                (self.target(*dialled, Protocol::Udp), Some(*endpoint), counts)
+                (
+                    self.target(*dialled, Protocol::Udp).map(|target| target.name.clone()),
+                    Some(*endpoint),
+                    counts,
+                )
             }
             Counted::Connections { address, prefix_length, counts } => {
-                let mut same = self.targets.iter().filter(|target| target.address == *address);
-                let target = same
-                    .find(|target| target.fit(*address).is_some_and(|(_, length)| length == *prefix_length));
-                (target.cloned(), None, counts)
+                (self.range(*address, *prefix_length).map(|target| target.name.clone()), None, counts)
             }
+            Counted::Inbound(counts) => (Some(TargetName::INBOUND), None, counts),
         };
         // With --pod, nothing tells whose these were.
         let (unfollowed, of_pods) =
@@ -49,7 +52,7 @@ impl Engine {
         if counts.untracked > 0 && (endpoint.is_none() || self.settings.mode != Mode::Daemon) {
             self.count_lost(counts.untracked);
         }
-        let Some(target) = target.map(|target| target.name.clone()) else { return };
+        let Some(target) = target else { return };
         if let Some(retention) = self.retention.as_mut().filter(|_| unfollowed > 0) {
             retention
                 .count(Kind { target: target.clone(), outcome: Outcome::Ok, is_inbound: false }, unfollowed);
@@ -68,6 +71,9 @@ impl Engine {
             let (source, destination) = (stored.tuple.source.ip(), stored.tuple.destination);
             self.learn(Precedent::OnwardFailure { source, destination, fate: stored.fate }, at);
             return Ok(());
+        }
+        if stored.role == Role::Inbound {
+            return self.take_arrival(at, place, stored);
         }
         if stored.role == Role::Late {
             self.take_late_answer(at, stored);

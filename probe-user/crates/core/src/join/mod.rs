@@ -11,6 +11,7 @@ mod tests;
 use std::collections::{HashMap, HashSet};
 
 use probe_model::{
+    diagnosis::Diagnosis,
     finding::{Finding, Outcome},
     passage::RequestId,
     path::{End, Hop},
@@ -22,6 +23,7 @@ pub use self::{
     repeats::nodes,
     side::{Failure, Side},
 };
+use crate::explain::slow;
 
 /// A failure as all the recordings show it.
 pub struct Joined {
@@ -32,6 +34,13 @@ pub struct Joined {
     pub seen_by: usize,
     /// The same request on the other node, if it failed there.
     pub other_end: Option<(usize, Failure)>,
+}
+
+/// A slow request's diagnosis, if its server was on one of these other nodes.
+pub fn with_far_server(diagnosis: &Diagnosis, sides: &[Side]) -> Option<Diagnosis> {
+    let timed = diagnosis.timed.as_ref().filter(|timed| timed.served.is_none())?;
+    let request = (timed.connect.first_seq?, timed.answer_seq);
+    sides.iter().find_map(|side| slow::with_far_server(diagnosis, side.served.get(&request)?, &side.name))
 }
 
 pub fn join(sides: &[Side]) -> Vec<Joined> {

@@ -16,6 +16,7 @@ use probe_model::{
     path::Hop,
     recording::{Clock, Header},
     time::Time,
+    timing::Served,
 };
 
 use super::coverage::Coverage;
@@ -70,6 +71,8 @@ pub struct Side {
     pub(super) arrivals: Vec<Arrival>,
     pub(super) departures: Vec<(RequestId, Time)>,
     pub(super) failures: Vec<Failure>,
+    /// The slow requests that it has served, by their connection and their answer.
+    pub(super) served: HashMap<(u32, u32), Served>,
     /// A daemon sees of those only their drops.
     sees_arrivals: bool,
     /// Findings that were kept back. Each comes again with its connection.
@@ -127,6 +130,11 @@ impl Side {
             }
             // One that came in and worked is its own node's to count.
             Effect::Total(kind, _) => return kind.is_inbound,
+            Effect::Served(served) if self.served.len() < MAX_KEPT => {
+                _ = self.served.insert((served.first_seq, served.answer_seq), (**served).clone())
+            }
+            // It has no connection of its own.
+            Effect::Finding { finding, .. } if finding.diagnosis.timed.is_some() => {}
             Effect::Finding { finding, .. }
                 if finding.address.is_some() && self.failures.len() + self.awaited < MAX_KEPT =>
             {

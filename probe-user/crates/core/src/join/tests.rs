@@ -78,6 +78,7 @@ fn near(inputs: impl IntoIterator<Item = Input>) -> Side {
         cause: Some(Cause::NoReply),
         started: None,
         latency: None,
+        protocol: Protocol::Tcp,
         method: None,
         status: None,
         request_path: Vec::new(),

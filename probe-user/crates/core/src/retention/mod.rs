@@ -18,6 +18,7 @@ use probe_model::{
     lookup::{Answer, Lookup, OwnerOf, PlaceOf, PodNamed},
     node::Place,
     passage::Crossing,
+    target::TargetName,
     time::Time,
 };
 
@@ -182,6 +183,7 @@ impl Retention {
 
     pub fn takes_as_sample(&mut self, history: &History) -> bool {
         history.has_far_client()
+            && !history.target.is_inbound()
             && self.crossings.takes_as_sample(history.tuple.source.ip(), history.tuple.destination)
     }
 
@@ -203,6 +205,10 @@ impl Retention {
 
     pub fn count(&mut self, kind: Kind, count: u64) {
         add(&mut self.totals.connections, kind, count);
+    }
+
+    pub fn count_timed(&mut self, target: TargetName, requests: u64) {
+        add(&mut self.totals.timed, target, requests);
     }
 
     pub fn count_imds_v1(&mut self, Client { namespace, ip, pod, process, .. }: Client) {

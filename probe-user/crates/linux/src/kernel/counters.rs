@@ -68,8 +68,9 @@ fn sum(per_cpu: &[Words]) -> Words {
     std::array::from_fn(|index| per_cpu.iter().map(|words| words[index]).fold(0, u64::wrapping_add))
 }
 
-fn counted(Destination { dialled, endpoint }: &Destination, counts: Counts) -> Input {
+fn counted(destination @ Destination { dialled, endpoint }: &Destination, counts: Counts) -> Input {
     Input::Counted(match protocol(dialled) {
+        _ if destination.is_inbound() => Counted::Inbound(counts),
         Protocol::Udp => Counted::Queries { dialled: address(dialled), endpoint: address(endpoint), counts },
         Protocol::Tcp => {
             Counted::Connections { address: address(dialled), prefix_length: endpoint.port as u8, counts }

@@ -12,6 +12,7 @@ use std::{
 use probe_ebpf::{
     CHECK_THREAD,
     records::{self, Head, Headers, fragment, kind, method},
+    timing,
 };
 use probe_model::{
     dataplane::DropNote,
@@ -29,6 +30,7 @@ use super::{
     ends::{address, protocol, tuple},
     requests::{role, stored},
     symbols::Symbols,
+    timings,
 };
 use crate::node::pods::uid_in_cgroup;
 
@@ -81,6 +83,19 @@ impl Decoder {
         if head.kind == kind::STORED {
             let request = read::<records::Stored>(record)?.request;
             inputs.push(stored(&request, self.node, role(&request), 0));
+            return Some(());
+        }
+        if head.kind == kind::CARRIED {
+            inputs.push(Input::Carried(Time(head.nanoseconds)));
+            return Some(());
+        }
+        if head.kind == kind::SLOW {
+            let timed: timing::Timed = read(record)?;
+            inputs.push(Input::Timed(Box::new(timings::timed(&timed, self.connect(&timed.caller)))));
+            return Some(());
+        }
+        if head.kind == kind::SERVED {
+            inputs.push(Input::Served(Box::new(timings::served(&read(record)?))));
             return Some(());
         }
         let mut namespace = Namespace(head.namespace);
@@ -228,7 +243,7 @@ impl Decoder {
                 _ => Handshake::Begins,
             },
             process: Process {
-                name: (!is_check).then(|| from_c(&record.process)),
+                name: Some(from_c(&record.process)).filter(|name| !(is_check || name.is_empty())),
                 pod_uid: uid_in_cgroup(&from_c(&record.cgroup)),
                 is_check,
                 is_probe: is_ours(CLUSTER_THREAD),

@@ -1,6 +1,6 @@
 //! Attaches the programs. Those that cost every packet are attached only on request.
 
-use std::{env, fs, os::unix::fs::MetadataExt, sync::Arc};
+use std::{collections::BTreeSet, env, fs, os::unix::fs::MetadataExt, sync::Arc};
 
 use anyhow::{Result, ensure};
 use aya::{
@@ -10,6 +10,7 @@ use aya::{
         tp_btf::BtfTracePointLinkId,
     },
 };
+use ipnet::IpNet;
 use probe_ebpf::shared::switch;
 use probe_model::{node::HookStatus, target::Target};
 
@@ -44,13 +45,27 @@ const SEND: [(&str, &str, &str); 2] =
     [("probe_send4", "probe_k_send", "udp_sendmsg"), ("probe_send6", "probe_k_send", "udpv6_sendmsg")];
 const STANDING: [&str; 4] = ["kfree_skb", "inet_sock_set_state", "tcp_retransmit_skb", "tcp_destroy_sock"];
 
+/// Under `--slow`, with what is lost without each.
+const TIMING: [(&str, &str, &str); 3] = [
+    ("probe_segment", "tcp_probe", "TCP requests are not timed past their handshake"),
+    ("probe_enqueue", "qdisc_enqueue", "time in a qdisc counts as the network's"),
+    ("probe_dequeue", "qdisc_dequeue", "time in a qdisc counts as the network's"),
+];
+/// These too, where a target's server may be on this node.
+const SERVING: [(&str, &str); 2] = [("probe_read", "tcp_rcv_space_adjust"), ("probe_accept", "sys_exit")];
+
 const UPLINK_FILTER: &str = "uplink_filter";
 const SIGN_OF_TCX: &str = "tcx_prog_attach";
 
 /// The names in BTF of all that is attached to.
 pub fn attach_points() -> Vec<String> {
-    let tracepoints =
-        PER_PACKET.iter().chain(&PER_SYSCALL).map(|(_, tracepoint)| tracepoint).chain(&STANDING);
+    let tracepoints = PER_PACKET
+        .iter()
+        .chain(&PER_SYSCALL)
+        .chain(&SERVING)
+        .map(|(_, tracepoint)| tracepoint)
+        .chain(&STANDING)
+        .chain(TIMING.iter().map(|(_, tracepoint, _)| tracepoint));
     let functions = CONNECT.iter().chain(&SEND).map(|(.., function)| (*function).to_owned());
     tracepoints
         .map(|name| format!("btf_trace_{name}"))
@@ -68,7 +83,16 @@ enum ConnectHook {
 }
 
 /// The hooks, while the object is still being set up.
-pub struct Attached(Vec<HookStatus>, ConnectHook);
+pub struct Attached(Vec<HookStatus>, ConnectHook, Timing);
+
+/// How requests are timed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Timing {
+    Off,
+    ToTargets,
+    /// Any server on this node may be a range's.
+    ToRanges,
+}
 
 impl Attached {
     pub fn note(&mut self, name: &str, problem: Option<impl ToString>) {
@@ -81,6 +105,14 @@ impl Attached {
             tracing::debug!("{name}: {error:#}");
         }
         self.note(name, result.err().map(|error| format!("{cost} ({})", error.root_cause())));
+    }
+
+    pub fn time_requests(&mut self, ebpf: &mut Ebpf, btf: &AttachPoints, has_ranges: bool) {
+        self.2 = if has_ranges { Timing::ToRanges } else { Timing::ToTargets };
+        preload(ebpf, btf, &TIMING.map(|(name, tracepoint, _)| (name, tracepoint)));
+        for (name, tracepoint, cost) in TIMING {
+            self.tried(tracepoint, cost, attach_for_good(ebpf, btf, name, tracepoint));
+        }
     }
 
     pub fn keep(self, ebpf: Ebpf, shared: Arc<SharedMemory>, btf: AttachPoints) -> Hooks {
@@ -99,6 +131,9 @@ impl Attached {
             has_own_resolver: false,
             has_balancer: false,
             has_redirects: false,
+            timing: self.2,
+            has_own_server: false,
+            pods: Default::default(),
         }
     }
 }
@@ -120,6 +155,10 @@ pub struct Hooks {
     has_balancer: bool,
     /// The node's dataplane translates and redirects packets in its own programs, which only that hook sees past.
     has_redirects: bool,
+    timing: Timing,
+    /// A target that is reached by TCP has a server on this node.
+    has_own_server: bool,
+    pods: watchlist::Pods,
 }
 
 impl Hooks {
@@ -130,7 +169,8 @@ impl Hooks {
                 .map(|()| ConnectHook::Kprobe)
                 .inspect_err(|error| tracing::debug!("no kprobes, so using tracepoints: {error:#}"))
         });
-        let mut attached = Attached(Vec::new(), *functions.as_ref().unwrap_or(&ConnectHook::Syscalls));
+        let mut attached =
+            Attached(Vec::new(), *functions.as_ref().unwrap_or(&ConnectHook::Syscalls), Timing::Off);
         let state = if functions.is_ok() { "probe_state" } else { "probe_t_state" };
         let [inward, outward] = probe_ebpf::TCX_PROGRAMS;
         let at_exits = if btf.has(SIGN_OF_TCX) {
@@ -195,6 +235,8 @@ impl Hooks {
         let is_everything = self.depth == Depth::Everything;
         let sees_syscalls =
             self.connect_hook == ConnectHook::Syscalls && (is_everything || self.has_balancer);
+        let times_servers =
+            self.timing == Timing::ToRanges || (self.timing == Timing::ToTargets && self.has_own_server);
         let wanted = [
             (
                 PER_PACKET[0],
@@ -206,11 +248,14 @@ impl Hooks {
             (PER_PACKET[1], is_everything),
             (PER_SYSCALL[0], sees_syscalls),
             (PER_SYSCALL[1], sees_syscalls),
+            (SERVING[0], times_servers),
+            (SERVING[1], times_servers),
         ];
         // A lease must start before the client's next try, which leaves no time for the verifier.
         let is_for_leases = |name| {
+            let is_per_syscall = PER_SYSCALL.iter().any(|(own, _)| *own == name);
             self.depth == Depth::Nothing
-                && (self.connect_hook == ConnectHook::Syscalls || name == PER_PACKET[1].0)
+                && ((is_per_syscall && self.connect_hook == ConnectHook::Syscalls) || name == PER_PACKET[1].0)
         };
         for ((name, tracepoint), is_wanted) in wanted {
             let position = self.leased.iter().position(|(leased, _)| *leased == name);
@@ -256,9 +301,15 @@ impl Hooks {
         Ok(())
     }
 
+    /// Under `--inbound`: these are the pods' addresses, and those the node's published ports.
+    pub fn watch_inbound(&mut self, pods: BTreeSet<IpNet>, ports: &BTreeSet<u16>) -> Result<()> {
+        self.pods.set(&mut self.ebpf, pods, ports)
+    }
+
     pub fn watch_targets(&mut self, targets: &[Target]) -> Result<()> {
         self.has_own_resolver =
             targets.iter().any(|target| target.is_resolver() && !target.served.is_empty());
+        self.has_own_server = targets.iter().any(|target| !target.is_resolver() && !target.served.is_empty());
         let others = others_programs();
         let has = |kind: ProgramType| others.iter().any(|program| program.program_type() == kind.into());
         self.shared.switch(switch::PROGRAMS, self.has_redirects || has(ProgramType::SchedClassifier));

@@ -34,12 +34,30 @@ use super::{
 const STALL: Duration = Duration::from_millis(400);
 /// The callers of this many connections to a range are stored. The oldest are evicted.
 const MAX_CONNECTING: u32 = 8192;
+/// The programs' hashes rely on the sizes of the last four.
+const TIMING_MAPS: [(&str, u32); 7] = [
+    ("TIMED", 8192),
+    ("SERVING", 8192),
+    ("HISTOGRAMS", 1024),
+    ("LOOKUPS", 1024),
+    ("FINISHED", 1024),
+    ("BACKLOGS", 4096),
+    ("WAITS", 4096),
+];
 const CAP_SYS_ADMIN: u32 = 21;
 const CAP_PERFMON: u32 = 38;
 const CAP_BPF: u32 = 39;
 
+/// What is not wanted is never loaded, and its maps have one entry.
+#[derive(Clone, Copy)]
+pub struct Wanted {
+    pub ranges: bool,
+    pub inbound: bool,
+    pub slow: Option<Duration>,
+}
+
 /// Loads the programs, and attaches those that stay attached.
-pub fn load(node: Namespace, mode: Mode, watches_ranges: bool) -> Result<(Hooks, Events), LoadError> {
+pub fn load(node: Namespace, mode: Mode, wanted: Wanted) -> Result<(Hooks, Events), LoadError> {
     if fs::read_to_string("/sys/kernel/security/lockdown")
         .is_ok_and(|modes| modes.contains("[confidentiality]"))
     {
@@ -55,7 +73,10 @@ pub fn load(node: Namespace, mode: Mode, watches_ranges: bool) -> Result<(Hooks,
     let file = read_btf().map_err(LoadError::NoBtf)?;
     let btf = Btf::parse(&file)?;
     let ((mut layout, reasons), attach_points) = (inspect(&btf)?, btf.attach_points(hooks::attach_points()));
+    let watches_ranges = wanted.ranges || wanted.inbound;
     layout[Field::HasRanges as usize] = watches_ranges.into();
+    layout[Field::HasInbound as usize] = wanted.inbound.into();
+    layout[Field::SlowMicros as usize] = wanted.slow.map_or(0, |slow| slow.as_micros() as u32);
     let jiffy: Duration = clock_getres(ClockId::CLOCK_MONOTONIC_COARSE).map_err(LoadError::refused)?.into();
     layout[Field::StallJiffies as usize] = STALL.div_duration_f64(jiffy) as u32;
     drop(file);
@@ -66,6 +87,9 @@ pub fn load(node: Namespace, mode: Mode, watches_ranges: bool) -> Result<(Hooks,
         layout[Field::PidNamespaceInode as usize] = pids.ino() as u32;
     }
     let log_level = if tracing::enabled!(tracing::Level::DEBUG) { u8::MAX } else { 0 };
+    for (name, entries) in TIMING_MAPS.into_iter().filter(|_| wanted.slow.is_some()) {
+        loader.map_max_entries(name, entries);
+    }
     let mut ebpf = loader
         .map_max_entries("CONNECTING", if watches_ranges { MAX_CONNECTING } else { 1 })
         // The daemon follows few packets.
@@ -79,6 +103,9 @@ pub fn load(node: Namespace, mode: Mode, watches_ranges: bool) -> Result<(Hooks,
     shared.node.store(node.0, Ordering::Relaxed);
     let mut hooks = Hooks::attach(&mut ebpf, &attach_points)?;
     hooks.note("ebpf", None::<&str>);
+    if wanted.slow.is_some() {
+        hooks.time_requests(&mut ebpf, &attach_points, watches_ranges);
+    }
     let symbols = symbols.join().unwrap_or_default();
     hooks.note(
         "drop_reasons",
@@ -133,6 +160,8 @@ fn inspect(btf: &Btf) -> Result<(Layout, HashMap<u32, String>), BtfError> {
     let (first, second, fifth, returned, syscall) =
         if cfg!(target_arch = "x86_64") { (112, 104, 72, 80, 120) } else { (0, 8, 32, 0, 280) };
     layout[Field::RegisterArg4 as usize] = fifth;
+    layout[Field::AcceptSyscall as usize] = nix::libc::SYS_accept as u32;
+    layout[Field::Accept4Syscall as usize] = nix::libc::SYS_accept4 as u32;
     layout[Field::SendtoSyscall as usize] = nix::libc::SYS_sendto as u32;
     layout[Field::SendmsgSyscall as usize] = nix::libc::SYS_sendmsg as u32;
     layout[Field::SendmmsgSyscall as usize] = nix::libc::SYS_sendmmsg as u32;

@@ -15,6 +15,7 @@ mod requests;
 mod ring;
 mod shared;
 mod symbols;
+mod timings;
 mod uplinks;
 mod watchlist;
 
@@ -24,7 +25,7 @@ use probe_model::time::Time;
 pub use self::{
     error::LoadError,
     hooks::Hooks,
-    load::{load, require_root},
+    load::{Wanted, load, require_root},
     programs::Depth,
     ring::Events,
 };

@@ -120,6 +120,7 @@ impl Requests {
 
 pub fn role(request: &Request) -> Role {
     match request.flags {
+        flags if flags & requests::INBOUND != 0 => Role::Inbound,
         flags if flags & requests::ONWARD != 0 => Role::Onward,
         flags if flags & requests::FOLLOWED != 0 => Role::Known,
         _ => Role::Unfollowed,
@@ -140,6 +141,9 @@ pub fn stored(request: &Request, node: Namespace, role: Role, count: u64) -> Inp
     match packet.protocol {
         Protocol::Tcp => packet.seq = request.key,
         Protocol::Udp => packet.message = Some(Message::Dns { id: (request.key >> 16) as u16, rcode: 0 }),
+    }
+    if role == Role::Inbound {
+        (packet.ingress, packet.ttl) = (request.arrived_by, request.arrived_ttl as u8);
     }
     if request.status != 0 {
         packet.tracking =

@@ -14,12 +14,13 @@ use aya::{
 use aya_log::EbpfLogger;
 use probe_model::{event::Namespace, exchange::Input, time::Time};
 
-use super::{decode::Decoder, ends, now, requests::Requests, shared::SharedMemory};
+use super::{decode::Decoder, ends, now, requests::Requests, shared::SharedMemory, timings::Histograms};
 
 pub struct Events {
     ring: RingBuf<MapData>,
     shared: Arc<SharedMemory>,
     requests: Requests,
+    histograms: Histograms,
     /// All that were lost, and those whose client is not among the `lost_by`.
     lost: PerCpuArray<MapData, [u64; 2]>,
     lost_so_far: [u64; 2],
@@ -42,6 +43,7 @@ impl Events {
             lost_so_far: [0; 2],
             lost_by: take("LOST_BY")?.try_into()?,
             requests: Requests::new(ebpf, shared.clone(), node)?,
+            histograms: Histograms::new(ebpf)?,
             log: EbpfLogger::init(ebpf)?,
             shared,
             decoder,
@@ -64,6 +66,13 @@ impl Events {
     /// Adds the counts, and the queries that failed or have waited for `hold`.
     pub fn sweep(&mut self, now: Time, timeout: Duration, hold: Duration, inputs: &mut Vec<Input>) {
         self.requests.sweep(now, timeout, hold, inputs);
+        self.histograms.read(&self.shared, now, false, inputs);
+    }
+
+    /// The last one, which holds nothing back.
+    pub fn sweep_all(&mut self, now: Time, timeout: Duration, inputs: &mut Vec<Input>) {
+        self.requests.sweep(now, timeout, timeout, inputs);
+        self.histograms.read(&self.shared, now, true, inputs);
     }
 
     fn loss(&mut self) -> Option<Input> {

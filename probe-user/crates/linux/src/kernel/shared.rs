@@ -19,6 +19,8 @@ pub struct Fields {
     pub node: AtomicU32,
     pub has_lost: AtomicU32,
     pub has_counted: AtomicU32,
+    pub untimed: AtomicU32,
+    pub has_timed: AtomicU32,
     ends: [AtomicU32; 2048],
     pub waiting_since: [AtomicU64; SLOTS as usize],
     keys: [AtomicU32; SLOTS as usize],

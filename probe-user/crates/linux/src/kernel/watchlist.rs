@@ -1,14 +1,14 @@
 //! Tells the programs what to watch: the targets, their ports and the node's exits.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     net::{Ipv4Addr, Ipv6Addr, SocketAddr},
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use aya::{
     Ebpf, Pod,
-    maps::{Array, HashMap, LpmTrie, Map, lpm_trie::Key},
+    maps::{Array, HashMap, LpmTrie, Map, MapData, lpm_trie::Key},
 };
 use bytemuck::Zeroable;
 use ipnet::IpNet;
@@ -24,6 +24,7 @@ use super::{ends::end, shared::SharedMemory};
 
 /// Three for each endpoint. With the targets and the endpoints on this node, they fit the map.
 const MAX_ONWARD: usize = 3 * 256;
+const MAX_POD_RANGES: usize = 4096;
 
 fn map<'a>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut Map> {
     ebpf.map_mut(name).with_context(|| format!("no {name} map"))
@@ -83,19 +84,48 @@ pub fn set_targets(ebpf: &mut Ebpf, shared: &SharedMemory, targets: &[Target]) -
     set_ranges(ebpf, targets)
 }
 
-/// Ranges come only from flags, so none is ever taken away.
+type RangeBytes = [u8; size_of::<RangeKey>()];
+type DestinationBytes = [u8; size_of::<Destination>()];
+
+fn ranges(ebpf: &mut Ebpf) -> Result<LpmTrie<&mut MapData, RangeBytes, DestinationBytes>> {
+    Ok(map(ebpf, "RANGES")?.try_into()?)
+}
+
+fn range_key(range: IpNet, port: u16) -> Key<RangeBytes> {
+    let key = RangeKey { port: port.into(), address: end((range.addr(), 0).into(), Protocol::Tcp).address };
+    let bits = 8 * size_of::<RangeKey>() as u32 - u32::from(range.max_prefix_len() - range.prefix_len());
+    Key::new(bits, bytemuck::cast(key))
+}
+
+/// The pods' ranges that the kernel has been given.
+#[derive(Default)]
+pub struct Pods(BTreeSet<IpNet>);
+
+impl Pods {
+    pub fn set(&mut self, ebpf: &mut Ebpf, wanted: BTreeSet<IpNet>, ports: &BTreeSet<u16>) -> Result<()> {
+        const ONLY_IF_NEW: u64 = 1;
+        ensure!(
+            wanted.len() <= MAX_POD_RANGES,
+            "the pods have over {MAX_POD_RANGES} ranges, so new ones are not watched"
+        );
+        let mut trie = ranges(ebpf)?;
+        self.0.retain(|range| wanted.contains(range) || trie.remove(&range_key(*range, 0)).is_err());
+        let value: DestinationBytes = bytemuck::cast(Destination::INBOUND);
+        for range in wanted {
+            // A range that the user gave as a target stays that target's.
+            if !self.0.contains(&range) && trie.insert(&range_key(range, 0), value, ONLY_IF_NEW).is_ok() {
+                self.0.insert(range);
+            }
+        }
+        ports.iter().try_for_each(|port| give_role(ebpf, *port, PortUse::PUBLISHED))
+    }
+}
+
+/// These come only from flags, so none is ever taken away.
 fn set_ranges(ebpf: &mut Ebpf, targets: &[Target]) -> Result<()> {
-    let mut trie: LpmTrie<_, [u8; size_of::<RangeKey>()], [u8; size_of::<Destination>()]> =
-        map(ebpf, "RANGES")?.try_into()?;
+    let mut trie = ranges(ebpf)?;
     let mut insert = |range: IpNet, port: u16, destination: Destination| {
-        let key =
-            RangeKey { port: port.into(), address: end((range.addr(), 0).into(), Protocol::Tcp).address };
-        let bits = 8 * size_of::<RangeKey>() as u32 - u32::from(range.max_prefix_len() - range.prefix_len());
-        trie.insert(
-            &Key::new(bits, bytemuck::cast(key)),
-            bytemuck::cast::<_, [u8; size_of::<Destination>()]>(destination),
-            0,
-        )
+        trie.insert(&range_key(range, port), bytemuck::cast::<_, DestinationBytes>(destination), 0)
     };
     for (target, range) in
         targets.iter().filter_map(|target| Some((target, target.range.as_ref()?.addresses)))

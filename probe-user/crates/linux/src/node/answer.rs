@@ -7,17 +7,17 @@ use probe_model::{
     lookup::{
         Answer, BridgeEntry, Counters, CountersOf, HolderOf, IpsecPolicies, ListenersIn, Lookup,
         MappedBackends, NetworkOf, OwnerOf, PlaceOf, PodBehind, PodNamed, PodsAt, PrecedentsFor, ProcessWith,
-        QdiscsOf, QueuesIn, RulesFor, SocketErrorsIn, SocketsOn, SourcePortsFor, Sysctl, TcFilters,
-        VirtualServer,
+        QdiscsOf, QueuesIn, RulesFor, SearchListOf, SocketErrorsIn, SocketsOn, SourcePortsFor, Sysctl,
+        TcFilters, VirtualServer,
     },
     node::Place,
 };
 use probe_netfilter::{kube_proxy::services, walk::walk_hook};
 
 use super::{
-    allowances::Allowances, conntrack, dataplane, ethtool, host::kernel_release, ipsec, ipvs, kubelet,
-    namespaces, network, pods, processes, root::HostRoot, ruleset::Ruleset, service_maps, sockets, tc,
-    topology::Topology,
+    allowances::Allowances, conntrack, dataplane, discovery, ethtool, host::kernel_release, ipsec, ipvs,
+    kubelet, namespaces, network, pods, processes, root::HostRoot, ruleset::Ruleset, service_maps, sockets,
+    tc, topology::Topology,
 };
 
 /// Belongs to one thread, which it moves between namespaces.
@@ -123,6 +123,11 @@ impl Node {
             }
             &Lookup::MappedBackends(MappedBackends { dataplane, protocol, address }) => {
                 service_maps::backends(dataplane, protocol, address)?.map(Answer::MappedBackends)
+            }
+            &Lookup::SearchListOf(SearchListOf { namespace }) => {
+                self.topology.index.rescan();
+                discovery::resolv_conf(self.topology.index.processes(namespace))
+                    .map(|config| Answer::SearchListOf(config.search_list()))
             }
             Lookup::PodNamed(PodNamed { uid }) => pods::name_of_uid(&self.host, uid).map(Answer::PodNamed),
             Lookup::HostSetting(question) => self.host.setting(&question.topic).map(Answer::HostSetting),

@@ -19,6 +19,12 @@ pub fn destinations(table: &str, protocol: Protocol, service: SocketAddr) -> Opt
     Some(destinations.filter(|row| row.get(3) != Some(&"0")).filter_map(|row| address(row.get(1)?)).collect())
 }
 
+pub fn tcp_ports(table: &str) -> Vec<u16> {
+    let services =
+        table.lines().filter_map(|line| address(line.strip_prefix("TCP")?.split_whitespace().next()?));
+    services.map(|service| service.port()).collect()
+}
+
 fn address(text: &str) -> Option<SocketAddr> {
     let (host, port) = text.rsplit_once(':')?;
     let ip: IpAddr = match host.strip_prefix('[') {

@@ -8,6 +8,7 @@ pub mod discovery;
 mod ethtool;
 pub mod exits;
 pub mod host;
+pub mod inbound;
 mod ipsec;
 mod ipvs;
 pub mod kubelet;

@@ -23,6 +23,11 @@ impl ResolvConf {
         })
     }
 
+    /// `ndots`, and the number of search domains.
+    pub fn search_list(&self) -> (u32, u32) {
+        (self.0.ndots, self.0.get_last_search_or_domain().count() as u32)
+    }
+
     /// The names that are tried for `name`, in order.
     pub fn candidates(&self, name: &str) -> Vec<String> {
         if let Some(absolute) = name.strip_suffix('.') {

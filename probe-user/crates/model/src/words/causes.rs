@@ -8,6 +8,7 @@ use probe_netfilter::chains::{Action, Backend, Hook};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::{Sentence, catalog::causes};
+use crate::timing::{Share, Stage};
 
 causes! {
     ImdsHopLimit "imds-hop-limit" (arrived_ttl: u8, needed_hop_limit: u8; fell_back_to_v1: bool) {
@@ -353,6 +354,13 @@ causes! {
         "The reason, the location and the path are given as the kernel reported them.",
         "Look at the last device of the path, with `ip -s -d link` and `nstat`. A newer probe may know \
         the reason; if not, please report the case with a recording from --record."
+    }
+    Slow "slow" (stage: Stage, budget: Vec<Share>, total_ms: f64, slow_requests: u64, requests: u64) {
+        "The request works, but takes longer than --slow allows.",
+        "It is reported only under --slow. The kernel times each request from its first look-up, its \
+        connect or its first byte to the first byte of the answer. The budget divides that time among \
+        the stages lookups, resend, queue, accept, unread, server and network.",
+        "Start with the largest stage of the budget. The finding's proof names what caused it."
     }
     NodeUninitialized "node-uninitialized" (node: String) {
         "The cloud controller has not initialised this Node. That is no network fault.",

@@ -1,7 +1,9 @@
 //! The daemon's metrics, and its list of recent findings. Every label has a bounded set of values.
 
+mod families;
 mod imds_v1;
 mod queries;
+mod requests;
 
 use std::{
     collections::{HashSet, VecDeque},
@@ -56,6 +58,8 @@ pub struct Metrics {
     cut_off: IntGaugeVec,
     imds_v1: imds_v1::Clients,
     queries: queries::Queries,
+    requests: requests::Requests,
+    untimed: IntCounterVec,
     /// Those that are wanted, whether or not they have an address.
     targets: Vec<TargetName>,
     drop_reasons: HashSet<String>,
@@ -68,7 +72,7 @@ fn only(gauge: &IntGaugeVec) -> prometheus::IntGauge {
 }
 
 impl Metrics {
-    pub fn new(other_targets: impl Iterator<Item = TargetName>) -> Result<Self> {
+    pub fn new(other_targets: impl Iterator<Item = TargetName>, inbound: bool) -> Result<Self> {
         fn register<C: Collector + Clone + 'static>(
             registry: &Registry,
             collector: prometheus::Result<C>,
@@ -148,12 +152,21 @@ impl Metrics {
                 &["target"],
             )?,
             queries: queries::Queries::default(),
+            requests: requests::Requests::default(),
+            untimed: counter(
+                "probe_requests_untimed_total",
+                "Requests that there was no room to time.",
+                &[],
+            )?,
             targets: BuiltIn::USUAL.iter().map(|known| known.name.clone()).chain(other_targets).collect(),
             drop_reasons: HashSet::new(),
             recent: VecDeque::new(),
             registry,
         };
         metrics.note_cluster_checked(false);
+        if inbound {
+            metrics.start_at_zero(TargetName::INBOUND.id());
+        }
         Ok(metrics)
     }
 
@@ -249,7 +262,12 @@ impl Metrics {
                 }
             }
             Effect::Lost(count) => self.lost.inc_by(*count),
+            Effect::Timed { target, histogram, .. } => {
+                histogram.iter().for_each(|rise| self.requests.add(target, rise))
+            }
+            Effect::Untimed(count) => self.untimed.with_label_values::<&str>(&[]).inc_by(*count),
             Effect::Announced(_)
+            | Effect::Served(_)
             | Effect::Total(..)
             | Effect::Worked(..)
             | Effect::Answered { .. }
@@ -269,7 +287,7 @@ impl Metrics {
         });
         let (finding, count) = known
             .and_then(|index| self.recent.remove(index))
-            .map_or_else(|| (finding.clone(), 0), |recent| (recent.finding, recent.count));
+            .map_or_else(|| (finding.clone(), 0), |recent| (recent.finding.after(finding), recent.count));
         self.recent.push_front(Recent { finding, count: count + 1, last_seen: Instant::now() });
         self.recent.truncate(MAX_RECENT);
     }
@@ -296,8 +314,9 @@ impl Metrics {
                 ])
                 .set(1);
         }
-        Ok(TextEncoder::new()
-            .encode_to_string(&[self.registry.gather(), self.queries.families()].concat())?)
+        Ok(TextEncoder::new().encode_to_string(
+            &[self.registry.gather(), self.queries.families(), self.requests.families()].concat(),
+        )?)
     }
 
     /// One `finding` line each, the latest first.

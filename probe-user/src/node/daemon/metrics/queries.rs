@@ -1,5 +1,4 @@
-//! DNS queries by endpoint. The kernel has counted them into buckets already, which no histogram of the
-//! `prometheus` crate takes.
+//! DNS queries by endpoint.
 
 use std::{
     collections::BTreeMap,
@@ -8,10 +7,12 @@ use std::{
 };
 
 use probe_model::{
-    counts::{ANSWERS, Counts, LATENCY_BOUNDS},
+    counts::{ANSWERS, Counts},
     target::TargetName,
 };
-use prometheus::proto::{Bucket, Counter, Histogram, LabelPair, Metric, MetricFamily, MetricType};
+use prometheus::proto::{Counter, MetricFamily, MetricType};
+
+use super::families::{family, histogram, labelled};
 
 /// The rest share the label `other`.
 const MAX_ENDPOINTS: usize = 32;
@@ -55,7 +56,7 @@ impl Queries {
                 counters.push(metric);
             }
             let mut metric = labelled(&[("resolver", &endpoint), ("target", target.id())]);
-            metric.set_histogram(histogram(counts));
+            metric.set_histogram(histogram(&counts.latencies, counts.nanoseconds as f64 / 1e9));
             histograms.push(metric);
         }
         let families = [
@@ -67,38 +68,10 @@ impl Queries {
             ),
             ("probe_dns_duration_seconds", "From a query to its answer.", MetricType::HISTOGRAM, histograms),
         ];
-        let family = |(name, help, kind, metrics): (&str, &str, _, _)| {
-            let mut family = MetricFamily::default();
-            family.set_name(name.to_owned());
-            family.set_help(help.to_owned());
-            family.set_field_type(kind);
-            family.set_metric(metrics);
-            family
-        };
-        families.into_iter().filter(|_| !self.0.is_empty()).map(family).collect()
+        families
+            .into_iter()
+            .filter(|_| !self.0.is_empty())
+            .map(|(name, help, kind, metrics)| family(name, help, kind, metrics))
+            .collect()
     }
-}
-
-fn labelled(labels: &[(&str, &str)]) -> Metric {
-    let pair = |(name, value): &(&str, &str)| {
-        let mut pair = LabelPair::default();
-        pair.set_name((*name).to_owned());
-        pair.set_value((*value).to_owned());
-        pair
-    };
-    Metric::from_label(labels.iter().map(pair).collect())
-}
-
-fn histogram(counts: &Counts) -> Histogram {
-    let bucket = |(index, bound): (usize, f64)| {
-        let mut bucket = Bucket::default();
-        bucket.set_upper_bound(bound);
-        bucket.set_cumulative_count(counts.latencies[..=index].iter().sum());
-        bucket
-    };
-    let mut histogram = Histogram::default();
-    histogram.set_bucket(LATENCY_BOUNDS.into_iter().enumerate().map(bucket).collect());
-    histogram.set_sample_count(counts.latencies.iter().sum());
-    histogram.set_sample_sum(counts.nanoseconds as f64 / 1e9);
-    histogram
 }

@@ -9,6 +9,14 @@ use crate::{
 };
 
 sentences! {
+    came_by_another(arrived_by: &str, reply: &Packet) =>
+        "the request came in by {arrived_by}, but the reply left by {} from {}", reply.device_name, reply.tuple.source.ip();
+    client_asked_again() => "the client sent its SYN again, and never acknowledged that reply";
+    reply_takes_another_exit() => "The reply leaves the node by another device than the request came in by, and does not reach the client.";
+    send_replies_back() =>
+        "Networks drop a packet whose source is not its interface's. Route replies by the device that their connection came \
+         in by: mark such connections, and look that mark up ahead of the route above. The VPC CNI does so if \
+         AWS_VPC_CNI_NODE_PORT_SUPPORT is on.";
     first_uplink(first: &Link) =>
         "{} is the node's first uplink, and so probably its primary interface", first.name;
     in_uplinks_subnet(uplink: &Link) =>

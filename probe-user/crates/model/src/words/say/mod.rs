@@ -22,11 +22,12 @@ mod policies;
 mod routing;
 mod server;
 mod silence;
+mod slow;
 mod wiring;
 
 pub use self::{
     between::*, cluster::*, culprits::*, dataplanes::*, firewall::*, misrouting::*, nat::*, neighbours::*,
-    origins::*, policies::*, routing::*, server::*, silence::*, wiring::*,
+    origins::*, policies::*, routing::*, server::*, silence::*, slow::*, wiring::*,
 };
 
 fn capitalised(text: &str) -> String {

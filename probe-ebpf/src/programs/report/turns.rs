@@ -1,0 +1,263 @@
+//! Times each request of a client's TCP connection, from its first byte to the answer's.
+//!
+//! Whenever a segment comes in or a timer resends one, the socket's state tells what the client has waited for since
+//! the last time. So nothing hooks the packets that it sends.
+
+use aya_ebpf::{macros::map, maps::HashMap};
+use bytemuck::Zeroable;
+use probe_ebpf::{
+    Endpoint, PortUse, TCP,
+    layout::Field,
+    timing::{ASKED, HANDSHAKE, Timed, stage},
+    watched,
+};
+
+use super::{
+    budgets::{self, micros, shift},
+    lookups, queues, ring, servers,
+};
+use crate::{
+    filter::{ranges::range_of, targets},
+    read::{
+        config::{port_has, watches_ranges},
+        kernel::{Pointer, Typed, now},
+        socket::{self, ESTABLISHED, SYN_RECV, SYN_SENT},
+        task,
+        verifier::{barrier, clear, set},
+    },
+};
+
+/// In microseconds: how long a server may put off its acknowledgement, alone or to send it with the answer.
+const DELAYED_ACK: u32 = 50_000;
+const ACK_WITH_ANSWER: u32 = 200_000;
+/// A bit for each size that HTTP/2's own frames have, in the clear and in TLS. Those ask for nothing.
+const CONTROL_FRAMES: u64 = {
+    let plain = 1 << 9 | 1 << 13 | 1 << 17 | 1 << 22 | 1 << 26 | 1 << 30;
+    plain | plain << 22 | plain << 29
+};
+
+/// By the address of the client's socket. The loader sets the size.
+#[map]
+static TIMED: HashMap<u64, Timed> = HashMap::with_max_entries(1, 0);
+static EMPTY: Timed = bytemuck::zeroed();
+
+#[inline(always)]
+fn may_be_timed(sock: Typed) -> bool {
+    watches_ranges() || targets::may_be_targets(sock)
+}
+
+#[inline(always)]
+fn known(sock: Pointer) -> Option<&'static mut Timed> {
+    // SAFETY: map values stay valid while we run, and a socket's hooks run under its lock.
+    let timed = unsafe { &mut *TIMED.get_ptr_mut(sock.0)? };
+    // The kernel may have skipped the hook that would have removed a former socket's.
+    (timed.caller.remote.port == u16::from_be(sock.get(Field::SockRemotePort))).then_some(timed)
+}
+
+/// A socket to a range is timed only from its `connect`, since later nothing tells it from a server's.
+#[inline(never)]
+fn add(sock: Pointer, is_connecting: bool) {
+    let (mut local, mut remote) = (Endpoint::zeroed(), Endpoint::zeroed());
+    socket::read_ends(sock, &mut local, &mut remote);
+    let is_target = targets::target(&remote) & (watched::DIALLED | watched::BALANCED) != 0;
+    let range = if watches_ranges() && is_connecting && !is_target { range_of(&remote) } else { None };
+    if local.protocol != u16::from(TCP) || !(is_target || range.is_some()) {
+        return;
+    }
+    #[expect(clippy::needless_borrows_for_generic_args, reason = "a copy would not fit the stack")]
+    let _ = TIMED.insert(sock.0, &EMPTY, 0);
+    // SAFETY: as in `known`.
+    let Some(timed) = TIMED.get_ptr_mut(sock.0).map(|timed| unsafe { &mut *timed }) else {
+        return if is_connecting {
+            budgets::note_untimed()
+        };
+    };
+    let caller = &mut timed.caller;
+    ring::stamp(&mut caller.head, 0, sock.follow(Field::SockNet));
+    (caller.local, caller.remote, timed.key.namespace) = (local, remote, caller.head.namespace);
+    set(&mut caller.dialled, targets::balanced(&remote).unwrap_or(&remote));
+    set(&mut timed.key.destination.dialled, range.map_or(&caller.dialled, |range| &range.dialled));
+    timed.key.destination.endpoint.port = range.map_or(0, |range| range.endpoint.port);
+    (timed.started, timed.since) = (caller.head.nanoseconds, caller.head.nanoseconds);
+    if !is_connecting {
+        let unacked = sock.get(Field::TcpUnacked);
+        (timed.quiet_seq, timed.since) = (unacked, 0);
+        caller.first_seq = unacked.wrapping_sub(sock.get::<u64>(Field::TcpBytesAcked) as u32);
+    }
+}
+
+#[inline(always)]
+pub fn state_changed(sock: Typed, old: u8, new: u8) {
+    match (old, new) {
+        (_, SYN_SENT) if may_be_timed(sock) => connecting(sock.opaque()),
+        (SYN_SENT, ESTABLISHED) if may_be_timed(sock) => established(sock.opaque()),
+        (SYN_RECV, ESTABLISHED) if servers::may_serve(sock.load(Field::SockPortNumber)) => {
+            servers::established(sock.opaque())
+        }
+        (SYN_SENT | ESTABLISHED, _) if may_be_timed(sock) => ended(sock.opaque(), old == ESTABLISHED),
+        _ => {}
+    }
+    // It has lost its port by now.
+    if new == socket::CLOSE && servers::may_serve(u16::from_be(sock.get(Field::SockLocalPort))) {
+        servers::closed(sock.opaque());
+    }
+}
+
+#[inline(never)]
+fn connecting(sock: Pointer) {
+    add(sock, true);
+    if let Some(timed) = known(sock) {
+        timed.flags = HANDSHAKE;
+        task::describe_process(&mut timed.caller);
+        lookups::carry(timed);
+    }
+}
+
+#[inline(never)]
+fn established(sock: Pointer) {
+    let Some(timed) = known(sock) else { return };
+    let now = now();
+    timed.round_trip = micros(timed.since, now);
+    timed.spent[stage::NETWORK] += timed.round_trip;
+    timed.caller.first_seq = socket::first_seq(sock);
+    timed.caller.local.port = u16::from_be(sock.get(Field::SockLocalPort));
+    (timed.since, timed.quiet_seq) = (now, timed.caller.first_seq.wrapping_add(1));
+    servers::note_client(timed.caller.first_seq);
+}
+
+/// A connection on which nothing was asked has still waited for its handshake.
+#[inline(never)]
+fn ended(sock: Pointer, was_established: bool) {
+    let Some(timed) = known(sock) else { return };
+    if was_established && timed.flags == HANDSHAKE && sock.get::<u32>(Field::TcpWriteSeq) == timed.quiet_seq {
+        finish(timed, sock, now());
+    }
+    _ = TIMED.remove(sock.0);
+}
+
+#[inline(always)]
+pub fn retransmitted(sock: Typed, state: u8) {
+    if may_be_timed(sock) {
+        resent(sock.opaque(), state == SYN_SENT);
+    }
+}
+
+#[inline(never)]
+fn resent(sock: Pointer, is_syn: bool) {
+    let Some(timed) = known(sock) else { return };
+    if is_syn || has_asked(timed, sock) {
+        let (from, now) = (if is_syn { timed.since } else { timed.since.max(flight_start(sock)) }, now());
+        timed.spent[stage::RESEND] += micros(from, now);
+        (timed.since, timed.resends) = (now, timed.resends + 1);
+    }
+}
+
+/// When the oldest data that is not acknowledged was sent, or earlier.
+#[inline(always)]
+fn flight_start(sock: Pointer) -> u64 {
+    sock.get::<u64>(Field::TcpFlightStart).wrapping_mul(1000)
+}
+
+/// Opens a request if the client has written since its last answer.
+#[inline(never)]
+fn has_asked(timed: &mut Timed, sock: Pointer) -> bool {
+    if timed.flags & ASKED == 0 && sock.get::<u32>(Field::TcpWriteSeq) != timed.quiet_seq {
+        timed.since = timed.since.max(flight_start(sock));
+        (timed.asked, timed.flags) = (timed.since, timed.flags | ASKED);
+        if timed.flags & HANDSHAKE == 0 {
+            timed.started = timed.since;
+        }
+    }
+    timed.flags & ASKED != 0
+}
+
+/// A segment has come for an established socket, which has not taken it in yet.
+#[inline(always)]
+pub fn receiving(sock: Typed, skb: Typed) {
+    let (is_client, is_server) = (may_be_timed(sock), servers::may_serve(sock.load(Field::SockPortNumber)));
+    if is_client || is_server {
+        take_segment(sock.opaque(), skb, is_client, is_server);
+    }
+}
+
+#[inline(never)]
+fn take_segment(sock: Pointer, skb: Typed, is_client: bool, is_server: bool) {
+    let [_, seq, ack, control] = Pointer(skb.load(Field::SkbData)).read::<[u32; 4]>().map(u32::from_be);
+    let length = skb.load::<u32>(Field::SkbLength).saturating_sub((control >> 28) * 4);
+    let is_next = sock.get::<u32>(Field::TcpReceiveNext).wrapping_sub(seq) < length;
+    let timed = || {
+        known(sock).or_else(|| {
+            let is_target = port_has(u16::from_be(sock.get(Field::SockRemotePort)), PortUse::TARGET);
+            is_target.then(|| add(sock, false))?;
+            known(sock)
+        })
+    };
+    let Some(timed) = is_client.then(timed).flatten() else {
+        return if is_server {
+            servers::receiving(sock, is_next)
+        };
+    };
+    let now = now();
+    if has_asked(timed, sock) {
+        account(timed, sock, now, ack, is_next);
+    } else if timed.flags == 0 {
+        // What waits in a qdisc now is the rest of the last answer.
+        queues::collect(&timed.caller.local, &mut timed.queue);
+        timed.queue.micros = 0;
+    }
+    barrier();
+    if is_next && timed.flags != 0 {
+        timed.answer_seq = seq;
+        finish(timed, sock, now);
+    }
+}
+
+#[inline(never)]
+fn account(timed: &mut Timed, sock: Pointer, now: u64, ack: u32, is_answer: bool) {
+    let (unacked, next): (u32, u32) = (sock.get(Field::TcpUnacked), sock.get(Field::TcpSendNext));
+    let is_all_sent = sock.get::<u32>(Field::TcpWriteSeq) == next;
+    let since = core::mem::replace(&mut timed.since, now);
+    if unacked == next {
+        let waited = micros(since, now);
+        if !is_all_sent {
+            let is_closed = sock.get::<u32>(Field::TcpSendWindow) < sock.get(Field::TcpSegmentSize);
+            timed.spent[stage::UNREAD] += if is_closed { waited } else { 0 };
+        } else if sock.follow(Field::TcpOutOfOrder).is_null() {
+            timed.spent[stage::SERVER] += waited;
+        } else {
+            timed.spent[stage::RESEND] += waited;
+        }
+        return;
+    }
+    let size = next.wrapping_sub(unacked);
+    if !is_answer && is_all_sent && timed.flags == ASKED && size < 64 && CONTROL_FRAMES >> size & 1 != 0 {
+        return rest(timed, sock);
+    }
+    // A pause before this flight was the client's own.
+    let waited = micros(since.max(flight_start(sock)), now);
+    timed.spent[stage::NETWORK] += waited;
+    // The second word of the first sample.
+    timed.round_trip = sock.at(Field::TcpLeastRoundTrips).plus(4).read();
+    let beyond = waited.saturating_sub(timed.round_trip);
+    if ack == next && is_all_sent && beyond < if is_answer { ACK_WITH_ANSWER } else { DELAYED_ACK } {
+        shift(timed, stage::NETWORK, stage::SERVER, beyond);
+    }
+}
+
+#[inline(never)]
+fn finish(timed: &mut Timed, sock: Pointer, now: u64) {
+    queues::collect(&timed.caller.local, &mut timed.queue);
+    if timed.flags & ASKED != 0 {
+        servers::explain_wait(timed, now);
+    }
+    budgets::finish(timed, now);
+    timed.since = now;
+    rest(timed, sock);
+}
+
+#[inline(never)]
+fn rest(timed: &mut Timed, sock: Pointer) {
+    (timed.flags, timed.quiet_seq, timed.queue.micros) = (0, sock.get(Field::TcpWriteSeq), 0);
+    (timed.spent, timed.resends, timed.queries, timed.misses) = ([0; 8], 0, 0, 0);
+    clear(&mut timed.served);
+}
