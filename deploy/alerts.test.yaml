@@ -1,7 +1,7 @@
 # For `promtool test rules`.
 rule_files: [chart/files/alerts.yaml]
 tests:
-  - name: a lasting fault warns, a policy informs, and a single failure is silent
+  - name: a lasting fault warns, a policy informs, and a single, slow or inbound failure is silent
     interval: 1m
     input_series:
       - series: probe_finding_active{instance="a",cause="veth-mac-stale",target="api",client_namespace="shop",client_pod="web-0"}
@@ -14,6 +14,9 @@ tests:
         values: 1x6 stale
       - series: probe_finding_active{instance="b",cause="provider-id-invalid",target="cluster"}
         values: 1x20
+      - {series: 'probe_finding_active{instance="a",cause="slow",target="api"}', values: 1x20}
+      - {series: 'probe_finding_active{instance="a",cause="misrouted",target="inbound"}', values: 1x20}
+      - {series: 'probe_finding_active{instance="a",cause="firewall-drop",target="inbound"}', values: 1x20}
       - {series: 'probe_pods_cut_off{instance="a",target="api"}', values: 1x20}
       - {series: 'probe_pods_cut_off{instance="b",target="api"}', values: 1x5 0x15}
     alert_rule_test:

@@ -23,6 +23,10 @@ loopbackOnly: null
 # More destinations to watch, each as [NAME=][SCHEME://]WHERE, such as `orders=db.example.com:5432`,
 # `svc/shop/cart` or `any`.
 targets: []
+# Explain each request that works, but takes at least this long, such as 500ms.
+slow: ""
+# Also watch the TCP connections to the node's pods and node ports.
+inbound: false
 # What is blocked on purpose, each as CAUSE[:TARGET[:POD]].
 expect: []
 # A folder on the node, such as /var/log/probe, for a recording of each new finding: 64 MiB at most.

@@ -4,8 +4,8 @@ groups:
       # A finding stays active for six minutes, so these need a failure that comes again.
       - alert: ProbeRequestsFail
         expr: >-
-          max by (instance, cause, target, client_namespace, client_pod) (probe_finding_active{target!="cluster",
-          cause!~"imds-hop-limit|imds-refused|firewall-drop|tc-drop"})
+          max by (instance, cause, target, client_namespace, client_pod) (probe_finding_active{target!~"cluster|inbound",
+          cause!~"slow|imds-hop-limit|imds-refused|firewall-drop|tc-drop"})
         for: 10m
         labels:
           severity: warning
@@ -16,7 +16,7 @@ groups:
       - alert: ProbeRequestsBlocked
         expr: >-
           max by (instance, cause, target, client_namespace, client_pod)
-          (probe_finding_active{cause=~"imds-hop-limit|imds-refused|firewall-drop|tc-drop"})
+          (probe_finding_active{target!="inbound",cause=~"imds-hop-limit|imds-refused|firewall-drop|tc-drop"})
         for: 10m
         labels:
           severity: info

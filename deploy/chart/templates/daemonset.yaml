@@ -66,6 +66,12 @@ spec:
             {{- if .Values.kubernetes.nodeCondition }}
             - --node-condition
             {{- end }}
+            {{- with .Values.slow }}
+            - {{ printf "--slow=%s" . | quote }}
+            {{- end }}
+            {{- if .Values.inbound }}
+            - --inbound
+            {{- end }}
             {{- if .Values.recordDir }}
             - --record=/recordings
             {{- end }}
