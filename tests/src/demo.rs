@@ -1,4 +1,6 @@
-//! Four real failures: first the client's own error, then probe's answer.
+//! Four real failures and a slow request: first the client's own error, then probe's answer.
+
+use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use nix::sys::signal::Signal;
@@ -14,7 +16,7 @@ use crate::{
     seal::Sealed,
 };
 
-pub const NAMES: [&str; 4] = ["hop-limit", "stale-mac", "no-dnat", "second-node"];
+pub const NAMES: [&str; 5] = ["hop-limit", "stale-mac", "no-dnat", "second-node", "slow"];
 
 pub fn show(name: &str, sealed: Sealed) -> Result<()> {
     let mut lab =
@@ -24,18 +26,19 @@ pub fn show(name: &str, sealed: Sealed) -> Result<()> {
     let (title, target) = match name {
         "hop-limit" => {
             lab.servers.behaviour().hop_limit = 1;
-            ("1/4: the instance's hop limit is 1", Target::Imds)
+            ("1/5: the instance's hop limit is 1", Target::Imds)
         }
         "stale-mac" => {
             lab.host_file(DEFAULT_LINK.0, DEFAULT_LINK.1)?;
             lab.node("ip link set $LINK address 02:5e:11:22:33:44")?;
-            ("2/4: the veth's MAC changed after the CNI had pinned it", Target::Api)
+            ("2/5: the veth's MAC changed after the CNI had pinned it", Target::Api)
         }
         "no-dnat" => {
             lab.services(None, None)?;
-            ("3/4: kube-proxy wrote no rules", Target::Api)
+            ("3/5: kube-proxy wrote no rules", Target::Api)
         }
         "second-node" => return show_two_nodes(&mut lab),
+        "slow" => return show_slow(&mut lab),
         _ => bail!("there is no scenario {name}"),
     };
     let mut probe = Probe::start(&mut lab.probe_command(&["trace"])?)?;
@@ -53,11 +56,26 @@ fn show_two_nodes(lab: &mut Lab) -> Result<()> {
     lab.sh("far", "$IPTABLES -P FORWARD DROP")?;
     lab.record_both(true, || {
         let error = lab.fails(Target::Dns)?;
-        println!("\n=== 4/4: the node of the DNS server drops what it should forward ===\n");
+        println!("\n=== 4/5: the node of the DNS server drops what it should forward ===\n");
         println!("The pod's log says:\n\n    {error}\n\n$ probe replay node-a.jsonl node-b.jsonl");
         Ok(())
     })?;
     let status = std::process::Command::new(binary()?).arg("replay").args(RECORDINGS).status()?;
     ensure!(status.code() == Some(1), "probe found nothing");
+    Ok(())
+}
+
+fn show_slow(lab: &mut Lab) -> Result<()> {
+    lab.node("$IPTABLES -A FORWARD -p tcp --syn -m statistic --mode nth --every 2 --packet 0 -j DROP")?;
+    lab.servers.behaviour().delay = Duration::from_millis(300);
+    lab.habit(&["--name=aws-ebs-csi", "--patience=3000"]);
+    let mut probe = Probe::start(&mut lab.probe_command(&["trace", "--slow=500ms"])?)?;
+    ensure!(probe.next_line()?.is_some(), "probe did not start: {}", probe.wait()?.log);
+    println!(
+        "\n=== 5/5: a rule drops every second SYN ===\n\nThe pod's log says nothing.\n\n$ probe trace --slow 500ms"
+    );
+    lab.works(Target::Api)?;
+    while probe.next_line()?.is_some_and(|line| !line.starts_with("SLOW")) {}
+    print!("{}", probe.stop(Signal::SIGINT)?.text);
     Ok(())
 }

@@ -23,7 +23,7 @@ use crate::{lab::clients, scenarios::Case};
 
 #[derive(Parser)]
 enum Command {
-    /// Show four failures and their explanations
+    /// Show four failures and a slow request, with their explanations
     Demo,
     /// Run the scenarios, each in a lab of its own
     Test {
@@ -63,6 +63,9 @@ enum Command {
     /// One request, from the namespace that this process is in
     #[command(hide = true)]
     Client(clients::Request),
+    /// A server that is short of CPU time
+    #[command(hide = true)]
+    Spin { address: std::net::SocketAddr, procs: String },
     /// A pod's pause process
     #[command(hide = true)]
     Pause,
@@ -105,6 +108,7 @@ fn main() -> Result<ExitCode> {
                 None => demo::show(&name, proof)?,
             }
         }
+        Command::Spin { address, procs } => lab::tardy::spin(address, &procs)?,
         Command::Pause => loop {
             std::thread::park()
         },

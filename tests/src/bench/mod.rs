@@ -2,6 +2,7 @@
 
 mod any;
 mod cost;
+mod flags;
 mod fleet;
 mod footprint;
 mod policy;
@@ -17,11 +18,12 @@ use crate::{
 };
 
 /// Each gets a lab of its own.
-pub const NAMES: [&str; 10] = [
+pub const NAMES: [&str; 11] = [
     "bench-crowd",
     "bench-fleet",
     "bench-cost",
     "bench-any",
+    "bench-flags",
     "bench-start",
     "bench-pods",
     "bench-services",
@@ -42,6 +44,7 @@ pub fn run(name: &str, sealed: Sealed) -> Result<()> {
         "bench-cost" => cost::measure(lab),
         "bench-any" => any::measure(lab),
         "bench-policy" => policy::measure(),
+        "bench-flags" => flags::measure(lab),
         "bench-fleet" => fleet::measure(lab),
         "bench-start" => footprint::start_and_exit(lab, watchers::Watcher::Bpftrace),
         IN_GUEST => {

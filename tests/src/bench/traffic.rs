@@ -1,6 +1,7 @@
 //! The traffic that nodes carry. One thread plays both ends, so no wake-up is timed.
 
 use std::{
+    fs::File,
     io::{Read, Write},
     net::{SocketAddr, TcpListener, TcpStream, UdpSocket},
     sync::atomic::{AtomicU16, Ordering},
@@ -9,10 +10,10 @@ use std::{
 
 use anyhow::Result;
 use nix::{
-    sched::{CpuSet, sched_setaffinity},
+    sched::{CloneFlags, CpuSet, sched_setaffinity, setns},
     unistd::Pid,
 };
-use socket2::SockRef;
+use socket2::{Domain, SockRef, Socket, Type};
 
 use crate::{
     guest::is_guest,
@@ -31,6 +32,8 @@ pub enum Load {
     Query,
     /// A TCP connection to that host, opened and reset.
     Connection,
+    /// The same from that host to the pod.
+    Arrival,
     /// A UDP packet that the node's firewall drops.
     Drop,
 }
@@ -39,6 +42,9 @@ pub struct Traffic {
     near: UdpSocket,
     far: UdpSocket,
     listener: TcpListener,
+    pods_listener: TcpListener,
+    /// The namespace in which an arrival's socket is made, and that of the others.
+    namespaces: [File; 2],
     stream: [TcpStream; 2],
     /// Not `near`: `trace` follows whatever a socket sends after it has used a target.
     asker: UdpSocket,
@@ -67,10 +73,14 @@ impl Traffic {
         [&near, &far, &asker, &resolver]
             .iter()
             .try_for_each(|socket| socket.set_read_timeout(Some(Duration::from_secs(2))))?;
+        lab.vpc("ip route add $POD via $NODE")?;
+        let in_pod = SocketAddr::new(lab.client.ip, 9000);
         Ok(Self {
             near,
             far,
             listener,
+            pods_listener: within("pod", || Ok(TcpListener::bind(in_pod)?))?,
+            namespaces: [File::open("/run/netns/vpc")?, File::open("/run/netns/pod")?],
             stream,
             asker,
             resolver,
@@ -112,6 +122,16 @@ impl Traffic {
                 SockRef::from(&stream).set_linger(Some(Duration::ZERO))?;
                 drop(stream);
             }
+            Load::Arrival => {
+                let [outside, inside] = &self.namespaces;
+                setns(outside, CloneFlags::CLONE_NEWNET)?;
+                let socket = Socket::new(Domain::IPV4, Type::STREAM, None)?;
+                setns(inside, CloneFlags::CLONE_NEWNET)?;
+                socket.connect(&self.pods_listener.local_addr()?.into())?;
+                let _accepted = self.pods_listener.accept()?;
+                socket.set_linger(Some(Duration::ZERO))?;
+                drop(socket);
+            }
             Load::Drop => _ = self.near.send_to(&payload, self.blocked)?,
         }
         Ok(())
@@ -132,7 +152,8 @@ impl Traffic {
 
     /// Nanoseconds for one, in the quietest batches: on a shared machine the rest measure the neighbours.
     pub fn time(&self, load: Load) -> Result<f64> {
-        let each = if matches!(load, Load::Connection) { 8 } else { 40 } / if is_guest() { 8 } else { 1 };
+        let each = if matches!(load, Load::Connection | Load::Arrival) { 8 } else { 40 }
+            / if is_guest() { 8 } else { 1 };
         within("pod", || {
             let mut first = CpuSet::new();
             first.set(0)?;

@@ -33,6 +33,10 @@ pub enum Watcher {
     Verbose,
     /// `trace --target any`.
     Any,
+    /// The daemon with `--slow`, and with the benchmark's two TCP servers as a range.
+    Slow,
+    /// The daemon with `--inbound`.
+    Inbound,
     Tcpdump,
     /// What one runs when nobody knows which destination fails.
     TcpdumpOfHandshakes,
@@ -85,6 +89,16 @@ impl Watcher {
             Self::BesideResolver => {
                 let (mut command, ready) = Self::Daemon.command(lab)?;
                 command.arg(format!("--target=cache=dns://{}", lab.at.pod(LOCAL_RESOLVER)));
+                (command, ready)
+            }
+            Self::Slow | Self::Inbound => {
+                let (mut command, ready) = Self::Daemon.command(lab)?;
+                let servers = format!("--target={}/32", lab.at.api_server().ip());
+                command.args(if self == Self::Slow {
+                    vec!["--slow=500ms", &servers]
+                } else {
+                    vec!["--inbound"]
+                });
                 (command, ready)
             }
             Self::Trace => (lab.probe_command(&["trace", "--output=json"])?, r#""ready""#),

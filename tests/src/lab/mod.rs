@@ -24,6 +24,7 @@ mod remedies;
 pub mod rules;
 pub mod servers;
 mod story;
+pub mod tardy;
 pub mod usage;
 mod wiring;
 

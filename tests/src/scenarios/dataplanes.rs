@@ -44,6 +44,7 @@ pub const NEWEST_KERNEL: &[Scenario] = &[
     scenario!(cilium_runs_on_netkit, ROUTED).once(),
     scenario!(open_vswitch_has_no_flow, ROUTED).once(),
     super::guests::HARDENED,
+    super::slow::THROTTLED,
 ];
 
 /// No sentence may send the reader to what these packets never pass.

@@ -1,14 +1,15 @@
 //! The runs whose output docs/guide.md shows. `cargo test` holds the guide to their recordings.
 
-use std::fs;
+use std::{fs, net::SocketAddr};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use nix::sys::signal::Signal;
 
 use super::{DEFAULT_LINK, ROUTED, Scenario, daemon::daemon_finds, scenario};
 use crate::lab::{
     Lab,
     Target::{Api, Db},
+    tardy::{Delays, Tardy, ask, connect},
 };
 
 pub const ALL: &[Scenario] = &[
@@ -16,6 +17,8 @@ pub const ALL: &[Scenario] = &[
     scenario!(guide_old_image, ROUTED).once(),
     scenario!(guide_new_image, ROUTED).once(),
     scenario!(guide_at_night, ROUTED).once(),
+    scenario!(guide_slow, ROUTED).once(),
+    scenario!(guide_inbound, ROUTED).once(),
 ];
 
 fn shop_runs_on(lab: &mut Lab, node: &str) -> Result<()> {
@@ -53,4 +56,24 @@ fn guide_at_night(lab: &mut Lab) -> Result<()> {
     let recording = lab.node("zcat /run/kept/*")? + "\n";
     crate::recordings::next_file("trace")?.map(|file| fs::write(file, recording)).transpose()?;
     Ok(())
+}
+
+fn guide_slow(lab: &mut Lab) -> Result<()> {
+    shop_runs_on(lab, "node-a")?;
+    let cart = SocketAddr::new(lab.routed_pod("cart", lab.at.pod(9))?.ip, 8080);
+    lab.kubelet_knows("shop_cart-0", cart.ip())?;
+    Tardy::start("cart", cart)?.set(Delays { accept: 1200, read: 0, answer: 300 });
+    let mut trace = lab.start_probe(&["trace", "--slow=500ms", &format!("--target=cart={cart}")])?;
+    ask(&connect("pod", cart)?, 100)?;
+    trace.next_finding()?;
+    trace.stop(Signal::SIGINT)?.expect(1, &["slow"])
+}
+
+fn guide_inbound(lab: &mut Lab) -> Result<()> {
+    shop_runs_on(lab, "node-a")?;
+    Tardy::start("pod", "127.0.0.1:8081".parse()?)?;
+    let mut trace = lab.start_probe(&["trace", "--inbound", "--pod=shop/web-0"])?;
+    ensure!(connect("node", SocketAddr::new(lab.client.ip, 8081)).is_err(), "it listens on loopback only");
+    trace.next_finding()?;
+    trace.stop(Signal::SIGINT)?.expect(1, &["connection-refused"])
 }

@@ -72,7 +72,7 @@ fn the_chart_installs_the_image_and_it_names_a_real_pod(lab: &mut Lab) -> Result
     );
     lab.kube(
         "helm install probe $TOOLS/deploy/chart -n kube-system --disable-openapi-validation \
-            --set env.PROBE_IMDS=$IMDS,env.PROBE_TIMEOUT=5s,dashboard.enabled=true",
+            --set env.PROBE_IMDS=$IMDS,env.PROBE_TIMEOUT=5s,inbound=true,dashboard.enabled=true",
     )?;
     let page = |path| http_get("node", "127.0.0.1:9654".parse()?, path);
     eventually(|| contains_all(&page("/readyz")?, &["200 OK"]))?;
@@ -102,7 +102,26 @@ fn the_chart_installs_the_image_and_it_names_a_real_pod(lab: &mut Lab) -> Result
     contains_all(&checked, &explained)?;
     anyhow::ensure!(checked.contains(": 1 finding") && !checked.contains("not checked"), "{checked}");
 
+    a_liveness_probe_is_refused(lab)?;
     the_plugin_reaches_the_node(lab, &explained)
+}
+
+fn a_liveness_probe_is_refused(lab: &Lab) -> Result<()> {
+    let liveness = json!({ "tcpSocket": { "port": 8081 }, "periodSeconds": 3, "failureThreshold": 100 });
+    let container = json!({ "name": "app", "image": APP_IMAGE, "imagePullPolicy": "Never", "args": ["pause"], "livenessProbe": liveness });
+    let spec = json!({ "containers": [container], "terminationGracePeriodSeconds": 0 });
+    lab.submit(
+        "create",
+        &[json!({ "apiVersion": "v1", "kind": "Pod", "metadata": { "name": "deaf-0" }, "spec": spec })],
+    )?;
+    let wanted = [
+        r#""target":"inbound""#,
+        r#""process":"kubelet""#,
+        r#""pod":"default/deaf-0""#,
+        "connection-refused",
+    ];
+    eventually(|| contains_all(&http_get("node", "127.0.0.1:9654".parse()?, "/findings")?, &wanted))?;
+    lab.kube("kubectl delete pod deaf-0 --force").map(drop)
 }
 
 /// First through the DaemonSet's pod. Then without it, and with the ClusterIP broken.

@@ -15,6 +15,7 @@ mod guests;
 mod guide;
 mod healthy;
 mod imds;
+mod inbound;
 mod kube_proxy;
 mod kubeconfigs;
 mod kubelet;
@@ -36,6 +37,7 @@ mod resolvers;
 mod routing;
 mod servers;
 mod services;
+mod slow;
 mod targets;
 mod trust;
 mod two_nodes;
@@ -231,6 +233,8 @@ fn anywhere() -> impl Iterator<Item = Vec<Case>> {
         dataplanes::ALL,
         network_policies::ALL,
         meshes::ALL,
+        slow::ALL,
+        inbound::ALL,
     ];
     families.concat().into_iter().enumerate().map(|(index, scenario)| variants(index, scenario))
 }

@@ -12,6 +12,7 @@ use crate::lab::{
     Target::{Api, Dns, Imds},
     probe::Probe,
     processes::{contains_all, eventually, http_get, tools},
+    tardy::connect,
     within,
 };
 
@@ -24,7 +25,7 @@ const PROMETHEUS: &str = "127.0.0.1:9090";
 type Answers<'a> = &'a [(&'a str, &'a [&'a str])];
 
 const FAILING: Answers = &[
-    ("Clients failing A", &["=> 1"]),
+    ("Clients failing A", &["=> 2"]),
     ("Failures without a cause A", &["=> *"]),
     ("Nodes watched A", &["=> 2"]),
     ("Nodes blind A", &["=> 0"]),
@@ -32,6 +33,7 @@ const FAILING: Answers = &[
         "Which pods, and why A",
         &[
             "cause=connection-refused client_namespace=shop client_pod=web-0 instance=node-1 target=api => 1",
+            "cause=connection-refused instance=node-1 target=inbound => 1",
             "cause=imds-hop-limit client_namespace=shop client_pod=web-0 instance=node-1 target=imds => 1",
             "cause=no-reply client_namespace=shop client_pod=web-0 instance=node-1 target=dns => 1",
         ],
@@ -40,6 +42,7 @@ const FAILING: Answers = &[
         "Failures by cause A",
         &[
             "cause=connection-refused target=api => *",
+            "cause=connection-refused target=inbound => *",
             "cause=imds-hop-limit target=imds => *",
             "cause=no-reply target=dns => *",
         ],
@@ -55,8 +58,8 @@ const FAILING: Answers = &[
     ("Hop limit against hops needed A", &["=> 1"]),
     ("Hop limit against hops needed B", &["=> 2"]),
     ("Hop limit against hops needed C", &["=> 1"]),
-    ("Connect latency A", &["target=api => 0.*", "target=imds => 0.*"]),
-    ("Connect latency B", &["target=api => 0.*", "target=imds => 0.*"]),
+    ("Handshake latency A", &["target=api => 0.*", "target=imds => 0.*"]),
+    ("Handshake latency B", &["target=api => 0.*", "target=imds => 0.*"]),
     ("Conntrack headroom A", &["* instance=node-1 * => 0.9*", "* instance=node-2 * => *"]),
     ("Events lost A", &["instance=node-1 => 0", "instance=node-2 => 0"]),
     (
@@ -76,11 +79,13 @@ const FAILING: Answers = &[
     ("DNS failures by endpoint A", &["resolver=192.0.2.53:53 target=dns => 0.*"]),
     ("DNS latency A", &["resolver=192.0.2.53:53 => *"]),
     ("Who still uses IMDSv1 A", &["client_namespace=shop client_pod=web-0 instance=node-1 process=app => 1"]),
+    ("Inbound failures A", &["cause=connection-refused instance=node-1 => *"]),
     ("ProbeNodeMisregistered", &[]),
     ("ProbeConntrackNearlyFull", &[]),
     ("ProbeBlind", &[]),
     ("ProbeLosesEvents", &[]),
 ];
+const TIMED: Answers = &[("Time by stage A", &["stage=network => *", "stage=server => *"])];
 const HEALTHY: Answers = &[("Clients failing A", &["=> 0"]), ("Failures without a cause A", &["=> 0"])];
 const HALF_BLIND: Answers = &[
     ("Clients failing A", &[]),
@@ -95,7 +100,8 @@ fn real_prometheus_answers_the_dashboard_and_the_alerts(lab: &mut Lab) -> Result
     let other = second_node(lab)?;
     let addresses = [lab.at.node, other.ip].map(|ip| SocketAddr::new(ip, 9654));
     lab.kubelet_knows("shop_web-0", lab.client.ip)?;
-    let mut first = lab.start_probe(&["daemon", &format!("--listen={}", addresses[0])])?;
+    let mut first =
+        lab.start_probe(&["daemon", "--inbound", "--slow=5s", &format!("--listen={}", addresses[0])])?;
     let second = second_daemon(lab, addresses[1])?;
     fs::write("/run/prometheus.yaml", operators_config(lab, addresses)?.to_string())?;
     let line = format!(
@@ -104,7 +110,10 @@ fn real_prometheus_answers_the_dashboard_and_the_alerts(lab: &mut Lab) -> Result
     let _prometheus = lab.background("vpc", "prometheus", &line)?;
     let queries = eventually(queries)?;
     for (name, _) in &queries {
-        ensure!([FAILING, HALF_BLIND].concat().iter().any(|(own, _)| own == name), "{name} is not tested");
+        ensure!(
+            [FAILING, HALF_BLIND, TIMED].concat().iter().any(|(own, _)| own == name),
+            "{name} is not tested"
+        );
     }
     eventually(|| expect(&queries, &[HEALTHY, &[("Nodes watched A", &["=> 2"])]].concat()))?;
     second.stop(Signal::SIGTERM)?;
@@ -114,6 +123,7 @@ fn real_prometheus_answers_the_dashboard_and_the_alerts(lab: &mut Lab) -> Result
     eventually(|| expect(&queries, HEALTHY))?;
     lab.works(Api)?;
     lab.works_for(&other, Imds)?;
+    eventually(|| lab.works(Api).and_then(|()| expect(&queries, TIMED)))?;
     dns_stops_answering(lab, &mut first, &queries)?;
     lab.servers.behaviour().tokens_required = false;
     lab.habit(&["--habit=v1"]);
@@ -123,6 +133,7 @@ fn real_prometheus_answers_the_dashboard_and_the_alerts(lab: &mut Lab) -> Result
     daemon_finds(lab, &mut first, Imds, "imds-hop-limit")?;
     lab.api_endpoint(lab.at.spare_server())?;
     daemon_finds(lab, &mut first, Api, "connection-refused")?;
+    ensure!(connect("node", SocketAddr::new(lab.client.ip, 80)).is_err(), "nothing listens there");
     eventually(|| expect(&queries, FAILING))?;
 
     let page = http_get("vpc", addresses[0], "/metrics")?;
@@ -228,6 +239,10 @@ fn expect(queries: &[(String, String)], answers: Answers) -> Result<()> {
         let mut lines: Vec<String> = series.iter().map(line).collect();
         // Which hooks are missing depends on the kernel that runs the test.
         lines.retain(|line| !line.starts_with("hook="));
+        // So does whether these take a whole microsecond.
+        lines.retain(|line| {
+            !["stage=accept", "stage=unread", "stage=resend"].iter().any(|start| line.starts_with(start))
+        });
         lines.sort();
         let fits = |(line, pattern): (&String, &&str)| {
             glob::Pattern::new(pattern).is_ok_and(|own| own.matches(line))
