@@ -75,4 +75,6 @@ impl PortUse {
     pub const BALANCED: u32 = 8;
     /// It is a node port, a host port or a load balancer's.
     pub const PUBLISHED: u32 = 16;
+    /// Some target is served on this node at this port.
+    pub const SERVED: u32 = 32;
 }

@@ -61,11 +61,11 @@ const PROGRAM_MODULES: [&str; 32] = [
 ];
 
 /// The eBPF helpers that the programs may call. They read, or write only to our own maps and ring.
-const HELPERS: [u32; 18] = [
+const HELPERS: [u32; 19] = [
     1, 2, 3, 12, // maps, and the tail call
     5, 118, // clocks
     14, 35, 67, 120, // the current task and its stack
-    26, 112, 113, 115, // reads of packets and of memory
+    26, 112, 113, 115, 137, // reads of packets and of memory
     131, 132, 133, 134, // the ring
 ];
 

@@ -23,7 +23,7 @@ use probe_ebpf::{TCP, layout::Field, records::kind};
 use crate::{
     filter::datagrams,
     read::{
-        kernel::{Pointer, Typed, layout},
+        kernel::{Pointer, Tcp, Typed, layout},
         socket::SYN_SENT,
         task::socket_of,
     },
@@ -83,8 +83,10 @@ fn probe_dequeue(context: BtfTracePointContext) -> i32 {
 #[btf_tracepoint(function = "tcp_rcv_space_adjust")]
 fn probe_read(context: BtfTracePointContext) -> i32 {
     let sock = Typed(context.arg(0));
-    if servers::may_serve(sock.load(Field::SockPortNumber)) {
-        servers::read(sock.opaque());
+    if servers::may_serve(sock.load(Field::SockPortNumber))
+        && let Some(sock) = Tcp::of(sock)
+    {
+        servers::read(sock);
     }
     0
 }

@@ -8,13 +8,13 @@ use super::{
     judge,
     traffic::{Load, Traffic},
     turns::{self, Cost},
-    watchers::Watcher::{self, Inbound, Slow, Tcpdump, TcpdumpOfHandshakes},
+    watchers::Watcher::{self, Inbound, Range, Slow, SlowRange, Tcpdump, TcpdumpOfHandshakes},
 };
 use crate::lab::{Lab, processes::http_get};
 
 const TURNS: usize = 30;
 const PER_SECOND: u32 = 5000;
-const WATCHERS: [Watcher; 4] = [Tcpdump, TcpdumpOfHandshakes, Slow, Inbound];
+const WATCHERS: [Watcher; 6] = [Tcpdump, TcpdumpOfHandshakes, Range, Slow, SlowRange, Inbound];
 /// Each with the most that a flag may add, as a ratio to tcpdump.
 const LOADS: [(Load, f64); 4] =
     [(Load::Https, 1.0), (Load::Query, 1.5), (Load::Connection, 2.0), (Load::Arrival, 2.0)];
@@ -28,11 +28,12 @@ pub fn measure(lab: &Lab) -> Result<()> {
         println!("{load:?}, {:.1} µs: {WATCHERS:?} add {}", bare / 1000.0, shares.join(", "));
         // Only the second filter takes a connection that is no target's.
         let peer = if matches!(load, Load::Connection | Load::Arrival) { added[1] } else { added[0] };
-        for (watcher, added) in WATCHERS.iter().zip(&added).skip(2) {
+        for (watcher, added) in WATCHERS.iter().zip(&added).skip(3) {
             judge(&format!("{watcher:?} / tcpdump, {load:?}"), added / peer, most);
         }
     }
-    for (watcher, load) in [(Slow, Load::Connection), (Inbound, Load::Arrival)] {
+    for (watcher, load) in [(Slow, Load::Connection), (SlowRange, Load::Connection), (Inbound, Load::Arrival)]
+    {
         let running = watcher.start(lab)?;
         traffic.pace(load, PER_SECOND, Duration::from_secs(10))?;
         let page = http_get("node", "127.0.0.1:9654".parse()?, "/metrics")?;
@@ -40,7 +41,10 @@ pub fn measure(lab: &Lab) -> Result<()> {
             |name| page.lines().find_map(|line| line.strip_prefix(name)?.trim().parse().ok()).unwrap_or(0.0);
         let lost = value("probe_events_lost_total ") + value("probe_requests_untimed_total ");
         judge(&format!("{watcher:?}, events lost at {PER_SECOND} connections a second"), lost, 0.0);
-        judge(&format!("{watcher:?}, MiB at its peak"), running.usage().peak_mib()?, 48.0);
+        let usage = running.usage();
+        judge(&format!("{watcher:?}, MiB resident"), usage.resident_mib()?, 32.0);
+        judge(&format!("{watcher:?}, MiB resident at its peak"), usage.most_resident_mib()?, 48.0);
+        println!("{watcher:?} has {:.1} MiB of eBPF maps and programs", usage.kernel_mib()?);
         running.stop()?;
     }
     Ok(())

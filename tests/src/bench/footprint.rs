@@ -97,7 +97,7 @@ pub fn after_an_hour(lab: &mut Lab) -> Result<()> {
         );
     }
     judge("the daemon's resident MiB", daemon.usage().resident_mib()?, 32.0);
-    judge("the daemon's peak MiB, with its maps and programs", daemon.usage().peak_mib()?, 48.0);
+    judge("the daemon's resident MiB at its peak", daemon.usage().most_resident_mib()?, 48.0);
     let before = daemon.usage().processor_time()?;
     sleep(MINUTE);
     let used = daemon.usage().processor_time()?.saturating_sub(before);

@@ -33,8 +33,12 @@ pub enum Watcher {
     Verbose,
     /// `trace --target any`.
     Any,
-    /// The daemon with `--slow`, and with the benchmark's two TCP servers as a range.
+    /// The daemon with `--slow`, and with the benchmark's two TCP servers as targets on another machine.
     Slow,
+    /// The daemon with those servers as a range.
+    Range,
+    /// The same with `--slow`, which then times the servers' ends too.
+    SlowRange,
     /// The daemon with `--inbound`.
     Inbound,
     Tcpdump,
@@ -91,14 +95,14 @@ impl Watcher {
                 command.arg(format!("--target=cache=dns://{}", lab.at.pod(LOCAL_RESOLVER)));
                 (command, ready)
             }
-            Self::Slow | Self::Inbound => {
-                let (mut command, ready) = Self::Daemon.command(lab)?;
-                let servers = format!("--target={}/32", lab.at.api_server().ip());
-                command.args(if self == Self::Slow {
-                    vec!["--slow=500ms", &servers]
-                } else {
-                    vec!["--inbound"]
-                });
+            Self::Slow | Self::Range | Self::SlowRange | Self::Inbound => {
+                let ((mut command, ready), ip) = (Self::Daemon.command(lab)?, lab.at.api_server().ip());
+                match self {
+                    Self::Slow => command.args(["--slow=500ms", &format!("--target={ip}:443,{ip}:9000")]),
+                    Self::Range => command.arg(format!("--target={ip}/32")),
+                    Self::SlowRange => command.args(["--slow=500ms", &format!("--target={ip}/32")]),
+                    _ => command.arg("--inbound"),
+                };
                 (command, ready)
             }
             Self::Trace => (lab.probe_command(&["trace", "--output=json"])?, r#""ready""#),

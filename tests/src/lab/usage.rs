@@ -29,6 +29,10 @@ impl Usage {
         self.status_mib("VmRSS:")
     }
 
+    pub fn most_resident_mib(self) -> Result<f64> {
+        self.status_mib("VmHWM:")
+    }
+
     /// Its eBPF maps and programs, which a container's limit counts too.
     pub fn kernel_mib(self) -> Result<f64> {
         let mut objects = self.each("fdinfo", "")?;
@@ -39,7 +43,7 @@ impl Usage {
 
     /// The most that was ever resident, and today's eBPF maps and programs on top.
     pub fn peak_mib(self) -> Result<f64> {
-        Ok(self.status_mib("VmHWM:")? + self.kernel_mib()?)
+        Ok(self.most_resident_mib()? + self.kernel_mib()?)
     }
 
     pub fn processor_time(self) -> Result<Duration> {

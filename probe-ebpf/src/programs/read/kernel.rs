@@ -2,6 +2,7 @@
 
 use aya_ebpf::helpers::generated::{
     bpf_ktime_get_ns, bpf_probe_read_kernel, bpf_probe_read_kernel_str, bpf_probe_read_user,
+    bpf_skc_to_tcp_sock,
 };
 use bytemuck::{Pod, Zeroable};
 use core::{mem::MaybeUninit, ptr};
@@ -113,8 +114,13 @@ pub struct Typed(pub *const u8);
 impl Typed {
     #[inline(always)]
     pub fn load<T: Pod>(self, field: Field) -> T {
+        self.load_beyond(field, 0)
+    }
+
+    #[inline(always)]
+    pub fn load_beyond<T: Pod>(self, field: Field, bytes: usize) -> T {
         // SAFETY: the verifier checks the offset and the size against the kernel's own type.
-        unsafe { ptr::read_volatile(self.0.add(layout(field) as usize).cast()) }
+        unsafe { ptr::read_volatile(self.0.add(layout(field) as usize + bytes).cast()) }
     }
 
     /// The verifier knows the type of what it points to as well.
@@ -132,5 +138,56 @@ impl Typed {
     #[inline(always)]
     pub fn opaque(self) -> Pointer {
         Pointer::opaque(self.0 as u64)
+    }
+}
+
+/// A socket whose TCP fields can be read.
+pub trait TcpSocket: Copy {
+    fn field<T: Pod>(self, field: Field) -> T;
+    fn pointer(self) -> Pointer;
+    /// Its address, as a map's key.
+    fn key(self) -> u64;
+}
+
+impl TcpSocket for Pointer {
+    #[inline(always)]
+    fn field<T: Pod>(self, field: Field) -> T {
+        self.get(field)
+    }
+    #[inline(always)]
+    fn pointer(self) -> Pointer {
+        self
+    }
+    #[inline(always)]
+    fn key(self) -> u64 {
+        self.0
+    }
+}
+
+/// One that the verifier knows for a `tcp_sock`, so that its fields take no helper call.
+#[derive(Clone, Copy)]
+pub struct Tcp(pub Typed);
+
+impl Tcp {
+    #[inline(always)]
+    pub fn of(sock: Typed) -> Option<Self> {
+        // SAFETY: the verifier checks that it is a socket, and the helper that it is TCP's.
+        let tcp = unsafe { bpf_skc_to_tcp_sock(sock.0.cast_mut().cast()) };
+        (!tcp.is_null()).then_some(Self(Typed(tcp.cast())))
+    }
+}
+
+impl TcpSocket for Tcp {
+    #[inline(always)]
+    fn field<T: Pod>(self, field: Field) -> T {
+        self.0.load(field)
+    }
+    #[inline(always)]
+    fn pointer(self) -> Pointer {
+        self.0.opaque()
+    }
+    #[inline(always)]
+    fn key(self) -> u64 {
+        self.0.0 as u64
     }
 }

@@ -24,7 +24,7 @@ use crate::{
     filter::targets,
     read::{
         config::{port_has, watches_ranges},
-        kernel::{Pointer, layout, now},
+        kernel::{Pointer, Tcp, TcpSocket, layout, now},
         socket,
         task::current_task,
     },
@@ -44,7 +44,7 @@ static GROUPS: Array<u64> = Array::with_max_entries(256, 0);
 /// Whether a socket with this port of its own may be a timed connection's server.
 #[inline(always)]
 pub fn may_serve(port: u16) -> bool {
-    watches_ranges() || port_has(port, PortUse::TARGET)
+    watches_ranges() || port_has(port, PortUse::SERVED)
 }
 
 #[inline(always)]
@@ -54,9 +54,9 @@ pub fn note_client(first_seq: u32) {
 }
 
 #[inline(always)]
-fn clients_first_seq(sock: Pointer) -> u32 {
-    sock.get::<u32>(Field::TcpReceiveNext)
-        .wrapping_sub(sock.get::<u64>(Field::TcpBytesReceived) as u32)
+fn clients_first_seq(sock: impl TcpSocket) -> u32 {
+    sock.field::<u32>(Field::TcpReceiveNext)
+        .wrapping_sub(sock.field::<u64>(Field::TcpBytesReceived) as u32)
         .wrapping_sub(1)
 }
 
@@ -67,12 +67,12 @@ fn known(first_seq: u32) -> Option<&'static mut Served> {
 }
 
 #[inline(always)]
-fn serving(sock: Pointer) -> Option<&'static mut Served> {
+fn serving(sock: impl TcpSocket) -> Option<&'static mut Served> {
     let first_seq = clients_first_seq(sock);
     known(first_seq).or_else(|| {
-        let is_timed = port_has(sock.get(Field::SockPortNumber), PortUse::TARGET)
+        let is_timed = port_has(sock.field(Field::SockPortNumber), PortUse::SERVED)
             || CONNECTED.get(first_seq & 0xff) == Some(&first_seq);
-        is_timed.then(|| add(sock, first_seq))?;
+        is_timed.then(|| add(sock.pointer(), first_seq))?;
         known(first_seq)
     })
 }
@@ -117,7 +117,7 @@ pub fn accepted(sock: Pointer) {
 }
 
 #[inline(never)]
-pub fn read(sock: Pointer) {
+pub fn read(sock: Tcp) {
     let Some(served) = serving(sock) else { return };
     let (task, group) = (current_task(), current_task().get(Field::TaskGroup));
     served.read = now();
@@ -143,11 +143,12 @@ fn divide(served: &mut Served, arrived: u64, answered: u64) {
 
 /// A segment has come in. The client's acknowledgement is the first sign of the server's answer.
 #[inline(never)]
-pub fn receiving(sock: Pointer, has_data: bool) {
+pub fn receiving(sock: Tcp, has_data: bool) {
     let Some(served) = serving(sock) else { return };
-    let send_next = sock.get(Field::TcpSendNext);
+    let send_next = sock.field(Field::TcpSendNext);
     if served.arrived != 0 && send_next != served.answer_seq {
-        let (arrived, answered) = (served.arrived, sock.get::<u64>(Field::TcpFlightStart).wrapping_mul(1000));
+        let (arrived, answered) =
+            (served.arrived, sock.field::<u64>(Field::TcpFlightStart).wrapping_mul(1000));
         served.arrived = 0;
         // The rest of a slow request's time may lie elsewhere.
         let is_slow = micros(arrived, answered) >= layout(Field::SlowMicros) / 4;

@@ -20,7 +20,7 @@ use crate::{
     filter::{ranges::range_of, targets},
     read::{
         config::{port_has, watches_ranges},
-        kernel::{Pointer, Typed, now},
+        kernel::{Pointer, Tcp, TcpSocket, Typed, now},
         socket::{self, ESTABLISHED, SYN_RECV, SYN_SENT},
         task,
         verifier::{barrier, clear, set},
@@ -47,11 +47,11 @@ fn may_be_timed(sock: Typed) -> bool {
 }
 
 #[inline(always)]
-fn known(sock: Pointer) -> Option<&'static mut Timed> {
+fn known(sock: impl TcpSocket) -> Option<&'static mut Timed> {
     // SAFETY: map values stay valid while we run, and a socket's hooks run under its lock.
-    let timed = unsafe { &mut *TIMED.get_ptr_mut(sock.0)? };
+    let timed = unsafe { &mut *TIMED.get_ptr_mut(sock.key())? };
     // The kernel may have skipped the hook that would have removed a former socket's.
-    (timed.caller.remote.port == u16::from_be(sock.get(Field::SockRemotePort))).then_some(timed)
+    (timed.caller.remote.port == u16::from_be(sock.field(Field::SockRemotePort))).then_some(timed)
 }
 
 /// A socket to a range is timed only from its `connect`, since later nothing tells it from a server's.
@@ -154,14 +154,14 @@ fn resent(sock: Pointer, is_syn: bool) {
 
 /// When the oldest data that is not acknowledged was sent, or earlier.
 #[inline(always)]
-fn flight_start(sock: Pointer) -> u64 {
-    sock.get::<u64>(Field::TcpFlightStart).wrapping_mul(1000)
+fn flight_start(sock: impl TcpSocket) -> u64 {
+    sock.field::<u64>(Field::TcpFlightStart).wrapping_mul(1000)
 }
 
 /// Opens a request if the client has written since its last answer.
 #[inline(never)]
-fn has_asked(timed: &mut Timed, sock: Pointer) -> bool {
-    if timed.flags & ASKED == 0 && sock.get::<u32>(Field::TcpWriteSeq) != timed.quiet_seq {
+fn has_asked(timed: &mut Timed, sock: impl TcpSocket) -> bool {
+    if timed.flags & ASKED == 0 && sock.field::<u32>(Field::TcpWriteSeq) != timed.quiet_seq {
         timed.since = timed.since.max(flight_start(sock));
         (timed.asked, timed.flags) = (timed.since, timed.flags | ASKED);
         if timed.flags & HANDSHAKE == 0 {
@@ -175,20 +175,22 @@ fn has_asked(timed: &mut Timed, sock: Pointer) -> bool {
 #[inline(always)]
 pub fn receiving(sock: Typed, skb: Typed) {
     let (is_client, is_server) = (may_be_timed(sock), servers::may_serve(sock.load(Field::SockPortNumber)));
-    if is_client || is_server {
-        take_segment(sock.opaque(), skb, is_client, is_server);
+    if (is_client || is_server)
+        && let Some(sock) = Tcp::of(sock)
+    {
+        take_segment(sock, skb, is_client, is_server);
     }
 }
 
 #[inline(never)]
-fn take_segment(sock: Pointer, skb: Typed, is_client: bool, is_server: bool) {
+fn take_segment(sock: Tcp, skb: Typed, is_client: bool, is_server: bool) {
     let [_, seq, ack, control] = Pointer(skb.load(Field::SkbData)).read::<[u32; 4]>().map(u32::from_be);
     let length = skb.load::<u32>(Field::SkbLength).saturating_sub((control >> 28) * 4);
-    let is_next = sock.get::<u32>(Field::TcpReceiveNext).wrapping_sub(seq) < length;
+    let is_next = sock.field::<u32>(Field::TcpReceiveNext).wrapping_sub(seq) < length;
     let timed = || {
         known(sock).or_else(|| {
-            let is_target = port_has(u16::from_be(sock.get(Field::SockRemotePort)), PortUse::TARGET);
-            is_target.then(|| add(sock, false))?;
+            let is_target = port_has(u16::from_be(sock.field(Field::SockRemotePort)), PortUse::TARGET);
+            is_target.then(|| add(sock.pointer(), false))?;
             known(sock)
         })
     };
@@ -213,16 +215,16 @@ fn take_segment(sock: Pointer, skb: Typed, is_client: bool, is_server: bool) {
 }
 
 #[inline(never)]
-fn account(timed: &mut Timed, sock: Pointer, now: u64, ack: u32, is_answer: bool) {
-    let (unacked, next): (u32, u32) = (sock.get(Field::TcpUnacked), sock.get(Field::TcpSendNext));
-    let is_all_sent = sock.get::<u32>(Field::TcpWriteSeq) == next;
+fn account(timed: &mut Timed, sock: Tcp, now: u64, ack: u32, is_answer: bool) {
+    let (unacked, next): (u32, u32) = (sock.field(Field::TcpUnacked), sock.field(Field::TcpSendNext));
+    let is_all_sent = sock.field::<u32>(Field::TcpWriteSeq) == next;
     let since = core::mem::replace(&mut timed.since, now);
     if unacked == next {
         let waited = micros(since, now);
         if !is_all_sent {
-            let is_closed = sock.get::<u32>(Field::TcpSendWindow) < sock.get(Field::TcpSegmentSize);
+            let is_closed = sock.field::<u32>(Field::TcpSendWindow) < sock.field(Field::TcpSegmentSize);
             timed.spent[stage::UNREAD] += if is_closed { waited } else { 0 };
-        } else if sock.follow(Field::TcpOutOfOrder).is_null() {
+        } else if sock.0.follow(Field::TcpOutOfOrder).is_none() {
             timed.spent[stage::SERVER] += waited;
         } else {
             timed.spent[stage::RESEND] += waited;
@@ -237,7 +239,7 @@ fn account(timed: &mut Timed, sock: Pointer, now: u64, ack: u32, is_answer: bool
     let waited = micros(since.max(flight_start(sock)), now);
     timed.spent[stage::NETWORK] += waited;
     // The second word of the first sample.
-    timed.round_trip = sock.at(Field::TcpLeastRoundTrips).plus(4).read();
+    timed.round_trip = sock.0.load_beyond(Field::TcpLeastRoundTrips, 4);
     let beyond = waited.saturating_sub(timed.round_trip);
     if ack == next && is_all_sent && beyond < if is_answer { ACK_WITH_ANSWER } else { DELAYED_ACK } {
         shift(timed, stage::NETWORK, stage::SERVER, beyond);
@@ -245,7 +247,7 @@ fn account(timed: &mut Timed, sock: Pointer, now: u64, ack: u32, is_answer: bool
 }
 
 #[inline(never)]
-fn finish(timed: &mut Timed, sock: Pointer, now: u64) {
+fn finish(timed: &mut Timed, sock: impl TcpSocket, now: u64) {
     queues::collect(&timed.caller.local, &mut timed.queue);
     if timed.flags & ASKED != 0 {
         servers::explain_wait(timed, now);
@@ -256,8 +258,8 @@ fn finish(timed: &mut Timed, sock: Pointer, now: u64) {
 }
 
 #[inline(never)]
-fn rest(timed: &mut Timed, sock: Pointer) {
-    (timed.flags, timed.quiet_seq, timed.queue.micros) = (0, sock.get(Field::TcpWriteSeq), 0);
+fn rest(timed: &mut Timed, sock: impl TcpSocket) {
+    (timed.flags, timed.quiet_seq, timed.queue.micros) = (0, sock.field(Field::TcpWriteSeq), 0);
     (timed.spent, timed.resends, timed.queries, timed.misses) = ([0; 8], 0, 0, 0);
     clear(&mut timed.served);
 }

@@ -72,6 +72,9 @@ pub fn set_targets(ebpf: &mut Ebpf, shared: &SharedMemory, targets: &[Target]) -
         shared.mark(&end);
         give_role(ebpf, end.port, PortUse::TARGET)?;
     }
+    for address in targets.iter().flat_map(|target| &target.served) {
+        give_role(ebpf, address.port(), PortUse::SERVED)?;
+    }
     let resolvers = targets.iter().filter(|target| target.is_resolver());
     for address in resolvers.clone().flat_map(|target| target.endpoints.iter().chain([&target.address])) {
         give_role(ebpf, address.port(), PortUse::DNS)?;
