@@ -3,6 +3,7 @@
 #![no_std]
 
 pub mod layout;
+pub mod notice;
 pub mod records;
 pub mod requests;
 pub mod shared;

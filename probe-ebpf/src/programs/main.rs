@@ -27,7 +27,7 @@ use crate::{
         socket::SYN_SENT,
         task::socket_of,
     },
-    report::{connect, exits, servers, tcp, tracepoints, turns},
+    report::{authors, connect, exits, servers, tcp, tracepoints, turns},
 };
 
 #[btf_tracepoint(function = "net_dev_queue")]
@@ -129,6 +129,11 @@ fn probe_uplink(context: SkBuffContext) -> i64 {
 fn probe_examine(context: SkBuffContext) -> i64 {
     exits::look_closer::<{ exits::EITHER_WAY }>(context.as_ptr().cast());
     NO_BYTES
+}
+
+#[socket_filter]
+fn probe_notice(context: SkBuffContext) -> i64 {
+    authors::note(&context)
 }
 
 /// No verdict: whatever else is attached runs as it would without us.

@@ -15,7 +15,7 @@ use probe_model::{
 use serde_json::{Value, json};
 
 use super::{
-    json::timestamp,
+    json::{self, timestamp},
     layout::{self, Style, paragraph},
     text::{INDENT, headline, label, section},
 };
@@ -37,6 +37,7 @@ pub struct Card {
     pub slow: Option<Value>,
     pub path: Vec<String>,
     pub proof: Vec<String>,
+    pub changed: Option<String>,
     pub trail: Vec<TrailLine>,
     pub origin: Vec<String>,
     pub fix: Remedy,
@@ -72,6 +73,7 @@ impl Card {
             slow: (diagnosis.cause() == Cause::Slow).then(|| json!(diagnosis.details())),
             path: finding.path.iter().map(ToString::to_string).collect(),
             proof: lines(&diagnosis.evidence),
+            changed: diagnosis.changed.as_deref().map(json::changed).as_ref().and_then(change_line),
             trail: diagnosis.trail_lines().filter(|_| with_trail).collect(),
             origin: origin_lines.unwrap_or_default(),
             fix: Remedy {
@@ -117,6 +119,7 @@ impl Card {
             layout::path(&label("path"), &self.path),
             section("proof", &self.proof, paragraph),
             trail.collect(),
+            section("changed", self.changed.as_slice(), paragraph),
             section("origin", &self.origin, paragraph),
             remedies + "\n",
         ]
@@ -150,6 +153,16 @@ fn budget(details: &Value) -> String {
         words(&details["total_ms"])
     );
     section("slow", &[count], paragraph) + &section("budget", &bars, |label, line| format!("{label}{line}\n"))
+}
+
+/// From `changed`, as JSON has it.
+pub fn change_line(changed: &Value) -> Option<String> {
+    let text = |name: &str| changed[name].as_str();
+    let owner = text("owner").map(|owner| format!(", in {owner}")).unwrap_or_default();
+    let actor = text("process")
+        .zip(text("parent"))
+        .map(|(process, parent)| format!(" by {process} (pid {}, run by {parent}{owner})", changed["pid"]));
+    Some(format!("{}{}: {}", text("time")?, actor.unwrap_or_default(), text("what")?))
 }
 
 fn client(Client { ip, process, .. }: &Client) -> String {

@@ -4,6 +4,7 @@ use std::time::SystemTime;
 
 use probe_model::{
     finding::{CheckResult, Connection, Finding},
+    journal::Changed,
     recording::Ready,
     step::Step,
 };
@@ -59,6 +60,18 @@ pub fn ready(ready: &Ready) -> String {
     )
 }
 
+pub fn changed(Changed { stamp, what }: &Changed) -> Value {
+    let actor = stamp.actor.as_ref();
+    json!({
+        "time": timestamp(Some(stamp.time)),
+        "what": what,
+        "process": actor.map(|actor| &actor.process),
+        "pid": actor.map(|actor| actor.pid),
+        "parent": actor.map(|actor| &actor.parent),
+        "owner": actor.map(|actor| &actor.owner),
+    })
+}
+
 pub fn finding_fields(finding: &Finding) -> Value {
     let (diagnosis, text) = (&finding.diagnosis, finding.diagnosis.cause().text());
     let fix: Vec<String> = [diagnosis.fix()]
@@ -78,6 +91,7 @@ pub fn finding_fields(finding: &Finding) -> Value {
         "server": diagnosis.server,
         "summary": diagnosis.summary(),
         "details": diagnosis.details(),
+        "changed": diagnosis.changed.as_deref().map(changed),
         "path": finding.path,
         "evidence": diagnosis.evidence,
         "trail": diagnosis.trail_lines().collect::<Vec<_>>(),
@@ -86,6 +100,7 @@ pub fn finding_fields(finding: &Finding) -> Value {
         "steps": diagnosis.steps,
         "origin": diagnosis.origin.as_ref().map(|origin| json!({
             "id": origin.origin.id(),
+            "confidence": origin.confidence,
             "summary": origin.summary(),
             "evidence": origin.evidence,
             "fix": ([vec![origin.fix()], commands(&origin.steps)].concat().join("\n")),

@@ -1,6 +1,6 @@
 //! Tells the user: text for people, JSON lines for programs.
 
-mod card;
+pub mod card;
 pub mod diff;
 pub mod ending;
 pub mod explain;

@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::{
-    card::{Card, Remedy},
+    card::{Card, Remedy, change_line},
     layout::Style,
 };
 
@@ -35,8 +35,14 @@ fn occurrence(finding: &Value) -> String {
 pub fn render(findings: &[Value]) -> String {
     let (style, mut groups) = (Style::for_stdout(), Vec::<Vec<&Value>>::new());
     let fault = |finding: &Value| {
-        [&finding["cause"], &finding["target"], &finding["origin"]["id"], &finding["expected"]]
-            .map(Value::clone)
+        [
+            &finding["cause"],
+            &finding["target"],
+            &finding["origin"]["id"],
+            &finding["expected"],
+            &finding["changed"]["parent"],
+        ]
+        .map(Value::clone)
     };
     for finding in findings.iter().rev() {
         match groups.iter_mut().find(|group| fault(group[0]) == fault(finding)) {
@@ -61,6 +67,7 @@ fn card(group: &[&Value]) -> Card {
         slow: (latest["cause"] == "slow").then(|| latest["details"].clone()),
         path: texts(&latest["path"]),
         proof: texts(&latest["evidence"]),
+        changed: change_line(&latest["changed"]),
         origin: Vec::from_iter(origin["summary"].as_str().map(str::to_owned)),
         fix: remedy(latest),
         for_good: remedy(origin),

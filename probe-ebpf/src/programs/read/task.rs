@@ -37,7 +37,12 @@ pub fn describe_process(caller: &mut Caller) {
     caller.process_id = ids.tgid;
     task.at(Field::TaskName).read_text(&mut caller.thread);
     task.follow(Field::TaskLeader).at(Field::TaskName).read_text(&mut caller.process);
-    let cgroups = task.follow(Field::TaskCgroups);
+    pod_cgroup(task.follow(Field::TaskCgroups)).read_text(&mut caller.cgroup);
+}
+
+/// The name of the pod's cgroup in any hierarchy, or null.
+#[inline(always)]
+pub fn pod_cgroup(cgroups: Pointer) -> Pointer {
     let mut name = pod_cgroup_name(cgroups.follow(Field::CgroupsUnified));
     for controller in [layout(Field::MemoryController), layout(Field::PidsController)] {
         if name.is_null() && controller != ABSENT {
@@ -45,7 +50,7 @@ pub fn describe_process(caller: &mut Caller) {
             name = pod_cgroup_name(state.follow(Field::ControllerCgroup));
         }
     }
-    name.read_text(&mut caller.cgroup);
+    name
 }
 
 /// The kubelet calls a pod's cgroup `podUID` or `kube...-podUID.slice`, depending on its driver.

@@ -1,6 +1,7 @@
 //! Counts what matters, or sends it to userspace. It uses `read` and `filter`.
 
 mod arrivals;
+pub mod authors;
 mod budgets;
 pub mod connect;
 pub mod exits;

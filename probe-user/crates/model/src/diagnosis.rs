@@ -9,6 +9,7 @@ use crate::{
     dataplane::Dataplane,
     finding::Server,
     host::sysctl_name,
+    journal::Changed,
     network::Direction,
     node::NodeInfo,
     step::Step,
@@ -48,6 +49,7 @@ pub struct Diagnosis {
     /// Somebody may have meant it, so no step goes around it and `--expect` is offered.
     pub deliberate: bool,
     pub origin: Option<Attribution>,
+    pub changed: Option<Arc<Changed>>,
 }
 
 /// Who dropped a packet, and for which policy.
@@ -73,6 +75,8 @@ pub struct Setting {
 #[derive(Clone, Debug)]
 pub struct Attribution {
     pub origin: Origin,
+    /// It is observed if the origin was seen to make the change.
+    pub confidence: Confidence,
     pub distro: String,
     pub evidence: Vec<Sentence>,
     pub advice: Option<Sentence>,
@@ -122,6 +126,7 @@ impl Diagnosis {
             steps: vec![],
             deliberate: false,
             origin: None,
+            changed: None,
         }
     }
 
@@ -202,7 +207,11 @@ impl Diagnosis {
     }
 
     pub fn fix(&self) -> String {
-        self.advice.as_ref().map_or(self.cause().text().fix.to_owned(), Sentence::to_string)
+        let advice = self.advice.as_ref().map_or(self.cause().text().fix.to_owned(), Sentence::to_string);
+        match self.changed.as_ref().and_then(|changed| changed.stamp.actor.as_ref()) {
+            Some(actor) => format!("{advice} {}", say::stop_actor(actor)),
+            None => advice,
+        }
     }
 
     /// `details`, as JSON has them. They are only shown and compared: rules read the fault.

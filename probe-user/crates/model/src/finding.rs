@@ -157,6 +157,7 @@ impl Finding {
                 diagnosis.origin.as_ref().map(|claim| claim.origin),
                 address,
                 *expected,
+                diagnosis.changed.as_ref().map(|changed| changed.stamp.actor.clone()),
                 details,
             )
         };

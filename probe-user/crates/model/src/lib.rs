@@ -14,6 +14,7 @@ pub mod exchange;
 pub mod expectation;
 pub mod finding;
 pub mod host;
+pub mod journal;
 pub mod lookup;
 pub mod network;
 pub mod node;

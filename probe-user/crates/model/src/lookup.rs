@@ -8,6 +8,7 @@ use std::{
 
 use probe_netfilter::{
     chains::{Subject, Walk},
+    edits::Fate,
     kube_proxy::Service,
 };
 use probe_policy::Judgement;
@@ -17,6 +18,7 @@ use crate::{
     dataplane::Dataplane,
     event::{Namespace, Protocol, Tuple},
     host::{ModuleState, Networking, Quote, Topic},
+    journal::{Entry, Extract, RuleEntry, Scope},
     network::{BoundSocket, ForwardingEntry, IpsecPolicy, Mac, Network, Qdisc, Route, SourcePorts, TcFilter},
     node::Place,
 };
@@ -133,6 +135,10 @@ questions! {
     MappedBackends { dataplane: Dataplane, protocol: Protocol, address: SocketAddr } -> Vec<SocketAddr>;
     /// The `ndots` of the pod's resolv.conf, and the number of its search domains.
     SearchListOf { namespace: Namespace } -> (u32, u32);
+    /// The latest changes that bear on these addresses and devices. Absent where no journal is kept.
+    ChangesTo { scope: Scope, addresses: Vec<IpAddr>, devices: Vec<u32> } -> Extract<Entry>;
+    /// The change that gave a packet this fate. Absent where the journal cannot tell.
+    RuleChangeFor { namespace: Namespace, scope: Scope, subject: Box<Subject>, fate: Fate } -> Extract<RuleEntry>;
     /// What the cluster's NetworkPolicies say of a request, from the API server.
     PoliciesFor { from: PolicyEnd, to: PolicyEnd, protocol: Protocol, port: u16 } -> Box<Judgement>;
 }
@@ -158,6 +164,7 @@ impl Lookup {
             Self::MappedBackends(_)
             | Self::PoliciesFor(_)
             | Self::EndpointsOf(EndpointsOf { at: Some(_), .. }) => 6,
+            Self::ChangesTo(_) | Self::RuleChangeFor(_) => 7,
             _ => 1,
         }
     }
@@ -182,6 +189,7 @@ impl Lookup {
             EndpointsOf(_) => "the Service's EndpointSlices",
             SearchListOf(_) => "the pod's resolv.conf",
             MappedBackends(_) => "the dataplane's maps",
+            ChangesTo(_) | RuleChangeFor(_) => "the journal of changes",
             PoliciesFor(_) => "the NetworkPolicies",
         }
     }

@@ -15,7 +15,7 @@ use crate::{
 };
 
 /// Raise this only for a change that an older probe would misread, and keep reading the older formats.
-pub const FORMAT: u32 = 6;
+pub const FORMAT: u32 = 7;
 
 /// What probe watches, and with what.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -27,6 +27,10 @@ pub enum Change {
     Route(Route),
     PolicyRule(PolicyRule),
     Neighbour(Neighbour),
+    /// These three take one away.
+    NoRoute(Route),
+    NoPolicyRule(PolicyRule),
+    NoNeighbour(Neighbour),
     /// The device as it is afterwards.
     Link(Link),
     /// The request no longer ends there, nor does its reply `with_replies`.

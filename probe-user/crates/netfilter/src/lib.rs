@@ -9,6 +9,7 @@
 pub mod chains;
 pub mod decode;
 mod describe;
+pub mod edits;
 mod fields;
 #[cfg(any(test, feature = "fuzz"))]
 mod fixed;

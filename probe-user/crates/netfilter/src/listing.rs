@@ -3,7 +3,11 @@
 use crate::{chains::BaseChain, describe, rule::Rule};
 
 pub fn listing(rule: &Rule, base: &BaseChain, ipv4: bool) -> String {
-    let spell = if base.iptables_tool().is_some() { for_iptables } else { for_nft };
+    spelled(rule, base.iptables_tool().is_some(), ipv4)
+}
+
+pub fn spelled(rule: &Rule, is_iptables: bool, ipv4: bool) -> String {
+    let spell = if is_iptables { for_iptables } else { for_nft };
     describe::phrases(rule, ipv4).iter().map(|phrase| spell(phrase, ipv4)).collect::<Vec<_>>().join(" ")
 }
 

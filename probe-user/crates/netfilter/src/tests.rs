@@ -4,6 +4,7 @@ use proptest::prelude::*;
 
 use crate::{
     chains::{Action, Interface, Subject, Walk},
+    edits::{Edit, Fate, Holder, Item, decisive},
     fixed::{Fixed, syn},
     kube_proxy::{Service, services},
     packet::Tuple,
@@ -45,6 +46,24 @@ fn endings(walk: &Walk) -> Vec<String> {
     places
         .map(|rule| rule.map_or("policy".to_owned(), |rule| format!("{}:{}", rule.chain, rule.position)))
         .collect()
+}
+
+#[test]
+fn the_edit_that_counts_is_the_one_whose_undoing_spares_the_packet() {
+    let chains = [("FORWARD".to_owned(), [rule([port(22)], ACCEPT)].into())].into();
+    let mut today = Fixed { chains, ..Fixed::forwarding("filter") };
+    let holder = Holder::of(&today.bases[0], "FORWARD");
+    let edit = |item, is_addition| Edit { holder: holder.clone(), item, is_addition };
+    let accept = |number| Item::Rule(rule([port(number)], ACCEPT));
+    let edits =
+        [edit(accept(22), true), edit(accept(80), false), edit(accept(443), false), edit(Item::Policy, true)];
+    let fate = Fate::Meets { table: "filter".into(), chain: "FORWARD".into(), rule: None };
+    for (among, found) in
+        [(vec![0, 1, 2, 3], Some(2)), (vec![0, 1, 3], Some(2)), (vec![3, 2], Some(0)), (vec![0, 1], None)]
+    {
+        let edits: Vec<&Edit> = among.iter().map(|index| &edits[*index]).collect();
+        assert_eq!(decisive(&mut today, &edits, &request(), &fate), Ok(found), "{among:?}");
+    }
 }
 
 #[test]

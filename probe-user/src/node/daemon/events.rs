@@ -19,7 +19,10 @@ use tokio::{
 };
 
 use super::api_worker::RETRY_AFTER;
-use crate::cluster::{Api, Failure};
+use crate::{
+    cluster::{Api, Failure},
+    report::{card::change_line, json},
+};
 
 /// The API server keeps an Event for an hour.
 const REPEAT_AFTER: Duration = Duration::from_secs(900);
@@ -81,6 +84,12 @@ fn message(finding: &Finding, for_node: bool) -> String {
     if let Fault::ImdsHopLimit(fault) = &diagnosis.fault {
         parts.push(format!("It needs hop limit {}.", fault.needed_hop_limit));
     }
+    parts.extend(diagnosis.changed.as_deref().map(json::changed).and_then(|mut changed| {
+        if !for_node {
+            changed["what"] = "the Node's Event says what".into();
+        }
+        Some(format!("Changed {}.", change_line(&changed)?))
+    }));
     parts.extend(diagnosis.origin.as_ref().map(|origin| origin.summary()));
     parts
         .extend(diagnosis.evidence.iter().filter(|_| for_node).take(2).map(|line| format!("Proof: {line}.")));

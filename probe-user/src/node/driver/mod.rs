@@ -18,7 +18,7 @@ use probe_core::Engine;
 use probe_linux::{
     heap,
     kernel::{self, Depth, Events, Hooks},
-    node::exits::Changes,
+    node::{exits::Changes, journal::Journal},
     requests::dns::check_query_id,
 };
 use probe_model::{
@@ -110,10 +110,21 @@ impl Driver {
         access: Access,
     ) -> Result<Self> {
         let changes = Changes::subscribe().context("cannot watch the node's links")?;
-        let (hooks, events) = kernel.unzip();
+        let (mut hooks, events) = kernel.unzip();
+        let start_journal = |hooks: &mut Hooks| {
+            anyhow::Ok(Journal::start(settings.namespace, inventory.host.clone(), hooks.authors()?)?)
+        };
+        let journal =
+            hooks.as_mut().filter(|_| settings.mode != Mode::Check).map(start_journal).and_then(|started| {
+                started
+                    .inspect_err(|error| {
+                        tracing::warn!("findings will not say what changed: {}", error.root_cause())
+                    })
+                    .ok()
+            });
         let (outbox, inbox) = mpsc::unbounded_channel();
         let mut driver = Self {
-            workers: Workers::start(settings.namespace, &inventory.host, hooks, access, outbox)?,
+            workers: Workers::start(settings.namespace, &inventory.host, hooks, journal, access, outbox)?,
             events: events.map(watch_readable).transpose()?,
             changes: watch_readable(changes)?,
             engine: match recorder {

@@ -16,6 +16,7 @@ use probe_linux::{
         Node,
         exits::{self, Exits},
         inbound::{Published, routed_to_pods},
+        journal::Journal,
         root::HostRoot,
     },
 };
@@ -62,12 +63,13 @@ impl Workers {
         node: Namespace,
         host: &HostRoot,
         hooks: Option<Hooks>,
+        journal: Option<Journal>,
         access: Access,
         outbox: UnboundedSender<Input>,
     ) -> io::Result<Self> {
         let looker = |name| {
-            let (host, outbox) = (host.clone(), outbox.clone());
-            spawn(name, move |lookups| serve_lookups(Node::new(node, host), &lookups, &outbox))
+            let (host, journal, outbox) = (host.clone(), journal.clone(), outbox.clone());
+            spawn(name, move |lookups| serve_lookups(Node::new(node, host, journal), &lookups, &outbox))
         };
         let (urgent, patient) = (looker("probe-places")?, looker("probe-lookups")?);
         let ask_cluster = |access: Access| {
@@ -110,7 +112,13 @@ fn serve_lookups(mut node: Node, lookups: &Receiver<Lookup>, outbox: &UnboundedS
     while let Ok(first) = lookups.recv() {
         let batch: Vec<Lookup> = [first].into_iter().chain(lookups.try_iter()).collect();
         let reads_rules = batch.iter().any(|lookup| {
-            matches!(lookup, Lookup::RulesFor(_) | Lookup::ClusterIpsOf(_) | Lookup::DataplaneNow(_))
+            matches!(
+                lookup,
+                Lookup::RulesFor(_)
+                    | Lookup::RuleChangeFor(_)
+                    | Lookup::ClusterIpsOf(_)
+                    | Lookup::DataplaneNow(_)
+            )
         });
         node.answer_all(batch, |lookup, answer| _ = outbox.send(Input::Answer(Box::new(lookup), answer)));
         if reads_rules {

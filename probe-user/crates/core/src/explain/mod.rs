@@ -5,6 +5,7 @@
 //! starts again. A look-up that failed stops it in the same way, so "unknown" never reads as "absent".
 
 mod blame;
+mod changes;
 pub mod cluster;
 mod conntrack;
 mod dataplanes;
@@ -34,6 +35,7 @@ mod sysctls;
 #[cfg(test)]
 mod tests;
 mod today;
+mod undoing;
 mod untraced;
 
 use std::net::IpAddr;
@@ -151,7 +153,7 @@ impl<'a> Diagnoser<'a> {
         if diagnosis.origin.is_none() {
             diagnosis.origin = self.unless_unknown(self.origin_of(&diagnosis))?.flatten();
         }
-        Ok(self.with_proof(self.rehearsed(diagnosis)?, &blame)?.into())
+        Ok(self.with_change(self.with_proof(self.rehearsed(diagnosis)?, &blame)?)?.into())
     }
 
     /// A pod that is torn down takes its connections with it, which is nobody's fault. A container in it may well

@@ -4,7 +4,7 @@
 use std::ops::RangeInclusive;
 
 use probe_model::{
-    diagnosis::{Attribution, Diagnosis},
+    diagnosis::{Attribution, Confidence, Diagnosis},
     event::Entry,
     host::{MODULES, ModuleState, ProxyMode, Quote, Topic},
     lookup::{ChecksumOffload, DataplaneNow, HostSetting, ModuleNamed},
@@ -38,6 +38,7 @@ impl<'a> Diagnoser<'a> {
     pub(super) fn claim(&self, origin: Origin, evidence: Sentence) -> Attribution {
         Attribution {
             origin,
+            confidence: Confidence::Inferred,
             distro: self.settings.node.title(),
             evidence: vec![evidence],
             advice: None,

@@ -47,7 +47,11 @@ impl Diagnoser<'_> {
     }
 
     /// `None` if the packet gets through.
-    fn remaining_fault(&self, after: &Observation, changes: &[Change]) -> Result<Option<Sentence>, Pending> {
+    pub(super) fn remaining_fault(
+        &self,
+        after: &Observation,
+        changes: &[Change],
+    ) -> Result<Option<Sentence>, Pending> {
         // A recording of an older format keeps the steps that it gave when it was made.
         if after.has_gaps {
             return Ok(None);

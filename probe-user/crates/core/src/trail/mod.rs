@@ -27,7 +27,7 @@ use std::{collections::HashMap, net::IpAddr};
 use probe_model::{
     dataplane::Dataplane,
     event::{Namespace, Packet, Protocol, Tracking, Tuple},
-    lookup::{Lookup, PodBehind, PodsAt},
+    lookup::{Lookup, PodBehind, PodsAt, RulesFor},
     network::{Link, Mac, Network},
     node::{Exit, Place},
     path::Zone,
@@ -87,6 +87,8 @@ pub struct Observation {
     pub has_gaps: bool,
     /// The other pods that it came to, with their names.
     pub pods: Vec<Place>,
+    /// The packet at each netfilter hook.
+    pub subjects: Vec<RulesFor>,
 }
 
 /// The packet as it is at the present step.
@@ -200,6 +202,7 @@ fn walk(evidence: Evidence, changes: Option<&[(Namespace, Change)]>) -> Result<O
     }
     let pods = pods.into_iter().cloned().collect();
     Ok(Observation {
+        subjects: state.subjects.take(),
         decisions,
         end,
         is_witnessed,

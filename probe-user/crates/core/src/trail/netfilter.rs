@@ -78,8 +78,9 @@ impl<'a> Walker<'a> {
         'asking: for _ in 0..MAX_REWRITES {
             let subject = self.subject(&run)?;
             let before = (subject.tuple, subject.tracking);
-            let ask =
-                |subject| self.state.get(RulesFor { namespace: self.namespace, subject: Box::new(subject) });
+            let ask = |subject| {
+                self.state.walks(RulesFor { namespace: self.namespace, subject: Box::new(subject) })
+            };
             // Older recordings have the output hook's chains without the device.
             let walks = ask(subject.clone()).or_else(|| {
                 (hook == Hook::Output && self.state.has_gaps.get())
@@ -154,7 +155,7 @@ impl<'a> Walker<'a> {
         let (site, unknown) = (packet.drop_site()?, Default::default());
         let ask = |subject: &Subject| {
             let walks =
-                self.state.get(RulesFor { namespace: self.namespace, subject: Box::new(subject.clone()) });
+                self.state.walks(RulesFor { namespace: self.namespace, subject: Box::new(subject.clone()) });
             Ok::<_, std::convert::Infallible>(walks.map_or(&[][..], Vec::as_slice))
         };
         let Ok((subject, walks)) = verdict::locate(packet, site, self.network().unwrap_or(&unknown), ask);

@@ -9,11 +9,13 @@ use std::{
 
 use probe_model::{
     event::Namespace,
-    lookup::{Answer, Lookup, NetworkOf, Question, Sysctl},
+    lookup::{Answer, Lookup, NetworkOf, Question, RulesFor, Sysctl},
     network::Network,
     step::Change,
     time::Time,
 };
+
+use probe_netfilter::chains::Walk;
 
 use super::Evidence;
 use crate::facts::{Facts, Pending};
@@ -28,6 +30,8 @@ pub struct State<'a> {
     unread: RefCell<Vec<(Lookup, String)>>,
     /// A recording of an older format lacks some of it.
     pub has_gaps: Cell<bool>,
+    /// Each packet whose walk through a hook was asked for.
+    pub subjects: RefCell<Vec<RulesFor>>,
 }
 
 impl<'a> State<'a> {
@@ -35,8 +39,9 @@ impl<'a> State<'a> {
         Evidence { history, node, facts, since, .. }: Evidence<'a>,
         changes: &'a [(Namespace, Change)],
     ) -> Self {
-        let (changed, missing, unread) = Default::default();
-        let mut state = Self { facts, since, changes, changed, missing, unread, has_gaps: Cell::new(false) };
+        let (changed, missing, unread, subjects) = Default::default();
+        let mut state =
+            Self { facts, since, changes, changed, missing, unread, subjects, has_gaps: Cell::new(false) };
         for namespace in history.place().attachments.iter().map(|veth| veth.namespace).chain([node]) {
             state.get(NetworkOf { namespace });
         }
@@ -67,6 +72,11 @@ impl<'a> State<'a> {
     /// Nothing may be concluded from `None`.
     pub fn get<Q: Question>(&self, question: Q) -> Option<&'a Q::Answer> {
         self.read(question).flatten()
+    }
+
+    pub fn walks(&self, question: RulesFor) -> Option<&'a Vec<Walk>> {
+        self.subjects.borrow_mut().push(question.clone());
+        self.get(question)
     }
 
     /// For what most nodes lack, so that failing to read it is no blind spot.
@@ -111,6 +121,14 @@ fn apply(change: &Change, network: &mut Network) {
             let place =
                 network.rules.iter().position(|old| old.ipv6 == rule.ipv6 && old.priority > rule.priority);
             network.rules.insert(place.unwrap_or(network.rules.len()), rule.clone());
+        }
+        Change::NoRoute(route) => network.routes.retain(|old| {
+            (old.table, old.destination, old.options.metric)
+                != (route.table, route.destination, route.options.metric)
+        }),
+        Change::NoPolicyRule(rule) => network.rules.retain(|old| old != rule),
+        Change::NoNeighbour(entry) => {
+            network.neighbours.retain(|old| (old.device, old.address) != (entry.device, entry.address))
         }
         Change::Neighbour(entry) => network.neighbours.insert(0, entry.clone()),
         Change::Link(link) => network

@@ -15,6 +15,7 @@ use probe_ebpf::shared::switch;
 use probe_model::{node::HookStatus, target::Target};
 
 use super::{
+    authors::Authors,
     btf::AttachPoints,
     error::LoadError,
     preload::preload,
@@ -213,6 +214,11 @@ impl Hooks {
         );
         attached.tried(UPLINK_FILTER, "IMDS status codes and DNS answers may go unseen", Uplinks::try_out());
         Ok(attached)
+    }
+
+    /// Loads the filter that names who changes the node.
+    pub fn authors(&mut self) -> Result<Authors> {
+        Authors::load(&mut self.ebpf)
     }
 
     pub fn status(&self) -> &[HookStatus] {

@@ -94,6 +94,7 @@ pub fn load(node: Namespace, mode: Mode, wanted: Wanted) -> Result<(Hooks, Event
         .map_max_entries("CONNECTING", if watches_ranges { MAX_CONNECTING } else { 1 })
         // The daemon follows few packets.
         .map_max_entries("EVENTS", if mode == Mode::Daemon { 1 << 20 } else { 2 << 20 })
+        .map_max_entries("AUTHORS", if mode == Mode::Check { 64 << 10 } else { 512 << 10 })
         .verifier_log_level(VerifierLogLevel::DEBUG)
         .override_global("LAYOUT", &layout[..], true)
         .override_global("AYA_LOG_LEVEL", &log_level, true)

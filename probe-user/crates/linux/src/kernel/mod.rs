@@ -1,5 +1,6 @@
 //! The eBPF programs from userspace: fitting them to this kernel, attaching them, and reading them.
 
+mod authors;
 mod btf;
 mod counters;
 mod decode;
@@ -23,6 +24,7 @@ use nix::time::{ClockId, clock_gettime};
 use probe_model::time::Time;
 
 pub use self::{
+    authors::Authors,
     error::LoadError,
     hooks::Hooks,
     load::{Wanted, load, require_root},

@@ -16,8 +16,8 @@ use probe_netfilter::{kube_proxy::services, walk::walk_hook};
 
 use super::{
     allowances::Allowances, conntrack, dataplane, discovery, ethtool, host::kernel_release, ipsec, ipvs,
-    kubelet, namespaces, network, pods, processes, root::HostRoot, ruleset::Ruleset, service_maps, sockets,
-    tc, topology::Topology,
+    journal::Journal, kubelet, namespaces, network, pods, processes, root::HostRoot, ruleset::Ruleset,
+    service_maps, sockets, tc, topology::Topology,
 };
 
 /// Belongs to one thread, which it moves between namespaces.
@@ -27,11 +27,13 @@ pub struct Node {
     rulesets: HashMap<Namespace, Ruleset>,
     answered: Option<(Vec<Entry>, bool)>,
     allowances: Allowances,
+    journal: Option<Journal>,
 }
 
 impl Node {
-    pub fn new(node: Namespace, host: HostRoot) -> Self {
+    pub fn new(node: Namespace, host: HostRoot, journal: Option<Journal>) -> Self {
         Self {
+            journal,
             topology: Topology::new(node, host.clone()),
             host,
             rulesets: HashMap::new(),
@@ -159,6 +161,18 @@ impl Node {
                 let walks = self.within(*namespace, || Ok(walk_hook(ruleset.read_whole()?, subject)))?;
                 self.rulesets.insert(*namespace, ruleset);
                 Some(Answer::RulesFor(walks))
+            }
+            Lookup::ChangesTo(question) => {
+                self.journal.as_ref().and_then(|journal| journal.changes(question)).map(Answer::ChangesTo)
+            }
+            Lookup::RuleChangeFor(question) => {
+                let Some(search) = self.journal.as_ref().map(|journal| journal.rule_change(question)) else {
+                    return Ok(None);
+                };
+                let mut ruleset = self.rulesets.remove(&question.namespace).unwrap_or_default();
+                let found = self.within(question.namespace, || Ok(search(ruleset.read_whole()?)))?;
+                self.rulesets.insert(question.namespace, ruleset);
+                found.map(Answer::RuleChangeFor)
             }
             &Lookup::HolderOf(HolderOf { namespace, protocol, tuple }) => {
                 Some(Answer::HolderOf(self.within(namespace, || conntrack::holder(protocol, tuple))?))

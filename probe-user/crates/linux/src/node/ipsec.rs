@@ -13,7 +13,7 @@ use probe_netfilter::{
 use super::{modules, netlink::Netlink};
 
 /// nix has no name for it, and it is 6 too.
-const NETLINK_XFRM: SockProtocol = SockProtocol::Tcp;
+pub(super) const NETLINK_XFRM: SockProtocol = SockProtocol::Tcp;
 const GET_POLICY: u16 = 0x15;
 const GET_DEFAULT: u16 = 0x28;
 const BLOCK_BY_DEFAULT: u8 = 1;
@@ -46,7 +46,7 @@ pub fn policies() -> io::Result<Vec<IpsecPolicy>> {
     Ok(policies)
 }
 
-fn policy(message: &[u8]) -> Option<IpsecPolicy> {
+pub(super) fn policy(message: &[u8]) -> Option<IpsecPolicy> {
     let info = message.get(..INFO_BYTES)?;
     let address = |bytes: &[u8], at: usize, family_at: usize| {
         let family = u16::from_ne_bytes(*bytes.get(family_at..)?.first_chunk()?);

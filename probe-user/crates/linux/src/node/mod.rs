@@ -11,6 +11,7 @@ pub mod host;
 pub mod inbound;
 mod ipsec;
 mod ipvs;
+pub mod journal;
 pub mod kubelet;
 mod modules;
 pub mod namespaces;

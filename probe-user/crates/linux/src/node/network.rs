@@ -151,15 +151,20 @@ fn mac(bytes: &[u8]) -> Option<Mac> {
     bytes.try_into().ok().map(Mac)
 }
 
-fn link(message: &[u8]) -> Option<Link> {
+pub(super) fn link(message: &[u8]) -> Option<Link> {
     let (attributes, flags) = (Attributes::after(message, IFINFOMSG), native(message, 8)? as i32);
     let info = attributes.nested(libc::IFLA_LINKINFO);
     let kind = info.text(libc::IFLA_INFO_KIND).unwrap_or_default();
     let port_attribute = [("vxlan", IFLA_VXLAN_PORT), ("geneve", IFLA_GENEVE_PORT)]
         .into_iter()
         .find(|(tunnel, _)| *tunnel == kind);
-    let is_port = info.text(libc::IFLA_INFO_SLAVE_KIND).as_deref() == Some("bridge");
-    let of_port = |id| info.nested(libc::IFLA_INFO_SLAVE_DATA).big(id).filter(|_| is_port);
+    let port = match info.text(libc::IFLA_INFO_SLAVE_KIND).as_deref() {
+        Some("bridge") => info.nested(libc::IFLA_INFO_SLAVE_DATA),
+        // A bridge's own notice of its port.
+        _ if i32::from(message[0]) == libc::AF_BRIDGE => attributes.nested(libc::IFLA_PROTINFO),
+        _ => Attributes::default(),
+    };
+    let of_port = |id| port.big(id);
     let bridge_has = |id| kind == "bridge" && info.nested(libc::IFLA_INFO_DATA).big(id) == Some(1);
     Some(Link {
         index: native(message, 4)?,
@@ -198,7 +203,7 @@ fn link(message: &[u8]) -> Option<Link> {
     })
 }
 
-fn address(message: &[u8]) -> Option<(u32, IpNet, bool)> {
+pub(super) fn address(message: &[u8]) -> Option<(u32, IpNet, bool)> {
     let attributes = Attributes::after(message, IFADDRMSG);
     let local = attributes.ip(libc::IFA_LOCAL).or(attributes.ip(libc::IFA_ADDRESS))?;
     let is_tentative = u32::from(*message.get(2)?) & (libc::IFA_F_TENTATIVE | libc::IFA_F_OPTIMISTIC)
@@ -206,7 +211,7 @@ fn address(message: &[u8]) -> Option<(u32, IpNet, bool)> {
     Some((native(message, 4)?, IpNet::new(local, message[1]).ok()?, is_tentative && !is_link_local(local)))
 }
 
-fn neighbour(message: &[u8]) -> Option<Neighbour> {
+pub(super) fn neighbour(message: &[u8]) -> Option<Neighbour> {
     let attributes = Attributes::after(message, RTMSG);
     let state = match u16::from_ne_bytes(*message.get(8..)?.first_chunk()?) {
         libc::NUD_NOARP
@@ -237,7 +242,7 @@ fn is_ip(family: u8) -> bool {
 }
 
 /// One route for each next hop.
-fn routes(message: &[u8]) -> Vec<Route> {
+pub(super) fn routes(message: &[u8]) -> Vec<Route> {
     let attributes = Attributes::after(message, RTMSG);
     let Some(&[family, length, _, _, table, _, _, kind]) =
         message.first_chunk().filter(|header| is_ip(header[0]))
@@ -289,7 +294,7 @@ fn route_kind(number: u8) -> RouteKind {
     }
 }
 
-fn rule(message: &[u8]) -> Option<PolicyRule> {
+pub(super) fn rule(message: &[u8]) -> Option<PolicyRule> {
     let (attributes, &[family, to_length, from_length, tos, table, _, _, action]) =
         (Attributes::after(message, RTMSG), message.first_chunk()?);
     let prefix = |kind, length| IpNet::new(attributes.ip(kind)?, length).ok();

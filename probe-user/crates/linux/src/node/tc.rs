@@ -11,7 +11,7 @@ use super::network;
 use crate::node::netlink::TCMSG;
 
 const CLSACT_INGRESS: u32 = 0xffff_fff2;
-const CLSACT_EGRESS: u32 = 0xffff_fff3;
+pub(super) const CLSACT_EGRESS: u32 = 0xffff_fff3;
 const TCA_BPF_NAME: u16 = 7;
 /// Where each classifier keeps its list of actions.
 const ACTION_LISTS: [(&str, u16); 6] =
@@ -74,6 +74,19 @@ fn netkit_programs(device: u32, attach_type: u32) -> Vec<String> {
     attached.map(|program| String::from_utf8_lossy(program.name()).into_owned()).collect()
 }
 
+pub(super) fn filter(message: &[u8], direction: Direction) -> Option<TcFilter> {
+    let attributes = Attributes::after(message, TCMSG);
+    let (kind, options) = (attributes.text(libc::TCA_KIND)?, Attributes(attributes.get(libc::TCA_OPTIONS)?));
+    let program = options.text(TCA_BPF_NAME).filter(|_| kind == "bpf").unwrap_or_default();
+    let info = native(message, 16)?;
+    let list = ACTION_LISTS.iter().find(|(known, _)| *known == kind).map(|(_, id)| options.nested(*id));
+    let (actions, redirects): (Vec<_>, Vec<_>) = list.unwrap_or_default().items().filter_map(action).unzip();
+    let words =
+        [vec![format!("pref {} {kind} {program}", info >> 16).trim_end().to_owned()], actions].concat();
+    let protocol = Some(u16::from_be(info as u16)).filter(|protocol| *protocol != ETH_P_ALL);
+    Some(TcFilter { direction, description: words.join(" "), protocol, redirects: redirects.contains(&true) })
+}
+
 pub fn filters(device: u32) -> io::Result<Vec<TcFilter>> {
     let name = nix::net::if_::if_indextoname(device)?.to_string_lossy().into_owned();
     let mut found = Vec::new();
@@ -83,25 +96,7 @@ pub fn filters(device: u32) -> io::Result<Vec<TcFilter>> {
     ] {
         let header: [u32; 5] = [0, device, 0, parent, 0];
         found.extend(network::dump(libc::RTM_GETTFILTER, bytemuck::cast_slice(&header), |message| {
-            let attributes = Attributes::after(message, TCMSG);
-            let (kind, options) =
-                (attributes.text(libc::TCA_KIND)?, Attributes(attributes.get(libc::TCA_OPTIONS)?));
-            let program = options.text(TCA_BPF_NAME).filter(|_| kind == "bpf").unwrap_or_default();
-            let info = native(message, 16)?;
-            let list =
-                ACTION_LISTS.iter().find(|(known, _)| *known == kind).map(|(_, id)| options.nested(*id));
-            let (actions, redirects): (Vec<_>, Vec<_>) =
-                list.unwrap_or_default().items().filter_map(action).unzip();
-            let words =
-                [vec![format!("pref {} {kind} {program}", info >> 16).trim_end().to_owned()], actions]
-                    .concat();
-            let protocol = Some(u16::from_be(info as u16)).filter(|protocol| *protocol != ETH_P_ALL);
-            Some(TcFilter {
-                direction,
-                description: words.join(" "),
-                protocol,
-                redirects: redirects.contains(&true),
-            })
+            filter(message, direction)
         })?);
         // Kernels before 6.6 have no tcx.
         let programs =
@@ -124,23 +119,27 @@ pub fn filters(device: u32) -> io::Result<Vec<TcFilter>> {
     Ok(found)
 }
 
+pub(super) fn qdisc(message: &[u8]) -> Option<Qdisc> {
+    let attributes = Attributes::after(message, TCMSG);
+    let kind =
+        attributes.text(libc::TCA_KIND).filter(|kind| !matches!(kind.as_str(), "clsact" | "ingress"))?;
+    // The offsets are those of `struct tc_tbf_qopt` and `struct tc_stats`.
+    let limit = match kind.as_str() {
+        "pfifo" | "bfifo" | "pfifo_head_drop" => attributes.native(libc::TCA_OPTIONS),
+        "tbf" => attributes
+            .nested(libc::TCA_OPTIONS)
+            .get(TCA_TBF_PARMS)
+            .and_then(|parameters| native(parameters, 24)),
+        _ => None,
+    };
+    let count = |at| attributes.get(libc::TCA_STATS).and_then(|stats| native(stats, at)).unwrap_or(0);
+    Some(Qdisc { kind, limit, drops: count(12), backlog: count(28) })
+}
+
 /// Lists the qdiscs, except those that only hold filters.
 pub fn qdiscs(device: u32) -> io::Result<Vec<Qdisc>> {
     let mut qdiscs = network::dump(libc::RTM_GETQDISC, &[0; TCMSG], |message| {
-        let attributes = Attributes::after(message, TCMSG);
-        let kind =
-            attributes.text(libc::TCA_KIND).filter(|kind| !matches!(kind.as_str(), "clsact" | "ingress"))?;
-        // The offsets are those of `struct tc_tbf_qopt` and `struct tc_stats`.
-        let limit = match kind.as_str() {
-            "pfifo" | "bfifo" | "pfifo_head_drop" => attributes.native(libc::TCA_OPTIONS),
-            "tbf" => attributes
-                .nested(libc::TCA_OPTIONS)
-                .get(TCA_TBF_PARMS)
-                .and_then(|parameters| native(parameters, 24)),
-            _ => None,
-        };
-        let count = |at| attributes.get(libc::TCA_STATS).and_then(|stats| native(stats, at)).unwrap_or(0);
-        (native(message, 4)? == device).then(|| Qdisc { kind, limit, drops: count(12), backlog: count(28) })
+        qdisc(message).filter(|_| native(message, 4) == Some(device))
     })?;
     qdiscs.dedup_by(|later, earlier| later.kind == earlier.kind);
     Ok(qdiscs)

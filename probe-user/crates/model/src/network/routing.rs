@@ -36,7 +36,7 @@ impl RouteKind {
     }
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Route {
     pub destination: IpNet,
     pub kind: RouteKind,
@@ -81,7 +81,7 @@ impl Route {
 }
 
 /// An `ip rule`.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct PolicyRule {
     pub ipv6: bool,

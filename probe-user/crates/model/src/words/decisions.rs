@@ -194,7 +194,7 @@ fn conntrack_words(tracked: &Tracked, place: Zone) -> String {
 }
 
 /// As `ip route` prints it.
-fn route_listing(route: &Route, device: Option<&str>) -> String {
+pub fn route_listing(route: &Route, device: Option<&str>) -> String {
     let kind = match route.kind {
         RouteKind::Local => Some("local"),
         RouteKind::Broadcast => Some("broadcast"),
@@ -398,7 +398,7 @@ fn switching_words(Switched { bridge, mac, port, how }: &Switched) -> String {
     }
 }
 
-fn qdisc_words(qdisc: &Qdisc) -> String {
+pub(super) fn qdisc_words(qdisc: &Qdisc) -> String {
     let limit = qdisc.limit.map(|limit| format!(" limit {limit}")).unwrap_or_default();
     let counts = (qdisc.drops > 0 || qdisc.backlog > 0)
         .then(|| format!(" (dropped {}, backlog {}p)", qdisc.drops, qdisc.backlog));

@@ -19,6 +19,7 @@ use serde::Serialize;
 pub use self::{
     catalog::Text,
     causes::{Cause, Fault, fault},
+    decisions::route_listing,
     drop_reasons::{DropReason, drop_reason},
     error_strings::{KNOWN_ERRORS, KnownError},
     origins::Origin,

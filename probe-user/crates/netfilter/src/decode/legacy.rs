@@ -58,6 +58,10 @@ fn extension(bytes: &[u8]) -> Option<Extension<'_>> {
 }
 
 impl Table {
+    pub fn chain_names(&self) -> impl Iterator<Item = &str> {
+        self.chains.keys().map(AsRef::as_ref)
+    }
+
     pub fn rules(&self, chain: &str) -> Option<Vec<Rule>> {
         let (Range { start: mut offset, end }, mut rules) = (self.chains.get(chain)?.clone(), Vec::new());
         while offset < end {

@@ -4,6 +4,7 @@ use super::{nf_tables::*, xtables};
 use crate::{
     chains::{Act, Action, Backend, BaseChain, Family, Hook},
     decode::bytes::{Attributes, from_c, text_attribute},
+    edits::{Edit, Holder, Item},
     rule::{Comparison, Element, Field, Rule, Step, Verdict},
 };
 
@@ -60,6 +61,31 @@ pub fn base_chain(message: &[u8]) -> Option<BaseChain> {
         drops_by_default: chain.big(chain::POLICY) == Some(code::DROP as u64),
         devices: hook.nested(hook::DEVS).map(|(_, name)| from_c(name)).chain(hook.text(hook::DEV)).collect(),
     })
+}
+
+/// What a notice of this `NFT_MSG_` type tells of. That of a base chain does not say whether it is new, and that of
+/// its deletion may have only its name, so `known` gives it as it was.
+pub fn edits(command: u8, message: &[u8], known: impl Fn(&Holder) -> Option<BaseChain>) -> Vec<Edit> {
+    const NEW_CHAIN: u8 = 3;
+    const DELETED_CHAIN: u8 = 5;
+    const RULE: [u8; 2] = [6, 8];
+    const ELEMENTS: [u8; 2] = [12, 14];
+    let attributes = Attributes::after(message, HEADER_BYTES);
+    let holder = || {
+        let (_, family) = *FAMILIES.iter().find(|(number, _)| message.first() == Some(number))?;
+        let name = attributes.text(if command <= DELETED_CHAIN { chain::NAME } else { rule::CHAIN })?;
+        Some(Holder { backend: Backend::Nftables, family, table: attributes.text(rule::TABLE)?, name })
+    };
+    let Some(holder) = holder() else { return Vec::new() };
+    let items = match command {
+        NEW_CHAIN => Vec::from_iter(base_chain(message).map(Item::Chain)),
+        DELETED_CHAIN => Vec::from_iter(known(&holder).map(Item::Chain)),
+        _ if RULE.contains(&command) => vec![Item::Rule(rule(message))],
+        _ if ELEMENTS.contains(&command) => elements(message).into_iter().map(Item::Element).collect(),
+        _ => Vec::new(),
+    };
+    let is_addition = [NEW_CHAIN, RULE[0], ELEMENTS[0]].contains(&command);
+    items.into_iter().map(|item| Edit { holder: holder.clone(), item, is_addition }).collect()
 }
 
 pub fn rule(message: &[u8]) -> Rule {

@@ -51,6 +51,11 @@ fn take_turn() -> Turn {
     })
 }
 
+/// The bytes that a table has now.
+pub fn size(family: Family, name: &str) -> Option<u32> {
+    native(&ask(family, GET_INFO, name, INFO_BYTES, 0).ok()?, 80)
+}
+
 pub fn table(family: Family, name: &str, turn: &mut Option<Turn>) -> io::Result<Table> {
     // The size is stale if the table is replaced between the two calls.
     for _ in 0..3 {

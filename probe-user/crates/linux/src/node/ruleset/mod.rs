@@ -1,8 +1,8 @@
 //! Reads netfilter rules from the kernel, a chain at a time, in the namespace that this thread is in.
 
 mod ipsets;
-mod legacy;
-mod nftables;
+pub(super) mod legacy;
+pub(super) mod nftables;
 
 use std::{collections::HashMap, io, rc::Rc};
 

@@ -10,6 +10,7 @@ macro_rules! sentences {
 }
 
 mod between;
+mod changes;
 mod cluster;
 mod culprits;
 mod dataplanes;
@@ -26,8 +27,8 @@ mod slow;
 mod wiring;
 
 pub use self::{
-    between::*, cluster::*, culprits::*, dataplanes::*, firewall::*, misrouting::*, nat::*, neighbours::*,
-    origins::*, policies::*, routing::*, server::*, silence::*, slow::*, wiring::*,
+    between::*, changes::*, cluster::*, culprits::*, dataplanes::*, firewall::*, misrouting::*, nat::*,
+    neighbours::*, origins::*, policies::*, routing::*, server::*, silence::*, slow::*, wiring::*,
 };
 
 fn capitalised(text: &str) -> String {
