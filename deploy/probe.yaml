@@ -157,6 +157,7 @@ spec:
                 - SYS_ADMIN # to enter pods' network namespaces; it includes BPF and PERFMON
                 - NET_ADMIN # to read rulesets and conntrack
                 - NET_RAW # for the sockets that carry the uplinks' filter
+                - NET_BROADCAST # to hear of changes inside pods
                 - SYS_PTRACE # to find pods' namespaces in /proc
                 - DAC_READ_SEARCH # to read the environments of pods that do not run as root
                 - SYSLOG # for kernel symbols, which say where a packet was dropped
