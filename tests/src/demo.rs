@@ -33,16 +33,16 @@ pub fn show(name: &str, sealed: Sealed) -> Result<()> {
             lab.node("ip link set $LINK address 02:5e:11:22:33:44")?;
             ("2/5: the veth's MAC changed after the CNI had pinned it", Target::Api)
         }
-        "no-dnat" => {
-            lab.services(None, None)?;
-            ("3/5: kube-proxy wrote no rules", Target::Api)
-        }
+        "no-dnat" => ("3/5: a script flushes kube-proxy's rules", Target::Api),
         "second-node" => return show_two_nodes(&mut lab),
         "slow" => return show_slow(&mut lab),
         _ => bail!("there is no scenario {name}"),
     };
     let mut probe = Probe::start(&mut lab.probe_command(&["trace"])?)?;
     ensure!(probe.next_line()?.is_some(), "probe did not start: {}", probe.wait()?.log);
+    if name == "no-dnat" {
+        lab.sh_as("fw-cleanup", "node", "$IPTABLES -t nat -F PREROUTING")?;
+    }
     println!("\n=== {title} ===\n\nThe pod's log says:\n\n    {}\n\n$ probe trace", lab.fails(target)?);
     while probe.next_line()?.is_some_and(|line| !line.starts_with("FAIL")) {}
     let transcript = probe.stop(Signal::SIGINT)?;

@@ -5,6 +5,7 @@ mod cost;
 mod flags;
 mod fleet;
 mod footprint;
+mod journal;
 mod policy;
 mod traffic;
 mod turns;
@@ -18,7 +19,7 @@ use crate::{
 };
 
 /// Each gets a lab of its own.
-pub const NAMES: [&str; 11] = [
+pub const NAMES: [&str; 13] = [
     "bench-crowd",
     "bench-fleet",
     "bench-cost",
@@ -29,6 +30,8 @@ pub const NAMES: [&str; 11] = [
     "bench-services",
     "bench-connections",
     "bench-policy",
+    "bench-churn",
+    "bench-sync",
     "bench-hour",
 ];
 /// fentry, kprobes and pwru, which hooks the whole kernel.
@@ -44,6 +47,8 @@ pub fn run(name: &str, sealed: Sealed) -> Result<()> {
         "bench-cost" => cost::measure(lab),
         "bench-any" => any::measure(lab),
         "bench-policy" => policy::measure(),
+        "bench-churn" => journal::while_pods_come_and_go(lab),
+        "bench-sync" => journal::beside_kube_proxy(lab),
         "bench-flags" => flags::measure(lab),
         "bench-fleet" => fleet::measure(lab),
         "bench-start" => footprint::start_and_exit(lab, watchers::Watcher::Bpftrace),

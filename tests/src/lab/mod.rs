@@ -6,6 +6,7 @@
 //!
 //! Scripts see the addresses of [`addresses::Addresses`] as shell variables.
 
+pub mod actors;
 pub mod addresses;
 pub mod cgroups;
 pub mod clients;

@@ -51,6 +51,12 @@ impl Usage {
         Ok(Duration::from_nanos(threads.iter().filter_map(|line| numbers(line, "").next()).sum()))
     }
 
+    pub fn thread_time(self, name: &str) -> Result<Duration> {
+        let mut threads = self.each("task", "/comm")?.into_iter().zip(self.each("task", "/schedstat")?);
+        let (_, times) = threads.find(|(own, _)| own.trim() == name).context("it has no such thread")?;
+        Ok(Duration::from_nanos(numbers(&times, "").next().unwrap_or(0)))
+    }
+
     pub fn traces_packets(self) -> Result<bool> {
         Ok(self.each("fdinfo", "")?.concat().contains("net_dev_queue"))
     }

@@ -13,6 +13,7 @@ use std::{collections::BTreeMap, ops::Range, process::Stdio, sync::Mutex, thread
 
 use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
+use nix::sys::signal::Signal;
 use serde_json::Value;
 
 use self::{
@@ -20,12 +21,28 @@ use self::{
     stage::{DECOY, Stage},
 };
 use crate::{
-    lab::{Finding, Lab, rules::Rule, scaled},
+    lab::{Finding, Lab, Wiring, actors::BYSTANDER, rules::Rule, scaled},
     seal::{self, Sealed},
 };
 
 pub const PREFIX: &str = "mutant-";
 const MAX_PROOF_LINES: usize = 12;
+const CULPRIT: &str = "culprit";
+/// Of each kind of state that the journal follows. The others may go without an actor, but never have a wrong one.
+const ATTRIBUTED: [&str; 12] = [
+    "the_node_has_no_route_to_a_pod",
+    "a_route_sets_a_hop_limit",
+    "a_policy_rule_refuses_the_port",
+    "the_uplink_has_lost_its_address",
+    "forwarding_is_off",
+    "an_ipsec_policy_refuses_what_comes_in",
+    "a_pod_pins_a_wrong_mac",
+    "both_ports_are_isolated",
+    "the_uplink_is_down",
+    "a_shapers_bucket_is_smaller_than_any_packet",
+    "a_rule_rejects_it",
+    "masquerading_is_gone",
+];
 const NO_CURE: &str = "would still not get through";
 /// Advice that sends the reader off the node.
 const ELSEWHERE: [&str; 3] = ["security group", "network acl", "source/destination"];
@@ -90,16 +107,18 @@ pub fn name(seed: u64) -> String {
 /// In a sealed lab. Prints the verdict, and fails unless that is `right` or `harmless`.
 pub fn run(name: &str, sealed: Sealed) -> Result<()> {
     let seed: u64 = name.trim_start_matches(PREFIX).split(':').next().context("no seed")?.parse()?;
-    let (_, stage, change) = draw(seed);
+    let (mutation, stage, change) = draw(seed);
     let (mut lab, mut server) = stage.build(sealed)?;
     lab.works(stage.target)?;
+    let mut witness = lab.start_probe(&["trace", "-v"])?;
     for edit in &change.edits {
         match edit {
-            Edit::Script(namespace, script) => _ = lab.sh(namespace, script)?,
+            Edit::Script(namespace, script) => _ = lab.sh_as(CULPRIT, namespace, script)?,
             Edit::Rule(namespace, rule) => lab.rule(namespace, rule)?,
             Edit::Server(flaw) => server = Some(server.context("no server on the node")?.with(*flaw, &lab)?),
         }
     }
+    lab.bystander_changes_things()?;
     stage.forget(&lab, stage.is_cold)?;
     // Without function hooks, only `-v` shows a UDP `connect` that fails.
     if stage.is_udp() || seed / first_round().end % 2 == 1 {
@@ -113,6 +132,10 @@ pub fn run(name: &str, sealed: Sealed) -> Result<()> {
         lab.trace()?.await_finding(scaled(Duration::from_secs(4)));
     }
     let transcript = lab.stop_trace()?;
+    if !transcript.causes().is_empty() {
+        witness.await_finding(scaled(Duration::from_secs(2)));
+    }
+    let witnessed = witness.stop(Signal::SIGINT)?.of_type("finding");
     let findings = transcript.of_type("finding");
     let (verdict, why) = match (&error, findings.is_empty()) {
         (None, true) => ("harmless", String::new()),
@@ -120,7 +143,16 @@ pub fn run(name: &str, sealed: Sealed) -> Result<()> {
         (Some(error), true) => {
             ("missed", format!("{error}, counted as {}", transcript.summary()?["targets"][stage.target.id()]))
         }
-        (Some(_), false) => judge(&lab, &stage, &change, &findings)?,
+        (Some(_), false) => match judge(&lab, &stage, &change, &findings)? {
+            // The journal does not hear a namespace inside a pod.
+            ("right", _) => judge_actor(
+                ATTRIBUTED.contains(&mutation) && lab.variant.wiring != Wiring::Nested,
+                &change,
+                &witnessed,
+                &findings,
+            ),
+            other => other,
+        },
     };
     let causes: Vec<&str> = findings.iter().filter_map(|finding| finding["cause"].as_str()).collect();
     println!("{verdict} {} {why}", causes.join(", "));
@@ -160,6 +192,36 @@ fn judge(lab: &Lab, stage: &Stage, change: &Change, findings: &[Value]) -> Resul
         }
         _ => ("vague", format!("it lacks {lacking:?}")),
     })
+}
+
+/// `witnessed` are the findings of a trace that ran when the change was made, and `later` those of one that did not.
+fn judge_actor(
+    must_name: bool,
+    change: &Change,
+    witnessed: &[Value],
+    later: &[Value],
+) -> (&'static str, String) {
+    let changes: Vec<&Value> =
+        witnessed.iter().map(|finding| &finding["changed"]).filter(|changed| !changed.is_null()).collect();
+    // The lab's own shell writes the rules.
+    let is_culprit = |changed: &&Value| {
+        let names = [&changed["process"], &changed["parent"]];
+        changed["process"].is_null()
+            || names.contains(&&Value::from(CULPRIT))
+            || (change.edits.iter().any(|edit| matches!(edit, Edit::Rule(..)))
+                && !names.contains(&&Value::from(BYSTANDER)))
+    };
+    match changes.first() {
+        _ if later.iter().any(|finding| !finding["changed"].is_null()) => {
+            ("wrong", "a latecomer blames somebody".to_owned())
+        }
+        Some(first) if !changes.iter().all(is_culprit) => {
+            ("wrong", format!("it blames a bystander: {first}"))
+        }
+        Some(first) => ("right", format!("by {}: {}", first["parent"], first["what"])),
+        None if must_name => ("vague", "it does not say what changed".to_owned()),
+        None => ("right", "by nobody".to_owned()),
+    }
 }
 
 /// Runs each seed whose name contains `filter` in a lab of its own, and says whether all were right or harmless.

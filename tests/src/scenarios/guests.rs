@@ -158,6 +158,7 @@ fn debian_11s_own_udev_breaks_a_vpc_cni_pod(lab: &mut Lab) -> Result<()> {
         echo 5f0c3a7e9d2b41868c1e7a4b6d90f213 >etc/machine-id
         chroot . /lib/systemd/systemd-udevd --daemon </dev/null >/dev/null 2>&1"
     ))?;
+    lab.trace()?;
     wire_as_the_vpc_cni_does(lab, "first")?;
     lab.passive_only = true;
     let mut findings = Vec::new();
@@ -166,6 +167,7 @@ fn debian_11s_own_udev_breaks_a_vpc_cni_pod(lab: &mut Lab) -> Result<()> {
     }
     for finding in &findings {
         finding.has("/origin/id", "udev-mac-policy")?.mentions("99-default.link")?.mentions("debian 11")?;
+        finding.has("/changed/process", "systemd-udevd")?.has("/origin/confidence", "observed")?;
     }
     fs::write(
         format!("{DEBIAN_11_ROOT}/run/fix"),

@@ -50,7 +50,7 @@ fn guide_new_image(lab: &mut Lab) -> Result<()> {
 fn guide_at_night(lab: &mut Lab) -> Result<()> {
     shop_runs_on(lab, "node-a")?;
     let mut daemon = lab.start_probe(&["daemon", "--record=/run/kept"])?;
-    lab.node("sysctl -qw $FORWARDING=0")?;
+    lab.sh_as("cis-harden", "node", "sysctl -qw $FORWARDING=0")?;
     daemon_finds(lab, &mut daemon, Api, "forwarding-disabled")?;
     daemon.stop(Signal::SIGINT)?;
     let recording = lab.node("zcat /run/kept/*")? + "\n";

@@ -2,6 +2,7 @@
 
 pub mod bad_days;
 mod blindness;
+mod changes;
 mod check;
 mod cluster;
 mod cni_plugins;
@@ -203,6 +204,7 @@ fn anywhere() -> impl Iterator<Item = Vec<Case>> {
         likenesses::ALL,
         pods::ALL,
         check::ALL,
+        changes::ALL,
         command_line::ALL,
         origins::ALL,
         untraced::ALL,

@@ -14,8 +14,8 @@ use crate::lab::{
 
 pub const ALL: &[Scenario] = &[scenario!(the_charts_capabilities_are_the_least_that_work, ROUTED).once()];
 
-/// Whether these are needed depends on the kernel's version and settings.
-const SOMETIMES: [&str; 2] = ["SYSLOG", "SYS_RESOURCE"];
+/// Whether the first two are needed depends on the kernel's version and settings. `check` keeps no journal.
+const SOMETIMES: [&str; 3] = ["SYSLOG", "SYS_RESOURCE", "NET_BROADCAST"];
 
 fn the_charts_capabilities_are_the_least_that_work(lab: &mut Lab) -> Result<()> {
     let manifest =

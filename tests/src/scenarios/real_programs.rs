@@ -83,12 +83,17 @@ fn through_firewalld(lab: &mut Lab, suite: &str) -> Result<()> {
     lab.only_looks(finding.never_says("trusted")?, Imds)?;
     lab.node(&format!("firewall-cmd --remove-{deny}"))?;
     opens(lab, Imds, "firewalld", "firewall-cmd --permanent --zone=trusted --add-source=198.51.100.0/24")?;
+    lab.trace()?;
     lab.node(
         "policy() { firewall-cmd --permanent --policy no-imds \"$@\"; }
         firewall-cmd --permanent --new-policy no-imds; policy --add-ingress-zone trusted; policy --add-egress-zone ANY
         policy --add-rich-rule \"rule family=ipv4 destination address=$IMDS drop\"; firewall-cmd --reload",
     )?;
 
+    lab.fails(Imds)?;
+    lab.finds(Imds, "firewall-drop")?
+        .has("/changed/process", "firewalld")?
+        .has("/origin/confidence", "observed")?;
     let finding = lab.explains(Imds, "firewall-drop")?;
     lab.stays_blocked(finding.has("/origin/id", "firewalld")?.mentions("no-imds")?, Imds)
 }
@@ -106,7 +111,12 @@ fn real_networkd_removes_the_vpc_cnis_rules_until_it_is_told(lab: &mut Lab) -> R
             lab.node(&format!("grep -rq ADMIN_STATE=configured {HOST_ROOT}/run/systemd/netif/links"))
         })
     };
+    lab.trace()?;
     restart(lab)?;
+    lab.fails(Api)?;
+    lab.finds(Api, "misrouted")?
+        .has("/changed/process", "systemd-network")?
+        .has("/origin/confidence", "observed")?;
     let finding = lab.explains(Api, "misrouted")?;
     lab.cure(finding.has("/origin/id", "networkd-foreign-rules")?.mentions("recreate")?, Api)?;
     lab.host_file("run/fix", &finding.script("/origin/commands")?)?;
