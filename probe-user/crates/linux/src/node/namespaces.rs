@@ -13,7 +13,7 @@ use probe_model::event::Namespace;
 
 use super::root::HostRoot;
 
-const OWN: &str = "/proc/thread-self/ns/net";
+pub(super) const OWN: &str = "/proc/thread-self/ns/net";
 /// Runtimes mount a pod's namespace here, also while it has no process.
 const MOUNTS: &str = "/run/netns";
 const MAX_PROCESSES_EACH: usize = 8;

@@ -281,7 +281,7 @@ impl Topology {
 }
 
 /// The id by which the socket's namespace knows `other`.
-fn id_of(netlink: &Netlink, other: &File) -> io::Result<i32> {
+pub(super) fn id_of(netlink: &Netlink, other: &File) -> io::Result<i32> {
     let request = [vec![0; 4], attribute(NETNSA_FD, &other.as_raw_fd().to_ne_bytes())].concat();
     let reply = netlink.get(libc::RTM_GETNSID, &request)?;
     let id = Attributes::after(&reply, 4).native(NETNSA_NSID).map(|id| id as i32);

@@ -8,6 +8,7 @@ mod store;
 mod subscription;
 
 use std::{
+    fs::File,
     io,
     os::fd::AsFd,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
@@ -39,10 +40,12 @@ use self::{
 };
 use super::{
     ipsec::NETLINK_XFRM,
-    modules, namespaces, network, pods,
+    modules, namespaces,
+    netlink::Netlink,
+    network, pods,
     root::HostRoot,
     ruleset::{Ruleset, nftables::BaseChains},
-    topology::Topology,
+    topology::{Topology, id_of},
 };
 use crate::kernel::{self, Authors};
 
@@ -86,8 +89,14 @@ struct Keeper {
     sources: Vec<(Source, Arc<Subscription>)>,
     states: States,
     rules: Rules,
+    /// A namespace may have an id for itself, and some kernels then put that on its own notices.
+    own_id: Scope,
     /// The last pod that made a change, by its UID. It may be gone by the time of a finding.
     last_pod: (String, Option<String>),
+}
+
+fn own_id() -> Scope {
+    id_of(&Netlink::open(SockProtocol::NetlinkRoute).ok()?, &File::open(namespaces::OWN).ok()?).ok()
 }
 
 impl Journal {
@@ -99,7 +108,16 @@ impl Journal {
             tracing::warn!("changes inside pods are not followed; that takes CAP_NET_BROADCAST");
         }
         let (sources, states, rules) = (vec![(Source::Routing, routing.into())], States::new(), Rules::new());
-        let mut keeper = Keeper { node, host, authors, sources, states, rules, last_pod: Default::default() };
+        let mut keeper = Keeper {
+            node,
+            host,
+            authors,
+            sources,
+            states,
+            rules,
+            own_id: own_id(),
+            last_pod: Default::default(),
+        };
         keeper.subscribe();
         keeper.read_all(&[Source::Routing, Source::Nftables]);
         keeper.rules.compare_legacy();
@@ -121,7 +139,7 @@ impl Journal {
             let mut keeper = self.up_to_date();
             if polled.elapsed() >= POLL {
                 polled = Instant::now();
-                keeper.subscribe();
+                keeper.subscribe_late();
                 let devices = keeper.states.node_devices();
                 keeper.states.poll_sysctls(&devices);
                 keeper.rules.compare_legacy();
@@ -141,6 +159,7 @@ impl Journal {
         ChangesTo { scope, addresses, devices }: &ChangesTo,
     ) -> Option<Extract<Entry>> {
         let mut keeper = self.up_to_date();
+        keeper.subscribe_late();
         if scope.is_none() {
             keeper.states.poll_sysctls(&[devices, &[0][..]].concat());
         }
@@ -153,6 +172,7 @@ impl Journal {
         RuleChangeFor { scope, subject, fate, .. }: &'a RuleChangeFor,
     ) -> impl FnOnce(&mut Ruleset) -> Option<Extract<RuleEntry>> + use<'a> {
         let mut keeper = self.up_to_date();
+        keeper.subscribe_late();
         keeper.rules.compare_legacy();
         let (store, hears) = (&keeper.rules.store, keeper.hears(*scope));
         let (since, has_gap, is_whole) = (store.since, store.has_gap, keeper.rules.has_every_legacy_table());
@@ -196,11 +216,20 @@ impl Keeper {
                 && let Ok(subscription) = Subscription::open(protocol, &[group], self.authors.filter.as_fd())
             {
                 self.sources.push((source, subscription.into()));
-                let is_late = self.rules.store.since.elapsed().is_ok_and(|age| age > POLL / 2);
-                if is_late && source == Source::Nftables {
-                    (self.rules.store.since, self.rules.store.has_gap) = (SystemTime::now(), true);
-                    self.read_all(&[source]);
-                }
+            }
+        }
+    }
+
+    /// What came between a module's loading and now was not heard.
+    fn subscribe_late(&mut self) {
+        let known = self.sources.len();
+        self.subscribe();
+        for (source, _) in self.sources.clone().into_iter().skip(known) {
+            if source == Source::Nftables {
+                self.rules.store.note_omission(SystemTime::now());
+                self.read_all(&[source]);
+            } else {
+                self.states.store.note_omission(SystemTime::now());
             }
         }
     }
@@ -264,7 +293,9 @@ impl Keeper {
     }
 
     fn take(&mut self, source: Source, scope: Scope, stamp: &Stamp, notice: &Notice) {
+        let scope = scope.filter(|_| scope != self.own_id);
         match (source, notice.kind) {
+            (Source::Routing, libc::RTM_NEWNSID) => self.own_id = self.own_id.or_else(own_id),
             // Its id may be given to another namespace.
             (Source::Routing, libc::RTM_DELNSID) if scope.is_none() => {
                 if let Some(id) = Attributes::after(notice.body, 4).native(NETNSA_NSID) {

@@ -84,7 +84,12 @@ impl<T> Store<T> {
             latest = if is_older { latest.max(kept.stamp.time) } else { latest };
             !is_older
         });
-        (self.since, self.has_gap) = (latest, true);
+        self.note_omission(latest);
+    }
+
+    /// It lacks changes until then, but only to other things than those that it has.
+    pub fn note_omission(&mut self, until: SystemTime) {
+        (self.since, self.has_gap) = (until, true);
     }
 
     pub fn retain(&mut self, mut keeps: impl FnMut(&Key, &Kept<T>) -> bool) {
