@@ -4,7 +4,10 @@
 use aya_ebpf::{macros::map, maps::LruHashMap};
 use probe_ebpf::records::{self, fragment};
 
-use super::{kernel::now, seen::Seen};
+use super::{
+    kernel::now,
+    seen::{Seen, site},
+};
 
 #[repr(C)]
 struct Datagram {
@@ -68,6 +71,8 @@ pub fn complete(seen: &mut Seen, is_tracked: bool) -> Option<()> {
             seen.lacks_fragments = (known.bytes < known.length).into();
             return Some(());
         }
+        // This one has not passed, so it will be missed.
+        None if !is_first && seen.site & site::DROP != 0 => {}
         // The map evicts rather than fills, so there is no failure to handle.
         _ => (_, seen.lacks_fragments) = (DATAGRAMS.insert(id, this, 0), 1),
     }

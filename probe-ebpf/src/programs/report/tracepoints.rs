@@ -218,14 +218,13 @@ fn leads_to_the_node(device: u64) -> bool {
 #[inline(always)]
 fn recognise<const KIND: u32>(context: &BtfTracePointContext, skb: Typed, seen: &mut Seen) -> Option<()> {
     let (bytes, is_drop) = (linear_part(skb), KIND == kind::DROP);
-    seen.conntrack = conntrack_of(skb);
+    (seen.conntrack, seen.site) = (conntrack_of(skb), if is_drop { site::DROP } else { 0 });
     seen.parse(&bytes, &bytes)?;
     if !seen.is_wrapped() && seen.headers.header_length > bytes.length {
         debug!(context, "a transport header lies outside the linear data");
         return None;
     }
     seen.conntrack = Conntrack(conntrack_of(skb).0 & u64::from(seen.is_wrapped()).wrapping_sub(1));
-    seen.site = if is_drop { site::DROP } else { 0 };
     locate(skb, seen);
     let is_settled = match KIND {
         // What arrives was sent before, or has passed an exit's program.
