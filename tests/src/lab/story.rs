@@ -167,7 +167,9 @@ impl Lab {
         let known = self.trace()?.text.matches(r#"{"type":"finding""#).count();
         self.works(target)?;
         let transcript = self.stop_trace()?;
-        let worked = transcript.summary()?["targets"][target.id()]["ok"].as_u64().unwrap_or(0);
+        // The first request may wait for a neighbour.
+        let counts = transcript.summary()?["targets"][target.id()].take();
+        let worked: u64 = ["ok", "slow"].iter().filter_map(|outcome| counts[outcome].as_u64()).sum();
         ensure!(transcript.causes().len() == known && worked > 0, "after the fix:\n{}", transcript.text);
         ensure!(
             transcript.status == Some((known > 0).into()),

@@ -17,6 +17,7 @@ pub const ALL: &[Scenario] = &[
     scenario!(a_flushed_accept_is_blamed_and_not_the_old_policy, ROUTED),
     scenario!(flushed_service_rules_are_blamed_on_who_flushed_them, ROUTED),
     scenario!(a_change_in_a_pod_names_its_unit_and_stays_text, ROUTED).once().not_in_guests(),
+    scenario!(a_change_is_found_behind_later_ones_that_were_needed, ROUTED).once(),
     scenario!(a_sysctl_without_a_notice_has_a_span_of_time, &[Wiring::Bridged]).once(),
     scenario!(churn_does_not_push_out_a_deletion, ROUTED).once().not_in_guests(),
     scenario!(nobody_is_blamed_across_a_gap, ROUTED).once().not_in_guests(),
@@ -109,6 +110,17 @@ fn a_change_in_a_pod_names_its_unit_and_stays_text(lab: &mut Lab) -> Result<()> 
     lab.trace()?;
     lab.node("ip netns del late")?;
     eventually(|| lab.node("! ip link show $LINK")).map(drop)
+}
+
+fn a_change_is_found_behind_later_ones_that_were_needed(lab: &mut Lab) -> Result<()> {
+    lab.node("ip route del $POD")?;
+    lab.trace()?;
+    lab.sh_as("link-policy", "node", "ip link set $LINK address 02:5e:11:22:33:44")?;
+    lab.sh_as("cni", "node", "ip route add $POD dev $LINK")?;
+    fails(lab, "veth-mac-stale")?.has("/changed/parent", "link-policy")?;
+    lab.sh_as("vpn", "pod", "ip rule add to $API prohibit")?;
+    lab.sh_as("cni", "pod", "ip neigh replace $POD_GATEWAY dev eth0 lladdr 02:5e:11:22:33:44 nud permanent")?;
+    fails(lab, "no-route")?.has("/changed/parent", "vpn").map(drop)
 }
 
 fn a_sysctl_without_a_notice_has_a_span_of_time(lab: &mut Lab) -> Result<()> {

@@ -316,6 +316,11 @@ impl<'a> Diagnoser<'a> {
         candidates.sort_by_key(|candidate| std::cmp::Reverse(candidate.entry.stamp.time));
         let is_it = |Candidate { namespace, network, entry }: &&Candidate| match (&entry.new, culprit) {
             (Some(State::Sysctl(own, _)), _) => *namespace == home && key.as_ref() == Some(own),
+            // A CNI may pin a MAC just after udev has replaced it, so the order tells nothing.
+            (Some(State::Link(Aspect::Mac, _)), Some(Decision { what: Decided::NextHop(hop), .. })) => {
+                let pinned = hop.entry.as_ref().and_then(|entry| entry.pinned());
+                matches!(&entry.old, Some(State::Link(_, old)) if pinned.is_some() && old.mac == pinned)
+            }
             // Nothing passes a pod's veth while either end is down.
             (Some(State::Link(Aspect::Up, link)), _)
                 if !link.up

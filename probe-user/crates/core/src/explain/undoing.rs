@@ -85,12 +85,14 @@ impl<'a> Diagnoser<'a> {
         if candidates.is_empty() || self.gets_through(&[])? {
             return Ok(None);
         }
-        for count in 1..=candidates.len() {
-            if !self.gets_through(&candidates[..count])? {
+        // What came later may have been needed, as when a CNI wires a pod. So each process's changes are tried alone first.
+        let alone = candidates.chunk_by(|one, other| one.entry.stamp.actor == other.entry.stamp.actor);
+        for tried in alone.chain((2..=candidates.len()).map(|count| &candidates[..count])) {
+            if !self.gets_through(tried)? {
                 continue;
             }
-            let mut needed = candidates[..count].to_vec();
-            for index in (0..count - 1).rev() {
+            let mut needed = tried.to_vec();
+            for index in (0..tried.len()).rev() {
                 let without = [&needed[..index], &needed[index + 1..]].concat();
                 if self.gets_through(&without)? {
                     needed = without;
@@ -111,7 +113,7 @@ impl<'a> Diagnoser<'a> {
                 diagnosis.steps.splice(..0, steps);
             }
             // Of two who each broke it, nothing tells which made the culprit.
-            let first = candidates[count - 1];
+            let Some(&first) = needed.last() else { continue };
             let parent =
                 |candidate: &Candidate<'a>| candidate.entry.stamp.actor.as_ref().map(|actor| &actor.parent);
             return Ok(needed.iter().all(|other| parent(other) == parent(&first)).then_some(first));
