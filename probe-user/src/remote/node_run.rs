@@ -95,7 +95,7 @@ impl NodeRun<'_> {
         };
         let result = work.await;
         participant.reach(Stage::Done);
-        match api.delete_pod(&made).await {
+        match pod::delete(api, &made).await {
             Ok(()) | Err(Failure::NotFound) => self.barrier.tell(node, &format!("deleted {}", made.title())),
             Err(error) => self
                 .barrier

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail};
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
-use crate::cluster::{Api, Pod};
+use crate::cluster::{Api, Failure, Pod};
 
 /// Where this pod has the host's files, as the DaemonSet's does.
 pub const HOST_ROOT: &str = "/host";
@@ -47,6 +47,18 @@ pub fn manifest(node: &str, image: &str, lifetime: Duration) -> Value {
             "volumes": [{ "name": "host", "hostPath": { "path": "/" } }, { "name": "tmp", "emptyDir": {} }],
         },
     })
+}
+
+/// A privileged pod must not stay because a busy API server was slow to take one connection.
+pub async fn delete(api: &Api, pod: &Pod) -> Result<(), Failure> {
+    const TRIES: usize = 5;
+    for _ in 1..TRIES {
+        match api.delete_pod(pod).await {
+            Err(Failure::Unreachable { .. } | Failure::Other(_)) => sleep(Duration::from_secs(1)).await,
+            ending => return ending,
+        }
+    }
+    api.delete_pod(pod).await
 }
 
 pub async fn until_running(api: &Api, Pod { metadata, .. }: &Pod) -> Result<()> {

@@ -131,7 +131,9 @@ fn the_plugin_reaches_the_node(lab: &Lab, explained: &[&str]) -> Result<()> {
         let started = std::time::Instant::now();
         let line = format!("env KUBECONFIG={ADMIN} kubectl probe {words}");
         let mut running = lab.background("vpc", "plugin", &line)?;
-        let status = eventually(|| running.0.try_wait()?.context("it still runs"))?;
+        // Under emulation, sending the binary through the API server can take minutes.
+        let mut wait = || eventually(|| running.0.try_wait()?.context("it still runs"));
+        let status = wait().or_else(|_| wait())?;
         let said = fs::read_to_string("/run/plugin.log")?;
         anyhow::ensure!(status.code() == Some(1), "{words}: {status}: {said}");
         fs::write("/dev/console", format!("\nkubectl probe {words}: {:.1?}\n", started.elapsed()))?;
@@ -156,6 +158,10 @@ fn the_plugin_reaches_the_node(lab: &Lab, explained: &[&str]) -> Result<()> {
     trace.signal(nix::sys::signal::Signal::SIGINT)?;
     trace.0.wait()?;
     let left = lab.kube("kubectl get pods -o name")?;
-    anyhow::ensure!(!left.contains("probe-visit"), "Ctrl-C left a pod: {left}");
+    anyhow::ensure!(
+        !left.contains("probe-visit"),
+        "Ctrl-C left a pod: {left}\n{}",
+        fs::read_to_string("/run/plugin.log")?
+    );
     Ok(())
 }

@@ -134,6 +134,7 @@ fn real_api_server_refuses_a_visit_and_takes_a_condition(lab: &mut Lab) -> Resul
     contains_all(&refused.log, &["cannot create a pod", "forbidden"])?;
     ensure!(!refused.log.contains("node-2"), "Windows should be left out: {refused:#?}");
     takes_no_tenants_pod_for_the_daemon(lab)?;
+    ctrl_c_deletes_the_pod_though_the_api_server_is_away(lab)?;
     tells_a_node_of_a_service_that_its_rules_do_not_name(lab)?;
     for (arguments, words) in [
         (&["check", "--node=node-9"][..], "there is no such Node"),
@@ -146,6 +147,23 @@ fn real_api_server_refuses_a_visit_and_takes_a_condition(lab: &mut Lab) -> Resul
         refuses(command_in("vpc", binary()?).args(arguments).env("KUBECONFIG", ADMIN), words)?;
     }
     sets_and_clears_the_condition(lab)
+}
+
+fn ctrl_c_deletes_the_pod_though_the_api_server_is_away(lab: &Lab) -> Result<()> {
+    let line = format!("env KUBECONFIG={ADMIN} {} trace --node {NODE_NAME}", binary()?.display());
+    let (mut trace, log) =
+        (lab.background("vpc", "plugin", &line)?, || std::fs::read_to_string("/run/plugin.log"));
+    eventually(|| contains_all(&log()?, &["created the privileged pod default/"]))?;
+    let refusal = format!(
+        "INPUT -p tcp -d {} --dport 6443 -j REJECT --reject-with tcp-reset",
+        lab.real_api_server().ip()
+    );
+    lab.vpc(&format!("$IPTABLES -I {refusal}"))?;
+    trace.signal(Signal::SIGINT)?;
+    lab.vpc(&format!("sleep 1.5; $IPTABLES -D {refusal}"))?;
+    trace.0.wait()?;
+    ensure!(!lab.kube("kubectl get pods -o name")?.contains("probe-visit"), "{}", log()?);
+    Ok(())
 }
 
 fn takes_no_tenants_pod_for_the_daemon(lab: &Lab) -> Result<()> {
