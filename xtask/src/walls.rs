@@ -25,7 +25,7 @@ const ALLOWED: [&str; 14] = [
 
 const PROGRAMS: &str = "probe-ebpf/src/programs";
 /// Each may use only those before it.
-const PROGRAM_MODULES: [&str; 32] = [
+const PROGRAM_MODULES: [&str; 33] = [
     "read/verifier",
     "read/kernel",
     "read/config",
@@ -43,6 +43,7 @@ const PROGRAM_MODULES: [&str; 32] = [
     "filter/ranges",
     "filter/rewrites",
     "filter/datagrams",
+    "report/authors",
     "report/ring",
     "report/slots",
     "report/budgets",
@@ -79,9 +80,13 @@ pub fn check(shell: &Shell) -> Result<()> {
     }
     only_in(shell, "cli", &["--exclude-dir=cli", "--exclude=lib.rs"])?;
     only_in(shell, "probe_linux", &["--exclude-dir=node", "--exclude=fuzz.rs"])?;
-    let netfilter =
-        cmd!(shell, "cargo tree --locked -p probe-netfilter --edges normal --prefix none").read()?;
-    ensure!(netfilter.matches("probe-").count() == 1, "probe-netfilter now depends on another of our crates");
+    for name in ["probe-netfilter", "probe-policy"] {
+        let tree = cmd!(shell, "cargo tree --locked -p {name} --edges normal --prefix none").read()?;
+        ensure!(
+            !tree.lines().skip(1).any(|line| line.starts_with("probe-")),
+            "{name} now depends on another of our crates"
+        );
+    }
     programs_depend_one_way(shell)?;
     programs_only_observe(shell)?;
     let workstation =
