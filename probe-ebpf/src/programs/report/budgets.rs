@@ -52,10 +52,10 @@ fn observe(row: &mut Row, micros: u32) {
 }
 
 #[inline(never)]
+#[expect(clippy::needless_borrows_for_generic_args, reason = "a copy would not fit the stack")]
 fn count(timed: &mut Timed) {
     let histogram = HISTOGRAMS.get_ptr_mut(&timed.key).or_else(|| {
-        #[expect(clippy::needless_borrows_for_generic_args, reason = "a copy would not fit the stack")]
-        let _ = HISTOGRAMS.insert(&timed.key, &EMPTY, BPF_NOEXIST.into());
+        _ = HISTOGRAMS.insert(&timed.key, &EMPTY, BPF_NOEXIST.into());
         HISTOGRAMS.get_ptr_mut(&timed.key)
     });
     // SAFETY: map values stay valid while we run, and this one changes only by atomic additions.
