@@ -16,7 +16,7 @@ use nix::sys::{
 };
 use probe_netfilter::decode::bytes::native;
 
-const HEADER: usize = 16;
+pub const HEADER: usize = 16;
 const REQUEST: u16 = 0x1;
 const ACKNOWLEDGE: u16 = 0x4;
 const DUMP_INTERRUPTED: u16 = 0x10;

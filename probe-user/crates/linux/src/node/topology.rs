@@ -33,7 +33,7 @@ use super::{
 };
 
 const MAX_NESTING: usize = 4;
-const NETNSA_NSID: u16 = 1;
+pub(super) const NETNSA_NSID: u16 = 1;
 const NETNSA_FD: u16 = 3;
 
 pub struct Topology {

@@ -45,7 +45,7 @@ use super::{
     network, pods,
     root::HostRoot,
     ruleset::{Ruleset, nftables::BaseChains},
-    topology::{Topology, id_of},
+    topology::{NETNSA_NSID, Topology, id_of},
 };
 use crate::kernel::{self, Authors};
 
@@ -55,7 +55,6 @@ const POLL: Duration = Duration::from_secs(30);
 const BATCH: Duration = Duration::from_millis(10);
 /// Bounds how long a flood keeps a question waiting.
 const DATAGRAMS_PER_TURN: usize = 4096;
-const NETNSA_NSID: u16 = 1;
 const ROUTING_GROUPS: [u32; 12] = [
     libc::RTNLGRP_LINK,
     libc::RTNLGRP_NEIGH,

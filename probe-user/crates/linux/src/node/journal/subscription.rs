@@ -17,9 +17,10 @@ use probe_ebpf::notice::CUT_TO;
 use probe_model::journal::Scope;
 use probe_netfilter::decode::bytes::native;
 
+use crate::node::netlink::HEADER;
+
 /// Kernel memory, which is in use only while notices wait.
 const BACKLOG_BYTES: usize = 4 << 20;
-const HEADER: usize = 16;
 
 pub struct Subscription {
     socket: OwnedFd,
