@@ -3,7 +3,10 @@
 use std::{fs, process::Command};
 
 use anyhow::{Result, ensure};
-use nix::mount::{MsFlags, mount};
+use nix::{
+    mount::{MsFlags, mount},
+    sys::signal::{SigHandler, Signal::SIGHUP, signal},
+};
 
 /// A lab can be built only with this.
 pub struct Sealed(());
@@ -44,5 +47,8 @@ pub fn prove() -> Result<Sealed> {
     mount(Some("tmpfs"), "/run", Some("tmpfs"), MsFlags::empty(), Some("size=512m"))?;
     // Recordings hold the node's name.
     nix::unistd::sethostname("node-a")?;
+    // Under `nohup` every probe in the lab would inherit a SIGHUP that is ignored.
+    // SAFETY: it installs no handler.
+    unsafe { signal(SIGHUP, SigHandler::SigDfl) }?;
     Ok(Sealed(()))
 }
