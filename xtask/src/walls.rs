@@ -6,7 +6,7 @@ use xshell::{Shell, cmd};
 use crate::ebpf;
 
 /// None of these does I/O for us or needs Linux. `probe-core` has the other pure crates below it.
-const ALLOWED: [&str; 14] = [
+const ALLOWED: [&str; 15] = [
     "fnv",
     "glob",
     "humantime",
@@ -17,6 +17,7 @@ const ALLOWED: [&str; 14] = [
     "probe-model",
     "probe-netfilter",
     "probe-policy",
+    "probe-vpc",
     "serde",
     "serde_core",
     "serde_json",
@@ -80,7 +81,7 @@ pub fn check(shell: &Shell) -> Result<()> {
     }
     only_in(shell, "cli", &["--exclude-dir=cli", "--exclude=lib.rs"])?;
     only_in(shell, "probe_linux", &["--exclude-dir=node", "--exclude=fuzz.rs"])?;
-    for name in ["probe-netfilter", "probe-policy"] {
+    for name in ["probe-netfilter", "probe-policy", "probe-vpc"] {
         let tree = cmd!(shell, "cargo tree --locked -p {name} --edges normal --prefix none").read()?;
         ensure!(
             !tree.lines().skip(1).any(|line| line.starts_with("probe-")),
