@@ -6,6 +6,7 @@
     expect(dead_code, unused_imports, reason = "only a node uses some of what is shared")
 )]
 
+mod aws;
 mod cli;
 mod cluster;
 mod fleet;

@@ -5,7 +5,7 @@ use anyhow::{Result, ensure};
 use super::{
     Found,
     cluster::{self, ClusterFlags},
-    flags::{Flags, InboundFlag, RecordFlag},
+    flags::{AwsFlag, Flags, InboundFlag, RecordFlag},
     remote::RemoteFlags,
 };
 use crate::{
@@ -22,6 +22,8 @@ pub struct Arguments {
     flags: Flags,
     #[command(flatten)]
     record: RecordFlag,
+    #[command(flatten)]
+    aws: AwsFlag,
     /// Also look this name up from each client, as it would; repeatable
     #[arg(long, env = "PROBE_RESOLVE", value_name = "NAME", value_delimiter = ',', value_parser = host_name)]
     resolve: Vec<String>,
@@ -38,10 +40,10 @@ pub struct Arguments {
 }
 
 pub async fn run(arguments: Arguments, is_plugin: bool) -> Result<Found> {
-    let Arguments { flags, record, resolve, min_pods, cluster, remote, kubernetes } = arguments;
+    let Arguments { flags, record, aws, resolve, min_pods, cluster, remote, kubernetes } = arguments;
     let (plan, results) = (
         flags.plan(InboundFlag::default())?,
-        Results { format: flags.output, record: record.record, min_pods },
+        Results { format: flags.output, record: record.record, min_pods, asks_aws: aws.aws },
     );
     ensure!(
         resolve.len() <= MAX_NAMES,
@@ -53,6 +55,7 @@ pub async fn run(arguments: Arguments, is_plugin: bool) -> Result<Found> {
             results.record.is_none(),
             "--cluster traces nothing, so there is nothing for --record to keep"
         );
+        ensure!(!aws.aws, "--cluster sends no request, so there is none for --aws to follow");
         ensure!(min_pods == 0, "--cluster asks from no pod, so --min-pods cannot be met");
         ensure!(!remote.names_nodes(), "--cluster examines every Node's records, and runs on none");
         cluster::check(&flags, &kubernetes).await

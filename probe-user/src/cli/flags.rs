@@ -48,6 +48,14 @@ pub struct RecordFlag {
     pub record: Option<PathBuf>,
 }
 
+/// It is no environment variable, so that nothing but the command line makes probe use credentials.
+#[derive(clap::Args)]
+pub struct AwsFlag {
+    /// Follow what left an EC2 node through its VPC, with reading calls of your own `aws` command
+    #[arg(long)]
+    pub aws: bool,
+}
+
 #[derive(clap::Args, Default)]
 pub struct InboundFlag {
     /// Also watch the TCP connections to this node's pods and node ports; --pod then picks the server

@@ -101,7 +101,7 @@ fn parse(arguments: Vec<OsString>) -> (Command, bool) {
         let flag =
             command.get_arguments().find_map(|flag| Some((flag.get_long()?, flag.get_env()?.display())));
         match flag.map(|(flag, name)| {
-            format!("A flag that names no machine is also an environment variable: --{flag} is {name}.")
+            format!("A flag is also an environment variable, unless it names a machine or is --aws: --{flag} is {name}.")
         }) {
             Some(help) => command.mut_args(|flag| flag.hide_env(true)).after_help(help),
             None => command,

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 
-use super::Found;
+use super::{Found, flags::AwsFlag};
 use crate::{
     fleet::{self, Member},
     recording::Source,
@@ -25,9 +25,11 @@ pub struct Arguments {
     /// Also write the failing flows as pcapng, with headers that are rebuilt from the recording
     #[arg(long, env = "PROBE_PCAP", value_name = "FILE")]
     pcap: Option<PathBuf>,
+    #[command(flatten)]
+    aws: AwsFlag,
 }
 
-pub async fn run(Arguments { files, output, verbose, pcap }: Arguments) -> Result<Found> {
+pub async fn run(Arguments { files, output, verbose, pcap, aws }: Arguments) -> Result<Found> {
     let is_input = |pcap: &PathBuf| {
         files.iter().any(|file| file.canonicalize().is_ok_and(|file| pcap.canonicalize().ok() == Some(file)))
     };
@@ -37,5 +39,9 @@ pub async fn run(Arguments { files, output, verbose, pcap }: Arguments) -> Resul
     );
     let member = |file| Ok(Member { label: None, recording: Ok(Source::new(file)?) });
     let members = files.into_iter().map(member).collect::<Result<_>>()?;
-    fleet::show(members, &fleet::Options { format: output, verbose, pcap, ..Default::default() }).await
+    fleet::show(
+        members,
+        &fleet::Options { format: output, verbose, pcap, asks_aws: aws.aws, ..Default::default() },
+    )
+    .await
 }

@@ -7,7 +7,7 @@ use anyhow::Result;
 use super::{
     Found,
     cluster::ClusterFlags,
-    flags::{Flags, InboundFlag, RecordFlag, duration},
+    flags::{AwsFlag, Flags, InboundFlag, RecordFlag, duration},
     remote::RemoteFlags,
 };
 use crate::{
@@ -24,6 +24,8 @@ pub struct Arguments {
     inbound: InboundFlag,
     #[command(flatten)]
     record: RecordFlag,
+    #[command(flatten)]
+    aws: AwsFlag,
     /// Stop after this long [default: at Ctrl-C]
     #[arg(long, env = "PROBE_DURATION", value_parser = duration)]
     duration: Option<Duration>,
@@ -34,9 +36,11 @@ pub struct Arguments {
 }
 
 pub async fn run(arguments: Arguments, is_plugin: bool) -> Result<Found> {
-    let Arguments { flags, inbound, record, duration, remote, kubernetes } = arguments;
-    let (plan, results) =
-        (flags.plan(inbound)?, Results { format: flags.output, record: record.record, min_pods: 0 });
+    let Arguments { flags, inbound, record, aws, duration, remote, kubernetes } = arguments;
+    let (plan, results) = (
+        flags.plan(inbound)?,
+        Results { format: flags.output, record: record.record, min_pods: 0, asks_aws: aws.aws },
+    );
     if remote.is_wanted(is_plugin, &kubernetes) {
         remote::run(remote.job(plan, Work::Trace(duration), &kubernetes), results).await
     } else {

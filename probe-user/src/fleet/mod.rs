@@ -15,6 +15,7 @@ use probe_model::{
 
 pub use self::node::{Node, State};
 use crate::{
+    aws::Aws,
     cluster::Policies,
     recording::{Detail, ReplayItem, Source},
     report::{
@@ -45,6 +46,13 @@ pub struct Options {
     /// Notes about the run as a whole.
     pub notes: Vec<String>,
     pub policies: Option<Policies>,
+    pub asks_aws: bool,
+}
+
+impl Options {
+    fn aws(&self) -> Option<Aws> {
+        self.asks_aws.then(|| Aws::new(!self.are_live))
+    }
 }
 
 pub async fn show(members: Vec<Member>, options: &Options) -> Result<Found> {
@@ -72,6 +80,7 @@ async fn show_one(Member { label, recording }: &Member, options: &Options) -> Re
     let recording = source.open()?;
     let mut report = Report::new(options.format, Mode::Check, options.verbose)?;
     report.never_skip();
+    options.aws().into_iter().for_each(|aws| report.ask(aws));
     report.tally.take_settings(&recording.header.settings, &recording.header.ready.targets);
     report.ready(&recording.header.ready);
     let (mut side, mut conclusion) = (join::Side::new(&recording.header, ""), Conclusion::default());
@@ -96,6 +105,8 @@ async fn show_one(Member { label, recording }: &Member, options: &Options) -> Re
         format!("The cluster's records show {cause} for this Node; `probe check --cluster` explains it.")
     }));
     conclusion.notes.extend(options.notes.iter().cloned());
+    let mut signals = Signals::new()?;
+    report.await_revisions(&mut signals, &mut conclusion.results).await;
     // What was found before any damage is still shown.
     report.show(&conclusion);
     let is_blind = options.are_live
@@ -104,12 +115,9 @@ async fn show_one(Member { label, recording }: &Member, options: &Options) -> Re
                 && (!report.tally.blind_spots.is_empty() || report.tally.lost > 0)));
     let has_failed =
         conclusion.results.iter().any(CheckResult::is_failure) || !conclusion.cluster_causes.is_empty();
-    let found = summarise(
-        report,
-        replayed.as_ref().map(|replayed| replayed.watched).unwrap_or_default(),
-        Signals::new()?,
-    )
-    .await?;
+    let found =
+        summarise(report, replayed.as_ref().map(|replayed| replayed.watched).unwrap_or_default(), signals)
+            .await?;
     replayed?;
     require_pods(conclusion.pods_asked(), options.min_pods)?;
     seen_everything(found || has_failed, is_blind)
@@ -131,7 +139,7 @@ fn read_all(members: &[Member], options: &Options) -> Result<(Vec<Node>, Vec<joi
 async fn show_several(members: &[Member], options: &Options) -> Result<Found> {
     let (each, sides) = read_all(members, options)?;
     let (mut nodes, node_of) = Node::merge(each, &sides);
-    let joined = join::join(&sides);
+    let mut joined = join::join(&sides);
     options.pcap.as_ref().map(|path| pcap::write(path, &sides, &joined)).transpose()?;
     for Listed { finding, .. } in nodes.iter_mut().flat_map(|node| &mut node.side.tally.listed) {
         if let Some(whole) = join::with_far_server(&finding.diagnosis, &sides) {
@@ -139,23 +147,38 @@ async fn show_several(members: &[Member], options: &Options) -> Result<Found> {
         }
     }
     drop(sides);
+    let (mut signals, mut notes) = (Signals::new()?, options.notes.clone());
+    if let Some(mut aws) = options.aws() {
+        let findings = joined.iter_mut().filter_map(|joined| joined.failure.finding.as_mut()).collect();
+        tokio::select! {
+            () = aws.revise_all(findings) => {}
+            () = signals.next() => aws.note_interruption(),
+        }
+        notes.extend(aws.take_notes());
+    }
     for Joined { side, failure, .. } in joined {
         let tally = &mut nodes[node_of[side]].side.tally;
-        if let Some(finding) = failure.finding {
+        let finding = failure.finding.map(|finding| {
             let repeat = tally.listed.iter().any(|known| Finding::is_repeated_by(&known.finding, &finding));
-            tally.count(&Effect::finding(finding, repeat));
+            Effect::finding(finding, repeat)
+        });
+        for mut effect in finding.into_iter().chain([Effect::Connection(Box::new(failure.connection))]) {
+            if options.asks_aws {
+                tally.fit(&mut effect);
+            }
+            tally.count(&effect);
         }
-        tally.count(&Effect::Connection(Box::new(failure.connection)));
     }
+    nodes.iter_mut().for_each(|node| node.side.tally.revise_results(&mut node.conclusion.results));
     let mut report = Report::new(options.format, Mode::Check, false)?;
     report.never_skip();
     let found = match &nodes[..] {
         [only] if only.ready.is_some() => only.show_alone(&mut report),
         several => show_table(several, &mut report, options.verbose),
     };
-    options.notes.iter().for_each(|note| report.note(note));
+    notes.iter().for_each(|note| report.note(note));
     let watched = nodes.iter().map(|node| node.watched).max().unwrap_or(Duration::ZERO);
-    let found = summarise(report, watched, Signals::new()?).await? || found;
+    let found = summarise(report, watched, signals).await? || found;
     require_pods(nodes.iter().map(|node| node.conclusion.pods_asked()).sum(), options.min_pods)?;
     seen_everything(
         found,

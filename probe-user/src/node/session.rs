@@ -23,6 +23,7 @@ use super::{
     survey::Inventory,
 };
 use crate::{
+    aws::Aws,
     cluster::Access,
     plan::{Plan, Results},
     protocol::FromNode,
@@ -127,6 +128,7 @@ impl Session {
         };
         let header =
             || Header::new(settings.clone(), ready.clone(), snapshot::take(&inventory.host, &ready.node));
+        let asks_aws = matches!(recipient, Recipient::User(Results { asks_aws: true, .. }));
         let (recorder, stream, format, link) = match recipient {
             Recipient::User(Results { format, record: None, .. }) | Recipient::DaemonLog(format, None) => {
                 (Recording::None, Stream::Stdout, format, None)
@@ -149,6 +151,9 @@ impl Session {
         let traced = kernel.is_some();
         let driver = Driver::start(settings.clone(), inventory, kernel, recorder, access).await?;
         let mut report = Report::to(stream, format, mode, plan.verbose)?;
+        if asks_aws {
+            report.ask(Aws::new(false));
+        }
         report.tally.take_settings(&settings, &ready.targets);
         report.ready(&ready);
         heap::release();
@@ -226,6 +231,7 @@ impl Session {
     pub async fn end(mut self) -> Result<Found> {
         let last = self.driver.finish().await;
         self.take(&last);
+        self.report.await_revisions(&mut self.signals, &mut []).await;
         let conclusion =
             Conclusion { blind_spots: self.report.tally.blind_spots.clone(), ..Conclusion::default() };
         self.conclude(&conclusion).await

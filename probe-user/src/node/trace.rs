@@ -57,16 +57,17 @@ pub async fn run(
     let mut redraw = interval(Duration::from_millis(500));
     while session.is_heard() {
         tokio::select! {
-            effects = session.driver.next() => session.take(&effects),
-            _ = redraw.tick() => session.report.status(&status(&session.report.tally, session.started.elapsed())),
-            unseen = &mut survey, if !is_surveyed => {
-                is_surveyed = true;
-                unseen?.into_iter().for_each(|why| session.report.take(&Effect::Blind(why)));
-            }
-            Some(inventory) = scenes.recv() => session.adopt(inventory),
-            () = until_interrupted(&mut session.signals, session.link.as_ref()) => break,
-            () = &mut end => break,
-        }
+                    effects = session.driver.next() => session.take(&effects),
+                    () = session.report.show_revised() => {}
+        _ = redraw.tick() => session.report.status(&status(&session.report.tally, session.started.elapsed())),
+                    unseen = &mut survey, if !is_surveyed => {
+                        is_surveyed = true;
+                        unseen?.into_iter().for_each(|why| session.report.take(&Effect::Blind(why)));
+                    }
+                    Some(inventory) = scenes.recv() => session.adopt(inventory),
+                    () = until_interrupted(&mut session.signals, session.link.as_ref()) => break,
+                    () = &mut end => break,
+                }
     }
     session.wait_for_the_others().await;
     if let Some(why) = if is_surveyed { None } else { survey.await? } {

@@ -70,6 +70,8 @@ pub struct Results {
     pub format: Format,
     pub record: Option<PathBuf>,
     pub min_pods: usize,
+    /// Take findings further with EC2's API.
+    pub asks_aws: bool,
 }
 
 pub struct Daemon {

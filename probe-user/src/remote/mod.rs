@@ -57,7 +57,7 @@ pub struct Job {
     pub parallel: usize,
 }
 
-pub async fn run(job: Job, Results { format, record, min_pods }: Results) -> Result<Found> {
+pub async fn run(job: Job, Results { format, record, min_pods, asks_aws }: Results) -> Result<Found> {
     let (binaries, mut signals) = (Binaries::new(&job.binaries)?, Signals::new()?);
     ensure!(
         record.as_deref() != Some("-".as_ref()),
@@ -96,6 +96,7 @@ pub async fn run(job: Job, Results { format, record, min_pods }: Results) -> Res
         min_pods,
         notes,
         policies,
+        asks_aws,
     };
     let found = fleet::show(members, &options).await;
     saved.into_iter().collect::<Result<()>>().and(found)

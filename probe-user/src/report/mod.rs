@@ -12,6 +12,7 @@ pub mod output;
 pub mod pcap;
 pub mod policy;
 pub mod recent;
+mod revisions;
 pub mod table;
 mod tally;
 pub mod text;
@@ -31,6 +32,8 @@ use self::{
     layout::Style,
     output::{Output, Stream},
 };
+
+use crate::aws::Backlog;
 
 pub use self::tally::{Listed, Tally};
 
@@ -56,6 +59,8 @@ pub struct Report {
     verbose: bool,
     style: Style,
     output: Output,
+    /// Under `--aws`.
+    backlog: Option<Backlog>,
 }
 
 impl Report {
@@ -73,6 +78,7 @@ impl Report {
             tally: Tally::default(),
             style: if stream == Stream::Stdout { Style::for_stdout() } else { Style::default() },
             output: Output::start(stream)?,
+            backlog: None,
         })
     }
 
@@ -89,6 +95,12 @@ impl Report {
     }
 
     pub fn take(&mut self, effect: &Effect) {
+        if !self.backlog.as_mut().is_some_and(|backlog| backlog.hold(effect)) {
+            self.show_effect(effect);
+        }
+    }
+
+    fn show_effect(&mut self, effect: &Effect) {
         let verbose = self.verbose;
         let is_held = self.groups_findings && !self.tally.is_full();
         if let Effect::Blind(why) = effect

@@ -53,6 +53,11 @@ fn pair(finding: &Finding) -> Option<Pair> {
         .map(|(client, address)| (client.namespace, client.ip, address))
 }
 
+fn covers(expectation: &Expectation, finding: &Finding) -> bool {
+    let pod = finding.client.as_ref().and_then(|client| client.pod.as_deref());
+    expectation.covers(finding.diagnosis.cause(), &finding.target, pod)
+}
+
 impl Listed {
     fn note(&mut self, Success { started, endpoint }: Success) {
         // The Service's other endpoints have answered all along.
@@ -116,6 +121,10 @@ impl Tally {
             self.outcomes.entry(TargetName::INBOUND).or_default();
             self.uncounted.extend(settings.pod.as_ref().map(|_| TargetName::INBOUND));
         }
+    }
+
+    pub(super) fn expects(&self, finding: &Finding) -> bool {
+        self.expectations.iter().any(|(expectation, _)| covers(expectation, finding))
     }
 
     pub fn unmet_expectations(&self) -> Vec<String> {
@@ -192,9 +201,8 @@ impl Tally {
         if let Fault::Slow(slow) = &finding.diagnosis.fault {
             self.add_timed(&finding.target, Timed { requests: 0, slow: 1, worst_ms: slow.total_ms });
         }
-        let pod = finding.client.as_ref().and_then(|client| client.pod.as_deref());
         for (expectation, is_met) in &mut self.expectations {
-            *is_met |= expectation.covers(finding.diagnosis.cause(), &finding.target, pod);
+            *is_met |= covers(expectation, finding);
         }
         let listed = if repeat {
             self.listed.iter_mut().rfind(|listed| listed.finding.is_repeated_by(finding))

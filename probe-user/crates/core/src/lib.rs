@@ -7,6 +7,7 @@
 #![forbid(unsafe_code)]
 #![expect(missing_docs, reason = "only this workspace uses it, and most names explain themselves")]
 
+pub mod ec2;
 mod explain;
 mod facts;
 #[cfg(test)]

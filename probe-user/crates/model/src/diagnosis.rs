@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use crate::{
     dataplane::Dataplane,
+    ec2::{Lead, VpcTrail},
     finding::Server,
     host::sysctl_name,
     journal::Changed,
@@ -50,6 +51,8 @@ pub struct Diagnosis {
     pub deliberate: bool,
     pub origin: Option<Attribution>,
     pub changed: Option<Arc<Changed>>,
+    pub ec2: Option<Arc<Lead>>,
+    pub vpc: Option<Arc<VpcTrail>>,
 }
 
 /// Who dropped a packet, and for which policy.
@@ -127,6 +130,8 @@ impl Diagnosis {
             deliberate: false,
             origin: None,
             changed: None,
+            ec2: None,
+            vpc: None,
         }
     }
 
@@ -177,6 +182,13 @@ impl Diagnosis {
         self
     }
 
+    /// Adds lines that matter more than the earliest ones, which give way.
+    pub fn closing_proofs(mut self, lines: impl IntoIterator<Item = Sentence>) -> Self {
+        self.evidence.extend(lines.into_iter().take(Self::MAX_PROOF_LINES));
+        self.evidence.drain(..self.evidence.len().saturating_sub(Self::MAX_PROOF_LINES));
+        self
+    }
+
     pub fn summed_up(self, summary: Sentence) -> Self {
         Self { summary: Some(summary), ..self }
     }
@@ -216,6 +228,7 @@ impl Diagnosis {
 
     /// `details`, as JSON has them. They are only shown and compared: rules read the fault.
     pub fn details(&self) -> BTreeMap<&'static str, Value> {
+        let unread = self.vpc.as_ref().map(|vpc| &vpc.walk.unread).filter(|unread| !unread.is_empty());
         let shared = [
             ("sysctl", self.sysctl.as_ref().map(|setting| sysctl_name(&setting.key).into())),
             ("sysctl_needed", self.sysctl.as_ref().and_then(|setting| setting.needed).map(Value::from)),
@@ -224,6 +237,7 @@ impl Diagnosis {
             ("dataplane_reason", self.enforcement.reason.map(Value::from)),
             ("direction", self.enforcement.direction.map(|direction| direction.id().into())),
             ("network_policy", self.enforcement.network_policy.clone().map(Value::from)),
+            ("unread", unread.map(|unread| json!(Vec::from_iter(unread.iter().map(say::unread_in_vpc))))),
         ];
         self.fault
             .details()
@@ -278,12 +292,21 @@ impl Diagnosis {
     /// The trail, as it is shown.
     pub fn trail_lines(&self) -> impl Iterator<Item = TrailLine> {
         let pod = self.server.as_ref().and_then(|server| server.pod.as_deref());
-        self.trail.decisions.iter().enumerate().map(move |(index, decision)| TrailLine {
+        let on_the_node = self.trail.decisions.iter().enumerate().map(move |(index, decision)| TrailLine {
             zone: decision.zone.id(),
             kind: decision.what.kind(),
             text: say::decision(decision).naming_server(pod),
             culprit: self.trail.culprit == Some(index),
-        })
+        });
+        let in_the_vpc = self.vpc.iter().flat_map(|vpc| {
+            vpc.walk.hops.iter().enumerate().map(|(index, hop)| TrailLine {
+                zone: "vpc",
+                kind: hop.what.kind(),
+                text: say::hop(hop),
+                culprit: vpc.culprit == Some(index),
+            })
+        });
+        on_the_node.chain(in_the_vpc)
     }
 }
 

@@ -154,7 +154,7 @@ pub enum Input {
     Finish(Time),
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub enum Effect {
     Lookup(Lookup),
     /// Attach the per-packet hooks, or detach them.

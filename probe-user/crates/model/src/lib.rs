@@ -8,6 +8,7 @@ pub mod counts;
 pub mod dataplane;
 pub mod diagnosis;
 pub mod digest;
+pub mod ec2;
 pub mod errno;
 pub mod event;
 pub mod exchange;

@@ -76,7 +76,7 @@ pub async fn run(plan: Plan, resolve: &[String], access: Access, recipient: Reci
     let examination = session.signals.unless_received(examining).await;
     session.wait_for_the_others().await;
 
-    let Session { driver, report, traced, link, .. } = &mut session;
+    let Session { driver, report, signals, traced, link, .. } = &mut session;
     for effect in driver.finish().await {
         round.observe(&effect);
         report.take(&effect);
@@ -111,11 +111,13 @@ pub async fn run(plan: Plan, resolve: &[String], access: Access, recipient: Reci
         cluster_causes,
         broke_off: false,
     };
-    report.show(&conclusion);
+    // The recording keeps what the node alone gave.
+    let mut shown = conclusion.clone();
+    report.await_revisions(signals, &mut shown.results).await;
+    report.show(&shown);
     // A workstation judges for itself whether enough was seen.
     let is_blind = is_blind && link.is_none();
-    let found =
-        session.conclude(&conclusion).await? || conclusion.results.iter().any(CheckResult::is_failure);
+    let found = session.conclude(&conclusion).await? || shown.results.iter().any(CheckResult::is_failure);
     require_pods(conclusion.pods_asked(), min_pods)?;
     ensure!(found || !is_blind, "not everything could be seen, so this does not show that the node is well");
     Ok(found)

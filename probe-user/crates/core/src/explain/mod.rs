@@ -13,6 +13,7 @@ mod devices;
 mod firewall;
 mod imds;
 mod inbound;
+mod lead;
 mod misrouting;
 mod mtu;
 mod name;
@@ -38,7 +39,7 @@ mod today;
 mod undoing;
 mod untraced;
 
-use std::net::IpAddr;
+use std::{net::IpAddr, sync::Arc};
 
 use probe_model::{
     diagnosis::Diagnosis,
@@ -150,6 +151,7 @@ impl<'a> Diagnoser<'a> {
             diagnosis = unmasqueraded;
         }
         diagnosis = self.in_dataplanes_terms(diagnosis)?;
+        diagnosis.ec2 = self.lead(&diagnosis).map(Arc::new);
         if diagnosis.origin.is_none() {
             diagnosis.origin = self.unless_unknown(self.origin_of(&diagnosis))?.flatten();
         }

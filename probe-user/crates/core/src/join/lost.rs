@@ -1,7 +1,10 @@
 //! A packet that left one node and never reached the other.
 
+use std::sync::Arc;
+
 use probe_model::{
     diagnosis::Diagnosis,
+    ec2::Lead,
     event::{Protocol, Tuple},
     finding::Finding,
     network::Route,
@@ -12,6 +15,7 @@ use probe_model::{
     trail::{Decided, Decision},
     words::{fault, say},
 };
+use probe_vpc::Leg;
 
 use super::{
     never_reaches,
@@ -21,6 +25,7 @@ use super::{
 pub fn request(failure: &Failure, near: &Side, far: &Side) -> Failure {
     let Some((passage, crossing)) = failure.crossing() else { return failure.clone() };
     let mut diagnosis = lost(("request", passage.protocol, crossing.tuple), crossing, near, far);
+    diagnosis.ec2 = lead(failure, Leg::Request);
     if let Some(Finding { diagnosis: alone, .. }) = &failure.finding {
         let is_last_route =
             |decision: &&Decision| matches!(decision.what, Decided::Route(_)) && decision.zone == Zone::Node;
@@ -51,6 +56,7 @@ pub fn reply(failure: &Failure, near: &Side, arrival: &Arrival, far: &Side) -> F
         return failure.clone();
     };
     let mut diagnosis = lost(("reply", passage.protocol, crossing.tuple.reversed()), crossing, far, near);
+    diagnosis.ec2 = lead(failure, Leg::Reply);
     diagnosis.evidence.insert(0, say::request_arrived(&far.name));
     diagnosis.advice.get_or_insert_with(say::let_replies_through);
     let path = [
@@ -60,6 +66,11 @@ pub fn reply(failure: &Failure, near: &Side, arrival: &Arrival, far: &Side) -> F
         vec![never_reaches(near)],
     ];
     failure.explained_by(near, diagnosis, &far.name, path.concat())
+}
+
+fn lead(failure: &Failure, lost: Leg) -> Option<Arc<Lead>> {
+    let alone = failure.finding.as_ref()?.diagnosis.ec2.as_deref()?;
+    Some(Arc::new(Lead { lost: Some(lost), ..alone.clone() }))
 }
 
 fn lost(

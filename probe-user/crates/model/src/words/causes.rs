@@ -245,7 +245,7 @@ causes! {
     NoReply "no-reply" (endpoint: SocketAddr; interface: String, tunnel_peer: IpAddr, tunnel_port: u16) {
         "The request leaves the node, and nothing comes back.",
         "Inferred from seeing it leave, with nothing odd in its trail and no events lost. A security group, a network ACL, a VPC route and a dead peer all look the \
-        same from here.",
+        same from here. On EC2, --aws tells them apart.",
         "The node cannot see where it was lost. Check the firewalls and routes between these \
          addresses, and that the peer is up."
     }
@@ -255,6 +255,34 @@ causes! {
          recording then, with no event lost. What lies between them dropped it, or else an XDP program did.",
         "Check the security groups, network ACLs and routes between the two nodes, in that direction. Neither \
          node's own firewall is at fault."
+    }
+    SecurityGroup "security-group" (endpoint: SocketAddr, groups: Vec<String>, direction: &'static str) {
+        "No security group of an interface on the way has a rule for the packet.",
+        "Only with --aws. Groups see the packet as it left the node: after SNAT, and of a tunnel only \
+         the outer header. A rule that names a group admits the private addresses of that group's \
+         interfaces, and not what those forward.",
+        "If it should be allowed, add the rule wherever that group is managed, or the next apply may \
+         remove it."
+    }
+    NetworkAcl "network-acl" (endpoint: SocketAddr, acl: String, rule: u16, direction: &'static str) {
+        "A subnet's network ACL denies the packet.",
+        "Only with --aws. The lowest rule that matches decides, and the last one, * or 32767, denies the \
+         rest. An ACL keeps no state, so a reply needs a rule of its own for the client's ports.",
+        "If it should be allowed, change the ACL wherever that is managed."
+    }
+    VpcRoute "vpc-route" (endpoint: SocketAddr, route_table: String) {
+        "A route table of the VPC does not take the packet where it must go.",
+        "Only with --aws. The table has no route, or the route's target is gone, or it leads to an \
+         internet gateway without a public address, or a reply cannot come back. A subnet with no table \
+         of its own uses the main one.",
+        "Give that table a route that leads there, or associate the subnet with the table that was meant."
+    }
+    SourceDestCheck "source-dest-check" (endpoint: SocketAddr, eni: String) {
+        "EC2 discards the packet, since its address is not one of the interface's own.",
+        "Only with --aws. With the source/destination check on, an interface sends and receives only \
+         for its own addresses and prefixes. A CNI that routes pod ranges to nodes needs it off.",
+        "Turn the check off on every node, and have new nodes do so as they start: a launch template \
+         has no setting for it."
     }
     AllowanceExceeded "allowance-exceeded" (counter: String) {
         "The instance is over an EC2 network allowance, so the hypervisor drops its packets.",
@@ -418,6 +446,12 @@ impl Cause {
     pub fn is_of_cluster(self) -> bool {
         use Cause::*;
         matches!(self, NodeUninitialized | ProviderIdInvalid | NodeNotRegistered | NodeclaimMismatch)
+    }
+
+    /// Only `--aws` finds these.
+    pub fn is_of_vpc(self) -> bool {
+        use Cause::*;
+        matches!(self, SecurityGroup | NetworkAcl | VpcRoute | SourceDestCheck)
     }
 
     /// Whether one fault of this kind can break several targets.

@@ -109,6 +109,12 @@ super::catalog::catalog! { Origin:
          It is a suspicion, since the peer does the dropping.",
         "Turn the offload off and try again. If that helps, keep it off with a udev rule or in the CNI."
     }
+    LaunchTemplate "launch-template" {
+        "The instance has its hop limit from a launch template.",
+        "Explains imds-hop-limit, only with --aws. The instance's tags name the template and its version. \
+         probe blames that version only if it sets the very limit that the token reply had.",
+        "Raise the limit in whatever writes that template, or each new node has the old one."
+    }
     ExtraHop "extra-hop" {
         "There is one more hop than usual, so a hop limit of 2 is not enough.",
         "Explains imds-hop-limit. A container inside a pod, as with Docker in Docker, or Cilium's overlay \

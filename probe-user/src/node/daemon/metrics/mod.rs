@@ -173,7 +173,7 @@ impl Metrics {
     /// A counter that starts at its first failure shows no increase.
     fn start_at_zero(&self, target: &str) {
         let cluster = TargetName::CLUSTER;
-        for cause in Cause::ALL {
+        for cause in Cause::ALL.iter().filter(|cause| !cause.is_of_vpc()) {
             self.findings
                 .with_label_values(&[cause.id(), if cause.is_of_cluster() { cluster.id() } else { target }]);
         }

@@ -15,6 +15,7 @@ mod cluster;
 mod culprits;
 mod dataplanes;
 mod firewall;
+mod launch;
 mod misrouting;
 mod nat;
 mod neighbours;
@@ -24,11 +25,14 @@ mod routing;
 mod server;
 mod silence;
 mod slow;
+mod vpc;
+mod vpc_hops;
 mod wiring;
 
 pub use self::{
-    between::*, changes::*, cluster::*, culprits::*, dataplanes::*, firewall::*, misrouting::*, nat::*,
-    neighbours::*, origins::*, policies::*, routing::*, server::*, silence::*, slow::*, wiring::*,
+    between::*, changes::*, cluster::*, culprits::*, dataplanes::*, firewall::*, launch::*, misrouting::*,
+    nat::*, neighbours::*, origins::*, policies::*, routing::*, server::*, silence::*, slow::*, vpc::*,
+    vpc_hops::*, wiring::*,
 };
 
 fn capitalised(text: &str) -> String {

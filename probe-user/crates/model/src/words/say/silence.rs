@@ -71,7 +71,7 @@ sentences! {
     look_beyond(left: &Packet, cloud: Option<Cloud>) =>
         "The node cannot see where it was lost. Check the {} between {} and {}, and that the peer is up.",
         match cloud {
-            Some(Cloud::Aws) => "security groups, network ACLs and routes",
+            Some(Cloud::Aws) => "security groups, network ACLs and routes (--aws reads them)",
             Some(_) => "cloud's firewall rules and routes",
             None => "firewalls (on a cloud, its security groups and network ACLs) and routes",
         },
