@@ -6,8 +6,15 @@
 use std::process::Command;
 
 fn replay(names: &str) -> String {
-    let files = names.split(' ').map(|name| format!("tests/recordings/{name}.jsonl.gz"));
-    let output = Command::new(env!("CARGO_BIN_EXE_probe")).env_clear().arg("replay").args(files).output();
+    let word = |name: &str| {
+        if name.starts_with("--") { name.to_owned() } else { format!("tests/recordings/{name}.jsonl.gz") }
+    };
+    let output = Command::new(env!("CARGO_BIN_EXE_probe"))
+        .env_clear()
+        .envs([("PATH", "tests/ec2"), ("ANSWERS", "tests/ec2/answers.json")])
+        .arg("replay")
+        .args(names.split(' ').map(word))
+        .output();
     String::from_utf8(output.unwrap().stdout).unwrap()
 }
 

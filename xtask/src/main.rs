@@ -104,7 +104,7 @@ fn run(task: Task) -> Result<()> {
                 .run()?;
             walls::check(&shell)?;
             machine::install(&shell, &["shellcheck"])?;
-            cmd!(shell, "shellcheck .ci/run").run()?;
+            cmd!(shell, "shellcheck .ci/run probe-user/tests/ec2/aws").run()?;
             let deny = machine::cargo_tool(&shell, "cargo-deny", "0.19.0")?;
             cmd!(shell, "{deny} --locked --workspace --all-features check licenses sources").run()?;
             ebpf::lint(&shell)

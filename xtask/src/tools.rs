@@ -14,6 +14,8 @@ const KUBERNETES: &str = "1.34.3";
 const ETCD: &str = "3.4.16";
 const HELM: &str = "4.2.0";
 const COREDNS: &str = "1.8.4";
+const AWSCLI: &str = "1.46.3";
+const MOTO: &str = "5.2.7";
 pub const KUBERNETES_PROGRAMS: [&str; 8] = [
     "etcd",
     "helm",
@@ -90,6 +92,20 @@ pub fn debian(shell: &Shell) -> Result<PathBuf> {
     Ok(root)
 }
 
+/// A folder with `aws` and `moto_server`. Debian's `aws` is too old to take `AWS_ENDPOINT_URL`.
+fn aws(shell: &Shell) -> Result<PathBuf> {
+    let root = machine::cache(shell)?.join(format!("awscli-{AWSCLI}-moto-{MOTO}"));
+    if !root.join("installed").exists() {
+        eprintln!("Fetching awscli and moto from PyPI");
+        machine::install(shell, &["python3-venv"])?;
+        cmd!(shell, "/usr/bin/python3 -m venv {root}").run()?;
+        cmd!(shell, "{root}/bin/pip install --quiet awscli=={AWSCLI} moto[ec2]=={MOTO} flask flask-cors")
+            .run()?;
+        shell.write_file(root.join("installed"), "")?;
+    }
+    Ok(root.join("bin"))
+}
+
 /// The programs that set real nodes up, by Debian suite. The lab runs them in a chroot.
 const NODE_PROGRAMS: [(&str, &[&str]); 2] = [
     ("bookworm", &["firewalld", "openssh-server", "python3-boto3", "sudo", "ufw"]),
@@ -131,6 +147,9 @@ pub fn link_beside(shell: &Shell, programs: &Path) -> Result<()> {
     }
     for name in ["prometheus", "promtool"] {
         symlink(debian.join("usr/bin").join(name), bin.join(name))?;
+    }
+    for name in ["aws", "moto_server"] {
+        symlink(aws(shell)?.join(name), bin.join(name))?;
     }
     symlink(debian.join("usr/lib/cni"), tools.join("cni"))?;
     for (suite, programs) in NODE_PROGRAMS {

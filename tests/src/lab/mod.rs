@@ -12,6 +12,7 @@ pub mod cgroups;
 pub mod clients;
 pub mod dataplane;
 pub mod debian;
+pub mod ec2;
 pub mod far_node;
 pub mod kubernetes;
 mod loads;

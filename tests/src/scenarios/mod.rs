@@ -10,6 +10,7 @@ mod command_line;
 mod conntrack;
 mod daemon;
 mod dataplanes;
+mod ec2;
 mod endurance;
 mod firewall;
 mod guests;
@@ -90,7 +91,8 @@ pub struct Scenario {
     name: &'static str,
     tell: fn(&mut Lab) -> Result<()>,
     wirings: &'static [Wiring],
-    ipv4_only: bool,
+    /// `None` if it runs in both families.
+    is_ipv6: Option<bool>,
     /// It runs in one variant, since it is about something that no variant changes.
     once: bool,
 }
@@ -125,11 +127,15 @@ impl Scenario {
     }
 
     const fn ipv4_only(self) -> Self {
-        Self { ipv4_only: true, ..self }
+        Self { is_ipv6: Some(false), ..self }
+    }
+
+    const fn ipv6_only(self) -> Self {
+        Self { is_ipv6: Some(true), ..self }
     }
 
     const fn once(self) -> Self {
-        Self { once: true, ipv4_only: true, ..self }
+        Self { once: true, ..self.ipv4_only() }
     }
 }
 
@@ -141,7 +147,7 @@ macro_rules! scenario {
             name: stringify!($tell),
             tell: $tell,
             wirings: $wirings,
-            ipv4_only: false,
+            is_ipv6: None,
             once: false,
         }
     };
@@ -175,7 +181,7 @@ fn variants(index: usize, scenario: Scenario) -> Vec<Case> {
     let case = |turn| {
         let variant = Variant {
             wiring: scenario.wirings[turn % scenario.wirings.len()],
-            ipv6: !scenario.ipv4_only && (index + turn) % 2 == 1,
+            ipv6: scenario.is_ipv6.unwrap_or((index + turn) % 2 == 1),
             backend: BACKENDS[if scenario.once { 0 } else { (index + turn) % BACKENDS.len() }],
         };
         let name = format!(
@@ -237,6 +243,7 @@ fn anywhere() -> impl Iterator<Item = Vec<Case>> {
         meshes::ALL,
         slow::ALL,
         inbound::ALL,
+        ec2::ALL,
     ];
     families.concat().into_iter().enumerate().map(|(index, scenario)| variants(index, scenario))
 }
