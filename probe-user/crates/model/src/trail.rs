@@ -136,7 +136,7 @@ pub enum RuleEffect {
 
 impl RuleAct {
     pub fn is_kube_proxys(&self) -> bool {
-        self.base.table == "kube-proxy" || self.rule.chain.starts_with("KUBE-")
+        probe_netfilter::kube_proxy::owns(&self.base.table, &self.rule.chain)
     }
 }
 

@@ -61,7 +61,7 @@ impl Holder {
     }
 
     pub fn is_kube_proxys(&self) -> bool {
-        self.table == "kube-proxy" || self.name.starts_with("KUBE-")
+        crate::kube_proxy::owns(&self.table, &self.name)
     }
 
     fn is(&self, base: &BaseChain, name: &str) -> bool {

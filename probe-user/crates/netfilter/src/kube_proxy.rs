@@ -14,6 +14,11 @@ use crate::{
     rule::{Comparison, Field, Rule, RuleSource, Step, Test, Verdict},
 };
 
+/// Whether kube-proxy writes this chain, in either of its modes.
+pub fn owns(table: &str, chain: &str) -> bool {
+    table == "kube-proxy" || chain.starts_with("KUBE-")
+}
+
 /// A Kubernetes Service.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Service {

@@ -22,9 +22,13 @@ use probe_model::{
 use probe_netfilter::{
     chains::{Backend, BaseChain, Hook, RuleRef},
     edits::Fate,
+    kube_proxy,
 };
 
-use super::{Diagnoser, undoing::Candidate};
+use super::{
+    Diagnoser,
+    undoing::{Candidate, first_of_one_program},
+};
 use crate::facts::Pending;
 
 /// The programs behind the origins that are otherwise inferred from files alone.
@@ -243,8 +247,10 @@ impl<'a> Diagnoser<'a> {
             let Some(Extract { entries, since, has_gap }) = self.ask(question)? else { continue };
             // The journal has neither kube-proxy's own changes nor those of an ipset.
             let is_unfollowed = matches!(diagnosis.fault, Fault::ServiceNotTranslated(_))
-                || base.is_some_and(|base| base.table == "kube-proxy")
-                || rule.is_some_and(|rule| rule.chain.starts_with("KUBE-") || rule.text.contains("ipset"));
+                || base.is_some_and(|base| {
+                    kube_proxy::owns(&base.table, rule.map_or(&base.name, |rule| &rule.chain))
+                })
+                || rule.is_some_and(|rule| rule.text.contains("ipset"));
             return Ok(Some(match entries.first() {
                 Some(entry) => {
                     Finding::Change(entry.stamp.clone(), say::rule_change(entry, self.zone(namespace)))
@@ -337,10 +343,17 @@ impl<'a> Diagnoser<'a> {
         };
         let found = match candidates.iter().find(is_it) {
             Some(found) => Some(*found),
-            None => self.by_undoing(&candidates, diagnosis)?.or_else(|| {
-                let culprit = culprit?;
-                candidates.iter().find(|own| own.namespace == home && spoiled(own.entry, culprit)).copied()
-            }),
+            None => {
+                let blamed = self.to_blame(&candidates)?;
+                self.put_back(&blamed, &candidates, diagnosis);
+                first_of_one_program(&blamed).or_else(|| {
+                    let culprit = culprit?;
+                    candidates
+                        .iter()
+                        .find(|own| own.namespace == home && spoiled(own.entry, culprit))
+                        .copied()
+                })
+            }
         };
         let is_followed = match &key {
             Some(key) => {

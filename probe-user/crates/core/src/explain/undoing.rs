@@ -65,6 +65,12 @@ fn undoing(candidates: &[Candidate]) -> Vec<(Namespace, Change)> {
     })
 }
 
+/// The first of them, if one program made them all. Of two who each broke it, nothing tells which made the culprit.
+pub(super) fn first_of_one_program<'a>(blamed: &[Candidate<'a>]) -> Option<Candidate<'a>> {
+    let parent = |candidate: &Candidate<'a>| candidate.entry.stamp.actor.as_ref().map(|actor| &actor.parent);
+    blamed.last().copied().filter(|first| blamed.iter().all(|other| parent(other) == parent(first)))
+}
+
 impl<'a> Diagnoser<'a> {
     fn gets_through(&self, candidates: &[Candidate]) -> Result<bool, Pending> {
         let changes = undoing(candidates);
@@ -73,17 +79,12 @@ impl<'a> Diagnoser<'a> {
         Ok(self.remaining_fault(&after, &changes)?.is_none())
     }
 
-    /// The first of the changes that broke the trail. `candidates` are given from the latest backwards. If those that
-    /// count were deletions, steps that put them back replace the diagnosis's own.
-    pub(super) fn by_undoing(
-        &self,
-        candidates: &[Candidate<'a>],
-        diagnosis: &mut Diagnosis,
-    ) -> Result<Option<Candidate<'a>>, Pending> {
+    /// The fewest changes without which the packet gets through. Both lists go from the latest backwards.
+    pub(super) fn to_blame(&self, candidates: &[Candidate<'a>]) -> Result<Vec<Candidate<'a>>, Pending> {
         let candidates = &candidates[..candidates.len().min(MAX_CANDIDATES)];
         // A fault that the model does not show would seem cured by anything.
         if candidates.is_empty() || self.gets_through(&[])? {
-            return Ok(None);
+            return Ok(Vec::new());
         }
         // What came later may have been needed, as when a CNI wires a pod. So each process's changes are tried alone first.
         let alone = candidates.chunk_by(|one, other| one.entry.stamp.actor == other.entry.stamp.actor);
@@ -98,27 +99,27 @@ impl<'a> Diagnoser<'a> {
                     needed = without;
                 }
             }
-            let steps: Option<Vec<Step>> =
-                needed.iter().map(|candidate| self.putting_back(candidate)).collect();
-            // Policy rules work together, and one without the others can misroute what works today.
-            let is_rule = |candidate: &&Candidate| matches!(candidate.entry.old, Some(State::PolicyRule(_)));
-            let is_whole = !needed.iter().any(|own| is_rule(&own))
-                || (candidates.iter().filter(is_rule).count() == 1
-                    && diagnosis.steps.iter().all(|step| step.changes.is_empty()));
-            // A route that went with its address is of no use without that.
-            let lacks_address =
-                candidates.iter().any(|own| matches!(own.entry.old, Some(State::Address(..))));
-            if let Some(steps) = steps.filter(|_| is_whole && !lacks_address && !diagnosis.deliberate) {
-                diagnosis.steps.retain(|step| step.on == Site::Workstation);
-                diagnosis.steps.splice(..0, steps);
-            }
-            // Of two who each broke it, nothing tells which made the culprit.
-            let Some(&first) = needed.last() else { continue };
-            let parent =
-                |candidate: &Candidate<'a>| candidate.entry.stamp.actor.as_ref().map(|actor| &actor.parent);
-            return Ok(needed.iter().all(|other| parent(other) == parent(&first)).then_some(first));
+            return Ok(needed);
         }
-        Ok(None)
+        Ok(Vec::new())
+    }
+
+    /// If all of `blamed` were deletions that can be put back, those steps replace the diagnosis's own on the node.
+    pub(super) fn put_back(&self, blamed: &[Candidate], candidates: &[Candidate], diagnosis: &mut Diagnosis) {
+        let steps: Option<Vec<Step>> = blamed.iter().map(|candidate| self.putting_back(candidate)).collect();
+        // Policy rules work together, and one without the others can misroute what works today.
+        let is_rule = |candidate: &&Candidate| matches!(candidate.entry.old, Some(State::PolicyRule(_)));
+        let is_whole = !blamed.iter().any(|own| is_rule(&own))
+            || (candidates.iter().filter(is_rule).count() == 1
+                && diagnosis.steps.iter().all(|step| step.changes.is_empty()));
+        // A route that went with its address is of no use without that.
+        let lacks_address = candidates.iter().any(|own| matches!(own.entry.old, Some(State::Address(..))));
+        if let Some(steps) =
+            steps.filter(|steps| !steps.is_empty() && is_whole && !lacks_address && !diagnosis.deliberate)
+        {
+            diagnosis.steps.retain(|step| step.on == Site::Workstation);
+            diagnosis.steps.splice(..0, steps);
+        }
     }
 
     /// Only what takes nothing away from others: a deleted route or policy rule, if all of it is known.

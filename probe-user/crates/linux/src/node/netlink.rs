@@ -39,6 +39,25 @@ enum Extent {
     Cut,
 }
 
+pub struct Message<'a> {
+    pub kind: u16,
+    pub flags: u16,
+    /// For a notice: it answers a process's request. The others may come from a timer or a packet, on any task's time.
+    pub is_requested: bool,
+    pub body: &'a [u8],
+}
+
+/// Those of one datagram. A message that does not fit it is the last, and an error.
+pub fn messages(mut bytes: &[u8]) -> impl Iterator<Item = io::Result<Message<'_>>> {
+    std::iter::from_fn(move || {
+        let (length, own) = (native(bytes, 0)? as usize, std::mem::take(&mut bytes));
+        let Some(body) = own.get(HEADER..length) else { return Some(Err(io::ErrorKind::InvalidData.into())) };
+        let half = |at: usize| u16::from_ne_bytes([own[at], own[at + 1]]);
+        bytes = own.get(length.next_multiple_of(4)..).unwrap_or_default();
+        Some(Ok(Message { kind: half(4), flags: half(6), is_requested: native(own, 12)? != 0, body }))
+    })
+}
+
 pub struct Netlink(OwnedFd);
 
 impl Netlink {
@@ -124,20 +143,18 @@ impl Netlink {
                 Err(nix::Error::EINTR) => continue,
                 other => other?,
             };
-            let mut rest = &buffer[..received];
-            while let Some(length) = native(rest, 0).map(|length| length as usize) {
-                let message = rest.get(HEADER..length).ok_or(io::ErrorKind::InvalidData)?;
-                if u16::from_ne_bytes([rest[6], rest[7]]) & DUMP_INTERRUPTED != 0 {
+            for message in messages(&buffer[..received]) {
+                let Message { kind, flags, body, .. } = message?;
+                if flags & DUMP_INTERRUPTED != 0 {
                     extent = Extent::Interrupted;
                 }
-                if matches!(u16::from_ne_bytes([rest[4], rest[5]]), ERROR | DONE) {
-                    let errno = (native(message, 0).unwrap_or(0) as i32).wrapping_neg();
+                if matches!(kind, ERROR | DONE) {
+                    let errno = (native(body, 0).unwrap_or(0) as i32).wrapping_neg();
                     return if errno > 0 { Err(io::Error::from_raw_os_error(errno)) } else { Ok(extent) };
                 }
-                if !wants_more(message) {
+                if !wants_more(body) {
                     return Ok(Extent::Cut);
                 }
-                rest = rest.get(length.next_multiple_of(4)..).unwrap_or_default();
             }
         }
     }

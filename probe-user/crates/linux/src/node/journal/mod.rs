@@ -36,12 +36,12 @@ use probe_netfilter::{
 use self::{
     rules::Rules,
     states::States,
-    subscription::{Heard, Notice, Subscription, notices},
+    subscription::{Heard, Subscription},
 };
 use super::{
     ipsec::NETLINK_XFRM,
     modules, namespaces,
-    netlink::Netlink,
+    netlink::{Message, Netlink, messages},
     network, pods,
     root::HostRoot,
     ruleset::{Ruleset, nftables::BaseChains},
@@ -55,6 +55,8 @@ const POLL: Duration = Duration::from_secs(30);
 const BATCH: Duration = Duration::from_millis(10);
 /// Bounds how long a flood keeps a question waiting.
 const DATAGRAMS_PER_TURN: usize = 4096;
+/// More than a socket's backlog holds.
+const MAX_WAITING: usize = 65_536;
 const ROUTING_GROUPS: [u32; 12] = [
     libc::RTNLGRP_LINK,
     libc::RTNLGRP_NEIGH,
@@ -265,15 +267,21 @@ impl Keeper {
     fn listen(&mut self) {
         let (mut buffer, mut lost) = (vec![0; 32 << 10], Vec::new());
         for (source, subscription) in self.sources.clone() {
-            for _ in 0..DATAGRAMS_PER_TURN {
+            // After a loss all that waits is thrown away, or it would be taken for newer than the state that is then read.
+            for count in 0..MAX_WAITING {
+                if count >= DATAGRAMS_PER_TURN && !lost.contains(&source) {
+                    break;
+                }
                 match subscription.next(&mut buffer) {
                     None => break,
-                    Some(Heard::Loss) => lost.push(source),
+                    Some(Heard::Loss) => lost.extend((!lost.contains(&source)).then_some(source)),
                     Some(Heard::Notices(..)) if lost.contains(&source) => {}
                     Some(Heard::Notices(scope, bytes)) => {
                         let author = self.authors.take(bytes);
                         let stamp = self.stamp(author.as_ref());
-                        notices(bytes).for_each(|notice| self.take(source, scope, &stamp, &notice));
+                        messages(bytes)
+                            .flatten()
+                            .for_each(|notice| self.take(source, scope, &stamp, &notice));
                     }
                 }
             }
@@ -291,7 +299,7 @@ impl Keeper {
         }
     }
 
-    fn take(&mut self, source: Source, scope: Scope, stamp: &Stamp, notice: &Notice) {
+    fn take(&mut self, source: Source, scope: Scope, stamp: &Stamp, notice: &Message) {
         let scope = scope.filter(|_| scope != self.own_id);
         match (source, notice.kind) {
             (Source::Routing, libc::RTM_NEWNSID) => self.own_id = self.own_id.or_else(own_id),

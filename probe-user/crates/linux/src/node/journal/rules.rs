@@ -10,11 +10,12 @@ use probe_netfilter::{
     chains::{Backend, BaseChain, Family},
     decode::{legacy::Table, nftables},
     edits::{Edit, Holder, Item},
+    kube_proxy,
     rule::Step,
 };
 
-use super::{store::Store, subscription::Notice};
-use crate::node::ruleset::legacy;
+use super::store::Store;
+use crate::node::{netlink::Message, ruleset::legacy};
 
 const MAX_BYTES: usize = 3 << 19;
 const MAX_BASE_CHAINS: usize = 1024;
@@ -87,12 +88,12 @@ impl Rules {
     pub fn note_commit_of_kube_proxy(&mut self) {
         self.store.retain(|_, kept| {
             let (edit, _) = &kept.change;
-            let leads_there = matches!(&edit.item, Item::Rule(rule) if rule.jumps().any(|chain| chain.starts_with("KUBE-")));
+            let leads_there = matches!(&edit.item, Item::Rule(rule) if rule.jumps().any(|chain| kube_proxy::owns(&edit.holder.table, chain)));
             !(edit.holder.is_kube_proxys() || leads_there)
         });
     }
 
-    pub fn take(&mut self, scope: Scope, stamp: &Stamp, notice: &Notice) {
+    pub fn take(&mut self, scope: Scope, stamp: &Stamp, notice: &Message) {
         let known = |holder: &Holder| self.bases.get(&(scope, holder.clone())).cloned();
         for mut edit in nftables::edits(notice.kind as u8, notice.body, known) {
             if let Item::Chain(base) = &edit.item {

@@ -15,11 +15,8 @@ use probe_model::{
 };
 use probe_netfilter::decode::bytes::{Attributes, native};
 
-use super::{
-    store::{Key, Store, range},
-    subscription::Notice,
-};
-use crate::node::{conntrack::sysctl, ipsec, network, tc};
+use super::store::{Key, Store, range};
+use crate::node::{conntrack::sysctl, ipsec, netlink::Message, network, tc};
 
 const MAX_BYTES: usize = 1 << 20;
 /// Of routes and neighbours. Past it, a replacement has no old value.
@@ -127,13 +124,13 @@ impl States {
         }
     }
 
-    pub fn take_ipsec(&mut self, scope: Scope, stamp: &Stamp, notice: &Notice) {
+    pub fn take_ipsec(&mut self, scope: Scope, stamp: &Stamp, notice: &Message) {
         if let Some(policy) = ipsec::policy(notice.body).filter(|_| XFRM_NEW_POLICY.contains(&notice.kind)) {
             self.set(scope, stamp, State::Ipsec(policy), true);
         }
     }
 
-    pub fn take(&mut self, scope: Scope, stamp: &Stamp, notice: &Notice) -> Option<()> {
+    pub fn take(&mut self, scope: Scope, stamp: &Stamp, notice: &Message) -> Option<()> {
         // Each kind has four numbers, of which the first is for what is new.
         let (body, is_new, device) = (notice.body, notice.kind.is_multiple_of(4), native(notice.body, 4)?);
         let anonymous = Stamp { actor: None, ..stamp.clone() };

@@ -17,8 +17,6 @@ use probe_ebpf::notice::CUT_TO;
 use probe_model::journal::Scope;
 use probe_netfilter::decode::bytes::native;
 
-use crate::node::netlink::HEADER;
-
 /// Kernel memory, which is in use only while notices wait.
 const BACKLOG_BYTES: usize = 4 << 20;
 
@@ -31,14 +29,6 @@ pub struct Subscription {
 pub enum Heard<'a> {
     Notices(Scope, &'a [u8]),
     Loss,
-}
-
-pub struct Notice<'a> {
-    pub kind: u16,
-    pub flags: u16,
-    /// It answers a process's request. The others may come from a timer or a packet, on any task's time.
-    pub is_requested: bool,
-    pub body: &'a [u8],
 }
 
 /// nix has neither of the options that this is for.
@@ -93,16 +83,4 @@ impl AsFd for Subscription {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.socket.as_fd()
     }
-}
-
-/// nftables packs many into one datagram.
-pub fn notices(mut bytes: &[u8]) -> impl Iterator<Item = Notice<'_>> {
-    std::iter::from_fn(move || {
-        let length = native(bytes, 0)? as usize;
-        let (body, half) =
-            (bytes.get(HEADER..length)?, |at: usize| u16::from_ne_bytes([bytes[at], bytes[at + 1]]));
-        let notice = Notice { kind: half(4), flags: half(6), is_requested: native(bytes, 12)? != 0, body };
-        bytes = bytes.get(length.next_multiple_of(4)..).unwrap_or_default();
-        Some(notice)
-    })
 }
