@@ -11,6 +11,7 @@ use std::{
 
 use probe_model::{
     event::{Namespace, Packet, Protocol, SocketId, Tuple},
+    finding::Outcome,
     time::Time,
 };
 
@@ -19,6 +20,8 @@ use super::flow::Flow;
 const MAX_FLOWS: usize = 16_384;
 /// So that one pod's flood leaves room for the others.
 const MAX_OPEN_PER_NAMESPACE: usize = 2048;
+/// A late packet of one that worked does no harm, so a busy node's are not all kept for [`LINGER`].
+const MAX_WORKED: usize = 2048;
 const MOST_UNBOUND_CONSIDERED: usize = 256;
 const MAX_ALIASES: usize = 6;
 const MAX_FLOWS_PER_ALIAS: usize = 32;
@@ -44,6 +47,8 @@ pub struct Flows {
     unbound: BTreeSet<FlowId>,
     open: HashMap<Namespace, BTreeSet<FlowId>>,
     finished: BTreeSet<FlowId>,
+    /// Those of them that worked.
+    worked: BTreeSet<FlowId>,
     /// Those that the next tick must look at.
     pub awake: BTreeSet<FlowId>,
     next: FlowId,
@@ -58,6 +63,11 @@ impl Flows {
             .is_some_and(|open| open.len() >= MAX_OPEN_PER_NAMESPACE)
         {
             return None;
+        }
+        while self.worked.len() > MAX_WORKED
+            && let Some(oldest) = self.worked.pop_first()
+        {
+            self.remove(oldest);
         }
         if self.all.len() >= MAX_FLOWS {
             let oldest = *self.finished.first()?;
@@ -261,6 +271,7 @@ impl Flows {
     pub fn finish(&mut self, id: FlowId) {
         let Some(flow) = self.all.get_mut(&id).filter(|flow| !flow.is_done()) else { return };
         flow.finish();
+        self.worked.extend((flow.counted_as == Some(Outcome::Ok)).then_some(id));
         let namespace = flow.history.place().namespace;
         if self.open.get_mut(&namespace).is_some_and(|open| open.remove(&id) && open.is_empty()) {
             self.open.remove(&namespace);
@@ -279,6 +290,7 @@ impl Flows {
     pub fn remove(&mut self, id: FlowId) {
         self.finish(id);
         self.finished.remove(&id);
+        self.worked.remove(&id);
         self.unbound.remove(&id);
         let Some(flow) = self.all.remove(&id) else { return };
         if let Some(seq) = flow.first_seq.filter(|seq| self.by_first_seq.get(seq) == Some(&id)) {
