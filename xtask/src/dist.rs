@@ -140,8 +140,8 @@ pub fn install(shell: &Shell) -> Result<Installed> {
         ])
         .run()?;
     // Cargo takes a git checkout for unchanging, and would reuse the crates of an earlier run's.
-    let ours =
-        ["user", "core", "linux", "model", "netfilter", "ebpf"].map(|name| format!("--package=probe-{name}"));
+    let ours = ["user", "core", "linux", "model", "netfilter", "policy", "vpc", "ebpf"]
+        .map(|name| format!("--package=probe-{name}"));
     cmd!(shell, "env -C {checkout} cargo clean --quiet {ours...}").run()?;
     // --debug reuses the dependencies that the unit tests built.
     cmd!(
