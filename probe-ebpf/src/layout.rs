@@ -124,6 +124,8 @@ fields! {
     NodeName = Optional("kernfs_node", "name"),
     MemoryController = Enumerator("cgroup_subsys_id", "memory_cgrp_id"),
     PidsController = Enumerator("cgroup_subsys_id", "pids_cgrp_id"),
+    DirectReads = Enumerator("bpf_features", "BPF_FEAT_RDONLY_CAST_TO_VOID"),
+    TypedTask = Enumerator("bpf_func_id", "BPF_FUNC_get_current_task_btf"),
     HasRanges = Loader,
     HasInbound = Loader,
     SlowMicros = Loader,

@@ -63,10 +63,10 @@ const PROGRAM_MODULES: [&str; 33] = [
 ];
 
 /// The eBPF helpers that the programs may call. They read, or write only to our own maps and ring.
-const HELPERS: [u32; 19] = [
+const HELPERS: [u32; 20] = [
     1, 2, 3, 12, // maps, and the tail call
     5, 118, // clocks
-    14, 35, 67, 120, // the current task and its stack
+    14, 35, 67, 120, 158, // the current task and its stack
     26, 112, 113, 115, 137, // reads of packets and of memory
     131, 132, 133, 134, // the ring
 ];

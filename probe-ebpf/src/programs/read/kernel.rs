@@ -8,6 +8,8 @@ use bytemuck::{Pod, Zeroable};
 use core::{mem::MaybeUninit, ptr};
 use probe_ebpf::layout::{ABSENT, Field, Layout, SOURCES};
 
+use super::verifier::read_words;
+
 pub const AF_INET: u16 = 2;
 pub const AF_INET6: u16 = 10;
 
@@ -141,12 +143,66 @@ impl Typed {
     }
 }
 
+/// A kernel struct, whether or not the verifier knows its type.
+pub trait Object: Copy {
+    /// What the pointer `bytes` past `field` points to. `None` if it is null, or if this kernel lacks the field.
+    fn child(self, field: Field, bytes: u32) -> Option<Self>;
+    fn address(self) -> Pointer;
+}
+
+impl Object for Pointer {
+    #[inline(always)]
+    fn child(self, field: Field, bytes: u32) -> Option<Self> {
+        Some(Self(self.at(field).plus(bytes).read())).filter(|child| !child.is_null())
+    }
+    #[inline(always)]
+    fn address(self) -> Pointer {
+        self
+    }
+}
+
+impl Object for Typed {
+    #[inline(always)]
+    fn child(self, field: Field, bytes: u32) -> Option<Self> {
+        let child = if layout(field) == ABSENT { 0 } else { self.load_beyond::<u64>(field, bytes as usize) };
+        (child != 0).then_some(Self(child as *const u8))
+    }
+    #[inline(always)]
+    fn address(self) -> Pointer {
+        Pointer(self.0 as u64)
+    }
+}
+
+/// From Linux 6.17, what a typed pointer's `char *` member points to can be read without a helper.
+#[inline(always)]
+pub fn has_direct_reads() -> bool {
+    layout(Field::DirectReads) != ABSENT
+}
+
+/// Reads `offset` bytes past what such a member points to. It needs [`has_direct_reads`].
+#[inline(always)]
+pub fn read_directly<T: Pod>(owner: Typed, member: Field, offset: u32) -> T {
+    let start = owner.load::<u64>(member) as *const u8;
+    // SAFETY: the kernel turns a fault into zeros, so any address is readable.
+    unsafe { read_words(start.wrapping_add(offset as usize)) }
+}
+
 /// A socket whose TCP fields can be read.
 pub trait TcpSocket: Copy {
     fn field<T: Pod>(self, field: Field) -> T;
-    fn pointer(self) -> Pointer;
     /// Its address, as a map's key.
     fn key(self) -> u64;
+
+    #[inline(always)]
+    fn net(self) -> Pointer {
+        Pointer(self.field(Field::SockNet))
+    }
+
+    /// Whether it holds data that came after a gap.
+    #[inline(always)]
+    fn has_hole(self) -> bool {
+        self.field::<u64>(Field::TcpOutOfOrder) != 0
+    }
 }
 
 impl TcpSocket for Pointer {
@@ -154,10 +210,7 @@ impl TcpSocket for Pointer {
     fn field<T: Pod>(self, field: Field) -> T {
         self.get(field)
     }
-    #[inline(always)]
-    fn pointer(self) -> Pointer {
-        self
-    }
+
     #[inline(always)]
     fn key(self) -> u64 {
         self.0
@@ -177,15 +230,20 @@ impl Tcp {
     }
 }
 
+/// Runs `work` if the socket is TCP's.
+#[inline(always)]
+pub fn with_tcp(sock: Typed, work: impl FnOnce(Tcp)) {
+    if let Some(sock) = Tcp::of(sock) {
+        work(sock);
+    }
+}
+
 impl TcpSocket for Tcp {
     #[inline(always)]
     fn field<T: Pod>(self, field: Field) -> T {
-        self.0.load(field)
+        if layout(field) == ABSENT { T::zeroed() } else { self.0.load(field) }
     }
-    #[inline(always)]
-    fn pointer(self) -> Pointer {
-        self.0.opaque()
-    }
+
     #[inline(always)]
     fn key(self) -> u64 {
         self.0.0 as u64

@@ -7,7 +7,7 @@ use probe_ebpf::{
     records::{self, Packet},
 };
 
-use super::kernel::{AF_INET, AF_INET6, Pointer, layout, mapped};
+use super::kernel::{AF_INET, AF_INET6, Pointer, TcpSocket, layout, mapped};
 
 pub const ESTABLISHED: u8 = 1;
 pub const SYN_SENT: u8 = 2;
@@ -32,36 +32,35 @@ pub fn endpoint(address: &SocketAddress, protocol: u16) -> Option<Endpoint> {
 }
 
 #[inline(never)]
-pub fn read_ends(sock: Pointer, local: &mut Endpoint, remote: &mut Endpoint) {
-    local.protocol = sock.get(Field::SockProtocol);
-    local.port = u16::from_be(sock.get(Field::SockLocalPort));
+pub fn read_ends(sock: impl TcpSocket, local: &mut Endpoint, remote: &mut Endpoint) {
+    local.protocol = sock.field(Field::SockProtocol);
+    local.port = u16::from_be(sock.field(Field::SockLocalPort));
     remote.protocol = local.protocol;
-    remote.port = u16::from_be(sock.get(Field::SockRemotePort));
-    sock.at(Field::SockRemote6).read_into(&mut remote.address);
+    remote.port = u16::from_be(sock.field(Field::SockRemotePort));
+    remote.address = sock.field(Field::SockRemote6);
     // An IPv6 socket that speaks IPv4 gets its mapped source address only after the SYN has left.
     let speaks_ipv4 = remote.address[0] | remote.address[1] == 0 && remote.address[2] == mapped(0)[2];
-    if sock.get::<u16>(Field::SockFamily) == AF_INET6 && !speaks_ipv4 {
-        sock.at(Field::SockLocal6).read_into(&mut local.address);
+    if sock.field::<u16>(Field::SockFamily) == AF_INET6 && !speaks_ipv4 {
+        local.address = sock.field(Field::SockLocal6);
     } else {
-        local.address = mapped(sock.get(Field::SockLocal4));
-        remote.address = mapped(sock.get(Field::SockRemote4));
+        local.address = mapped(sock.field(Field::SockLocal4));
+        remote.address = mapped(sock.field(Field::SockRemote4));
     }
 }
 
 #[inline(always)]
-pub fn idle_jiffies(sock: Pointer) -> u32 {
+pub fn idle_jiffies(sock: impl TcpSocket) -> u32 {
     // SAFETY: the helper takes no arguments.
     let now = unsafe { bpf_jiffies64() } as u32;
-    now.wrapping_sub(sock.get(Field::TcpLastAck)).min(now.wrapping_sub(sock.get(Field::TcpLastData)))
+    now.wrapping_sub(sock.field(Field::TcpLastAck)).min(now.wrapping_sub(sock.field(Field::TcpLastData)))
 }
 
 /// Whether it lacks a part of the answer, or all of it, and has heard nothing for longer than a loss takes to repair.
 #[inline(never)]
-pub fn has_stalled(sock: Pointer) -> bool {
+pub fn has_stalled(sock: impl TcpSocket) -> bool {
     let is_unanswered =
-        sock.get::<u64>(Field::TcpBytesSent) > 0 && sock.get::<u64>(Field::TcpBytesReceived) <= 1;
-    (is_unanswered || !sock.follow(Field::TcpOutOfOrder).is_null())
-        && idle_jiffies(sock) >= layout(Field::StallJiffies)
+        sock.field::<u64>(Field::TcpBytesSent) > 0 && sock.field::<u64>(Field::TcpBytesReceived) <= 1;
+    (is_unanswered || sock.has_hole()) && idle_jiffies(sock) >= layout(Field::StallJiffies)
 }
 
 /// Under `TCP_FASTOPEN_CONNECT` with a cookie, the SYN leaves only with the first write.
@@ -90,7 +89,7 @@ pub fn describe_sender(sock: Pointer, packet: &mut Packet) {
 
 /// The initial sequence number of a socket that is in its handshake. Under Fast Open, the SYN may have had data.
 #[inline(always)]
-pub fn first_seq(sock: Pointer) -> u32 {
-    let data: u64 = sock.get(Field::TcpBytesSent);
-    sock.get::<u32>(Field::TcpSendNext).wrapping_sub(1).wrapping_sub(data as u32)
+pub fn first_seq(sock: impl TcpSocket) -> u32 {
+    let data: u64 = sock.field(Field::TcpBytesSent);
+    sock.field::<u32>(Field::TcpSendNext).wrapping_sub(1).wrapping_sub(data as u32)
 }

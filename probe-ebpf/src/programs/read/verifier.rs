@@ -48,6 +48,31 @@ pub fn set(end: &mut Endpoint, value: &Endpoint) {
     }
 }
 
+/// Reads whole words at any alignment, which both architectures allow. `read_unaligned` would go byte by byte.
+///
+/// # Safety
+///
+/// A `T`'s bytes at `start` must be readable.
+#[inline(always)]
+pub unsafe fn read_words<T: bytemuck::Pod>(start: *const u8) -> T {
+    let mut value = T::zeroed();
+    for (index, bytes) in bytemuck::bytes_of_mut(&mut value).chunks_mut(4).enumerate() {
+        let at = start.wrapping_add(4 * index);
+        if let Ok(bytes) = <&mut [u8; 4]>::try_from(&mut *bytes) {
+            let word: u64;
+            // SAFETY: the caller vouches for these four bytes.
+            unsafe {
+                asm!("{0} = *(u32 *)({1} + 0)", lateout(reg) word, in(reg) at, options(nostack, readonly, pure))
+            };
+            *bytes = (word as u32).to_ne_bytes();
+        } else {
+            // SAFETY: and for these.
+            unsafe { ptr::copy_nonoverlapping(at, bytes.as_mut_ptr(), bytes.len()) };
+        }
+    }
+    value
+}
+
 /// Clears a value in a map.
 #[inline(always)]
 pub fn clear<T: bytemuck::Pod>(value: &mut T) {

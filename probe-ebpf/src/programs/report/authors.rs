@@ -59,7 +59,7 @@ pub fn note(context: &SkBuffContext) -> i64 {
     name(task).read_text(&mut author.process);
     name(parent).read_text(&mut author.parent);
     let cgroups = task.follow(Field::TaskCgroups);
-    let (pod, own) = (pod_cgroup(cgroups), cgroups.follow(Field::CgroupsUnified));
+    let (pod, own) = (pod_cgroup(task), cgroups.follow(Field::CgroupsUnified));
     let name_of = |cgroup: Pointer| cgroup.follow(Field::CgroupNode).follow(Field::NodeName);
     if pod.is_null() { name_of(own) } else { pod }.read_text(&mut author.cgroup);
     name_of(own.follow(Field::CgroupParent)).read_text(&mut author.outer_cgroup);

@@ -18,7 +18,7 @@ use crate::{
     read::{
         config::{is_on, watches_ranges},
         conntrack::Conntrack,
-        kernel::{Pointer, Typed, mapped, read_user},
+        kernel::{Pointer, Typed, mapped, read_user, with_tcp},
         socket::{self, SocketAddress, endpoint},
         task::{current_task, describe_process, socket_of},
     },
@@ -95,8 +95,9 @@ pub fn about_to_send_syn(sock: Typed) {
     if dial.is_none() && !targets::may_be_targets(sock) {
         return;
     }
-    let (sock, mut local, mut remote) = (sock.opaque(), Endpoint::zeroed(), Endpoint::zeroed());
-    socket::read_ends(sock, &mut local, &mut remote);
+    let (mut local, mut remote) = (Endpoint::zeroed(), Endpoint::zeroed());
+    with_tcp(sock, |sock| socket::read_ends(sock, &mut local, &mut remote));
+    let sock = sock.opaque();
     if let Some(dial) = dial.filter(|dial| dial.sock == sock.0) {
         connected(sock, &dial.target, 0, 0);
     } else if targets::target(&remote) & watched::DIALLED != 0 {

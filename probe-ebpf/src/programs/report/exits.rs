@@ -25,7 +25,7 @@ use crate::{
         headers::{self, Bytes, ETH_P_IP, ETH_P_IPV6},
         kernel::{Typed, layout, now},
         seen::{Seen, site},
-        verifier::{barrier, hide_bounds},
+        verifier::{barrier, hide_bounds, read_words},
     },
 };
 
@@ -62,8 +62,8 @@ impl Bytes for Direct {
     #[inline(always)]
     fn read<T: Pod>(&self, offset: u32) -> Option<T> {
         let at = self.start + offset as usize;
-        // SAFETY: it lies within the packet, and any bytes make a valid `Pod`.
-        (at + size_of::<T>() <= self.end).then(|| unsafe { (at as *const T).read_unaligned() })
+        // SAFETY: it lies within the packet.
+        (at + size_of::<T>() <= self.end).then(|| unsafe { read_words(at as *const u8) })
     }
 }
 

@@ -27,7 +27,7 @@ use crate::{
     read::{
         conntrack::Conntrack,
         headers::ACK,
-        kernel::{Pointer, now},
+        kernel::{Tcp, TcpSocket, now},
         seen::{Seen, site},
         socket, task,
     },
@@ -41,26 +41,28 @@ static CONNECTING: LruHashMap<u64, Caller> = LruHashMap::with_max_entries(1, 0);
 static DRAFT: PerCpuArray<Caller> = PerCpuArray::with_max_entries(1, 0);
 
 #[inline(never)]
-pub fn connecting(sock: Pointer) {
+pub fn connecting(sock: Tcp) {
     // SAFETY: the pointer is to this CPU's own value.
     let Some(draft) = DRAFT.get_ptr_mut(0).map(|draft| unsafe { &mut *draft }) else { return };
     socket::read_ends(sock, &mut draft.local, &mut draft.remote);
     if covers(&draft.remote) {
-        ring::stamp(&mut draft.head, kind::CONNECT, sock.follow(Field::SockNet));
+        ring::stamp(&mut draft.head, kind::CONNECT, sock.net());
         (draft.dialled, draft.cgroup[0], draft.first_seq) = (draft.remote, 0, 0);
         task::describe_process(draft);
         // The map evicts rather than fills, so there is no failure to handle.
         #[expect(clippy::needless_borrows_for_generic_args, reason = "a copy would not fit the stack")]
-        let _ = CONNECTING.insert(sock.0, &*draft, 0);
+        let _ = CONNECTING.insert(sock.key(), &*draft, 0);
     } else {
         closed(sock);
     }
 }
 
 #[inline(never)]
-pub fn established(sock: Pointer) {
+pub fn established(sock: Tcp) {
     // SAFETY: only this socket's hooks write its entry, and the memory stays valid while we run.
-    let Some(caller) = CONNECTING.get_ptr_mut(sock.0).map(|caller| unsafe { &mut *caller }) else { return };
+    let Some(caller) = CONNECTING.get_ptr_mut(sock.key()).map(|caller| unsafe { &mut *caller }) else {
+        return;
+    };
     let first_seq = socket::first_seq(sock);
     // Only a SYN that passed the node has a slot, so no other node's connection is counted.
     if let (Some(mut slot), Some(destination)) = (own_slot(first_seq), range_of(&caller.remote)) {
@@ -77,17 +79,17 @@ fn own_slot(first_seq: u32) -> Option<Slot> {
 }
 
 #[inline(never)]
-pub fn closed(sock: Pointer) {
-    _ = CONNECTING.remove(sock.0);
+pub fn closed(sock: Tcp) {
+    _ = CONNECTING.remove(sock.key());
 }
 
 /// Reports what was kept of a handshake, and follows its client.
 #[inline(never)]
-pub fn handshake_looks_wrong(sock: Pointer) {
+pub fn handshake_looks_wrong(sock: Tcp) {
     // SAFETY: as in `established`.
-    let Some(kept) = (unsafe { CONNECTING.get(sock.0) }) else { return };
+    let Some(kept) = (unsafe { CONNECTING.get(sock.key()) }) else { return };
     let mut local = kept.local;
-    local.port = u16::from_be(sock.get(Field::SockLocalPort));
+    local.port = u16::from_be(sock.field(Field::SockLocalPort));
     let first_seq = socket::first_seq(sock);
     clients::remember(&local, first_seq, Conntrack::NONE);
     ring::report(&local, |caller: &mut Caller| *caller = Caller { local, first_seq, ..*kept });
@@ -95,12 +97,12 @@ pub fn handshake_looks_wrong(sock: Pointer) {
         slots::report(slot.request);
         slot.free();
     }
-    _ = CONNECTING.remove(sock.0);
+    _ = CONNECTING.remove(sock.key());
 }
 
 /// Follows an established connection that has stalled.
 #[inline(never)]
-pub fn stream_looks_wrong(sock: Pointer) {
+pub fn stream_looks_wrong(sock: Tcp) {
     let (mut local, mut remote) = (Endpoint::zeroed(), Endpoint::zeroed());
     socket::read_ends(sock, &mut local, &mut remote);
     if !covers(&remote) {
@@ -108,7 +110,7 @@ pub fn stream_looks_wrong(sock: Pointer) {
     }
     clients::remember(&local, 0, Conntrack::NONE);
     // SAFETY: as in `established`.
-    if let Some(kept) = unsafe { CONNECTING.get(sock.0) } {
+    if let Some(kept) = unsafe { CONNECTING.get(sock.key()) } {
         ring::report(&local, |caller: &mut Caller| {
             *caller = *kept;
             (caller.head.kind, caller.local) = (kind::CONNECTED, local);

@@ -90,7 +90,7 @@ pub fn left(seen: &Seen, client: &Endpoint) {
 }
 
 /// Adds to `queue` what the client's packets have waited since this was last called.
-#[inline(never)]
+#[inline(always)]
 pub fn collect(client: &Endpoint, queue: &mut Queue) {
     if let Some((waited, _)) =
         waited(client).filter(|(waited, tag)| waited.tag == *tag && waited.queue.micros != 0)

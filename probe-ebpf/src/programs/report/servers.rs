@@ -72,19 +72,19 @@ fn serving(sock: impl TcpSocket) -> Option<&'static mut Served> {
     known(first_seq).or_else(|| {
         let is_timed = port_has(sock.field(Field::SockPortNumber), PortUse::SERVED)
             || CONNECTED.get(first_seq & 0xff) == Some(&first_seq);
-        is_timed.then(|| add(sock.pointer(), first_seq))?;
+        is_timed.then(|| add(sock, first_seq))?;
         known(first_seq)
     })
 }
 
 #[inline(never)]
-fn add(sock: Pointer, first_seq: u32) {
+fn add(sock: impl TcpSocket, first_seq: u32) {
     let (mut local, mut remote) = (Endpoint::zeroed(), Endpoint::zeroed());
     socket::read_ends(sock, &mut local, &mut remote);
     #[expect(clippy::needless_borrows_for_generic_args, reason = "a copy would not fit the stack")]
     let _ = SERVING.insert(first_seq, &EMPTY, BPF_NOEXIST.into());
     if let Some(served) = known(first_seq) {
-        ring::stamp(&mut served.head, kind::SERVED, sock.follow(Field::SockNet));
+        ring::stamp(&mut served.head, kind::SERVED, sock.net());
         (served.local, served.first_seq) = (local, first_seq);
     }
 }
@@ -100,12 +100,12 @@ fn follow_group(served: &mut Served, group: u64) {
 }
 
 #[inline(never)]
-pub fn established(sock: Pointer) {
+pub fn established(sock: Tcp) {
     serving(sock);
 }
 
 #[inline(never)]
-pub fn closed(sock: Pointer) {
+pub fn closed(sock: Tcp) {
     _ = SERVING.remove(clients_first_seq(sock));
 }
 

@@ -2,7 +2,7 @@
 
 use bytemuck::Zeroable;
 use probe_ebpf::{
-    Endpoint, TCP,
+    Endpoint,
     layout::Field,
     records::{Socket, kind},
 };
@@ -15,7 +15,7 @@ use crate::{
     },
     read::{
         config::{port_had_client, times_requests, watches_inbound, watches_ranges},
-        kernel::Typed,
+        kernel::{Tcp, TcpSocket, Typed, with_tcp},
         socket::{
             CLOSE, CLOSE_WAIT, ESTABLISHED, LAST_ACK, LISTEN, SYN_RECV, SYN_SENT, has_stalled, idle_jiffies,
             read_ends,
@@ -30,14 +30,17 @@ pub fn state_changed(sock: Typed, old: u32, new: u32) {
     }
     if watches_ranges() {
         match (old as u8, new as u8) {
-            (_, SYN_SENT) => handshakes::connecting(sock.opaque()),
-            (SYN_SENT, ESTABLISHED) => handshakes::established(sock.opaque()),
+            (_, SYN_SENT) => with_tcp(sock, handshakes::connecting),
+            (SYN_SENT, ESTABLISHED) => with_tcp(sock, handshakes::established),
             (SYN_RECV, ESTABLISHED) if watches_inbound() => arrivals::established(sock.opaque()),
-            (SYN_SENT, _) => handshakes::handshake_looks_wrong(sock.opaque()),
-            (ESTABLISHED | CLOSE_WAIT, _) if has_stalled(sock.opaque()) => {
-                handshakes::stream_looks_wrong(sock.opaque())
-            }
-            (ESTABLISHED | CLOSE_WAIT, _) => handshakes::closed(sock.opaque()),
+            (SYN_SENT, _) => with_tcp(sock, handshakes::handshake_looks_wrong),
+            (ESTABLISHED | CLOSE_WAIT, _) => with_tcp(sock, |sock| {
+                if has_stalled(sock) {
+                    handshakes::stream_looks_wrong(sock)
+                } else {
+                    handshakes::closed(sock)
+                }
+            }),
             _ => {}
         }
     }
@@ -54,10 +57,10 @@ pub fn retransmitted(sock: Typed) {
     }
     if watches_ranges() {
         if state == SYN_SENT {
-            handshakes::handshake_looks_wrong(sock.opaque());
+            with_tcp(sock, handshakes::handshake_looks_wrong);
         } else if state == ESTABLISHED && sock.get::<u8>(Field::TcpTimeouts) > 0 {
             // The same segment has timed out before.
-            handshakes::stream_looks_wrong(sock.opaque());
+            with_tcp(sock, handshakes::stream_looks_wrong);
         }
     }
     if state != SYN_SENT {
@@ -72,26 +75,27 @@ fn report(sock: Typed, kind: u32, old_state: u8, new_state: u8) {
     if !may_be_targets(sock) && !may_be_followed() {
         return;
     }
-    let (sock, mut local, mut remote) = (sock.opaque(), Endpoint::zeroed(), Endpoint::zeroed());
+    let Some(sock) = Tcp::of(sock) else { return };
+    let (mut local, mut remote) = (Endpoint::zeroed(), Endpoint::zeroed());
     read_ends(sock, &mut local, &mut remote);
-    if local.protocol != u16::from(TCP) || (targets::target(&remote) == 0 && !clients::is_client(&local)) {
+    if targets::target(&remote) == 0 && !clients::is_client(&local) {
         return;
     }
     ring::report(&local, |socket: &mut Socket| {
-        ring::stamp(&mut socket.head, kind, sock.follow(Field::SockNet));
-        socket.sock = sock.0;
+        ring::stamp(&mut socket.head, kind, sock.net());
+        socket.sock = sock.key();
         socket.local = local;
         socket.remote = remote;
-        socket.bytes_sent = sock.get(Field::TcpBytesSent);
-        socket.bytes_received = sock.get(Field::TcpBytesReceived);
-        socket.unacked = sock.get(Field::TcpUnacked);
-        socket.send_next = sock.get(Field::TcpSendNext);
-        socket.receive_next = sock.get(Field::TcpReceiveNext);
-        socket.error = sock.get(Field::SockError);
+        socket.bytes_sent = sock.field(Field::TcpBytesSent);
+        socket.bytes_received = sock.field(Field::TcpBytesReceived);
+        socket.unacked = sock.field(Field::TcpUnacked);
+        socket.send_next = sock.field(Field::TcpSendNext);
+        socket.receive_next = sock.field(Field::TcpReceiveNext);
+        socket.error = sock.field(Field::SockError);
         socket.idle_jiffies = idle_jiffies(sock);
         socket.old_state = old_state;
         socket.new_state = new_state;
-        socket.shutdown = sock.get(Field::SockShutdown);
-        socket.out_of_order = u8::from(!sock.follow(Field::TcpOutOfOrder).is_null());
+        socket.shutdown = sock.field(Field::SockShutdown);
+        socket.out_of_order = u8::from(sock.has_hole());
     });
 }

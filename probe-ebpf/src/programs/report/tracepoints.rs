@@ -20,7 +20,7 @@ use crate::{
         config::{is_on, shared, watches_ranges},
         conntrack::Conntrack,
         headers::{Bytes, ETH_P_IP, ETH_P_IPV6},
-        kernel::{Pointer, Typed, layout},
+        kernel::{Pointer, Typed, has_direct_reads, layout, read_directly},
         seen::{Seen, site},
         socket,
         verifier::{barrier, hide_bounds},
@@ -44,16 +44,29 @@ impl Bytes for Linear {
     }
 }
 
+/// The same, where [`has_direct_reads`].
+struct Direct(Typed);
+
+impl Bytes for Direct {
+    #[inline(always)]
+    fn read<T: Pod>(&self, offset: u32) -> Option<T> {
+        let offset = offset + u32::from(self.0.load::<u16>(Field::SkbNetworkHeader));
+        (offset + size_of::<T>() as u32 <= self.0.load(Field::SkbTail))
+            .then(|| read_directly(self.0, Field::SkbHead, offset))
+    }
+}
+
 #[inline(always)]
 pub fn crossed<const KIND: u32>(context: &BtfTracePointContext) {
-    if !is_plainly_unrelated(Typed(context.arg(0))) {
+    // At rest only DNS and handshakes are wanted here, and their headers tell them, as they do at an exit.
+    if !is_plainly_unrelated(Typed(context.arg(0)), is_on(switch::TRACING)) {
         report_crossing::<KIND>(context.as_ptr());
     }
 }
 
 #[inline(always)]
 pub fn dropped(context: &BtfTracePointContext) {
-    if !is_plainly_unrelated(Typed(context.arg(0))) {
+    if !is_plainly_unrelated(Typed(context.arg(0)), true) {
         // Before 5.17 there is no third argument. The constant makes the read dead code there.
         let reason = if layout(Field::HasDropReason) == 1 { context.arg::<u32>(2) } else { 0 };
         report_drop(context.as_ptr(), context.arg(1), reason);
@@ -65,7 +78,7 @@ pub fn dropped(context: &BtfTracePointContext) {
 pub fn queued<const IS_LEAVING: bool>(skb: Typed) {
     /// No kind of record has this number or the next.
     const SCRATCH: u32 = 6;
-    if skb.0.is_null() || (is_plainly_unrelated(skb) && !watches_ranges()) {
+    if skb.0.is_null() || (is_plainly_unrelated(skb, true) && !watches_ranges()) {
         return;
     }
     Seen::with(SCRATCH + u32::from(IS_LEAVING), |seen| {
@@ -150,21 +163,34 @@ fn conntrack_of(skb: Typed) -> Conntrack {
     Conntrack(if layout(Field::SkbConntrack) == ABSENT { 0 } else { skb.load(Field::SkbConntrack) })
 }
 
-/// Runs for every packet on the machine, so it takes one read: of the conntrack entry, or else of the headers.
+/// Runs for every packet on the machine, so it takes at most one helper: for the conntrack entry, or else the headers.
+#[inline(always)]
+fn is_plainly_unrelated(skb: Typed, sees_past_nat: bool) -> bool {
+    let protocol = u16::from_be(skb.load(Field::SkbProtocol));
+    let conntrack = if sees_past_nat { conntrack_of(skb) } else { Conntrack::NONE };
+    if !matches!(protocol, ETH_P_IP | ETH_P_IPV6) {
+        true
+    } else if has_direct_reads() && !conntrack.has_entry() {
+        is_unwatched(&Direct(skb), protocol, Conntrack::NONE)
+    } else {
+        is_unwatched_by_helper(skb, protocol, conntrack)
+    }
+}
+
 /// It is a function of its own, so that its buffers do not add to the stack of the rest.
 #[inline(never)]
-fn is_plainly_unrelated(skb: Typed) -> bool {
-    let protocol = u16::from_be(skb.load(Field::SkbProtocol));
-    if !matches!(protocol, ETH_P_IP | ETH_P_IPV6) {
-        return true;
-    }
-    let (conntrack, bytes) = (conntrack_of(skb), linear_part(skb));
-    let is_unwatched = if conntrack.has_entry() {
+fn is_unwatched_by_helper(skb: Typed, protocol: u16, conntrack: Conntrack) -> bool {
+    is_unwatched(&linear_part(skb), protocol, conntrack)
+}
+
+#[inline(always)]
+fn is_unwatched(bytes: &impl Bytes, protocol: u16, conntrack: Conntrack) -> bool {
+    let has_unwatched_ends = if conntrack.has_entry() {
         conntrack.all_ends(|address, port| unwatched::is_unwatched(|| address, port))
     } else {
-        unwatched::has_unwatched_ends(&bytes, protocol) && !unwatched::may_be_rewritten_syn(&bytes, protocol)
+        unwatched::has_unwatched_ends(bytes, protocol) && !unwatched::may_be_rewritten_syn(bytes, protocol)
     };
-    is_unwatched && !unwatched::may_be_range_handshake(&bytes, protocol)
+    has_unwatched_ends && !unwatched::may_be_range_handshake(bytes, protocol)
 }
 
 /// In the output hook a packet has a socket and no device yet.

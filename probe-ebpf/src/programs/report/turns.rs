@@ -6,7 +6,7 @@
 use aya_ebpf::{macros::map, maps::HashMap};
 use bytemuck::Zeroable;
 use probe_ebpf::{
-    Endpoint, PortUse, TCP,
+    Endpoint, PortUse,
     layout::Field,
     timing::{ASKED, HANDSHAKE, Timed, stage},
     watched,
@@ -20,7 +20,7 @@ use crate::{
     filter::{ranges::range_of, targets},
     read::{
         config::{port_has, watches_ranges},
-        kernel::{Pointer, Tcp, TcpSocket, Typed, now},
+        kernel::{Pointer, Tcp, TcpSocket, Typed, has_direct_reads, now, read_directly, with_tcp},
         socket::{self, ESTABLISHED, SYN_RECV, SYN_SENT},
         task,
         verifier::{barrier, clear, set},
@@ -47,7 +47,7 @@ fn may_be_timed(sock: Typed) -> bool {
 }
 
 #[inline(always)]
-fn known(sock: impl TcpSocket) -> Option<&'static mut Timed> {
+fn known(sock: Tcp) -> Option<&'static mut Timed> {
     // SAFETY: map values stay valid while we run, and a socket's hooks run under its lock.
     let timed = unsafe { &mut *TIMED.get_ptr_mut(sock.key())? };
     // The kernel may have skipped the hook that would have removed a former socket's.
@@ -56,55 +56,57 @@ fn known(sock: impl TcpSocket) -> Option<&'static mut Timed> {
 
 /// A socket to a range is timed only from its `connect`, since later nothing tells it from a server's.
 #[inline(never)]
-fn add(sock: Pointer, is_connecting: bool) {
+fn add(sock: Tcp, is_connecting: bool) {
     let (mut local, mut remote) = (Endpoint::zeroed(), Endpoint::zeroed());
     socket::read_ends(sock, &mut local, &mut remote);
     let is_target = targets::target(&remote) & (watched::DIALLED | watched::BALANCED) != 0;
     let range = if watches_ranges() && is_connecting && !is_target { range_of(&remote) } else { None };
-    if local.protocol != u16::from(TCP) || !(is_target || range.is_some()) {
+    if !is_target && range.is_none() {
         return;
     }
     #[expect(clippy::needless_borrows_for_generic_args, reason = "a copy would not fit the stack")]
-    let _ = TIMED.insert(sock.0, &EMPTY, 0);
+    let _ = TIMED.insert(sock.key(), &EMPTY, 0);
     // SAFETY: as in `known`.
-    let Some(timed) = TIMED.get_ptr_mut(sock.0).map(|timed| unsafe { &mut *timed }) else {
+    let Some(timed) = TIMED.get_ptr_mut(sock.key()).map(|timed| unsafe { &mut *timed }) else {
         return if is_connecting {
             budgets::note_untimed()
         };
     };
     let caller = &mut timed.caller;
-    ring::stamp(&mut caller.head, 0, sock.follow(Field::SockNet));
+    ring::stamp(&mut caller.head, 0, sock.net());
     (caller.local, caller.remote, timed.key.namespace) = (local, remote, caller.head.namespace);
     set(&mut caller.dialled, targets::balanced(&remote).unwrap_or(&remote));
     set(&mut timed.key.destination.dialled, range.map_or(&caller.dialled, |range| &range.dialled));
     timed.key.destination.endpoint.port = range.map_or(0, |range| range.endpoint.port);
     (timed.started, timed.since) = (caller.head.nanoseconds, caller.head.nanoseconds);
     if !is_connecting {
-        let unacked = sock.get(Field::TcpUnacked);
+        let unacked = sock.field(Field::TcpUnacked);
         (timed.quiet_seq, timed.since) = (unacked, 0);
-        caller.first_seq = unacked.wrapping_sub(sock.get::<u64>(Field::TcpBytesAcked) as u32);
+        caller.first_seq = unacked.wrapping_sub(sock.field::<u64>(Field::TcpBytesAcked) as u32);
     }
 }
 
 #[inline(always)]
 pub fn state_changed(sock: Typed, old: u8, new: u8) {
     match (old, new) {
-        (_, SYN_SENT) if may_be_timed(sock) => connecting(sock.opaque()),
-        (SYN_SENT, ESTABLISHED) if may_be_timed(sock) => established(sock.opaque()),
+        (_, SYN_SENT) if may_be_timed(sock) => with_tcp(sock, connecting),
+        (SYN_SENT, ESTABLISHED) if may_be_timed(sock) => with_tcp(sock, established),
         (SYN_RECV, ESTABLISHED) if servers::may_serve(sock.load(Field::SockPortNumber)) => {
-            servers::established(sock.opaque())
+            with_tcp(sock, servers::established)
         }
-        (SYN_SENT | ESTABLISHED, _) if may_be_timed(sock) => ended(sock.opaque(), old == ESTABLISHED),
+        (SYN_SENT | ESTABLISHED, _) if may_be_timed(sock) => {
+            with_tcp(sock, |sock| ended(sock, old == ESTABLISHED))
+        }
         _ => {}
     }
     // It has lost its port by now.
     if new == socket::CLOSE && servers::may_serve(u16::from_be(sock.get(Field::SockLocalPort))) {
-        servers::closed(sock.opaque());
+        with_tcp(sock, servers::closed);
     }
 }
 
 #[inline(never)]
-fn connecting(sock: Pointer) {
+fn connecting(sock: Tcp) {
     add(sock, true);
     if let Some(timed) = known(sock) {
         timed.flags = HANDSHAKE;
@@ -114,36 +116,37 @@ fn connecting(sock: Pointer) {
 }
 
 #[inline(never)]
-fn established(sock: Pointer) {
+fn established(sock: Tcp) {
     let Some(timed) = known(sock) else { return };
     let now = now();
     timed.round_trip = micros(timed.since, now);
     timed.spent[stage::NETWORK] += timed.round_trip;
     timed.caller.first_seq = socket::first_seq(sock);
-    timed.caller.local.port = u16::from_be(sock.get(Field::SockLocalPort));
+    timed.caller.local.port = u16::from_be(sock.field(Field::SockLocalPort));
     (timed.since, timed.quiet_seq) = (now, timed.caller.first_seq.wrapping_add(1));
     servers::note_client(timed.caller.first_seq);
 }
 
 /// A connection on which nothing was asked has still waited for its handshake.
 #[inline(never)]
-fn ended(sock: Pointer, was_established: bool) {
+fn ended(sock: Tcp, was_established: bool) {
     let Some(timed) = known(sock) else { return };
-    if was_established && timed.flags == HANDSHAKE && sock.get::<u32>(Field::TcpWriteSeq) == timed.quiet_seq {
+    if was_established && timed.flags == HANDSHAKE && sock.field::<u32>(Field::TcpWriteSeq) == timed.quiet_seq
+    {
         finish(timed, sock, now());
     }
-    _ = TIMED.remove(sock.0);
+    _ = TIMED.remove(sock.key());
 }
 
 #[inline(always)]
 pub fn retransmitted(sock: Typed, state: u8) {
     if may_be_timed(sock) {
-        resent(sock.opaque(), state == SYN_SENT);
+        with_tcp(sock, |sock| resent(sock, state == SYN_SENT));
     }
 }
 
 #[inline(never)]
-fn resent(sock: Pointer, is_syn: bool) {
+fn resent(sock: Tcp, is_syn: bool) {
     let Some(timed) = known(sock) else { return };
     if is_syn || has_asked(timed, sock) {
         let (from, now) = (if is_syn { timed.since } else { timed.since.max(flight_start(sock)) }, now());
@@ -154,13 +157,13 @@ fn resent(sock: Pointer, is_syn: bool) {
 
 /// When the oldest data that is not acknowledged was sent, or earlier.
 #[inline(always)]
-fn flight_start(sock: impl TcpSocket) -> u64 {
+fn flight_start(sock: Tcp) -> u64 {
     sock.field::<u64>(Field::TcpFlightStart).wrapping_mul(1000)
 }
 
 /// Opens a request if the client has written since its last answer.
-#[inline(never)]
-fn has_asked(timed: &mut Timed, sock: impl TcpSocket) -> bool {
+#[inline(always)]
+fn has_asked(timed: &mut Timed, sock: Tcp) -> bool {
     if timed.flags & ASKED == 0 && sock.field::<u32>(Field::TcpWriteSeq) != timed.quiet_seq {
         timed.since = timed.since.max(flight_start(sock));
         (timed.asked, timed.flags) = (timed.since, timed.flags | ASKED);
@@ -184,13 +187,18 @@ pub fn receiving(sock: Typed, skb: Typed) {
 
 #[inline(never)]
 fn take_segment(sock: Tcp, skb: Typed, is_client: bool, is_server: bool) {
-    let [_, seq, ack, control] = Pointer(skb.load(Field::SkbData)).read::<[u32; 4]>().map(u32::from_be);
+    let header: [u32; 4] = if has_direct_reads() {
+        read_directly(skb, Field::SkbData, 0)
+    } else {
+        Pointer(skb.load(Field::SkbData)).read()
+    };
+    let [_, seq, ack, control] = header.map(u32::from_be);
     let length = skb.load::<u32>(Field::SkbLength).saturating_sub((control >> 28) * 4);
     let is_next = sock.field::<u32>(Field::TcpReceiveNext).wrapping_sub(seq) < length;
     let timed = || {
         known(sock).or_else(|| {
             let is_target = port_has(u16::from_be(sock.field(Field::SockRemotePort)), PortUse::TARGET);
-            is_target.then(|| add(sock.pointer(), false))?;
+            is_target.then(|| add(sock, false))?;
             known(sock)
         })
     };
@@ -224,7 +232,7 @@ fn account(timed: &mut Timed, sock: Tcp, now: u64, ack: u32, is_answer: bool) {
         if !is_all_sent {
             let is_closed = sock.field::<u32>(Field::TcpSendWindow) < sock.field(Field::TcpSegmentSize);
             timed.spent[stage::UNREAD] += if is_closed { waited } else { 0 };
-        } else if sock.0.follow(Field::TcpOutOfOrder).is_none() {
+        } else if !sock.has_hole() {
             timed.spent[stage::SERVER] += waited;
         } else {
             timed.spent[stage::RESEND] += waited;
@@ -247,7 +255,7 @@ fn account(timed: &mut Timed, sock: Tcp, now: u64, ack: u32, is_answer: bool) {
 }
 
 #[inline(never)]
-fn finish(timed: &mut Timed, sock: impl TcpSocket, now: u64) {
+fn finish(timed: &mut Timed, sock: Tcp, now: u64) {
     queues::collect(&timed.caller.local, &mut timed.queue);
     if timed.flags & ASKED != 0 {
         servers::explain_wait(timed, now);
@@ -257,8 +265,8 @@ fn finish(timed: &mut Timed, sock: impl TcpSocket, now: u64) {
     rest(timed, sock);
 }
 
-#[inline(never)]
-fn rest(timed: &mut Timed, sock: impl TcpSocket) {
+#[inline(always)]
+fn rest(timed: &mut Timed, sock: Tcp) {
     (timed.flags, timed.quiet_seq, timed.queue.micros) = (0, sock.field(Field::TcpWriteSeq), 0);
     (timed.spent, timed.resends, timed.queries, timed.misses) = ([0; 8], 0, 0, 0);
     clear(&mut timed.served);
