@@ -8,13 +8,16 @@ use super::{
     judge,
     traffic::{Load, Traffic},
     turns::{self, Cost},
-    watchers::Watcher::{self, Inbound, Range, Slow, SlowRange, Tcpdump, TcpdumpOfHandshakes},
+    watchers::Watcher::{
+        self, Inbound, Range, Slow, SlowRange, Tcpdump, TcpdumpOfHandshakes, TcpdumpOfServers,
+    },
 };
 use crate::lab::{Lab, processes::http_get};
 
 const TURNS: usize = 30;
 const PER_SECOND: u32 = 5000;
-const WATCHERS: [Watcher; 6] = [Tcpdump, TcpdumpOfHandshakes, Range, Slow, SlowRange, Inbound];
+const WATCHERS: [Watcher; 7] =
+    [Tcpdump, TcpdumpOfHandshakes, TcpdumpOfServers, Range, Slow, SlowRange, Inbound];
 /// Each with the most that a flag may add, as a ratio to tcpdump.
 const LOADS: [(Load, f64); 4] =
     [(Load::Https, 1.0), (Load::Query, 1.5), (Load::Connection, 2.0), (Load::Arrival, 2.0)];
@@ -26,10 +29,10 @@ pub fn measure(lab: &Lab) -> Result<()> {
     for ((load, most), Cost { bare, added }) in LOADS.into_iter().zip(costs) {
         let shares = added.iter().map(|share| format!("{:+.1}%", 100.0 * share)).collect::<Vec<_>>();
         println!("{load:?}, {:.1} µs: {WATCHERS:?} add {}", bare / 1000.0, shares.join(", "));
-        // Only the second filter takes a connection that is no target's.
-        let peer = if matches!(load, Load::Connection | Load::Arrival) { added[1] } else { added[0] };
-        for (watcher, added) in WATCHERS.iter().zip(&added).skip(3) {
-            judge(&format!("{watcher:?} / tcpdump, {load:?}"), added / peer, most);
+        for (watcher, own) in WATCHERS.iter().zip(&added).skip(4) {
+            // Each is set against a filter that shows what it watches. An arrival is for none of those servers.
+            let peer = if *watcher == Inbound || matches!(load, Load::Arrival) { added[1] } else { added[2] };
+            judge(&format!("{watcher:?} / tcpdump, {load:?}"), own / peer, most);
         }
     }
     for (watcher, load) in [(Slow, Load::Connection), (SlowRange, Load::Connection), (Inbound, Load::Arrival)]

@@ -42,6 +42,8 @@ pub enum Watcher {
     /// The daemon with `--inbound`.
     Inbound,
     Tcpdump,
+    /// With the host of those servers in its filter, as it must be to time their requests.
+    TcpdumpOfServers,
     /// What one runs when nobody knows which destination fails.
     TcpdumpOfHandshakes,
     Bpftrace,
@@ -107,7 +109,10 @@ impl Watcher {
             }
             Self::Trace => (lab.probe_command(&["trace", "--output=json"])?, r#""ready""#),
             Self::Verbose => (lab.probe_command(&["trace", "-v", "--output=json"])?, r#""ready""#),
-            Self::Tcpdump => {
+            Self::Tcpdump | Self::TcpdumpOfServers => {
+                let more = (self == Self::TcpdumpOfServers)
+                    .then(|| format!(" or (tcp and host {})", lab.at.api_server().ip()));
+                let filter = filter + &more.unwrap_or_default();
                 (peer("tcpdump", &["-i", "any", "-nZ", "root", "-w", "/dev/null", &filter]), "listening on")
             }
             Self::Any => (lab.probe_command(&["trace", "--target=any", "--output=json"])?, r#""ready""#),
