@@ -33,7 +33,7 @@ enum Task {
     Mutate(lab::Seeds),
     /// Measure probe beside tcpdump, bpftrace and pwru; run nothing else meanwhile
     Bench {
-        /// Only cost, any, crowd, fleet, start, pods, services, connections, hour or pwru
+        /// Only the one of this name in docs/performance.md, or pwru
         filter: Option<String>,
     },
     /// Make static binaries, tarballs, a krew manifest and an OCI archive in target/dist
