@@ -323,3 +323,33 @@ impl Flow {
             && self.history.replies().next().is_none()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use probe_model::target::{BuiltIn, Source};
+
+    use super::*;
+    use crate::{
+        fixtures::{CLUSTER_IP, POD_IP, place_of_pod},
+        flows::flow::Seen,
+        history::History,
+    };
+
+    #[test]
+    fn a_flood_that_works_is_forgotten_and_a_failure_is_not() {
+        let (mut flows, target) = (Flows::default(), Arc::new(BuiltIn::API.at(CLUSTER_IP, Source::Default)));
+        let mut finish = |port: u16, outcome| {
+            let tuple = Tuple { source: (POD_IP, port).into(), destination: CLUSTER_IP };
+            let history = History::new(target.clone(), Protocol::Tcp, tuple, place_of_pod(), Time(0));
+            let id =
+                flows.insert(Flow { counted_as: Some(outcome), ..Flow::new(history, Seen::FromItsStart) });
+            id.inspect(|id| flows.finish(*id)).unwrap()
+        };
+        let failure = finish(1, Outcome::Failed);
+        (2..20_000).for_each(|port| _ = finish(port, Outcome::Ok));
+        assert!(flows.peek(failure).is_some());
+        assert_eq!(flows.all.len(), MAX_WORKED + 2);
+    }
+}
