@@ -235,7 +235,9 @@ pub struct Socket {
     /// The next sequence number expected.
     pub receive_next: u32,
     /// The pending errno.
-    pub error: u32,
+    pub error: u16,
+    /// The bytes that a closed window keeps it from sending, up to this type's limit.
+    pub held_back: u16,
     /// How long it has heard nothing, in jiffies.
     pub idle_jiffies: u32,
     /// The `TCP_*` state that it leaves.

@@ -91,7 +91,10 @@ fn report(sock: Typed, kind: u32, old_state: u8, new_state: u8) {
         socket.unacked = sock.field(Field::TcpUnacked);
         socket.send_next = sock.field(Field::TcpSendNext);
         socket.receive_next = sock.field(Field::TcpReceiveNext);
-        socket.error = sock.field(Field::SockError);
+        socket.error = sock.field::<u32>(Field::SockError) as u16;
+        let unsent = sock.field::<u32>(Field::TcpWriteSeq).wrapping_sub(socket.send_next);
+        let is_closed = sock.field::<u32>(Field::TcpSendWindow) == 0;
+        socket.held_back = if is_closed { unsent.min(u16::MAX.into()) as u16 } else { 0 };
         socket.idle_jiffies = idle_jiffies(sock);
         socket.old_state = old_state;
         socket.new_state = new_state;

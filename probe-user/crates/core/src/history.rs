@@ -49,6 +49,8 @@ pub enum Symptom {
     },
     /// The request was acknowledged, and no byte followed.
     Mute,
+    /// The client gave up with this many bytes to send, for which the window had never opened.
+    WindowClosed(u16),
     /// This many bytes of the reply are missing, and later ones came.
     Gap(u32),
     /// The socket was closed with data that had long waited behind a hole, which no hook had shown.

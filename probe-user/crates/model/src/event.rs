@@ -170,6 +170,9 @@ pub struct Socket {
     pub send_next: u32,
     pub receive_next: u32,
     pub out_of_order: bool,
+    /// The bytes that a closed window keeps it from sending.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub held_back: Option<u16>,
     pub idle_ms: u64,
 }
 
@@ -342,6 +345,7 @@ impl Packet {
         }
     }
 
+    pub const FIN: u8 = 0x01;
     pub const SYN: u8 = 0x02;
     pub const RST: u8 = 0x04;
     pub const ACK: u8 = 0x10;

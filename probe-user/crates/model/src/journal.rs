@@ -121,7 +121,9 @@ impl Aspect {
             Self::Master => set(&mut link.master, &other.master),
             Self::Flags => {
                 let mut flags = other.flags.clone();
-                // Nobody sets these two.
+                // These follow from the other end, and from its addresses.
+                (flags.deprecated, flags.unrouted) =
+                    (link.flags.deprecated.clone(), link.flags.unrouted.clone());
                 (flags.no_carrier, flags.tentative) = (link.flags.no_carrier, link.flags.tentative.clone());
                 set(&mut link.flags, &flags) | set(&mut link.hairpin, &other.hairpin)
             }

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     dataplane::Dataplane,
-    event::{Namespace, Protocol, Tuple},
+    event::{self, Namespace, Protocol, Tuple},
     host::{ModuleState, Networking, Quote, Topic},
     journal::{Entry, Extract, RuleEntry, Scope},
     network::{BoundSocket, ForwardingEntry, IpsecPolicy, Mac, Network, Qdisc, Route, SourcePorts, TcFilter},
@@ -88,6 +88,8 @@ questions! {
     RulesFor { namespace: Namespace, subject: Box<Subject> } -> Vec<Walk>;
     /// The original tuple of the conntrack entry that has this tuple.
     HolderOf { namespace: Namespace, protocol: Protocol, tuple: Tuple } -> Tuple;
+    /// That entry itself.
+    EntryOf { namespace: Namespace, protocol: Protocol, tuple: Tuple } -> event::Entry;
     /// What the node's conntrack table shows to have worked.
     PrecedentsFor { target: SocketAddr, source: IpAddr } -> Precedents;
     TcFilters { namespace: Namespace, device: u32 } -> Vec<TcFilter>;
@@ -178,7 +180,7 @@ impl Lookup {
             }
             NetworkOf(_) | RouteFor(_) | BridgeEntry(_) => "links and routes",
             Sysctl(_) => "a sysctl",
-            CountersOf(_) | HolderOf(_) | PrecedentsFor(_) => "conntrack",
+            CountersOf(_) | HolderOf(_) | EntryOf(_) | PrecedentsFor(_) => "conntrack",
             RulesFor(_) | ClusterIpsOf(_) | DataplaneNow(_) | QueuesIn(_) => "the netfilter rules",
             TcFilters(_) | QdiscsOf(_) | ChecksumOffload(_) => "a device's settings",
             HostSetting(_) | ModuleNamed(_) => "the host's files",

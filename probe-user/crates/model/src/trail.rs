@@ -206,6 +206,7 @@ impl Routing {
 
     pub fn is_local(&self) -> bool {
         matches!(self.kind(), Some(RouteKind::Local | RouteKind::Broadcast))
+            || (self.kind() == Some(RouteKind::Anycast) && self.destination.is_ipv6())
     }
 
     /// The device that it leaves by.
@@ -225,6 +226,8 @@ pub struct ReversePath {
     pub own_value: i64,
     pub all_value: i64,
     pub back: Routing,
+    /// The way back would fit if the packet's mark counted, which takes `src_valid_mark`.
+    pub ignores_mark: bool,
 }
 
 /// It has an address that may not be routed here.
@@ -243,7 +246,7 @@ pub enum Martian {
         back: Box<Routing>,
         by_mark: Option<String>,
     },
-    /// The sender had no other IPv6 address.
+    /// The sender had no address of a wider scope. IPv4 then sends from 0.0.0.0.
     LinkLocalSource(IpAddr),
 }
 
@@ -283,6 +286,8 @@ pub enum Refusal {
     },
     /// The asker's own sysctl of this key lets it send no question.
     NeverAsks(String),
+    /// The asker's `app_solicit` makes it ask a daemon this often first.
+    AsksDaemon(String, i64),
 }
 
 #[derive(Clone, Debug)]
@@ -304,6 +309,8 @@ pub enum DeviceState {
     Ipv6Off,
     /// This address of its has not passed duplicate address detection.
     Tentative(IpAddr),
+    /// The table `local` has lost the route for this address of its.
+    NoLocalRoute(IpAddr),
     /// This macvlan takes all of its frames.
     Covered(String),
     /// It has the MAC of its bridge, or of what is behind another port of that. This names the bridge or the port.
@@ -331,13 +338,15 @@ pub struct Switched {
 pub enum Switching {
     /// To `port`, by a static entry or else by a learnt one or by flooding.
     Forwards { is_static: bool },
+    /// It takes the frame itself, since its entry at `port` is a local one.
+    Keeps,
     /// `port` is in this STP state.
     Blocked(u8),
     /// Both `port` and this one, by which it came in, are isolated.
     Isolated(String),
     /// It came in by `port`, which has hairpin mode off.
     NoHairpin,
-    /// It would have to flood the frame, and `port` has this kind of flooding off.
+    /// It would have to flood the frame, and `port` has this setting, which prevents that.
     NoFlood(&'static str),
     /// It came in by `port`, which is locked and has no entry for its source.
     Locked,

@@ -142,6 +142,9 @@ pub struct BaseChain {
     pub drops_by_default: bool,
     /// The devices of an ingress or egress chain.
     pub devices: Vec<String>,
+    /// Its table has the flag `dormant`, so it gets no packets.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_dormant: bool,
 }
 
 impl BaseChain {
@@ -269,6 +272,10 @@ pub enum Act {
     Field,
     /// It sends the packet out of a device of its own choice.
     Forward,
+    /// It answers the SYN in the server's place.
+    Synproxy,
+    /// It would translate the packet, but its table is dormant.
+    Dormant,
     /// It skips the rest of a NAT chain.
     Return,
     /// It changes nothing that decides the packet's way, such as its DSCP.

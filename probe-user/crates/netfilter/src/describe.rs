@@ -108,7 +108,7 @@ pub fn phrases(rule: &Rule, ipv4: bool) -> Vec<String> {
                 _ => format!("mark set {subject}"),
             },
             Step::ForgetMark(1..) => "mark set ...".to_owned(),
-            Step::Act(_, words) => words.clone(),
+            Step::Act(_, words) | Step::NatToRange(words) => words.clone(),
             Step::Verdict(Verdict::Return) => "return".to_owned(),
             Step::Verdict(Verdict::End(Action::Queue(number))) => {
                 number.map_or("queue".to_owned(), |number| format!("queue to {number}"))
@@ -196,6 +196,7 @@ fn name(field: &Field, ipv4: bool) -> String {
         Field::EntryAddress { source, .. } => format!("ct {}", side(source, "addr")),
         Field::EntryPort { source, .. } => format!("ct {}", side(source, "port")),
         Field::AddressType { source } => format!("{} type", side(source, "addr")),
+        Field::InputType => "meta iiftype".to_owned(),
         Field::Opaque(ref name) => name.clone(),
         Field::Constant(_) => String::new(),
         _ => format!("{field:?}").to_lowercase(),
@@ -211,7 +212,10 @@ fn value(field: &Field, ipv4: bool, bytes: &[u8], mask: Option<&Vec<u8>>) -> Str
         (Field::EntryAddress { .. }, _) => {
             prefix(bytes, mask.map_or(&[0xff; 16][..bytes.len().min(16)], Vec::as_slice), ipv4)
         }
-        (Field::Zone, &[low, high, ..]) => u16::from_ne_bytes([low, high]).to_string(),
+        (Field::Zone | Field::InputType, &[low, high, ..]) => u16::from_ne_bytes([low, high]).to_string(),
+        (Field::EtherType, [0x08, 0x00]) => "ip".to_owned(),
+        (Field::EtherType, [0x08, 0x06]) => "arp".to_owned(),
+        (Field::EtherType, [0x86, 0xdd]) => "ip6".to_owned(),
         (Field::Family, &[number]) => if number == 2 { "ipv4" } else { "ipv6" }.to_owned(),
         (Field::InterfaceName { .. }, _) => interface(bytes),
         (Field::Transport { offset: TCP_FLAGS_AT, length: 1 }, &[flags]) => {
@@ -232,6 +236,14 @@ fn value(field: &Field, ipv4: bool, bytes: &[u8], mask: Option<&Vec<u8>>) -> Str
         }
         (Field::Opaque(name), _) if name.starts_with('@') => {
             bytes.iter().fold("0x".to_owned(), |text, byte| format!("{text}{byte:02x}"))
+        }
+        (Field::Opaque(name), _)
+            if name.starts_with("fib ") && name.ends_with(" oif") && bytes.iter().all(|byte| *byte == 0) =>
+        {
+            "missing".to_owned()
+        }
+        (Field::Opaque(name), _) if name.starts_with("fib ") && name.ends_with(" oifname") => {
+            interface(bytes)
         }
         (Field::Opaque(name), _) if name.contains(' ') => native(bytes).to_string(),
         // Its byte order is not known.

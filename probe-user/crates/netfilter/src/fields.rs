@@ -17,6 +17,7 @@ pub const XT_SNAT: u16 = 1 << 6;
 pub const XT_DNAT: u16 = 1 << 7;
 pub const XT_UNTRACKED: u16 = 1 << 8;
 const ICMP6: u8 = 58;
+const ARPHRD_ETHER: u16 = 1;
 const RTN_UNICAST: u32 = 1;
 const RTN_LOCAL: u32 = 2;
 
@@ -82,6 +83,7 @@ impl<'a> View<'a> {
                         .map(|pair| u16::from_ne_bytes(pair.into())),
                 ));
             }
+            _ if self.subject.is_arp() => return Some(Act::Field),
             Field::Network { offset, length } => (&self.network, offset, length),
             Field::Transport { offset, length } => (&self.transport, offset, length),
             _ => return Some(Act::Field),
@@ -149,6 +151,7 @@ impl<'a> View<'a> {
             Field::Length => maybe(self.subject.length.map(u32::to_ne_bytes)),
             Field::EtherType if self.subject.is_arp() => known([0x08, 0x06]),
             Field::EtherType => known(if self.is_ipv4() { [0x08, 0x00] } else { [0x86, 0xdd] }),
+            Field::InputType => maybe(self.subject.is_arp().then(|| ARPHRD_ETHER.to_ne_bytes())),
             Field::Family => known([if self.is_ipv4() { 2 } else { 10 }]),
             Field::Protocol => known([self.protocol_number()?]),
             Field::Mark => mark.bytes(),

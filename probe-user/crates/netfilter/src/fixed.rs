@@ -19,6 +19,7 @@ impl Fixed {
     /// It has one base chain at the forward hook, which drops by default.
     pub fn forwarding(table: &str) -> Self {
         let base = BaseChain {
+            is_dormant: false,
             backend: Backend::Nftables,
             family: Family::Inet,
             table: table.to_owned(),

@@ -82,6 +82,7 @@ fn for_nft(phrase: &str, ipv4: bool) -> String {
         "ttl" => format!("ip6 hoplimit {rest}"),
         "protocol" => format!("meta l4proto {rest}"),
         "family" => format!("meta nfproto {rest}"),
+        "ethertype" => format!("ether type {rest}"),
         "sport" | "dport" => format!("th {phrase}"),
         "flags" => format!("tcp {phrase}"),
         "mark" | "length" | "pkttype" => format!("meta {phrase}"),

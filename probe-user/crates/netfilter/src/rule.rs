@@ -102,6 +102,8 @@ pub enum Step {
         address: Option<usize>,
         ipv6: bool,
     },
+    /// A translation into a range, of which the kernel picks. The hook says which end it is of.
+    NatToRange(String),
     /// Writes a register into a header, or into the conntrack zone.
     Store {
         field: Field,
@@ -115,21 +117,41 @@ pub enum Step {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Field {
-    Network { offset: usize, length: usize },
-    Transport { offset: usize, length: usize },
+    Network {
+        offset: usize,
+        length: usize,
+    },
+    Transport {
+        offset: usize,
+        length: usize,
+    },
     Length,
     EtherType,
+    /// The `ARPHRD_` type of the device that it came in by.
+    InputType,
     Family,
     Protocol,
     Mark,
-    InterfaceIndex { output: bool },
-    InterfaceName { output: bool },
-    AddressType { source: bool },
+    InterfaceIndex {
+        output: bool,
+    },
+    InterfaceName {
+        output: bool,
+    },
+    AddressType {
+        source: bool,
+    },
     State,
     Status,
     Direction,
-    EntryAddress { reply: bool, source: bool },
-    EntryPort { reply: bool, source: bool },
+    EntryAddress {
+        reply: bool,
+        source: bool,
+    },
+    EntryPort {
+        reply: bool,
+        source: bool,
+    },
     Zone,
     Constant(Vec<u8>),
     Opaque(String),

@@ -31,13 +31,26 @@ pub fn walk_hook(source: &mut impl RuleSource, subject: &Subject) -> Vec<Walk> {
     let mut mark = Mark::new(subject.mark);
     bases
         .into_iter()
-        .map(|base| {
+        .filter_map(|base| {
             let (mut walked, after) = walk(source, &base, subject, mark, None);
+            if base.is_dormant {
+                return missed_translation(walked, mark);
+            }
             walked.shadow = shadow(source, &walked, subject, mark);
             mark = after;
-            walked
+            Some(walked)
         })
         .collect()
+}
+
+/// A dormant chain does nothing, and is worth a word only if it would have translated the packet.
+fn missed_translation(walked: Walk, mark: Mark) -> Option<Walk> {
+    let rule = walked.endings.iter().find(|ending| ending.action.translates())?.rule.clone()?;
+    let is_certain = walked.endings.iter().all(|ending| ending.action.translates());
+    let (via, entry, trail, snat_to) = Default::default();
+    let passes = Ending { action: Action::Accept, rule: None, via, catch_all: true, entry, trail, snat_to };
+    let acts = vec![Acted { act: Act::Dormant, rule, is_certain }];
+    Some(Walk { acts, mark: mark.value(), ..Walk::ending_at(walked.base, passes) })
 }
 
 /// Walks a NAT chain again without each rule that ended it or returned from it, to see what that rule hides.
@@ -303,6 +316,10 @@ impl<S: RuleSource> Walker<'_, S> {
                         vec![Choice { verdict: Verdict::End(Action::Snat), map: None, snat_to }],
                         may_fail,
                     );
+                }
+                Step::NatToRange(_) => {
+                    let action = if self.base.hook.is_entrance() { Action::Dnat(None) } else { Action::Snat };
+                    return plain(Verdict::End(action), may_fail);
                 }
                 Step::Act(act, _) => {
                     acts.push((*act, sure && !may_fail));

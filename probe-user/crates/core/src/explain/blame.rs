@@ -132,7 +132,11 @@ fn obstacle(decisions: &[Decision], waiting: usize) -> Option<usize> {
             queue.qdiscs.iter().any(|qdisc| qdisc.backlog > 0 || (qdisc.kind == "tbf" && qdisc.drops > 0))
         }
         Decided::Rule(rule) => {
-            matches!(rule.effect, RuleEffect::Act(Act::Field | Act::Forward | Act::Address { .. }))
+            // ND demands a hop limit of 255.
+            matches!(
+                rule.effect,
+                RuleEffect::Act(Act::Field | Act::Forward | Act::Address { .. } | Act::Ttl(_))
+            )
         }
         _ => false,
     };
@@ -218,6 +222,7 @@ fn depends_on(dead: &Decision, trail: &Observation, history: &History, memory: &
                 .collect()
         }
         Decided::Looped(_) => vec![Custody],
+        Decided::Dropped(packet) if packet.tuple.destination.ip().is_multicast() => vec![Destination],
         Decided::Dropped(_) | Decided::Vanished => vec![Custody, Header],
         _ if trail.end == End::Unknown => vec![Custody],
         _ => vec![],
@@ -240,6 +245,15 @@ fn spoilt_by(index: usize, decisions: &[Decision], history: &History) -> &'stati
     let (decision, later) = (&decisions[index], &decisions[index + 1..]);
     let only_if = |holds: bool, aspects: &'static [Aspect]| if holds { aspects } else { &[] };
     match &decision.what {
+        Decided::Rule(rule) if rule.base.is_dormant => {
+            let is_translated = |other: &Decision| matches!(&other.what, Decided::Rule(other) if other.base.hook == rule.base.hook && matches!(other.effect, RuleEffect::Dnat { .. } | RuleEffect::Snat { .. }));
+            let is_balanced = |other: &Decision| {
+                matches!(other.what, Decided::Balanced(..)) || other.what.new_destination().is_some()
+            };
+            let mut here = decisions.iter().filter(|other| other.namespace == decision.namespace);
+            let aspect: &[Aspect] = if rule.base.hook.is_entrance() { &[Destination] } else { &[Source] };
+            only_if(!here.any(|other| is_translated(other) || is_balanced(other)), aspect)
+        }
         Decided::Rule(rule) => spoilt_by_rule(rule, history),
         Decided::Sent(sent) if sent.ttl < LEAST_USUAL_TTL && sent.ttl_from != TtlSource::Unknown => &[Ttl],
         Decided::Sent(sent) => {
@@ -280,9 +294,10 @@ fn spoilt_by(index: usize, decisions: &[Decision], history: &History) -> &'stati
             let was_rewritten = later.iter().filter_map(refused_frame).any(|(_, mac)| Some(mac) != pinned);
             only_if(hop.link.flags.no_arp || (pinned.is_some() && !was_rewritten), &[Frame])
         }
-        Decided::Switched(switched) => {
-            only_if(switched.how == Switching::Forwards { is_static: true }, &[Frame])
-        }
+        Decided::Switched(switched) => only_if(
+            matches!(switched.how, Switching::Forwards { is_static: true } | Switching::Keeps),
+            &[Frame],
+        ),
         Decided::Queue(queue) => only_if(queue.holds_back(), &[Custody]),
         // Which packets a filter takes is not worked out, so this one must have been seen to go astray.
         Decided::Program(program) => {
@@ -308,7 +323,10 @@ fn spoilt_by_rule(rule: &RuleAct, history: &History) -> &'static [Aspect] {
     match rule.effect {
         _ if rule.is_kube_proxys() && matches!(rule.effect, RuleEffect::Dnat { .. }) => &[],
         RuleEffect::Dnat { from, to }
-            if hides_dnat || history.target.is_metadata() || from.ip() == to.ip() =>
+            if hides_dnat
+                || to.ip().is_multicast()
+                || history.target.is_metadata()
+                || from.ip() == to.ip() =>
         {
             &[Destination]
         }
@@ -390,6 +408,7 @@ fn explains(index: usize, death: usize, decisions: &[Decision]) -> bool {
                 matches!(dead.zone, Zone::OtherPod | Zone::Server) && is_latest(is_route)
             }
             Decided::Looped(_) => decision.leg == dead.leg && index + 16 > death,
+            Decided::Device(device) => device.link.is_tunnel() && is_latest(is_route),
             Decided::Left(_)
             | Decided::NextHop(_)
             | Decided::Vanished
@@ -410,6 +429,9 @@ fn explains(index: usize, death: usize, decisions: &[Decision]) -> bool {
         }
         Decided::Rule(rule) => match rule.effect {
             RuleEffect::Dnat { .. } => (is_astray || is_refused) && dead.leg == Leg::Request,
+            RuleEffect::Snat { to, .. } => {
+                matches!(&dead.what, Decided::Left(left) if dead.leg == Leg::Request && dead.namespace == decision.namespace && !left.link.addresses.iter().any(|own| own.addr() == to))
+            }
             RuleEffect::Accept => matches!(dead.what, Decided::Left(_)) && dead.leg == Leg::Request,
             RuleEffect::Act(Act::Mark) if rule.hides.is_some() => true,
             RuleEffect::Act(Act::Mark) => decisions[index..=death].iter().any(|later| {

@@ -115,9 +115,10 @@ fn is_announced(what: &Decided) -> bool {
             program.xdp.is_some() || program.filters.iter().all(TcFilter::is_classic)
         }
         Decided::Switched(switched) => {
-            !matches!(switched.how, Switching::Forwards { .. } | Switching::NoSuchMac)
+            !matches!(switched.how, Switching::Forwards { .. } | Switching::Keeps | Switching::NoSuchMac)
         }
         Decided::Ipsec(policy) => !policy.is_fallback,
+        Decided::Device(device) if matches!(device.state, DeviceState::NoLocalRoute(_)) => false,
         _ => matches!(
             what,
             Decided::Route(_)
@@ -221,6 +222,10 @@ impl<'a> Diagnoser<'a> {
                     [(base, ending)] => (namespace, base.hook, Some(base), ending.rule.as_ref()),
                     _ => return Ok(Some(Finding::Unknown)),
                 },
+                // The journal does not follow a table's flags.
+                (Some((_, Decided::Rule(act))), _) if act.base.is_dormant => {
+                    return Ok(Some(Finding::Unknown));
+                }
                 (Some((namespace, Decided::Rule(act))), _) => {
                     (namespace, act.base.hook, Some(&act.base), Some(&act.rule))
                 }

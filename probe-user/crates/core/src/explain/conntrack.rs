@@ -3,15 +3,15 @@
 use probe_model::{
     diagnosis::Diagnosis,
     event::{Entry, Namespace, Packet, Protocol, Tracking},
-    lookup::{ConntrackCounters, CountersOf, HolderOf},
+    lookup::{ConntrackCounters, CountersOf, HolderOf, RulesFor},
     step::{Change, Step},
     trail::Bypass,
-    words::{fault, say},
+    words::{Sentence, fault, say},
 };
-use probe_netfilter::chains::Hook;
+use probe_netfilter::chains::{Act, Hook};
 
 use super::{Diagnoser, MaybeDiagnosis, first_of, remedy::NewRule};
-use crate::{facts::Pending, history::Sighting};
+use crate::{facts::Pending, history::Sighting, trail::verdict};
 
 impl Diagnoser<'_> {
     /// Conntrack's counters, with the events counted from just before the flow began where that is known.
@@ -97,6 +97,11 @@ impl Diagnoser<'_> {
             .history
             .requests()
             .any(|stop| stop.namespace == at.namespace && stop.packet.tracking == Tracking::Untracked);
+        let is_exempt =
+            |stop: &&Sighting| stop.namespace == at.namespace && stop.packet.tracking == Tracking::Untracked;
+        if let Some(reply) = self.history.replies().find(is_exempt).filter(|_| !untracked) {
+            return Ok(Some(diagnosis.proof(say::reply_untracked()).proofs(self.exempting_rule(reply)?)));
+        }
         if !untracked {
             // Being liberal only forgives a segment for lying outside the window.
             let may_help = at.packet.protocol == Protocol::Tcp
@@ -117,6 +122,19 @@ impl Diagnoser<'_> {
         };
         let track = self.add_first(at.namespace, "raw", self.entrance(at.namespace), &rule, Change::Track)?;
         Ok(Some(diagnosis.proof(say::request_untracked()).step(track)))
+    }
+
+    fn exempting_rule(&self, reply: &Sighting) -> Result<Option<Sentence>, Pending> {
+        let Some(network) = self.network(reply.namespace)? else { return Ok(None) };
+        let is_own = network.owner_of(reply.packet.tuple.source.ip()).is_some();
+        let arrived = Packet { device: reply.packet.ingress, ..reply.packet.clone() };
+        let hook = if is_own { Hook::Output } else { Hook::Prerouting };
+        let subject = Box::new(verdict::subject(&arrived, hook, false, network));
+        let walks = self.try_ask(RulesFor { namespace: reply.namespace, subject })?;
+        Ok(walks.into_iter().flatten().find_map(|walk| {
+            let acted = walk.acts.iter().find(|acted| acted.act == Act::Notrack)?;
+            Some(say::rule_at(&walk.base, &acted.rule))
+        }))
     }
 
     pub(super) fn stale_entry(&self) -> MaybeDiagnosis {

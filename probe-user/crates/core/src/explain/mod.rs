@@ -144,11 +144,14 @@ impl<'a> Diagnoser<'a> {
         if matches!(diagnosis.fault, Fault::KernelDrop(_) | Fault::UnexplainedDrop(_)) {
             self.network(self.node())?;
         }
-        if let Some(stale) = self.if_known(self.stale_rules(&diagnosis))? {
-            diagnosis = stale;
-        }
-        if let Some(unmasqueraded) = self.if_known(self.container_unmasqueraded(&diagnosis))? {
-            diagnosis = unmasqueraded;
+        // Each of these is the reason behind several causes.
+        for deeper in [
+            Self::stale_rules,
+            Self::container_unmasqueraded,
+            Self::sent_from_stray_address,
+            Self::gateway_is_gone,
+        ] {
+            diagnosis = self.if_known(deeper(self, &diagnosis))?.unwrap_or(diagnosis);
         }
         diagnosis = self.in_dataplanes_terms(diagnosis)?;
         diagnosis.ec2 = self.lead(&diagnosis).map(Arc::new);

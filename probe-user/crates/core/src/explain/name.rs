@@ -1,10 +1,11 @@
 //! Names: gives the decision that is to blame its cause. Each kind of decision has a module that does so.
 
 use probe_model::{
+    diagnosis::Diagnosis,
     event::{IcmpError, Packet, Protocol},
     finding::Outcome,
     trail::{Decided, Decision, DeviceState, Leg, ListenerState, Martian, RuleEffect, Switching},
-    words::say,
+    words::{fault, say},
 };
 use probe_netfilter::chains::Act;
 
@@ -18,9 +19,9 @@ use crate::{
     },
 };
 
-/// A rule that rewrites a field which TCP relies on, such as a sequence number.
+/// A rule that rewrites a field which TCP relies on, such as a sequence number, or that shakes hands itself.
 fn tampers(decision: &Decision) -> Option<&Decision> {
-    matches!(&decision.what, Decided::Rule(rule) if rule.is_certain && rule.effect == RuleEffect::Act(Act::Field)).then_some(decision)
+    matches!(&decision.what, Decided::Rule(rule) if rule.is_certain && matches!(rule.effect, RuleEffect::Act(Act::Field | Act::Synproxy))).then_some(decision)
 }
 
 impl<'a> Diagnoser<'a> {
@@ -47,10 +48,9 @@ impl<'a> Diagnoser<'a> {
             Symptom::HungUp { reset: true } if let Some(rule) = self.last(tampers) => {
                 let diagnosis =
                     self.path_broken(rule, rule)?.only_inferred().summed_up(say::reset_after_tampering(rule));
-                return Ok(diagnosis
-                    .proofs([say::decision(rule), say::reset_after_accepting(history.endpoint())])
-                    .into());
+                return Ok(diagnosis.proofs([say::decision(rule), say::reset_after_handshake()]).into());
             }
+            Symptom::WindowClosed(bytes) => return Ok(self.window_closed(*bytes)?.into()),
             Symptom::HungUp { .. } | Symptom::Mute | Symptom::Gap(_) | Symptom::Reset { .. } => {
                 return self.stuck(symptom);
             }
@@ -88,6 +88,20 @@ impl<'a> Diagnoser<'a> {
             Symptom::Silence => self.silence(),
             _ => self.stuck(symptom),
         }
+    }
+
+    fn window_closed(&self, bytes: u16) -> Result<Diagnosis, Pending> {
+        let proof = say::held_back_by_window(bytes);
+        Ok(match self.last(tampers) {
+            Some(rule) => self
+                .path_broken(rule, rule)?
+                .summed_up(say::window_never_opens())
+                .proofs([say::decision(rule), proof]),
+            None => Diagnosis::observed(fault::ServerSilent::new())
+                .summed_up(say::window_never_opens())
+                .advise(say::see_who_shook_hands(self.history.endpoint()))
+                .proof(proof),
+        })
     }
 
     /// Where no hook followed the packet, only what stops every packet alike is sure to have stopped this one.

@@ -175,7 +175,7 @@ impl Diagnoser<'_> {
                     None => diagnosis,
                 })
             }
-            Refusal::NoArp | Refusal::Filters(_) | Refusal::NeverAsks(_) => {
+            Refusal::NoArp | Refusal::Filters(_) | Refusal::NeverAsks(_) | Refusal::AsksDaemon(..) => {
                 Ok(diagnosis().advise(say::undo(at, true)))
             }
         }

@@ -180,7 +180,8 @@ impl<'a> Diagnoser<'a> {
             .history
             .departure
             .as_ref()
-            .filter(|_| was_translated)
+            // A wrong checksum matters only in a packet that has left.
+            .filter(|departure| was_translated && departure.outer.is_some())
             .map(|departure| departure.sighting.packet.device);
         let link = self.network(self.node())?.zip(left).and_then(|(network, device)| network.link(device));
         let Some(link) = link.filter(|link| link.kind == "vxlan") else { return Ok(None) };

@@ -27,6 +27,7 @@ impl Diagnoser<'_> {
                     | Symptom::DnsError(_)
                     | Symptom::HungUp { .. }
                     | Symptom::Mute
+                    | Symptom::WindowClosed(_)
                     | Symptom::Gap(_)
                     | Symptom::Unfilled
                     | Symptom::Reset { .. }

@@ -8,7 +8,7 @@ use probe_model::{
     errno::Errno,
     event::Namespace,
     lookup::{PodsAt, Sysctl},
-    network::{IpsecPolicy, Link, MAIN_TABLE, Route, Selector, SourcePorts},
+    network::{IpsecPolicy, Link, MAIN_TABLE, Route, RouteKind, Selector, SourcePorts},
     node::Attachment,
     step::Step,
     target::is_link_local,
@@ -150,7 +150,7 @@ impl<'a> Diagnoser<'a> {
     }
 
     pub(super) fn reverse_path(&self, at: &Decision, filter: &ReversePath) -> Result<Diagnosis, Pending> {
-        let ReversePath { ingress, own_value, all_value, back } = filter;
+        let ReversePath { ingress, own_value, all_value, back, .. } = filter;
         let (local, all) =
             (format!("net/ipv4/conf/{}/rp_filter", ingress.name), "net/ipv4/conf/all/rp_filter");
         let diagnosis = Diagnosis::observed(fault::RpFilter::new(&ingress.name));
@@ -187,6 +187,11 @@ impl<'a> Diagnoser<'a> {
         let Some(back) = self.route_to(at.namespace, at.packet.tuple.source.ip())? else {
             return Ok(diagnosis);
         };
+        let ingress = self.network(at.namespace)?.and_then(|network| network.routing_link(at.packet.device));
+        // The rule may ask with the packet's mark or device, and get another answer than this.
+        if ingress.is_some_and(|link| back.output() == Some(link.index)) {
+            return Ok(diagnosis.deliberate());
+        }
         let diagnosis = diagnosis.proof(say::tests_the_way_back(&back, self.zone(at.namespace)));
         Ok(
             match self
@@ -226,6 +231,9 @@ impl<'a> Diagnoser<'a> {
             {
                 diagnosis.step(routes).advise(say::correct_endpoint_in_block(route))
             }
+            (Some(route), ..) if matches!(route.kind, RouteKind::Multicast | RouteKind::Anycast) => {
+                diagnosis.advise(say::correct_the_route()).step(routes)
+            }
             (Some(_), ..) => diagnosis.advise(say::ask_why_it_discards(routing)).step(routes).deliberate(),
             (None, Some(_), _) => diagnosis
                 .advise(say::ask_why_it_discards(routing))
@@ -253,6 +261,7 @@ impl<'a> Diagnoser<'a> {
                 match network.iter().flat_map(|network| &network.links).filter(is_unused).collect::<Vec<_>>()
                     [..]
                 {
+                    [only] if let Some(off) = self.ipv6_is_off(namespace, only)? => off,
                     [only] => diagnosis
                         .proof(say::has_lost_its_address(only, destination))
                         .advise(say::restore_address(only)),

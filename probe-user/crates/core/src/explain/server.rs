@@ -110,6 +110,9 @@ impl Diagnoser<'_> {
             }
             ListenerState::NoSocket | ListenerState::BoundTo(..) if at.leg == Leg::Request => {
                 first_of!(self.address_is_hosts(at.namespace, endpoint.ip()));
+                if at.namespace != self.node() {
+                    first_of!(self.duplicate_server(at.namespace, endpoint.ip()));
+                }
                 let diagnosis = self.refused(say::decision(at))?;
                 Ok(if matches!(listener.state, ListenerState::BoundTo(..)) {
                     diagnosis.advise(say::unbind_from_device(listener))
@@ -355,7 +358,11 @@ impl Diagnoser<'_> {
     }
 
     fn stalled(&self, bytes: u32, idle_seconds: u64) -> Diagnosis {
+        let shaper = self.last(|decision| {
+            matches!(&decision.what, Decided::Queue(queue) if queue.holds_back()).then_some(decision)
+        });
         Diagnosis::inferred(fault::ConnectionStalled { idle_seconds })
+            .proofs(shaper.map(say::decision))
             .proof(say::unacknowledged(bytes, self.history.endpoint()))
             .proofs((idle_seconds > 0).then(|| say::was_idle(idle_seconds)))
     }

@@ -218,9 +218,18 @@ impl Diagnoser<'_> {
         }) {
             return Ok(Some(list_endpoints(Diagnosis::observed(fault::ServiceNoEndpoints::new()))));
         }
-        if !all(|ending| {
-            ending.via.iter().any(|chain| matches!(chain.as_str(), "cluster-ips-check" | "KUBE-IPVS-FILTER"))
-        }) {
+        // What was translated has met its Service.
+        let is_translated = self.dropped().is_some_and(|at| {
+            at.packet.tuple.destination != self.history.target.address && !self.history.has_far_client()
+        });
+        if is_translated
+            || !all(|ending| {
+                ending
+                    .via
+                    .iter()
+                    .any(|chain| matches!(chain.as_str(), "cluster-ips-check" | "KUBE-IPVS-FILTER"))
+            })
+        {
             return Ok(None);
         }
         first_of!(self.dns_elsewhere());

@@ -1,7 +1,7 @@
 //! A request that got no answer, although no drop was seen.
 
 use std::{
-    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     time::Duration,
 };
 
@@ -14,7 +14,7 @@ use probe_model::{
     step::Change,
     target::is_link_local,
     text::shell_word,
-    trail::{Decided, Decision, Leg},
+    trail::{Decided, Decision, Leg, RuleEffect},
     words::{fault, say},
 };
 use probe_netfilter::chains::{Action, Hook, Walk};
@@ -127,6 +127,17 @@ impl<'a> Diagnoser<'a> {
             .step(self.list_agents())
             .into());
         }
+        let (source, destination) = (left.tuple.source.ip(), left.tuple.destination.ip());
+        if source.is_ipv6()
+            && is_link_local(source)
+            && !is_link_local(destination)
+            && !self.history.place().is_node()
+        {
+            return Ok(Diagnosis::observed(fault::NoRoute::new())
+                .summed_up(say::leaves_from_link_local())
+                .advise(say::restore_ipv6_address())
+                .into());
+        }
         // The rest of these are about how a client of this node gets out.
         let is_ours = !self.history.has_far_client();
         if is_ours {
@@ -150,7 +161,11 @@ impl<'a> Diagnoser<'a> {
         let diagnosis = Diagnosis::inferred(fault).proofs(peer.map(say::tunnelled));
         let lender = self.lender(left, network).filter(|_| !departure.tunnel);
         let diagnosis = diagnosis.proofs(lender.map(|owner| say::source_is_another_devices(left, owner)));
-        let advice = if !is_ours {
+        let first = self.passed_over_for_metadata(left, network);
+        let diagnosis = diagnosis.proofs(first.map(|first| say::source_is_a_further_address(left, first)));
+        let advice = if let Some(first) = first {
+            Some(say::ask_metadata_from(first))
+        } else if !is_ours {
             Some(say::look_beyond(left, self.settings.node.cloud))
         } else if let Some(owner) = lender {
             Some(say::see_the_way_back(left, owner))
@@ -167,6 +182,15 @@ impl<'a> Diagnoser<'a> {
         };
         let diagnosis = diagnosis.proof(say::nothing_followed());
         Ok(diagnosis.advise(advice).into())
+    }
+
+    /// The uplink's usual address, if the request has another whose subnet covers the metadata service.
+    fn passed_over_for_metadata(&self, left: &Packet, network: &Network) -> Option<IpAddr> {
+        let (source, service) = (left.tuple.source.ip(), left.tuple.destination.ip());
+        let own = &network.link(left.device).filter(|_| self.history.target.is_metadata())?.addresses;
+        let is_beside_it = own.iter().any(|subnet| subnet.addr() == source && subnet.contains(&service));
+        let first = own.iter().find(|subnet| subnet.addr().is_ipv4() && !subnet.contains(&service))?;
+        (is_beside_it && source.is_ipv4()).then(|| first.addr())
     }
 
     /// The device that has the packet's source address, if that is not the one by which it left.
@@ -273,6 +297,9 @@ impl<'a> Diagnoser<'a> {
         if exempt.is_some() && !is_on_link && !history.target.is_metadata() {
             return Ok(None);
         }
+        // The trail quotes a rule that skips the masquerading one, which then has no such range itself.
+        let skips = |decision: &Decision| matches!(&decision.what, Decided::Rule(rule) if rule.effect == RuleEffect::Accept && rule.base.hook == Hook::Postrouting);
+        let exempt = exempt.filter(|_| !self.trail.decisions.iter().any(skips));
         let (pods, to) = (pods.unwrap_or(source.into()), endpoint.ip());
         let rule = NewRule {
             iptables: format!("-s {pods} -d {to} -j MASQUERADE"),

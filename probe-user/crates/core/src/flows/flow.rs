@@ -15,7 +15,7 @@ use super::{cases::CaseId, follow_up::OpenFailure, fragments::Fragments, stream:
 use crate::{
     history::{Departure, History, Sighting, Symptom},
     retention::RecordState,
-    trail::stage::is_unawaited,
+    trail::{self, stage::is_unawaited},
 };
 
 pub const SERVFAIL: u8 = 2;
@@ -48,6 +48,14 @@ impl Loss {
     pub fn is_recovered(&self) -> bool {
         matches!(self.stage, LossStage::MadeUp | LossStage::Overcome)
     }
+}
+
+/// The ACK that ends the handshake was dropped. A client that waits for its server to speak sends nothing else.
+#[derive(Clone, Debug)]
+pub struct LostAck {
+    pub symptom: Symptom,
+    pub since: Time,
+    pub is_repeated: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -90,6 +98,7 @@ pub struct Flow {
     pub loss: Option<Loss>,
     /// A lost ACK or keepalive, which matters only if the connection then fails.
     pub minor_loss: Option<Symptom>,
+    pub lost_ack: Option<Box<LostAck>>,
     /// A refusal, such as an ICMP error, an HTTP 401 or SERVFAIL.
     pub rejection: Option<(Time, Symptom)>,
     /// The daemon saw its socket retransmit.
@@ -128,6 +137,7 @@ impl Flow {
             stream: Stream::default(),
             loss: None,
             minor_loss: None,
+            lost_ack: None,
             rejection: None,
             retransmitted: None,
             resent: None,
@@ -159,6 +169,12 @@ impl Flow {
         matches!(self.stage, Stage::Counted | Stage::Done)
     }
 
+    /// The loss, while nothing shows that the server has the connection.
+    pub fn unfinished_handshake(&self) -> Option<&LostAck> {
+        let has_gone_on = self.history.asked.or(self.history.answered).or(self.replied).or(self.peer_closed);
+        self.lost_ack.as_deref().filter(|_| self.is_whole() && has_gone_on.is_none())
+    }
+
     pub fn slow_down(&mut self) {
         if self.stage == Stage::Open {
             self.stage = Stage::Slow;
@@ -168,7 +184,7 @@ impl Flow {
     pub fn finish(&mut self) {
         self.stage = Stage::Done;
         (self.history.stops, self.history.departure) = (Vec::new(), None);
-        (self.loss, self.minor_loss) = (None, None);
+        (self.loss, self.minor_loss, self.lost_ack) = (None, None, None);
         if self.record_state.is_held() {
             self.record_state = RecordState::Discarded;
         }
@@ -409,6 +425,15 @@ impl Flow {
             && !packet.has(Packet::SYN)
             && (packet.payload == 0 || packet.keepalive)
         {
+            // A listener with TCP_DEFER_ACCEPT discards that ACK on purpose.
+            let is_on_its_way =
+                packet.drop_site().is_some_and(|site| !trail::stage::Stage::Socket.fits(site));
+            if !packet.reply && !packet.keepalive && !packet.has(Packet::FIN) && is_on_its_way {
+                let lost = self.lost_ack.get_or_insert_with(|| {
+                    Box::new(LostAck { symptom: symptom.clone(), since: sighting.at, is_repeated: false })
+                });
+                lost.is_repeated |= sighting.at.since(lost.since) > QUICKEST_RECOVERY;
+            }
             self.minor_loss = Some(symptom);
         } else if self.has_overcome(packet) {
             // A duplicate, which nobody needed.

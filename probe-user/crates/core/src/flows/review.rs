@@ -27,6 +27,7 @@ const SUSPICIOUS_SILENCE: Duration = Duration::from_millis(150);
 const SUSPICIOUS_HANDSHAKE: Duration = Duration::from_millis(1250);
 /// After this long it has been sent a third time, with per-packet tracing on.
 const UNTRACED_HANDSHAKE: Duration = Duration::from_millis(3500);
+
 /// How long to wait for the answer to a SYN that was only just seen to leave.
 const ROUND_TRIP: Duration = Duration::from_millis(300);
 /// A server under load is slow to shake hands.
@@ -124,6 +125,9 @@ pub fn awaited(flow: &Flow) -> Option<(Time, Symptom)> {
     if history.established.is_none() && history.answered.is_none() {
         let symptom = if flow.fragments.lacks_some() { Symptom::Fragmentary } else { Symptom::Silence };
         return Some((history.started, symptom));
+    }
+    if let Some(lost) = flow.unfinished_handshake().filter(|lost| lost.is_repeated) {
+        return Some((lost.since, lost.symptom.clone()));
     }
     let stalled = if let Some((since, bytes)) = flow.stream.hole {
         Some((since, Symptom::Gap(bytes)))
@@ -230,6 +234,19 @@ fn review_closed(flow: &Flow, at: Time, socket: &Socket, clock: &Clock) -> Revie
         && at.since(history.started) < clock.timeout;
     if is_reset_at_once || ((was_reset || flow.peer_closed.is_some()) && ended_too_soon(flow, was_reset)) {
         return ill(Symptom::HungUp { reset: was_reset });
+    }
+    let has_waited = |since: Time| at.since(since) >= LEAST_PATIENCE && !socket.has_received;
+    if let Some(bytes) = socket.held_back.filter(|_| socket.was_open && !socket.has_sent)
+        && history.established.is_some_and(has_waited)
+    {
+        return ill(Symptom::WindowClosed(bytes));
+    }
+    // Later, the server would have sent its SYN-ACK again, and a second ACK may have got through.
+    if let Some(lost) = flow.unfinished_handshake()
+        && has_waited(lost.since)
+        && at.since(lost.since) < SUSPICIOUS_HANDSHAKE
+    {
+        return ill(lost.symptom.clone());
     }
     let idle = Duration::from_millis(socket.idle_ms);
     // A client that writes just as the server says goodbye with a reset had not paused.

@@ -44,6 +44,7 @@ fn giving_up() -> Socket {
         has_received: false,
         unacked: 40000,
         send_next: 40001,
+        held_back: None,
         receive_next: 0,
         out_of_order: false,
         idle_ms: 0,

@@ -3,7 +3,7 @@
 use probe_model::{
     event::{Namespace, Point},
     lookup::{BridgeEntry, Sysctl},
-    network::{Link, Mac},
+    network::{Direction, Link, Mac},
     step::Change,
     trail::{Bypass, Decided, Decision, Device, DeviceState, Leg, Refusal, Switched, Switching, Unanswered},
 };
@@ -101,9 +101,22 @@ impl<'a> Walker<'a> {
         };
         if self.packet.mac.map_or(network.owner_of(self.packet.next_hop).is_some(), is_own) {
             self.bridge_hook(Hook::Input, Some(port), None)?;
+            if self.packet.discovery.is_some() {
+                self.programs(bridge, Direction::Ingress)?;
+            }
             self.packet.from_port =
                 (self.packet.discovery.is_none() && self.bypass(bridge).is_none()).then_some(port.index);
             return self.input(bridge);
+        }
+        let entry = self.packet.mac.and_then(|mac| {
+            self.state.get_if_readable(BridgeEntry { namespace: self.namespace, bridge: bridge.index, mac })
+        });
+        if let Some((entry, mac)) = entry.filter(|entry| entry.is_local).zip(self.packet.mac) {
+            self.note(self.switched(bridge, network.link(entry.port), Switching::Keeps));
+            let refusal = Device { link: bridge.clone(), state: DeviceState::OtherHost(mac) };
+            return Err(
+                self.stop(Decided::Device(Box::new(refusal)), Signature::DropOrNothing(&[Stage::Frame]))
+            );
         }
         self.packet.from_port = Some(port.index);
         match self.bypass(bridge) {
@@ -229,16 +242,19 @@ impl<'a> Walker<'a> {
             Some(from) if from.flags.isolated && port.flags.isolated => {
                 Some(Switching::Isolated(from.name.clone()))
             }
+            _ if port.flags.proxy_arp && self.packet.discovery == Some(Discovery::Question) => {
+                Some(Switching::NoFlood("proxy_arp on"))
+            }
             _ if self.packet.discovery != Some(Discovery::Question) => {
                 (port.flags.no_flood && entry.is_none() && self.packet.mac.is_some())
-                    .then_some(Switching::NoFlood("flood"))
+                    .then_some(Switching::NoFlood("flood off"))
             }
             // The bridge's own broadcasts and multicasts go to every port.
             None => None,
             _ if self.packet.is_ipv4() => {
-                port.flags.no_broadcast_flood.then_some(Switching::NoFlood("bcast_flood"))
+                port.flags.no_broadcast_flood.then_some(Switching::NoFlood("bcast_flood off"))
             }
-            _ => port.flags.no_multicast_flood.then_some(Switching::NoFlood("mcast_flood")),
+            _ => port.flags.no_multicast_flood.then_some(Switching::NoFlood("mcast_flood off")),
         };
         if let Some(how) = refusal {
             return Err(self.stop(self.switched(bridge, Some(port), how), SIGNATURE));

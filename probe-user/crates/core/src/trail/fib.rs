@@ -36,10 +36,19 @@ pub fn possibilities(network: &Network, packet: &Selector) -> Vec<Routing> {
         if matches == Some(false) || rule.priority < resume_at {
             continue;
         }
-        let mut routes = best_routes(network, rule.table, destination);
+        let mut routes = best_routes(network, rule.table, packet);
+        // The packet's TOS is not known.
+        let by_tos = network.routes.iter().filter(|route| {
+            route.options.tos.is_some()
+                && route.table == rule.table
+                && route.destination.contains(&destination)
+        });
+        doubtful.extend(by_tos.map(|route| routing(rule, Some(route.clone()))));
         let is_suppressed = |route: &Route| {
+            let group = route.device.and_then(|device| network.link(device)).map(|link| link.flags.group);
             route.kind == RouteKind::Unicast
-                && rule.suppresses.is_some_and(|length| u32::from(route.destination.prefix_len()) <= length)
+                && (rule.suppresses.is_some_and(|length| u32::from(route.destination.prefix_len()) <= length)
+                    || (group.is_some() && rule.suppresses_group == group))
         };
         let found = match routes.first() {
             _ if rule.discards.is_some() => vec![routing(rule, None)],
@@ -99,7 +108,11 @@ fn rules(network: &Network, like: IpAddr) -> Cow<'_, [PolicyRule]> {
 }
 
 /// More than one only for a multipath route.
-fn best_routes(network: &Network, table: u32, destination: IpAddr) -> Vec<Route> {
+fn best_routes(
+    network: &Network,
+    table: u32,
+    &Selector { source, destination, .. }: &Selector,
+) -> Vec<Route> {
     let owner = network
         .owner_of(destination)
         .or_else(|| network.links.iter().find(|link| link.loopback && link.up && destination.is_loopback()));
@@ -110,9 +123,20 @@ fn best_routes(network: &Network, table: u32, destination: IpAddr) -> Vec<Route>
         }];
     }
     let covering = || {
-        network.routes.iter().filter(|route| route.table == table && route.destination.contains(&destination))
+        network.routes.iter().filter(|route| {
+            let is_for_it =
+                route.options.tos.is_none() && route.options.from.is_none_or(|from| from.contains(&source));
+            route.table == table && route.destination.contains(&destination) && is_for_it
+        })
     };
-    let rank = |route: &Route| (Reverse(route.destination.prefix_len()), route.options.metric);
+    let rank = |route: &Route| {
+        let from = route.options.from.map(|from| from.prefix_len());
+        (
+            Reverse((route.destination.prefix_len(), from)),
+            route.options.metric,
+            Reverse(route.options.preference),
+        )
+    };
     match covering().min_by_key(|route| rank(route)) {
         Some(best) if best.options.is_multipath => {
             covering().filter(|route| rank(route) == rank(best)).cloned().collect()
@@ -123,7 +147,7 @@ fn best_routes(network: &Network, table: u32, destination: IpAddr) -> Vec<Route>
 
 #[cfg(test)]
 mod tests {
-    use probe_model::event::Protocol;
+    use probe_model::{event::Protocol, network::RouteOptions};
 
     use super::*;
     use crate::fixtures::*;
@@ -160,6 +184,27 @@ mod tests {
         );
         assert_eq!(rule(PolicyRule { table: 7, ..PolicyRule::default() }), [by_uplink]);
         assert_eq!(rule(PolicyRule { goto: Some(40_000), ..PolicyRule::default() }), [(None, None)]);
+    }
+
+    #[test]
+    fn a_route_counts_only_for_its_source_and_the_preferred_router_wins() {
+        let by_uplink = (Some(RouteKind::Unicast), Some(UPLINK));
+        let with = |options: RouteOptions| Route {
+            kind: RouteKind::Prohibit,
+            options,
+            ..route("192.0.2.20/32", 0, None)
+        };
+        let from = |range: &str| with(RouteOptions { from: range.parse().ok(), ..RouteOptions::default() });
+        assert_eq!(outcomes(|network| network.routes.push(from("203.0.113.0/24"))), [by_uplink]);
+        assert_eq!(
+            outcomes(|network| network.routes.push(from("198.51.100.0/24"))),
+            [(Some(RouteKind::Prohibit), None)]
+        );
+        let low = with(RouteOptions { preference: -1, ..RouteOptions::default() });
+        assert_eq!(
+            outcomes(|network| network.routes.extend([low, route("192.0.2.20/32", UPLINK, None)])),
+            [by_uplink]
+        );
     }
 
     #[test]

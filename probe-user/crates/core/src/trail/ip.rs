@@ -4,13 +4,13 @@ use std::net::IpAddr;
 
 use probe_model::{
     event::Point,
-    lookup::IpsecPolicies,
+    lookup::{IpsecPolicies, Sysctl},
     network::{IpsecDirection, Link, Selector},
     trail::{Decided, Device, DeviceState, Leg, Martian, ReversePath, Routing},
 };
 use probe_netfilter::chains::Hook;
 
-use super::{Next, Signature, Step, Walker, fib, stage::Stage};
+use super::{Halt, Next, Signature, Step, Walker, fib, stage::Stage};
 
 const LOOPBACK: &str = "lo";
 const IPV6_FORWARDING: &str = "net/ipv6/conf/all/forwarding";
@@ -91,8 +91,15 @@ impl<'a> Walker<'a> {
         let source = Some(self.packet.source())
             .filter(|source| !source.is_unspecified())
             .unwrap_or(self.history.client().ip);
+        let own_mark = self.selector(LOOPBACK).mark;
+        let (tuple, own_protocol) = (self.packet.tuple, self.history.protocol.number());
         let covering = policies.iter().filter(|policy| {
+            let (protocol, from, to) = policy.transport;
             policy.direction == direction
+                && policy.mark.zip(own_mark).is_none_or(|((value, mask), own)| own & mask == value)
+                && [0, own_protocol].contains(&protocol)
+                && [0, tuple.source.port()].contains(&from)
+                && [0, tuple.destination.port()].contains(&to)
                 && policy.source.contains(&source)
                 && policy.destination.contains(&self.packet.destination())
         });
@@ -103,7 +110,7 @@ impl<'a> Walker<'a> {
             return Ok(());
         };
         let (decided, stages) = (Decided::Ipsec(policy.clone()), &[Stage::Ipsec]);
-        // Its selector may test ports too, and a policy that has its keys stops nothing.
+        // Its mark may be unknown, and a policy that has its keys stops nothing.
         let signature = if policy.blocks && direction == IpsecDirection::Out {
             Signature::DropOrNothing(stages)
         } else {
@@ -140,6 +147,23 @@ impl<'a> Walker<'a> {
                     self.stop(Decided::Martian(martian), Signature::Drop(&[Stage::Route, Stage::Forward]))
                 );
             }
+        }
+        // Multicast is routed by tables of its own.
+        if self.packet.destination().is_multicast() {
+            return Err(Halt::Lost);
+        }
+        let (network, destination) = (self.network()?, self.packet.destination());
+        if let Some(owner) =
+            network.owner_of(destination).filter(|owner| owner.flags.unrouted.contains(&destination))
+        {
+            let lacking = Device { link: owner.clone(), state: DeviceState::NoLocalRoute(destination) };
+            return Err(self
+                .stop(Decided::Device(Box::new(lacking)), Signature::Drop(&[Stage::Route, Stage::Forward])));
+        }
+        if self.packet.source().is_unspecified() && self.dropped_at(&[Stage::Route]).is_some() {
+            return Err(
+                self.stop(Decided::Martian(Martian::LinkLocalSource(self.packet.source())), AT_ROUTING)
+            );
         }
         let routing = self.look_up(&link.name)?;
         if !routing.is_local()
@@ -207,7 +231,10 @@ impl<'a> Walker<'a> {
         if ways.iter().any(|back| back.output().is_some_and(|device| is_loose || device == link.index)) {
             return Ok(());
         }
-        let filter = ReversePath { ingress: link.clone(), own_value, all_value, back: ways.swap_remove(0) };
+        let ignores_mark = fib::likeliest(network, &Selector { mark: forward.mark, ..backward }).output()
+            == Some(link.index);
+        let back = ways.swap_remove(0);
+        let filter = ReversePath { ingress: link.clone(), own_value, all_value, back, ignores_mark };
         Err(self.stop(Decided::ReversePath(Box::new(filter)), AT_ROUTING))
     }
 
@@ -240,11 +267,19 @@ impl<'a> Walker<'a> {
         self.ipsec(IpsecDirection::Fwd)?;
         self.ipsec(IpsecDirection::Out)?;
         let own_mtu = routing.route.as_ref().and_then(|route| route.options.mtu);
-        self.check_size(output, own_mtu.unwrap_or(output.mtu), own_mtu.is_some())?;
+        self.check_size(output, own_mtu.unwrap_or_else(|| self.ip_mtu(output)), own_mtu.is_some())?;
         if !self.packet.is_balanced {
             self.hook(Hook::Forward, Some(input), Some(output))?;
         }
         self.output(routing)
+    }
+
+    /// IPv6 has one of its own, which a router advertisement may lower. Only a drop for size makes that matter.
+    fn ip_mtu(&self, link: &Link) -> u32 {
+        let key = format!("net/ipv6/conf/{}/mtu", link.name);
+        let matters = !self.packet.is_ipv4() && self.dropped_at(&[Stage::Size]).is_some();
+        let own = matters.then(|| self.state.get_if_readable(Sysctl { namespace: self.namespace, key }));
+        own.flatten().and_then(|own| u32::try_from(*own).ok()).unwrap_or(link.mtu)
     }
 
     /// A reply for one of this namespace's own sockets, which a policy rule wants forwarded all the same.

@@ -1,5 +1,7 @@
 //! Devices: their state and their queues, and where each kind takes a frame.
 
+use std::net::Ipv4Addr;
+
 use probe_model::{
     event::Point,
     lookup::{PodBehind, QdiscsOf},
@@ -177,9 +179,14 @@ impl<'a> Walker<'a> {
         self.input(upper)
     }
 
-    /// Why a sender has no IPv6 address of a wider scope than its link's, although `link` lists one.
+    /// Why a sender has no usable address of a wider scope than its link's, although `link` lists one.
     pub(super) fn unusable_address(&self, link: &Link) -> Option<Decided> {
         let source = self.packet.source();
+        if let Some(own) =
+            link.flags.unrouted.iter().find(|own| own.is_ipv4() && source == Ipv4Addr::UNSPECIFIED)
+        {
+            return Some(device(link, DeviceState::NoLocalRoute(*own)));
+        }
         let address = link
             .flags
             .tentative

@@ -4,13 +4,13 @@ use std::net::{IpAddr, SocketAddr};
 
 use probe_model::{
     event::Tracking,
-    lookup::VirtualServer,
+    lookup::{EntryOf, VirtualServer},
     network::Link,
     step::Change,
     target::is_link_local,
     trail::{Decided, Leg, RuleEffect},
 };
-use probe_netfilter::chains::{Action, Ending, Hook, Walk};
+use probe_netfilter::chains::{Act, Action, Ending, Hook, Walk};
 
 use super::{Signature, Step, Walker, netfilter::HookRun, stage::Stage};
 
@@ -90,14 +90,34 @@ impl Walker<'_> {
             (_, Some(shadow)) if !walk.endings.iter().any(|ending| ending.action.translates()) => {
                 self.note_rule(&walk.base, &shadow.by, RuleEffect::Accept, true, hidden)
             }
+            _ if tracker.knows_source && self.packet.tuple == run.arrived && !self.seen.is_rehearsal() => {
+                self.note_skipper(walk)
+            }
             _ => {}
         }
     }
 
-    /// A redirect's port is not worked out, so only the packet can tell it.
+    /// Its entry shows that the packet missed a translation. Only one rule could have kept it from that.
+    fn note_skipper(&mut self, walk: &Walk) {
+        let returns = walk.acts.iter().filter(|acted| acted.act == Act::Return && !acted.is_certain);
+        let accepts = walk.endings.iter().filter(|ending| ending.action == Action::Accept);
+        let mut rules = returns.map(|acted| &acted.rule).chain(accepts.flat_map(|ending| &ending.rule));
+        let only = rules.next().filter(|rule| rules.next().is_none() && !rule.tests_the_mark());
+        if let Some((rule, hidden)) = only.zip(walk.endings.iter().find(|ending| ending.action.translates()))
+        {
+            self.note_rule(&walk.base, rule, RuleEffect::Accept, false, Some(hidden));
+        }
+    }
+
+    /// Where a redirect, a range or a NETMAP leads is not worked out, so only the packet or its entry can tell it.
     fn redirected(&self, ending: &Ending, run: &HookRun) -> Option<SocketAddr> {
-        let to = self.seen.next_in(self.namespace)?.tuple.destination;
-        (ending.action == Action::Dnat(None) && to != run.arrived.destination).then_some(to)
+        let by_entry = || {
+            let (namespace, protocol) = (self.namespace, self.history.protocol);
+            self.state.get_if_readable(EntryOf { namespace, protocol, tuple: run.arrived })?.dnat()
+        };
+        let seen = self.seen.next_in(self.namespace).map(|next| next.tuple.destination);
+        (ending.action == Action::Dnat(None))
+            .then(|| seen.filter(|to| *to != run.arrived.destination).or_else(by_entry))?
     }
 
     /// Picks among endpoints that the node chooses at random: the one that was seen, or else one whose next hop is

@@ -4,7 +4,8 @@ use std::net::IpAddr;
 
 use probe_model::{
     event::{Tracking, Tuple},
-    network::{Link, Neighbour},
+    lookup::Sysctl,
+    network::{Link, Neighbour, NeighbourState},
     step::Change,
     trail::{Decided, Leg, NextHop, Refusal, Unanswered},
 };
@@ -78,11 +79,9 @@ impl<'a> Walker<'a> {
             ..PacketState::new(Leg::Discovery, tuple)
         };
         let (waiting, namespace) = (std::mem::replace(&mut self.packet, question), self.namespace);
-        let key =
-            format!("net/ipv{}/neigh/{}/mcast_solicit", if address.is_ipv4() { 4 } else { 6 }, link.name);
-        let start = match self.sysctl(&key) {
-            Some(0) => Err(self.refuse(link, Refusal::NeverAsks(key))),
-            _ => self.send_discovery(link),
+        let start = match self.reason_not_to_ask(link, address) {
+            Some(why) => Err(self.refuse(link, why)),
+            None => self.send_discovery(link),
         };
         let end = start.map_or(End::Unknown, |start| self.travel(Some(start)));
         if end == End::Left && self.namespace == namespace {
@@ -95,6 +94,23 @@ impl<'a> Walker<'a> {
         }
         (self.packet, self.namespace) = (waiting, namespace);
         end == End::Answered
+    }
+
+    fn reason_not_to_ask(&self, link: &Link, address: IpAddr) -> Option<Refusal> {
+        let key =
+            |name| format!("net/ipv{}/neigh/{}/{name}", if address.is_ipv4() { 4 } else { 6 }, link.name);
+        let (of_link, of_daemon) = (key("mcast_solicit"), key("app_solicit"));
+        if self.sysctl(&of_link) == Some(0) {
+            return Some(Refusal::NeverAsks(of_link));
+        }
+        let is_asking = |entry: &Neighbour| {
+            (entry.device, entry.address, entry.state) == (link.index, address, NeighbourState::Incomplete)
+        };
+        let times =
+            self.state.get_if_readable(Sysctl { namespace: self.namespace, key: of_daemon.clone() })?;
+        // Each takes a second, and a finding is due in three.
+        (*times >= 3 && self.network().ok()?.neighbours.iter().any(is_asking))
+            .then_some(Refusal::AsksDaemon(of_daemon, *times))
     }
 
     fn turn_to_answer(&mut self) {

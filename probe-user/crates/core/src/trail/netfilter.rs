@@ -89,14 +89,18 @@ impl<'a> Walker<'a> {
             run.nat_chains = walks.into_iter().flatten().filter(|walk| walk.base.nat).collect();
             self.packet.met.iter_mut().for_each(|met| met.has_passed_nat |= !run.nat_chains.is_empty());
             for walk in walks.into_iter().flatten() {
-                if done.contains(&&walk.base) {
+                // What a namespace sends to itself was translated on its way out.
+                if done.contains(&&walk.base) || (walk.base.nat && hook == Hook::Prerouting && !tracks) {
                     continue;
                 }
                 done.push(&walk.base);
                 let known = self.decisions.len();
                 self.chain(walk, &mut run, tracks)?;
                 let is_dropper = dropper == Some(&walk.base);
-                let skips_snat = walk.base.nat && hook == Hook::Postrouting && run.translated.is_none();
+                let skips_snat = walk.base.nat
+                    && hook == Hook::Postrouting
+                    && run.translated.is_none()
+                    && !walk.endings.iter().any(|ending| ending.action.translates());
                 if is_dropper || skips_snat {
                     self.without_marks(&subject, &walk.base, is_dropper);
                 }

@@ -44,6 +44,7 @@ impl<'a> Sightings<'a> {
             }
             None => {
                 history.established.is_none()
+                    || matches!(symptom, Symptom::HungUp { reset: true } | Symptom::WindowClosed(_))
                     || (matches!(symptom, Symptom::HungUp { .. }) && history.asked.is_none())
             }
         };

@@ -29,8 +29,16 @@ impl<'a> Walker<'a> {
         if self.packet.leg == Leg::Request {
             self.note_chosen_endpoint();
         }
-        self.packet.mark =
-            self.seen.next_in(self.namespace).map_or(Some(0), |next| Some(0).filter(|_| next.mark == 0));
+        let own_mark = match self.decisions.last().map(|decision| &decision.what) {
+            Some(Decided::Listener(server)) => {
+                server.socket.as_ref().and_then(|socket| socket.options).map_or(0, |options| options.mark)
+            }
+            _ => 0,
+        };
+        self.packet.mark = self
+            .seen
+            .next_in(self.namespace)
+            .map_or(Some(own_mark), |next| Some(0).filter(|_| next.mark == 0));
         let first = self.seen.next_in(self.namespace);
         // A UDP server that is bound to no address answers from whichever its route gives.
         if let Some(first) = first.filter(|_| self.packet.leg == Leg::Reply && !self.is_tcp()) {
@@ -69,6 +77,12 @@ impl<'a> Walker<'a> {
     }
 
     fn send_as_it_is(&mut self, seen_ttl: Option<u8>) -> Step<Next> {
+        // A packet was made, so the mark that it was seen with came after the first look-up.
+        if self.dropped_at(&[Stage::Netfilter]).is_some()
+            && self.look_up("lo").is_ok_and(|routing| routing.output().is_none() && !routing.is_local())
+        {
+            self.packet.mark = Some(0);
+        }
         let mut routing = self.route_output()?;
         let link = self.output_link(&routing)?;
         let sent = self.sent(link, &routing, seen_ttl);

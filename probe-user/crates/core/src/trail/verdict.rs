@@ -63,7 +63,7 @@ fn hooks_of(site: &DropSite, packet: &Packet, network: &Network) -> (Vec<Hook>, 
     (hooks, false)
 }
 
-fn subject(packet: &Packet, hook: Hook, bridged: bool, network: &Network) -> Subject {
+pub fn subject(packet: &Packet, hook: Hook, bridged: bool, network: &Network) -> Subject {
     let interface = |index| {
         let link = if bridged || matches!(hook, Hook::Ingress | Hook::Egress) {
             network.link(index)

@@ -5,7 +5,7 @@ use std::{collections::HashMap, io};
 use probe_model::{
     event::{Entry, Namespace},
     lookup::{
-        Answer, BridgeEntry, Counters, CountersOf, HolderOf, IpsecPolicies, ListenersIn, Lookup,
+        Answer, BridgeEntry, Counters, CountersOf, EntryOf, HolderOf, IpsecPolicies, ListenersIn, Lookup,
         MappedBackends, NetworkOf, OwnerOf, PlaceOf, PodBehind, PodNamed, PodsAt, PrecedentsFor, ProcessWith,
         QdiscsOf, QueuesIn, RulesFor, SearchListOf, SocketErrorsIn, SocketsOn, SourcePortsFor, Sysctl,
         TcFilters, VirtualServer,
@@ -174,8 +174,11 @@ impl Node {
                 self.rulesets.insert(question.namespace, ruleset);
                 found.map(Answer::RuleChangeFor)
             }
-            &Lookup::HolderOf(HolderOf { namespace, protocol, tuple }) => {
-                Some(Answer::HolderOf(self.within(namespace, || conntrack::holder(protocol, tuple))?))
+            &Lookup::HolderOf(HolderOf { namespace, protocol, tuple }) => Some(Answer::HolderOf(
+                self.within(namespace, || conntrack::holder(protocol, tuple))?.original,
+            )),
+            &Lookup::EntryOf(EntryOf { namespace, protocol, tuple }) => {
+                Some(Answer::EntryOf(self.within(namespace, || conntrack::holder(protocol, tuple))?))
             }
             &Lookup::PrecedentsFor(PrecedentsFor { source, .. }) => {
                 let answered = self.answered.take().map_or_else(conntrack::answered, Ok)?;

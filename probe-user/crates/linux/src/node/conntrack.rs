@@ -71,8 +71,8 @@ pub fn counters() -> io::Result<ConntrackCounters> {
     Ok(total)
 }
 
-/// The original tuple of the entry that has `tuple` in either direction.
-pub fn holder(protocol: Protocol, tuple: Tuple) -> io::Result<Tuple> {
+/// The entry that has `tuple` in either direction.
+pub fn holder(protocol: Protocol, tuple: Tuple) -> io::Result<Entry> {
     let (source, destination) = (tuple.source, tuple.destination);
     let kinds = if source.is_ipv4() { CTA_IP_V4 } else { CTA_IP_V6 };
     let addresses =
@@ -87,7 +87,7 @@ pub fn holder(protocol: Protocol, tuple: Tuple) -> io::Result<Tuple> {
     let request =
         [vec![family(source.ip()), 0, 0, 0], attribute(CTA_TUPLE_REPLY | NESTED, &key.concat())].concat();
     let reply = open()?.0.get(CT_GET, &request)?;
-    entry(&reply).map(|entry| entry.original).ok_or(io::ErrorKind::InvalidData.into())
+    entry(&reply).ok_or(io::ErrorKind::InvalidData.into())
 }
 
 /// Also says whether the whole table was read.

@@ -21,6 +21,7 @@ const MAX_POLICIES: usize = 16_384;
 /// The size of `struct xfrm_userpolicy_info`.
 const INFO_BYTES: usize = 168;
 const XFRMA_TMPL: u16 = 5;
+const XFRMA_MARK: u16 = 21;
 
 pub fn policies() -> io::Result<Vec<IpsecPolicy>> {
     if !modules::XFRM.is_present() {
@@ -40,6 +41,8 @@ pub fn policies() -> io::Result<Vec<IpsecPolicy>> {
             priority: u32::MAX,
             blocks: true,
             demands: None,
+            transport: (0, 0, 0),
+            mark: None,
             is_fallback: true,
         }));
     }
@@ -52,7 +55,9 @@ pub(super) fn policy(message: &[u8]) -> Option<IpsecPolicy> {
         let family = u16::from_ne_bytes(*bytes.get(family_at..)?.first_chunk()?);
         ip_from(bytes.get(at..at + if i32::from(family) == libc::AF_INET { 4 } else { 16 })?)
     };
-    let template = Attributes::after(message, INFO_BYTES).get(XFRMA_TMPL);
+    let port = |at: usize| u16::from_be_bytes([info[at], info[at + 1]]);
+    let attributes = Attributes::after(message, INFO_BYTES);
+    let template = attributes.get(XFRMA_TMPL);
     Some(IpsecPolicy {
         destination: IpNet::new(address(info, 0, 40)?, info[42]).ok()?,
         source: IpNet::new(address(info, 16, 40)?, info[43]).ok()?,
@@ -61,6 +66,8 @@ pub(super) fn policy(message: &[u8]) -> Option<IpsecPolicy> {
             .get(usize::from(info[160]))?,
         blocks: info[161] != 0,
         demands: template.and_then(|template| address(template, 0, 24).zip(native(template, 44))),
+        transport: (info[44], port(36), port(32)),
+        mark: attributes.get(XFRMA_MARK).and_then(|mark| native(mark, 0).zip(native(mark, 4))),
         is_fallback: false,
     })
 }

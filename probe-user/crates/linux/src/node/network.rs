@@ -1,6 +1,7 @@
 //! Links, addresses, neighbours, routes and rules of the namespace that this thread is in.
 
 use std::{
+    collections::HashSet,
     io,
     net::{IpAddr, Ipv4Addr, Ipv6Addr},
 };
@@ -25,6 +26,7 @@ const MAX_OBJECTS: usize = 65_536;
 const IFLA_VXLAN_PORT: u16 = 15;
 const IFLA_GENEVE_PORT: u16 = 5;
 const RTA_VIA: u16 = 18;
+const RTA_PREF: u16 = 20;
 const RTA_MARK: u16 = 16;
 const RTM_F_LOOKUP_TABLE: u32 = 0x1000;
 const FRA_DST: u16 = 1;
@@ -32,6 +34,7 @@ const FRA_SRC: u16 = 2;
 const FRA_IIFNAME: u16 = 3;
 const FRA_PRIORITY: u16 = 6;
 const FRA_FWMARK: u16 = 10;
+const FRA_SUPPRESS_IFGROUP: u16 = 13;
 const FRA_SUPPRESS_PREFIXLEN: u16 = 14;
 const FRA_TABLE: u16 = 15;
 const FRA_FWMASK: u16 = 16;
@@ -47,6 +50,7 @@ const FIB_RULE_INVERT: u32 = 2;
 const IFLA_BRPORT_MODE: u16 = 4;
 const IFLA_BRPORT_STATE: u16 = 1;
 const IFLA_BRPORT_UNICAST_FLOOD: u16 = 9;
+const IFLA_BRPORT_PROXYARP: u16 = 10;
 const IFLA_BRPORT_MCAST_FLOOD: u16 = 27;
 const IFLA_BRPORT_BCAST_FLOOD: u16 = 30;
 const IFLA_BRPORT_ISOLATED: u16 = 33;
@@ -74,19 +78,38 @@ pub fn links() -> io::Result<Vec<Link>> {
 pub fn wiring() -> io::Result<Network> {
     let mut links = links()?;
     links.sort_unstable_by_key(|link| link.index);
-    for (index, address, is_tentative) in dump(libc::RTM_GETADDR, &[0; IFADDRMSG], address)? {
+    for (index, address, flags) in dump(libc::RTM_GETADDR, &[0; IFADDRMSG], address)? {
         if let Ok(position) = links.binary_search_by_key(&index, |link| link.index) {
-            links[position].addresses.push(address);
-            links[position].flags.tentative.extend(is_tentative.then(|| address.addr()));
+            let (link, own) = (
+                &mut links[position],
+                Some(address.addr()).filter(|own| own.is_ipv6() && !is_link_local(*own)),
+            );
+            let is_tentative =
+                flags & (libc::IFA_F_TENTATIVE | libc::IFA_F_OPTIMISTIC) == libc::IFA_F_TENTATIVE;
+            link.addresses.push(address);
+            link.flags.tentative.extend(own.filter(|_| is_tentative));
+            link.flags.deprecated.extend(own.filter(|_| flags & libc::IFA_F_DEPRECATED != 0));
         }
     }
     // The addresses tell the local routes that the kernel makes for them, and IPVS has thousands.
-    let is_implied =
-        |message: &[u8]| matches!(message, [_, _, _, _, _, libc::RTPROT_KERNEL, _, libc::RTN_LOCAL, ..]);
-    let routes =
-        dump(libc::RTM_GETROUTE, &[0; RTMSG], |message| (!is_implied(message)).then(|| routes(message)))?;
+    let is_implied = |message: &[u8]| {
+        matches!(message, [_, _, _, _, _, libc::RTPROT_KERNEL, _, libc::RTN_LOCAL | libc::RTN_ANYCAST, ..])
+    };
+    let mut local = HashSet::new();
+    let routes = dump(libc::RTM_GETROUTE, &[0; RTMSG], |message| {
+        if message.get(7) == Some(&libc::RTN_LOCAL) {
+            local.extend(Attributes::after(message, RTMSG).ip(libc::RTA_DST));
+        }
+        (!is_implied(message)).then(|| routes(message))
+    })?;
+    for link in links.iter_mut().filter(|link| link.up && !link.loopback && !link.flags.no_carrier) {
+        let own = link.addresses.iter().map(IpNet::addr).filter(|own| !is_link_local(*own));
+        link.flags.unrouted =
+            own.filter(|own| !local.contains(own) && !link.flags.tentative.contains(own)).collect();
+    }
     let matters = |route: &Route| {
         route.kind != RouteKind::Other
+            && !(route.kind == RouteKind::Multicast && route.destination.addr().is_multicast())
             && !(route.kind == RouteKind::Broadcast && route.destination.addr().is_loopback())
     };
     Ok(Network {
@@ -141,6 +164,7 @@ pub fn forwarding_entry(bridge: u32, wanted: Mac) -> io::Result<Option<Forwardin
             && attributes.get(libc::NDA_LLADDR).and_then(mac) == Some(wanted))
         .then_some(ForwardingEntry {
             port: native(message, 4)?,
+            is_local: state & libc::NUD_PERMANENT != 0,
             is_static: state & (libc::NUD_NOARP | libc::NUD_PERMANENT) != 0,
         })
     })?;
@@ -184,6 +208,7 @@ pub(super) fn link(message: &[u8]) -> Option<Link> {
         flags: LinkFlags {
             no_carrier: flags & libc::IFF_UP != 0 && flags & libc::IFF_LOWER_UP == 0,
             no_arp: flags & libc::IFF_NOARP != 0,
+            group: attributes.native(libc::IFLA_GROUP).unwrap_or(0),
             xdp: attributes.nested(libc::IFLA_XDP).native(IFLA_XDP_PROG_ID),
             port_state: of_port(IFLA_BRPORT_STATE)
                 .filter(|state| *state != BR_STATE_FORWARDING)
@@ -192,8 +217,11 @@ pub(super) fn link(message: &[u8]) -> Option<Link> {
             no_flood: of_port(IFLA_BRPORT_UNICAST_FLOOD) == Some(0),
             no_multicast_flood: of_port(IFLA_BRPORT_MCAST_FLOOD) == Some(0),
             no_broadcast_flood: of_port(IFLA_BRPORT_BCAST_FLOOD) == Some(0),
+            proxy_arp: of_port(IFLA_BRPORT_PROXYARP) == Some(1),
             locked: of_port(IFLA_BRPORT_LOCKED) == Some(1),
             tentative: Vec::new(),
+            deprecated: Vec::new(),
+            unrouted: Vec::new(),
             takes_all: kind == "macvlan"
                 && info.nested(libc::IFLA_INFO_DATA).native(IFLA_MACVLAN_MODE) == Some(MACVLAN_MODE_PASSTHRU),
             filters_vlans: bridge_has(IFLA_BR_VLAN_FILTERING),
@@ -203,12 +231,11 @@ pub(super) fn link(message: &[u8]) -> Option<Link> {
     })
 }
 
-pub(super) fn address(message: &[u8]) -> Option<(u32, IpNet, bool)> {
+/// With its device and its flags.
+pub(super) fn address(message: &[u8]) -> Option<(u32, IpNet, u32)> {
     let attributes = Attributes::after(message, IFADDRMSG);
     let local = attributes.ip(libc::IFA_LOCAL).or(attributes.ip(libc::IFA_ADDRESS))?;
-    let is_tentative = u32::from(*message.get(2)?) & (libc::IFA_F_TENTATIVE | libc::IFA_F_OPTIMISTIC)
-        == libc::IFA_F_TENTATIVE;
-    Some((native(message, 4)?, IpNet::new(local, message[1]).ok()?, is_tentative && !is_link_local(local)))
+    Some((native(message, 4)?, IpNet::new(local, message[1]).ok()?, message[2].into()))
 }
 
 pub(super) fn neighbour(message: &[u8]) -> Option<Neighbour> {
@@ -244,7 +271,7 @@ fn is_ip(family: u8) -> bool {
 /// One route for each next hop.
 pub(super) fn routes(message: &[u8]) -> Vec<Route> {
     let attributes = Attributes::after(message, RTMSG);
-    let Some(&[family, length, _, _, table, _, _, kind]) =
+    let Some(&[family, length, from_length, tos, table, _, _, kind]) =
         message.first_chunk().filter(|header| is_ip(header[0]))
     else {
         return Vec::new();
@@ -265,6 +292,13 @@ pub(super) fn routes(message: &[u8]) -> Vec<Route> {
         source: attributes.ip(libc::RTA_PREFSRC),
         mtu: metrics.native(RTAX_MTU),
         hop_limit: metrics.native(RTAX_HOPLIMIT).map(|limit| limit as u8),
+        from: attributes.ip(libc::RTA_SRC).and_then(|from| IpNet::new(from, from_length).ok()),
+        tos: Some(tos).filter(|tos| *tos != 0),
+        preference: match attributes.big(RTA_PREF) {
+            Some(1) => 1,
+            Some(3) => -1,
+            _ => 0,
+        },
         is_multipath: attributes.get(libc::RTA_MULTIPATH).is_some(),
     };
     let route = |device, hop: Attributes| {
@@ -289,7 +323,9 @@ fn route_kind(number: u8) -> RouteKind {
         libc::RTN_BLACKHOLE => RouteKind::Blackhole,
         libc::RTN_UNREACHABLE => RouteKind::Unreachable,
         libc::RTN_PROHIBIT => RouteKind::Prohibit,
+        libc::RTN_ANYCAST => RouteKind::Anycast,
         libc::RTN_THROW => RouteKind::Throw,
+        libc::RTN_MULTICAST => RouteKind::Multicast,
         _ => RouteKind::Other,
     }
 }
@@ -314,6 +350,7 @@ pub(super) fn rule(message: &[u8]) -> Option<PolicyRule> {
         inverted: native(message, 8).is_some_and(|flags| flags & FIB_RULE_INVERT != 0),
         discards: Some(route_kind(action)).filter(|kind| kind.discard_word().is_some()),
         suppresses: attributes.native(FRA_SUPPRESS_PREFIXLEN).filter(|length| *length != u32::MAX),
+        suppresses_group: attributes.native(FRA_SUPPRESS_IFGROUP).filter(|group| *group != u32::MAX),
         protocol: attributes.big(FRA_IP_PROTO).map(|number| number as u8),
         source_ports: ports(FRA_SPORT_RANGE),
         destination_ports: ports(FRA_DPORT_RANGE),

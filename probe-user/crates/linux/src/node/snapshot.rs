@@ -85,7 +85,7 @@ pub fn take(host: &HostRoot, node: &NodeInfo) -> BTreeMap<String, String> {
     priorities.dedup();
     note("ip rule priorities", Some(priorities.iter().map(u32::to_string).collect::<Vec<_>>().join(" ")));
     let mut ruleset = Ruleset::default();
-    for base in ruleset.base_chains().iter().take(MAX_BASE_CHAINS) {
+    for base in ruleset.base_chains().iter().filter(|base| !base.is_dormant).take(MAX_BASE_CHAINS) {
         let rules = ruleset.chain(base, &base.name).unwrap_or_default();
         let name = format!(
             "{} {} {} {} {}",

@@ -28,6 +28,7 @@ const CLOSE: u8 = 7;
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
 const INET_DIAG_SKMEMINFO: u16 = 7;
 const INET_DIAG_SKV6ONLY: u16 = 11;
+const INET_DIAG_MARK: u16 = 15;
 /// What a socket that is there can refuse.
 const ERRORS: [&str; 9] = [
     "ListenOverflows",
@@ -131,7 +132,8 @@ fn options(family: u8, protocol: Protocol, port: u16) -> io::Result<Vec<(u64, So
                 native(message, 40).filter(|index| *index != 0),
                 attributes.big(INET_DIAG_SKV6ONLY) == Some(1),
             );
-            Some((native(message, 68)?.into(), SocketOptions { limit, device, only_ipv6 }))
+            let mark = attributes.native(INET_DIAG_MARK).unwrap_or(0);
+            Some((native(message, 68)?.into(), SocketOptions { limit, device, only_ipv6, mark }))
         },
     )
 }

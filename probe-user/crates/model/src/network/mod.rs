@@ -62,6 +62,8 @@ pub struct Link {
 pub struct LinkFlags {
     pub no_carrier: bool,
     pub no_arp: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub group: u32,
     /// The id of its XDP program.
     pub xdp: Option<u32>,
     /// For a bridge's port: its STP state, unless that is `forwarding`.
@@ -71,10 +73,19 @@ pub struct LinkFlags {
     pub no_flood: bool,
     pub no_multicast_flood: bool,
     pub no_broadcast_flood: bool,
+    /// The bridge answers ARP for what is behind this port, and floods nothing to it.
+    #[serde(skip_serializing_if = "is_default")]
+    pub proxy_arp: bool,
     /// It takes only frames whose source has a forwarding entry for this port.
     pub locked: bool,
     /// Those of its IPv6 addresses that have not passed duplicate address detection.
     pub tentative: Vec<IpAddr>,
+    /// Those that the kernel avoids as a source, since their preferred lifetime is over.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub deprecated: Vec<IpAddr>,
+    /// Those whose route is missing from the table `local`.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub unrouted: Vec<IpAddr>,
     /// For a macvlan in passthru mode, which takes every frame of the device below it.
     pub takes_all: bool,
     /// For a bridge.
@@ -88,6 +99,9 @@ pub struct LinkFlags {
 pub struct ForwardingEntry {
     pub port: u32,
     pub is_static: bool,
+    /// The bridge takes frames for that MAC itself.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_local: bool,
 }
 
 impl Link {
@@ -175,6 +189,12 @@ pub struct IpsecPolicy {
     pub blocks: bool,
     /// The far end and the request id of the first association that it demands.
     pub demands: Option<(IpAddr, u32)>,
+    /// The protocol, and the source's and the destination's port, that it selects. 0 is any.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub transport: (u8, u16, u16),
+    /// The value and the mask of the mark that it selects.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mark: Option<(u32, u32)>,
     /// It stands for the namespace's default, which decides where no policy does.
     #[serde(default, skip_serializing_if = "is_default")]
     pub is_fallback: bool,
@@ -187,7 +207,15 @@ impl fmt::Display for IpsecPolicy {
         if self.is_fallback {
             return write!(f, "setdefault {direction} block");
         }
-        write!(f, "src {} dst {} dir {direction}", self.source, self.destination)
+        let (protocol, source, destination) = self.transport;
+        write!(f, "src {} dst {}", self.source, self.destination)?;
+        for (name, value) in [("proto", protocol.into()), ("sport", source), ("dport", destination)] {
+            if value != 0 {
+                write!(f, " {name} {value}")?;
+            }
+        }
+        write!(f, " dir {direction}")?;
+        self.mark.map_or(Ok(()), |(value, mask)| write!(f, " mark {value:#x} mask {mask:#x}"))
     }
 }
 
@@ -226,8 +254,20 @@ impl Network {
 
     /// The devices that a default route in any table points to, less the internal ones.
     pub fn uplinks(&self) -> impl Iterator<Item = &Link> {
+        let defaults = || self.routes.iter().filter(|route| route.is_default());
+        // A DHCP client that finds no server may point one at a pod's veth, beside the real one.
+        let is_stray = |route: &Route| {
+            let is_real = |other: &Route| {
+                other.gateway.is_some()
+                    && other.destination == route.destination
+                    && other.table == route.table
+            };
+            route.gateway.is_none()
+                && route.device.and_then(|device| self.link(device)).is_some_and(Link::is_pair)
+                && defaults().any(is_real)
+        };
         let defaults: Vec<u32> =
-            self.routes.iter().filter(|route| route.is_default()).flat_map(|route| route.device).collect();
+            defaults().filter(|route| !is_stray(route)).flat_map(|route| route.device).collect();
         self.links.iter().filter(move |link| {
             defaults.contains(&link.index) && !link.loopback && link.name != "cilium_host"
         })
@@ -235,8 +275,9 @@ impl Network {
 
     /// The most specific route of `table` to `address`.
     pub fn route_in(&self, table: u32, address: IpAddr) -> Option<&Route> {
-        let covering =
-            self.routes.iter().filter(|route| route.table == table && route.destination.contains(&address));
+        let covering = self.routes.iter().filter(|route| {
+            route.table == table && route.destination.contains(&address) && route.is_for_any_packet()
+        });
         // The kernel lists equal routes by their metric, and the first wins.
         covering.min_by_key(|route| std::cmp::Reverse(route.destination.prefix_len()))
     }

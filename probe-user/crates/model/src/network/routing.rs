@@ -21,6 +21,8 @@ pub enum RouteKind {
     Unreachable,
     Prohibit,
     Throw,
+    Multicast,
+    Anycast,
     Other,
 }
 
@@ -55,6 +57,14 @@ pub struct RouteOptions {
     pub source: Option<IpAddr>,
     pub mtu: Option<u32>,
     pub hop_limit: Option<u8>,
+    /// It is only for packets from there, or with this TOS.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub from: Option<IpNet>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tos: Option<u8>,
+    /// Of IPv6 routers with one metric: 1 is high, and -1 low.
+    #[serde(skip_serializing_if = "is_default")]
+    pub preference: i8,
     /// It is one of the next hops of one route.
     pub is_multipath: bool,
 }
@@ -73,6 +83,10 @@ impl Route {
 
     pub fn is_for_one_address(&self) -> bool {
         self.destination.prefix_len() == self.destination.max_prefix_len()
+    }
+
+    pub fn is_for_any_packet(&self) -> bool {
+        self.options.from.is_none() && self.options.tos.is_none()
     }
 
     pub fn is_default(&self) -> bool {
@@ -98,6 +112,9 @@ pub struct PolicyRule {
     pub discards: Option<RouteKind>,
     /// Routes no longer than this are passed over.
     pub suppresses: Option<u32>,
+    /// And so are those by a device of this group.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub suppresses_group: Option<u32>,
     pub protocol: Option<u8>,
     pub source_ports: Option<(u16, u16)>,
     pub destination_ports: Option<(u16, u16)>,
@@ -192,6 +209,7 @@ impl fmt::Display for PolicyRule {
             self.tests_more.then(|| "...".to_owned()),
             Some(action.unwrap_or_else(|| format!("lookup {}", table_name(self.table)))),
             self.suppresses.map(|length| format!("suppress_prefixlength {length}")),
+            self.suppresses_group.map(|group| format!("suppress_ifgroup {group}")),
         ];
         f.write_str(&words.into_iter().flatten().collect::<Vec<_>>().join(" "))
     }

@@ -23,6 +23,9 @@ pub struct SocketOptions {
     pub limit: u32,
     pub device: Option<u32>,
     pub only_ipv6: bool,
+    /// `SO_MARK`.
+    #[serde(default, skip_serializing_if = "super::is_default")]
+    pub mark: u32,
 }
 
 impl BoundSocket {

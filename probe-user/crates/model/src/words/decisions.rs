@@ -46,8 +46,9 @@ impl fmt::Display for Decision {
             Decided::Route(routing) => routing_words(routing, place),
             Decided::NotForwarded { key, .. } => format!("{} is 0 {place}", sysctl_name(key)),
             Decided::ReversePath(filter) => format!(
-                "it came from {} by {}, where rp_filter is {} (and {} for `all`); for the way back, {}",
-                filter.back.destination, filter.ingress.name, filter.own_value, filter.all_value, routing_words(&filter.back, place)
+                "it came from {} by {}, where rp_filter is {} (and {} for `all`); for the way back, {}{}",
+                filter.back.destination, filter.ingress.name, filter.own_value, filter.all_value, routing_words(&filter.back, place),
+                if filter.ignores_mark { "; its mark would pick a route that fits, but src_valid_mark is 0" } else { "" }
             ),
             Decided::Martian(Martian::Loopback { address, interface }) if address.is_ipv6() => format!(
                 "{address} is the loopback address, which may never come in by {interface} {place}"
@@ -64,7 +65,8 @@ impl fmt::Display for Decision {
                 by_mark.as_ref().map(|key| format!(", and its mark counts there since {} is 1", sysctl_name(key))).unwrap_or_default()
             ),
             Decided::Martian(Martian::LinkLocalSource(address)) => format!(
-                "its source {address} is link-local, and is not forwarded {place}: the sender has no usable address of a wider scope"
+                "its source {address} is {}, and is not forwarded {place}: the sender has no usable address of a wider scope",
+                if address.is_unspecified() { "no address" } else { "link-local" }
             ),
             Decided::Expired(ttl) => format!("the {noun} has a TTL of {ttl} {place}, and cannot be forwarded"),
             Decided::Looped(device) => format!("the {noun} comes back by {device} {place}, and goes round in a loop"),
@@ -172,6 +174,8 @@ fn rule_words(act: &RuleAct, noun: &str, place: Zone) -> String {
         }
         RuleEffect::Act(Act::Port { source, .. }) => format!("rewrites the {noun}'s {} port", side(source)),
         RuleEffect::Act(Act::Forward) => format!("sends the {noun} out of a device of its own choice"),
+        RuleEffect::Act(Act::Synproxy) => "answers the SYN in the server's place".to_owned(),
+        RuleEffect::Act(Act::Dormant) => format!("would translate the {noun}, but its table is dormant"),
         RuleEffect::Act(Act::Field | Act::Other) => format!("changes the {noun}'s headers"),
     };
     let doubt = if act.is_certain { "" } else { ", if it matched" };
@@ -199,6 +203,8 @@ pub fn route_listing(route: &Route, device: Option<&str>) -> String {
         RouteKind::Local => Some("local"),
         RouteKind::Broadcast => Some("broadcast"),
         RouteKind::Throw => Some("throw"),
+        RouteKind::Anycast => Some("anycast"),
+        RouteKind::Multicast => Some("multicast"),
         kind => kind.discard_word(),
     };
     let destination = match route.destination.prefix_len() {
@@ -210,6 +216,8 @@ pub fn route_listing(route: &Route, device: Option<&str>) -> String {
     let words = [
         kind.map(str::to_owned),
         Some(destination),
+        options.from.map(|from| format!("from {from}")),
+        options.tos.map(|tos| format!("tos {tos:#x}")),
         route.gateway.map(|gateway| format!("via {gateway}")),
         device.filter(|_| route.kind.discard_word().is_none()).map(|name| format!("dev {name}")),
         (route.table != MAIN_TABLE).then(|| format!("table {}", table_name(route.table))),
@@ -217,6 +225,8 @@ pub fn route_listing(route: &Route, device: Option<&str>) -> String {
         (options.metric != 0).then(|| format!("metric {}", options.metric)),
         options.mtu.map(|mtu| format!("mtu {mtu}")),
         options.hop_limit.map(|limit| format!("hoplimit {limit}")),
+        (options.preference != 0)
+            .then(|| format!("pref {}", if options.preference > 0 { "high" } else { "low" })),
     ];
     words.into_iter().flatten().collect::<Vec<_>>().join(" ")
 }
@@ -239,6 +249,11 @@ pub(super) fn routing_words(routing: &Routing, place: Zone) -> String {
                 ),
                 RouteKind::Broadcast => {
                     format!("{destination} is a broadcast address {place}, by the route `{listing}`{by_rule}")
+                }
+                _ if route.options.is_multipath => {
+                    format!(
+                        "the route to {destination} {place} has several next hops, one of them `{listing}`{by_rule}"
+                    )
                 }
                 _ => format!("the route to {destination} {place} is `{listing}`{by_rule}"),
             }
@@ -317,6 +332,10 @@ fn refusal_words(Unanswered { address, link, why }: &Unanswered, place: Zone) ->
                 off.into_iter().chain(no_route).collect::<Vec<_>>().join(", and ")
             )
         }
+        Refusal::AsksDaemon(key, times) => format!(
+            "{} is {times} {place}, so {name} asks a daemon that often before it asks the link",
+            sysctl_name(key)
+        ),
         Refusal::NeverAsks(key) => format!("{} is 0 {place}, so {name} never asks", sysctl_name(key)),
     }
 }
@@ -348,6 +367,9 @@ fn device_words(Device { link, state }: &Device, noun: &str, place: Zone) -> Str
         DeviceState::Tentative(address) => {
             format!("the address {address} of {name} {place} is tentative, and cannot be used")
         }
+        DeviceState::NoLocalRoute(address) => {
+            format!("{name} {place} has the address {address}, but the table `local` has no route for that")
+        }
         DeviceState::Covered(macvlan) => {
             format!("{macvlan} is a macvlan in passthru mode, and takes all that {name} {place} receives")
         }
@@ -375,6 +397,9 @@ fn switching_words(Switched { bridge, mac, port, how }: &Switched) -> String {
         Switching::Forwards { is_static: true } => {
             format!("{bridge} has the static forwarding entry (fdb) `{mac} dev {port}`")
         }
+        Switching::Keeps => format!(
+            "{bridge} takes the frame itself, by its forwarding entry (fdb) `{mac} dev {port} permanent`"
+        ),
         Switching::Forwards { .. } => format!("{bridge} sends {mac} to {port}"),
         Switching::Blocked(state) => {
             let state = ["disabled", "listening", "learning", "forwarding", "blocking"]
@@ -387,7 +412,7 @@ fn switching_words(Switched { bridge, mac, port, how }: &Switched) -> String {
             format!("hairpin mode is off on {port}, so {bridge} sends nothing back out of it")
         }
         Switching::NoFlood(flag) => {
-            format!("{bridge} has no forwarding entry (fdb) for {mac}, and its port {port} has {flag} off")
+            format!("{bridge} has no forwarding entry (fdb) for {mac}, and its port {port} has {flag}")
         }
         Switching::Locked => {
             format!("the port {port} of {bridge} is locked, and has no forwarding entry (fdb) for the sender")

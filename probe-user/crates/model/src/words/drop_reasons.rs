@@ -92,8 +92,13 @@ const FAMILIES: &[(&str, &str, &str)] = &[
          lists the receiver's own.",
     ),
     (
-        "IP_LOCALNET IP_INVALID_DEST",
-        "it has a loopback or zero address, which is not routed",
+        "IP_INVALID_DEST",
+        "its destination is zero, or its route is of a type that is not forwarded",
+        "Find the NAT rule that sends it there, or that route.",
+    ),
+    (
+        "IP_LOCALNET",
+        "it has a loopback address, which is not routed",
         "Find the NAT rule that sends it there. Have the server listen on a real address instead.",
     ),
     (

@@ -121,6 +121,7 @@ pub fn parse(family: Family, name: &str, info: &[u8], blob: Vec<u8>) -> Option<T
         let chain = hook.id().to_uppercase();
         let policy = rule(&table.entry(table.chains.get(chain.as_str())?.end)?, &table)?.steps.pop();
         table.bases.push(BaseChain {
+            is_dormant: false,
             backend: Backend::IptablesLegacy,
             family,
             table: name.to_owned(),

@@ -1,5 +1,11 @@
 //! The numbers of the kernel's `nf_tables.h`. Each module drops a prefix: `chain::NAME` is `NFTA_CHAIN_NAME`.
 
+pub mod table {
+    pub const NAME: u16 = 1;
+    pub const FLAGS: u16 = 2;
+    pub const F_DORMANT: u64 = 1;
+}
+
 pub mod chain {
     pub const TABLE: u16 = 1;
     pub const NAME: u16 = 3;
@@ -132,7 +138,9 @@ pub mod nat {
     pub const TYPE: u16 = 1;
     pub const FAMILY: u16 = 2;
     pub const REG_ADDR_MIN: u16 = 3;
+    pub const REG_ADDR_MAX: u16 = 4;
     pub const REG_PROTO_MIN: u16 = 5;
+    pub const REG_PROTO_MAX: u16 = 6;
 }
 
 pub mod queue {
@@ -154,6 +162,7 @@ pub mod meta_key {
     pub const OIF: u64 = 5;
     pub const IIFNAME: u64 = 6;
     pub const OIFNAME: u64 = 7;
+    pub const IIFTYPE: u64 = 8;
     pub const SKUID: u64 = 10;
     pub const SKGID: u64 = 11;
     pub const NFPROTO: u64 = 15;

@@ -10,6 +10,8 @@ use crate::{
 
 /// `struct nfgenmsg`, which starts with the family.
 pub const HEADER_BYTES: usize = 4;
+/// Its offset in a frame, and its length.
+const ETHER_TYPE_AT: (usize, usize) = (12, 2);
 const FAMILIES: [(u8, Family); 6] = [
     (family::ARP, Family::Arp),
     (family::INET, Family::Inet),
@@ -60,7 +62,15 @@ pub fn base_chain(message: &[u8]) -> Option<BaseChain> {
         nat: chain.text(chain::TYPE).as_deref() == Some("nat"),
         drops_by_default: chain.big(chain::POLICY) == Some(code::DROP as u64),
         devices: hook.nested(hook::DEVS).map(|(_, name)| from_c(name)).chain(hook.text(hook::DEV)).collect(),
+        is_dormant: false,
     })
+}
+
+/// The family and the name of a table, if it is dormant.
+pub fn dormant_table(message: &[u8]) -> Option<(Family, String)> {
+    let attributes = Attributes::after(message, HEADER_BYTES);
+    let (_, family) = *FAMILIES.iter().find(|(number, _)| message.first() == Some(number))?;
+    (attributes.big(table::FLAGS)? & table::F_DORMANT != 0).then_some((family, attributes.text(table::NAME)?))
 }
 
 /// What a notice of this `NFT_MSG_` type tells of. That of a base chain does not say whether it is new, and that of
@@ -102,6 +112,7 @@ pub fn rule(message: &[u8]) -> Rule {
             ("counter", _) => rule.packets = data.big(counter::PACKETS),
             ("log" | "flow_offload" | "dup", _) => {}
             ("notrack", _) => rule.steps.push(Step::Act(Act::Notrack, name)),
+            ("synproxy", _) => rule.steps.push(Step::Act(Act::Synproxy, "synproxy ...".to_owned())),
             ("fwd", _) => rule.steps.push(Step::Act(Act::Forward, name)),
             ("match", Some((name, revision, info))) => xtables::add_match(&mut rule, &name, revision, info),
             ("target", Some((name, revision, info))) => xtables::add_target(&mut rule, &name, revision, info),
@@ -131,12 +142,15 @@ fn step(name: &str, data: Attributes) -> Option<Step> {
     let load = |kind, field| Some(Step::Load { field, register: register(data, kind)? });
     let store = |kind, field| Some(Step::Store { field, register: register(data, kind)? });
     let opaque = || Field::Opaque(name.to_owned());
+    let is_dnat = || data.big(nat::TYPE) == Some(nft::NAT_DNAT);
+    let spans = |min, max| register(data, max).is_some_and(|max| Some(max) != register(data, min));
     match name {
         "payload" => {
             let (offset, length) = (data.big(payload::OFFSET)? as usize, data.big(payload::LEN)? as usize);
             let field = match data.big(payload::BASE)? {
                 nft::PAYLOAD_NETWORK_HEADER => Field::Network { offset, length },
                 nft::PAYLOAD_TRANSPORT_HEADER => Field::Transport { offset, length },
+                _ if (offset, length) == ETHER_TYPE_AT => Field::EtherType,
                 _ => Field::Opaque(format!("@ll,{},{}", offset.saturating_mul(8), length.saturating_mul(8))),
             };
             load(payload::DREG, field.clone()).or_else(|| store(payload::SREG, field))
@@ -165,7 +179,8 @@ fn step(name: &str, data: Attributes) -> Option<Step> {
         {
             load(fib::DREG, Field::AddressType { source: data.big(fib::FLAGS) == Some(nft::FIB_F_SADDR) })
         }
-        "fib" | "numgen" | "rt" | "exthdr" | "osf" | "xfrm" => load(opaque::DREG_FIRST, opaque()),
+        "fib" => load(fib::DREG, Field::Opaque(fib_words(data.big(fib::FLAGS)?, data.big(fib::RESULT)?))),
+        "numgen" | "rt" | "exthdr" | "osf" | "xfrm" => load(opaque::DREG_FIRST, opaque()),
         "hash" | "socket" | "tunnel" => load(opaque::DREG_SECOND, opaque()),
         "byteorder" => Some(Step::Swap {
             from: register(data, byteorder::SREG)?,
@@ -203,7 +218,17 @@ fn step(name: &str, data: Attributes) -> Option<Step> {
             inverted: data.big(lookup::FLAGS).unwrap_or(0) & nft::LOOKUP_F_INV != 0,
         }),
         "reject" => Some(Step::Verdict(Verdict::End(Action::Reject))),
-        "nat" if data.big(nat::TYPE) == Some(nft::NAT_DNAT) => Some(Step::Dnat {
+        "nat"
+            if is_dnat()
+                && (spans(nat::REG_ADDR_MIN, nat::REG_ADDR_MAX)
+                    || spans(nat::REG_PROTO_MIN, nat::REG_PROTO_MAX)) =>
+        {
+            Some(Step::NatToRange("dnat to ...".to_owned()))
+        }
+        "nat" if spans(nat::REG_ADDR_MIN, nat::REG_ADDR_MAX) => {
+            Some(Step::NatToRange("snat to ...".to_owned()))
+        }
+        "nat" if is_dnat() => Some(Step::Dnat {
             address: register(data, nat::REG_ADDR_MIN),
             port: register(data, nat::REG_PROTO_MIN),
             ipv6: data.big(nat::FAMILY) == Some(family::IPV6.into()),
@@ -221,6 +246,13 @@ fn step(name: &str, data: Attributes) -> Option<Step> {
     }
 }
 
+fn fib_words(flags: u64, result: u64) -> String {
+    let keys = ["saddr", "daddr", "mark", "iif", "oif"].into_iter().enumerate();
+    let keys: Vec<_> = keys.filter(|(bit, _)| flags >> bit & 1 == 1).map(|(_, key)| key).collect();
+    let result = ["", "oif", "oifname", "type"].get(result as usize).unwrap_or(&"...");
+    format!("fib {} {result}", keys.join(" . "))
+}
+
 fn meta_field(key: u64) -> Option<Field> {
     Some(match key {
         meta_key::LEN => Field::Length,
@@ -228,6 +260,7 @@ fn meta_field(key: u64) -> Option<Field> {
         meta_key::MARK => Field::Mark,
         meta_key::IIF | meta_key::OIF => Field::InterfaceIndex { output: key == meta_key::OIF },
         meta_key::IIFNAME | meta_key::OIFNAME => Field::InterfaceName { output: key == meta_key::OIFNAME },
+        meta_key::IIFTYPE => Field::InputType,
         meta_key::NFPROTO => Field::Family,
         meta_key::L4PROTO => Field::Protocol,
         meta_key::SKUID => Field::Opaque("meta skuid".to_owned()),

@@ -126,8 +126,9 @@ pub fn add_target(rule: &mut Rule, name: &str, revision: u8, info: &[u8]) {
     );
     rule.steps.push(match name {
         "REJECT" => end(Action::Reject),
-        "DNAT" => end(Action::Dnat(nat_address(revision, info))),
-        "REDIRECT" | "NETMAP" => end(Action::Dnat(None)),
+        "DNAT" if let Some(to) = nat_address(revision, info) => end(Action::Dnat(Some(to))),
+        "DNAT" | "NETMAP" => Step::NatToRange(format!("-j {name} ...")),
+        "REDIRECT" => end(Action::Dnat(None)),
         "SNAT" | "MASQUERADE" => Step::Snat {
             address: (name == "SNAT").then_some(FIRST_REGISTER),
             ipv6: snat_to.is_some_and(|to| to.is_ipv6()),
@@ -147,7 +148,8 @@ pub fn add_target(rule: &mut Rule, name: &str, revision: u8, info: &[u8]) {
         },
         // Those of ebtables and arptables.
         "dnat" | "snat" | "mangle" => Step::Act(Act::Field, format!("-j {name} ...")),
-        "DSCP" | "TOS" | "ECN" | "TCPMSS" | "TCPOPTSTRIP" | "CLASSIFY" | "SYNPROXY" => {
+        "SYNPROXY" => Step::Act(Act::Synproxy, "-j SYNPROXY ...".to_owned()),
+        "DSCP" | "TOS" | "ECN" | "TCPMSS" | "TCPOPTSTRIP" | "CLASSIFY" => {
             Step::Act(Act::Other, format!("-j {name} ..."))
         }
         "TPROXY" => end(Action::Tproxy),

@@ -50,6 +50,8 @@ impl<'a> Diagnoser<'a> {
         base: &BaseChain,
         chain: &str,
     ) -> Option<Step> {
+        // `nft` lists a chain without a name only inside the rule that jumps to it.
+        let chain = if chain.starts_with("__chain") { &base.name } else { chain };
         let (table, chain) = (plain(&base.table)?, plain(chain)?);
         let command = match base.iptables_tool() {
             Some(tool) => format!("{tool} -t {table} -S {chain}"),
@@ -120,10 +122,19 @@ impl<'a> Diagnoser<'a> {
         let Some(first) = found.first() else {
             let proof =
                 if walks.iter().all(|walk| walk.complete) { say::no_rule_drops } else { say::chains_unread };
-            return Ok(self
-                .by_reason()
-                .unwrap_or(Diagnosis::observed(fault::UnexplainedDrop::new(None, None)))
-                .proof(proof(subject.hook)));
+            let diagnosis =
+                self.by_reason().unwrap_or(Diagnosis::observed(fault::UnexplainedDrop::new(None, None)));
+            let is_unfinished = at.packet.tracking.entry().is_some_and(|entry| entry.snat().is_none());
+            let last_met = walks.iter().find_map(|walk| match &walk.endings[..] {
+                [only] if only.action == Action::Snat && is_unfinished => Some(say::rule(&walk.base, only)),
+                _ => None,
+            });
+            return Ok(match last_met {
+                Some(rule) => diagnosis
+                    .proof(say::snat_did_not_happen(&rule))
+                    .advise(say::give_snat_an_address(&at.packet)),
+                None => diagnosis.proof(proof(subject.hook)),
+            });
         };
         if let Some(diagnosis) = self.kube_proxys_drop(found.iter().map(|suspect| suspect.ending))? {
             return Ok(diagnosis.proof(first.describe()));

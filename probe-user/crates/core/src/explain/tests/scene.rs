@@ -78,6 +78,7 @@ impl Scene {
     /// FORWARD drops it: by a rule with this comment, or else by its policy.
     pub fn filtered(comment: Option<&str>) -> Self {
         let base = BaseChain {
+            is_dormant: false,
             backend: Backend::Nftables,
             family: Family::Ip,
             table: "filter".into(),

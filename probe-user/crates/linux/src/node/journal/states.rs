@@ -11,7 +11,7 @@ use std::{
 use nix::libc;
 use probe_model::{
     journal::{ANNOUNCED_SYSCTLS, Aspect, Entry, Extract, POLLED_SYSCTLS, Scope, Stamp, State},
-    network::{Direction, Link, Network, Route},
+    network::{Direction, Link, Network, Route, RouteOptions},
 };
 use probe_netfilter::decode::bytes::{Attributes, native};
 
@@ -46,7 +46,11 @@ fn key(scope: Scope, state: &State) -> Key {
         State::Link(aspect, link) => (link.index, format!("{aspect:?}")),
         State::Address(device, address) => (*device, address.to_string()),
         // A replacement may have another device.
-        State::Route(route) => (0, format!("{} {} {}", route.destination, route.table, route.options.metric)),
+        State::Route(route) => {
+            let RouteOptions { metric, from, tos, .. } = &route.options;
+            let only_for = (!route.is_for_any_packet()).then(|| format!(" {from:?} {tos:?}"));
+            (0, format!("{} {} {metric}{}", route.destination, route.table, only_for.unwrap_or_default()))
+        }
         State::PolicyRule(rule) => (0, format!("{rule} {}", rule.ipv6)),
         State::Neighbour(entry) => (entry.device, format!("neighbour {}", entry.address)),
         State::Qdisc(device, qdisc) => (*device, qdisc.kind.clone()),
@@ -231,7 +235,7 @@ impl States {
             };
             let port = std::mem::replace(&mut link, known.clone());
             Aspect::Flags.copy(&port, &mut link);
-            link.flags.xdp = known.flags.xdp;
+            (link.flags.xdp, link.flags.group) = (known.flags.xdp, known.flags.group);
         }
         let Some(old) = self.remember_link(scope, link.clone()) else { return };
         for aspect in Aspect::ALL.into_iter().filter(|aspect| aspect.copy(&link, &mut old.clone())) {

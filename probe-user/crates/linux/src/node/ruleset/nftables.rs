@@ -49,6 +49,15 @@ impl BaseChains {
         if !modules::NFTABLES.is_present() {
             return Ok(Vec::new());
         }
+        let dormant = dump(libc::NFT_MSG_GETTABLE, &[0; NFGENMSG], nftables::dormant_table)?;
+        let mark = |base: BaseChain| BaseChain {
+            is_dormant: dormant.contains(&(base.family, base.table.clone())),
+            ..base
+        };
+        Ok(self.list()?.into_iter().map(mark).collect())
+    }
+
+    fn list(&mut self) -> io::Result<Vec<BaseChain>> {
         let netlink = Netlink::open(SockProtocol::NetlinkNetFilter)?;
         let get = |command, request: &[u8]| netlink.get(kind(command), request).ok();
         let generation =

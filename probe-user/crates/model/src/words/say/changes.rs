@@ -85,7 +85,9 @@ fn link_words(aspect: Aspect, link: &Link, network: &Network) -> (&'static str, 
         Aspect::Master => ("master", link.master.map_or("none".to_owned(), |master| network.name_of(master))),
         Aspect::Flags => {
             let port_state = format!("state {}", flags.port_state.unwrap_or_default());
+            let group = format!("group {}", flags.group);
             let set = [
+                (flags.group != 0, group.as_str()),
                 (flags.no_arp, "arp off"),
                 (flags.xdp.is_some(), "xdp"),
                 (link.hairpin == Some(true), "hairpin on"),
@@ -95,6 +97,7 @@ fn link_words(aspect: Aspect, link: &Link, network: &Network) -> (&'static str, 
                 (flags.no_multicast_flood, "mcast_flood off"),
                 (flags.no_broadcast_flood, "bcast_flood off"),
                 (flags.locked, "locked on"),
+                (flags.proxy_arp, "proxy_arp on"),
                 (flags.filters_vlans, "vlan_filtering 1"),
                 (flags.calls_netfilter, "nf_call_iptables 1"),
             ];

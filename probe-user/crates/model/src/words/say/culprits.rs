@@ -33,6 +33,7 @@ pub fn device(device: &Device, zone: Zone) -> Sentence {
 
 fn subject(culprit: &Decision) -> &'static str {
     match &culprit.what {
+        Decided::Rule(act) if act.base.is_dormant => "a dormant NAT table",
         Decided::Rule(_) | Decided::Verdict(_) => "a netfilter rule",
         Decided::Sent(sent) if sent.ttl_from == TtlSource::Route => "a route's hop limit",
         Decided::Sent(_) | Decided::Listener(_) => "a socket",
@@ -91,6 +92,9 @@ pub fn broken_by(culprit: &Decision, is_seen: bool) -> Sentence {
         Decided::Martian(Martian::Loopback { .. }) => {
             "refuses a packet with a loopback address that comes from outside".to_owned()
         }
+        Decided::Martian(Martian::LinkLocalSource(address)) if address.is_unspecified() => {
+            "refuses a packet without a source".to_owned()
+        }
         Decided::Martian(Martian::LinkLocalSource(_)) => {
             "refuses to forward a packet with a link-local source".to_owned()
         }
@@ -106,6 +110,9 @@ pub fn broken_by(culprit: &Decision, is_seen: bool) -> Sentence {
         }
         Decided::Device(device) if matches!(device.state, DeviceState::Tentative(_)) => {
             "cannot use its IPv6 address".to_owned()
+        }
+        Decided::Device(device) if matches!(device.state, DeviceState::NoLocalRoute(_)) => {
+            "has an address without a local route".to_owned()
         }
         Decided::Device(device) if matches!(device.state, DeviceState::Covered(_)) => {
             "loses its frames to a macvlan".to_owned()
@@ -125,6 +132,7 @@ pub fn broken_by(culprit: &Decision, is_seen: bool) -> Sentence {
         Decided::Sent(sent) if sent.ttl < 32 => format!("gives the {noun} too low a TTL"),
         Decided::Sent(_) => "answers from another address than the one that was asked".to_owned(),
         Decided::Conntrack(_) => "ends the flow's entry before its reply comes".to_owned(),
+        Decided::Rule(act) if act.base.is_dormant => format!("leaves the {noun} untranslated"),
         Decided::Rule(_) => format!("changes the {noun} so that the exchange fails"),
         Decided::NextHop(_) => format!("sends the {noun} to the wrong MAC"),
         Decided::Program(_) => format!("sends the {noun} to another device"),
@@ -137,6 +145,9 @@ pub fn undo(culprit: &Decision, is_seen: bool) -> Sentence {
     let advice = match &culprit.what {
         Decided::Rule(act) if matches!(act.effect, RuleEffect::Snat { .. }) => {
             "Make that rule give an address that leads back here, in whatever wrote it."
+        }
+        Decided::Rule(act) if act.base.is_dormant => {
+            "If that table is meant to work, take its flag `dormant` off, and find out what set it."
         }
         Decided::Rule(_) => {
             "If that rule is not meant for this traffic, narrow it or remove it in whatever wrote it."
@@ -161,6 +172,9 @@ pub fn undo(culprit: &Decision, is_seen: bool) -> Sentence {
         Decided::Martian(Martian::Loopback { .. }) => {
             "Send it to a real address of the node instead, and have the server listen there. Turning route_localnet on \
              would also work, and would open every service on the loopback addresses to the neighbours."
+        }
+        Decided::Martian(Martian::LinkLocalSource(address)) if address.is_unspecified() => {
+            "Give the sender an address of global scope; for a pod, recreate it."
         }
         Decided::Martian(Martian::LinkLocalSource(_)) => {
             "Give the sender its IPv6 address back; for a pod, recreate it."
@@ -190,6 +204,9 @@ pub fn undo(culprit: &Decision, is_seen: bool) -> Sentence {
         }
         Decided::Device(device) if matches!(device.state, DeviceState::Tentative(_)) => {
             "Duplicate address detection has not passed. If `ip address` says dadfailed, something else on the link has that address."
+        }
+        Decided::Device(device) if matches!(device.state, DeviceState::NoLocalRoute(_)) => {
+            "Put that route back, or for a pod recreate it. Find out what flushes the table `local`."
         }
         Decided::Device(device) if matches!(device.state, DeviceState::Covered(_)) => {
             "Give that macvlan another mode, or a device of its own."

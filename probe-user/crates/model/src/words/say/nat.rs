@@ -10,6 +10,7 @@ use crate::{
     network::Link,
     text::listed,
     trail::Bypass,
+    words::Sentence,
 };
 
 sentences! {
@@ -20,6 +21,11 @@ sentences! {
     insert_failed_rose(rise: u64) => "no rule drops it, and conntrack's insert_failed rose by {rise}";
     invalid_rose(packet: &Packet, rise: u64) =>
         "the {} has no conntrack entry, and the invalid counter rose by {rise}", packet.noun();
+    snat_did_not_happen(rule: &Sentence) => "no rule drops it, but it came to this one and got no new source: {rule}";
+    give_snat_an_address(packet: &Packet) =>
+        "Source NAT drops a packet for which it has no address or no free port. See that {} has an address of global scope.",
+        packet.device_name;
+    reply_untracked() => "the reply was exempt from conntrack (NOTRACK) and the request was not, so conntrack saw only half of the handshake";
     request_untracked() => "the request was exempt from conntrack (NOTRACK), so only its reply was seen";
     came_from_stranger(packet: &Packet, asked: SocketAddr) =>
         "the {} came from {}, but the client asked {asked}", packet.noun(), packet.tuple.source;

@@ -31,6 +31,12 @@ sentences! {
         proxy.map_or("a proxy".to_owned(), |proxy| proxy.to_string());
     reset_after_accepting(endpoint: SocketAddr) =>
         "{endpoint} accepted the connection, then reset it without an answer";
+    reset_after_handshake() => "the handshake ended, and a reset came before any answer";
+    held_back_by_window(bytes: u16) =>
+        "the client wrote {bytes} bytes and could send none, since the window that it was offered was 0";
+    window_never_opens() => "The handshake ends, and the receive window stays closed, so the request is never sent.";
+    see_who_shook_hands(endpoint: SocketAddr) =>
+        "A SYN proxy or a load balancer does that while the server behind it does not answer. See what is in front of {endpoint}.";
     closed_without_answer(endpoint: SocketAddr) =>
         "{endpoint} took the request, and closed without sending a byte";
     bytes_missing(bytes: u32, endpoint: SocketAddr) =>

@@ -57,10 +57,32 @@ sentences! {
     source_is_another_devices(left: &Packet, owner: &Link) =>
         "its source {} is an address of {}, and not of {}", left.tuple.source.ip(), owner.name, left.device_name;
 
+    routes_another_address(source: IpAddr, routed: IpAddr, link: &Link) =>
+        "the pod has both {source} and {routed}, and the node routes only {routed} to {}", link.name;
+    is_deprecated(address: IpAddr) => "{address} is deprecated there (preferred_lft 0), so the kernel picks another source";
+    source_is_a_further_address(left: &Packet, first: IpAddr) =>
+        "its source {} is a further address of {}, whose subnet covers the metadata service; it also has {first}",
+        left.tuple.source.ip(), left.device_name;
+
+    nobody_has_the_gateway(gateway: IpAddr, link: &Link) =>
+        "no device or pod on the node has the pod's gateway {gateway}, and the pod's link ends at {}, which {}", link.name,
+        if link.is_bridge() { "has no route to it" } else { "is in no bridge" };
+
     // Summaries
+    leaves_from_link_local() => "The request leaves with a link-local source, since its pod has no usable address of a wider scope.";
+    gateway_is_gone() => "The pod's gateway is no address of the node.";
+    pod_sends_from_stray_address() => "The pod sends from an address that the node does not route back to it.";
     leaves_as_the_service() => "The request leaves with the ClusterIP as its source, so its reply cannot come back here.";
 
     // Advice
+    restore_ipv6_address() => "Give the pod its IPv6 address back, or recreate it.";
+    restore_gateway(gateway: IpAddr) =>
+        "Have the CNI set its bridge up again, with the address {gateway}, and recreate the pods. Find out what removed that.";
+    send_from(routed: IpAddr, source: IpAddr) =>
+        "Make the pod send from {routed}, or have whatever gave it {source} add a route to that on the node.";
+    ask_metadata_from(first: IpAddr) =>
+        "A cloud discards a source that it has not assigned. Remove that address, which a DHCP client may have \
+         made up, or give the metadata service a route with `src {first}`.";
     masquerade_the_service() =>
         "Restore the rule that masquerades the node's own requests to Services. Under kube-proxy it is in \
          KUBE-POSTROUTING, so see what flushes that.";

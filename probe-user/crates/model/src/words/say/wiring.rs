@@ -11,6 +11,7 @@ use crate::{
 sentences! {
     both_have(client: &Sentence, rival: &Sentence, address: IpAddr) =>
         "{client} and {rival} both have {address}";
+    request_goes_to_the_twin() => "Two pods on this node have the server's address, and the request goes to one where nothing listens.";
     delivered_to(packet: &Packet, rival: &Sentence) => "the {} was delivered to {rival}", packet.noun();
     translated_to_itself(target: SocketAddr, heading: SocketAddr) =>
         "{target} was translated to {heading}, which is the client itself";
