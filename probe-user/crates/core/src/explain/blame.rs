@@ -98,10 +98,14 @@ impl Blame {
             .or_else(|| fatal.iter().filter_map(|aspect| spoils(*aspect)).min())
             .or_else(|| obstacle(decisions, death));
         // The model walks on through a queue, in which the packet has stayed.
-        if let Some(queue) = turn
-            .filter(|turn| matches!(decisions[*turn].what, Decided::Queue(_)) && trail.end == End::Vanished)
-        {
-            return Self { death: Some(queue), turn, context: Vec::new() };
+        let has_not_arrived = trail.end == End::Unanswered
+            && matches!(symptom, Symptom::Silence)
+            && history.is_traced()
+            && !history.requests().any(|stop| stop.namespace == dead.namespace);
+        let holder =
+            turn.filter(|_| trail.end == End::Vanished).or(spoils(Custody).filter(|_| has_not_arrived));
+        if let Some(queue) = holder.filter(|holder| matches!(decisions[*holder].what, Decided::Queue(_))) {
+            return Self { death: Some(queue), turn: Some(queue), context: Vec::new() };
         }
         let context = (0..death).filter(|index| explains(*index, death, decisions)).collect();
         Self { death: Some(death), turn, context }

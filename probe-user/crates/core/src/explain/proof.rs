@@ -35,7 +35,9 @@ impl Diagnoser<'_> {
                     | Symptom::Undelivered
             ) && !matches!(diagnosis.fault, Fault::AnswerLate(_) | Fault::ConnectionStalled(_))
                 && (self.history.is_traced() || matches!(self.trail.end, End::Stopped(_)));
-        if self.trail.end == End::Vanished {
+        let is_held = self.decision(blame.turn).is_some_and(|turn| matches!(turn.what, Decided::Queue(_)))
+            && blame.turn == blame.death;
+        if self.trail.end == End::Vanished || is_held {
             decisions.truncate(blame.death.map_or(decisions.len(), |death| death + 1));
         }
         let culprit = self.culprit(&diagnosis, blame).filter(|_| is_about_the_way);

@@ -159,6 +159,17 @@ impl<'a> Diagnoser<'a> {
             tunnel_port: peer.map(|peer| peer.port()),
         };
         let diagnosis = Diagnosis::inferred(fault).proofs(peer.map(say::tunnelled));
+        if peer.is_none()
+            && self.history.is_lossless()
+            && let Some((tunnel, port)) =
+                network.link(left.device).and_then(|link| Some((link, link.tunnel_port?)))
+        {
+            return Ok(diagnosis
+                .summed_up(say::ends_in_a_tunnel())
+                .proof(say::wrapped_unseen(tunnel, port))
+                .advise(say::see_the_way_to_the_peer(tunnel))
+                .into());
+        }
         let lender = self.lender(left, network).filter(|_| !departure.tunnel);
         let diagnosis = diagnosis.proofs(lender.map(|owner| say::source_is_another_devices(left, owner)));
         let first = self.passed_over_for_metadata(left, network);

@@ -68,13 +68,20 @@ sentences! {
         "no device or pod on the node has the pod's gateway {gateway}, and the pod's link ends at {}, which {}", link.name,
         if link.is_bridge() { "has no route to it" } else { "is in no bridge" };
 
+    wrapped_unseen(tunnel: &Link, port: u16) =>
+        "no packet to UDP port {port} that wraps it was seen to leave, after it entered {}", tunnel.name;
+
     // Summaries
+    ends_in_a_tunnel() => "The request enters a tunnel, and nothing comes back.";
     leaves_from_link_local() => "The request leaves with a link-local source, since its pod has no usable address of a wider scope.";
     gateway_is_gone() => "The pod's gateway is no address of the node.";
     pod_sends_from_stray_address() => "The pod sends from an address that the node does not route back to it.";
     leaves_as_the_service() => "The request leaves with the ClusterIP as its source, so its reply cannot come back here.";
 
     // Advice
+    see_the_way_to_the_peer(tunnel: &Link) =>
+        "See that {} has a forwarding entry for the other node, and that this node has a route and a neighbour for that. \
+         If its packets are encrypted on their way, they may have left: run probe on the other node.", tunnel.name;
     restore_ipv6_address() => "Give the pod its IPv6 address back, or recreate it.";
     restore_gateway(gateway: IpAddr) =>
         "Have the CNI set its bridge up again, with the address {gateway}, and recreate the pods. Find out what removed that.";
