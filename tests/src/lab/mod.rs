@@ -33,6 +33,7 @@ mod wiring;
 use std::{
     fs::{self, File},
     net::{IpAddr, SocketAddr},
+    os::fd::AsRawFd,
     path::Path,
     process::Command,
     thread,
@@ -40,7 +41,12 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use nix::sched::{CloneFlags, setns};
+use nix::{
+    errno::Errno,
+    libc,
+    sched::{CloneFlags, setns},
+};
+use socket2::Socket;
 
 use self::{
     addresses::Addresses,
@@ -119,6 +125,15 @@ pub fn within<T: Send>(namespace: &str, work: impl FnOnce() -> Result<T> + Send)
         work()
     };
     thread::scope(|scope| scope.spawn(enter).join()).ok().context("a thread panicked")?
+}
+
+/// For the options that socket2 lacks.
+pub fn set_option(socket: &Socket, level: i32, name: i32, value: &[u8]) -> nix::Result<()> {
+    // SAFETY: the pointer and the length describe a slice that outlives the call.
+    let result = unsafe {
+        libc::setsockopt(socket.as_raw_fd(), level, name, value.as_ptr().cast(), value.len() as u32)
+    };
+    Errno::result(result).map(drop)
 }
 
 pub fn command_in(namespace: &str, program: impl AsRef<std::ffi::OsStr>) -> Command {

@@ -2,9 +2,17 @@
 //!
 //! It knows no causes. A finding is right if it quotes what was changed, and if its steps cure the request.
 
+mod addresses;
 mod defaults;
+mod frames;
+mod headers;
+mod ipsec;
 mod links;
+mod lookups;
+mod matches;
+mod nat;
 mod netfilter;
+mod reported;
 mod routes;
 mod sockets;
 mod stage;
@@ -80,7 +88,22 @@ impl Change {
 }
 
 fn all() -> Vec<Mutation> {
-    [routes::ALL, links::ALL, netfilter::ALL, sockets::ALL, defaults::ALL].concat()
+    [
+        routes::ALL,
+        links::ALL,
+        netfilter::ALL,
+        sockets::ALL,
+        defaults::ALL,
+        headers::ALL,
+        ipsec::ALL,
+        nat::ALL,
+        frames::ALL,
+        addresses::ALL,
+        lookups::ALL,
+        matches::ALL,
+        reported::ALL,
+    ]
+    .concat()
 }
 
 /// One seed for each mutation.

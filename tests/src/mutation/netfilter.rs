@@ -57,11 +57,11 @@ mutations!(
     a_pod_tracks_its_replies_in_another_zone,
 );
 
-fn tagged(stage: &Stage, namespace: &'static str, rule: Rule) -> Option<Change> {
+pub fn tagged(stage: &Stage, namespace: &'static str, rule: Rule) -> Option<Change> {
     Change::new(Edit::Rule(namespace, rule.comment(&stage.tag)), &[&stage.tag])
 }
 
-fn for_the_protocol(stage: &Stage, table: &'static str, hook: &'static str) -> Rule {
+pub fn for_the_protocol(stage: &Stage, table: &'static str, hook: &'static str) -> Rule {
     Rule::new(table, hook)
         .with(format!("-p {}", stage.protocol()), format!("meta l4proto {}", stage.protocol()))
 }
@@ -89,7 +89,7 @@ fn anywhere(stage: &mut Stage, tables: &[&str]) -> (&'static str, Rule) {
 }
 
 /// A rule for the request, as it comes into the node.
-fn on_entering(stage: &Stage, table: &'static str) -> Rule {
+pub fn on_entering(stage: &Stage, table: &'static str) -> Rule {
     Rule::new(table, if stage.has_pod() { "prerouting" } else { "output" }).to(stage.asked)
 }
 
@@ -127,7 +127,7 @@ fn a_rule_gives_it_a_foreign_source(stage: &mut Stage) -> Option<Change> {
 }
 
 /// A table of its own in `family`, whose one chain has one rule.
-fn table(stage: &Stage, namespace: &'static str, family: &str, hook: &str, rule: &str) -> Option<Change> {
+pub fn table(stage: &Stage, namespace: &'static str, family: &str, hook: &str, rule: &str) -> Option<Change> {
     let script = format!(
         "nft 'add table {family} extra; add chain {family} extra own {{ type filter hook {hook} priority -400; }}
             add rule {family} extra own {rule} comment \"{}\"'",
@@ -473,4 +473,13 @@ fn a_pod_tracks_its_replies_in_another_zone(stage: &mut Stage) -> Option<Change>
         stage.tag, stage.protocol()
     );
     Change::script(stage.client(), script, &[&stage.tag, "rule 1 of own"])
+}
+
+/// `rule` gets the tag as its comment, after `before` has run.
+pub fn by_iptables(stage: &Stage, before: &str, rule: &str) -> Option<Change> {
+    Change::script(
+        "node",
+        format!("{before}\n$IPTABLES {rule} -m comment --comment {}", stage.tag),
+        &[&stage.tag],
+    )
 }

@@ -4,7 +4,6 @@ use std::{
     io::Write,
     mem::MaybeUninit,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream},
-    os::fd::AsRawFd,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
@@ -14,11 +13,11 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use nix::{errno::Errno, libc};
+use nix::libc;
 use socket2::{Domain, SockFilter, Socket, Type};
 
 use super::{Change, Edit, Stage, mutations};
-use crate::lab::{Lab, within};
+use crate::lab::{Lab, set_option, within};
 
 mutations!(
     every_source_port_is_reserved,
@@ -44,6 +43,8 @@ pub enum Flaw {
     Filter,
     LowTtl,
     ConnectedTo(SocketAddr),
+    SignedBy(IpAddr),
+    Marked(u32),
 }
 
 /// In the namespace `server`. On port 53 it answers queries, and on any other it greets each connection.
@@ -117,10 +118,7 @@ impl Server {
                 } else {
                     (libc::SOL_IP, libc::IP_MINTTL)
                 };
-                // SAFETY: the pointer and the length describe an int that outlives the call.
-                Errno::result(unsafe {
-                    libc::setsockopt(socket.as_raw_fd(), level, name, [255_i32].as_ptr().cast(), 4)
-                })?;
+                set_option(&socket, level, name, &255_i32.to_ne_bytes())?;
             }
             Flaw::Filter => {
                 socket.attach_filter(&[SockFilter::new((libc::BPF_RET | libc::BPF_K) as u16, 0, 0, 0)])?
@@ -128,12 +126,25 @@ impl Server {
             Flaw::LowTtl if lab.variant.ipv6 => socket.set_unicast_hops_v6(1)?,
             Flaw::LowTtl => socket.set_ttl_v4(1)?,
             Flaw::ConnectedTo(peer) => socket.connect(&peer.into())?,
+            Flaw::Marked(mark) => socket.set_mark(mark)?,
+            Flaw::SignedBy(peer) => {
+                // `struct tcp_md5sig`: the peer's socket address, and at 130 the key's length.
+                let mut option = [0_u8; 216];
+                let (family, at, octets) = match peer {
+                    IpAddr::V4(ip) => (libc::AF_INET, 4, ip.octets().to_vec()),
+                    IpAddr::V6(ip) => (libc::AF_INET6, 8, ip.octets().to_vec()),
+                };
+                option[..2].copy_from_slice(&(family as u16).to_ne_bytes());
+                option[at..at + octets.len()].copy_from_slice(&octets);
+                option[130..132].copy_from_slice(&8_u16.to_ne_bytes());
+                set_option(&socket, libc::SOL_TCP, libc::TCP_MD5SIG, &option)?;
+            }
         }
         Ok(self)
     }
 }
 
-fn flawed(stage: &Stage, flaw: Flaw, marks: &[&str]) -> Option<Change> {
+pub fn flawed(stage: &Stage, flaw: Flaw, marks: &[&str]) -> Option<Change> {
     Change::new(Edit::Server(flaw), marks).filter(|_| stage.is_local)
 }
 

@@ -122,6 +122,7 @@ impl Stage {
         lab.node(&format!(
             "ip route add prohibit {nobody}; $IP rule add pref 99 to {nobody} blackhole
             ip neigh add {nobody} lladdr 02:00:00:00:de:c0 dev ens5 nud permanent
+            nft 'add table inet {DECOY} {{ flags dormant; chain asleep {{ type filter hook postrouting priority -500; policy drop; }}; }}'
             sysctl -qw net.ipv4.conf.all.rp_filter={}",
             u8::from(self.has_strict_rp_filter)
         ))?;

@@ -1,9 +1,14 @@
 //! What looks odd and is fine. A false alarm counts as heavily as a miss.
 
-use std::{io::Write, net::SocketAddr, thread::sleep, time::Duration};
+use std::{
+    io::Write,
+    net::{SocketAddr, TcpListener, TcpStream},
+    thread::sleep,
+    time::Duration,
+};
 
 use anyhow::{Context, Result, ensure};
-use nix::sys::signal::Signal;
+use nix::{libc, sys::signal::Signal};
 use socket2::{Domain, Socket, Type};
 
 use super::{BRIDGED, EVERYWHERE, ROUTED, Scenario, scenario, services::resolver_on_the_bridge};
@@ -14,7 +19,7 @@ use crate::lab::{
     rules::Rule,
     scaled,
     servers::Resolver,
-    within,
+    set_option, within,
 };
 
 pub const ALL: &[Scenario] = &[
@@ -27,6 +32,7 @@ pub const ALL: &[Scenario] = &[
     scenario!(a_reset_after_the_answer_is_no_failure, ROUTED).recorded_on_oldest_kernel().once(),
     scenario!(cancelled_and_pipelined_requests_are_no_failures, ROUTED).once().on_oldest_kernel(),
     scenario!(one_lost_keepalive_is_no_failure, ROUTED).once(),
+    scenario!(a_handshake_that_ends_late_is_no_failure, ROUTED).once(),
     scenario!(a_connection_that_shares_the_source_port_is_not_mistaken, ROUTED).once(),
     scenario!(ordinary_refusals_are_no_failures, ROUTED).once(),
     scenario!(a_working_metadata_proxy_is_no_failure, ROUTED).once(),
@@ -59,6 +65,29 @@ fn odd_sockets_are_followed(lab: &mut Lab) -> Result<()> {
     let connections = transcript.of_type("connection");
     ensure!(connections.len() >= 5 && connections.iter().all(followed), "{}", transcript.text);
     Ok(())
+}
+
+fn a_handshake_that_ends_late_is_no_failure(lab: &mut Lab) -> Result<()> {
+    let idles = |lab: &Lab, milliseconds| {
+        let api = lab.address(Api);
+        let _client = within(&lab.client.namespace, || Ok(TcpStream::connect(api)?))?;
+        sleep(Duration::from_millis(milliseconds));
+        anyhow::Ok(())
+    };
+    lab.trace()?;
+    // The server sends its SYN-ACK again, and the second ACK gets through.
+    lab.node(
+        "nft 'add table ip once; add chain ip once own { type filter hook forward priority 0; }
+            add rule ip once own tcp dport 6443 tcp flags == ack numgen inc mod 1000 0 drop'",
+    )?;
+    idles(lab, 1800)?;
+    // This server discards every bare ACK.
+    let endpoint = SocketAddr::new(lab.at.node, 6443);
+    let server = within("node", || Ok(Socket::from(TcpListener::bind(endpoint)?)))?;
+    set_option(&server, libc::SOL_TCP, libc::TCP_DEFER_ACCEPT, &30_i32.to_ne_bytes())?;
+    lab.api_endpoint(endpoint)?;
+    idles(lab, 500)?;
+    lab.stays_silent(2).map(drop)
 }
 
 fn the_host_does_not_mind_hop_limit_1(lab: &mut Lab) -> Result<()> {
