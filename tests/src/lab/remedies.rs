@@ -97,6 +97,12 @@ impl Lab {
         self.is_unchanged(&once, &format!("running this again did more:\n{script}"))
     }
 
+    /// An exchange that began before the fix asks again only after a second, and the client does not wait so long.
+    fn end_pending_arp(&self) -> Result<()> {
+        let flush = |namespace| self.sh(namespace, "ip neigh flush nud incomplete").map(drop);
+        ["node", &self.client.namespace].into_iter().try_for_each(flush)
+    }
+
     /// Gives the requests that work, of the client, the host and the bystanders.
     fn working(&self, except: Target) -> Result<Vec<(Client, Target)>> {
         let host = (!self.is_host()).then(|| self.host());
@@ -118,11 +124,13 @@ impl Lab {
         ensure!(!script.is_empty(), "no steps in {:#}", finding.0);
         if crate::guest::is_guest() {
             self.node(&script)?;
+            self.end_pending_arp()?;
             return self.cured(target);
         }
         ensure!(self.stop_trace()?.status == Some(1), "a finding must make the exit status 1");
         let (working, before) = (self.working(target)?, self.state()?);
         self.run_twice(finding)?;
+        self.end_pending_arp()?;
         self.trace()?;
         self.works(target)?;
         working.iter().try_for_each(|(client, target)| self.works_for(client, *target))?;
