@@ -1,6 +1,6 @@
 //! Puts a rule into words, close to those of `nft list`, so that its owner recognises it.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 
 use ipnet::IpNet;
 
@@ -82,8 +82,8 @@ pub fn phrases(rule: &Rule, ipv4: bool) -> Vec<String> {
                 format!("dnat to {}", to.ip())
             }
             Step::Verdict(Verdict::End(Action::Dnat(Some(to)))) => format!("dnat to {to}"),
-            Step::Verdict(Verdict::End(Action::Dnat(None))) => "redirect".to_owned(),
-            Step::Snat { address: None, .. } => "masquerade".to_owned(),
+            Step::Verdict(Verdict::End(Action::Dnat(None))) => format!("redirect{}", nat_target(&loaded)),
+            Step::Snat { address: None, .. } => format!("masquerade{}", nat_target(&loaded)),
             Step::Snat { .. } => format!("snat{}", nat_target(&loaded)),
             Step::Store { field, .. } => match (field, loaded.last(), xor) {
                 (Field::Network { offset: 8, length: 2 }, _, Some([ttl, _])) if ipv4 => {
@@ -107,7 +107,8 @@ pub fn phrases(rule: &Rule, ipv4: bool) -> Vec<String> {
                 }
                 _ => format!("mark set {subject}"),
             },
-            Step::ForgetMark(1..) => "mark set ...".to_owned(),
+            Step::ForgetMark(u32::MAX) => "mark set ...".to_owned(),
+            Step::ForgetMark(1..) => "mark set .../...".to_owned(),
             Step::Act(_, words) | Step::NatToRange(words) => words.clone(),
             Step::Verdict(Verdict::Return) => "return".to_owned(),
             Step::Verdict(Verdict::End(Action::Queue(number))) => {
@@ -124,16 +125,23 @@ pub fn phrases(rule: &Rule, ipv4: bool) -> Vec<String> {
     words
 }
 
-/// From the constants that a NAT statement has loaded: an address, and maybe a port.
+/// From the constants that a NAT statement has loaded: an address, a port or a range of ports, or both.
 fn nat_target(loaded: &[&Field]) -> String {
-    match loaded {
-        [Field::Constant(address), rest @ ..] if let Some(ip) = ip_from(address) => match rest {
-            [Field::Constant(port)] if let Some(port) = port.first_chunk() => {
-                format!(" to {}", SocketAddr::new(ip, u16::from_be_bytes(*port)))
-            }
-            _ => format!(" to {ip}"),
-        },
-        _ => String::new(),
+    let (mut address, mut ports) = (None, Vec::new());
+    for field in loaded {
+        let Field::Constant(bytes) = field else { return String::new() };
+        match bytes[..] {
+            [high, low] => ports.push(u16::from_be_bytes([high, low]).to_string()),
+            _ => address = address.or(ip_from(bytes)),
+        }
+    }
+    ports.dedup();
+    match (address, ports.join("-").as_str()) {
+        (None, "") => String::new(),
+        (None, ports) => format!(" to :{ports}"),
+        (Some(ip), "") => format!(" to {ip}"),
+        (Some(IpAddr::V4(ip)), ports) => format!(" to {ip}:{ports}"),
+        (Some(IpAddr::V6(ip)), ports) => format!(" to [{ip}]:{ports}"),
     }
 }
 

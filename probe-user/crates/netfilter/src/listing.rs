@@ -12,12 +12,15 @@ pub fn spelled(rule: &Rule, is_iptables: bool, ipv4: bool) -> String {
 }
 
 /// The phrases that have an option of their own in iptables, by how they begin. The first fit counts.
-const OPTIONS: [(&str, &str, &str); 22] = [
+const OPTIONS: [(&str, &str, &str); 25] = [
+    ("mark set .../...", "-j CONNMARK", "--restore-mark ..."),
     ("mark set ...", "-j CONNMARK", "--restore-mark"),
     ("mark set", "-j MARK", "--set-xmark"),
     ("ct zone set", "-j CT", "--zone"),
     ("dnat to", "-j DNAT", "--to-destination"),
     ("snat to", "-j SNAT", "--to-source"),
+    ("redirect to :", "-j REDIRECT", "--to-ports"),
+    ("masquerade to :", "-j MASQUERADE", "--to-ports"),
     ("queue to", "-j NFQUEUE", "--queue-num"),
     ("jump", "", "-j"),
     ("goto", "", "-g"),
@@ -108,6 +111,7 @@ mod tests {
             ("ct state invalid", "-m conntrack --ctstate INVALID", "ct state invalid"),
             ("ttl set 1", "-j TTL --ttl-set 1", "ip ttl set 1"),
             ("dnat to 192.0.2.9:80", "-j DNAT --to-destination 192.0.2.9:80", "dnat to 192.0.2.9:80"),
+            ("redirect to :15001", "-j REDIRECT --to-ports 15001", "redirect to :15001"),
             ("drop", "-j DROP", "drop"),
         ] {
             assert_eq!((for_iptables(phrase, true), for_nft(phrase, true)), (iptables.into(), nft.into()));

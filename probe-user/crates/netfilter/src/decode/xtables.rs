@@ -12,6 +12,7 @@ use crate::{
 /// `XT_CT_NOTRACK` and its alias.
 const CT_NOTRACK: u16 = 3;
 const FIRST_REGISTER: usize = 16;
+const PORT_REGISTER: usize = 32;
 
 fn short(info: &[u8], at: usize) -> Option<u16> {
     Some(u16::from_ne_bytes(*info.get(at..)?.first_chunk()?))
@@ -124,6 +125,12 @@ pub fn add_target(rule: &mut Rule, name: &str, revision: u8, info: &[u8]) {
     rule.steps.extend(
         snat_to.map(|to| Step::Load { field: Field::Constant(octets(to)), register: FIRST_REGISTER }),
     );
+    if matches!(name, "REDIRECT" | "SNAT" | "MASQUERADE") {
+        rule.steps.extend(nat_ports(info).into_iter().flatten().map(|port| Step::Load {
+            field: Field::Constant(port.to_ne_bytes().into()),
+            register: PORT_REGISTER,
+        }));
+    }
     rule.steps.push(match name {
         "REJECT" => end(Action::Reject),
         "DNAT" if let Some(to) = nat_address(revision, info) => end(Action::Dnat(Some(to))),
@@ -171,6 +178,13 @@ fn restored_bits(revision: u8, info: &[u8]) -> Option<u32> {
         return Some(0);
     }
     (shift == 0).then_some(native(info, 4)? | native(info, 8)?)
+}
+
+/// The first and the last port, in the network's byte order.
+fn nat_ports(info: &[u8]) -> Option<[u16; 2]> {
+    // Revision 0 has another struct in each family, so only the size tells them apart.
+    let at = if info.len() < 40 { 16 } else { 36 };
+    Some([short(info, at)?, short(info, at + 2)?]).filter(|[first, _]| *first != 0)
 }
 
 fn nat_address(revision: u8, info: &[u8]) -> Option<SocketAddr> {
