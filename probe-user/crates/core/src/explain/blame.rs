@@ -434,7 +434,15 @@ fn explains(index: usize, death: usize, decisions: &[Decision]) -> bool {
         Decided::Rule(rule) => match rule.effect {
             RuleEffect::Dnat { .. } => (is_astray || is_refused) && dead.leg == Leg::Request,
             RuleEffect::Snat { to, .. } => {
-                matches!(&dead.what, Decided::Left(left) if dead.leg == Leg::Request && dead.namespace == decision.namespace && !left.link.addresses.iter().any(|own| own.addr() == to))
+                // Masquerading takes the device's address, whichever source the route prefers.
+                let route = decisions[..index].iter().rev().find_map(|earlier| match &earlier.what {
+                    Decided::Route(routing) => routing.route.as_ref(),
+                    _ => None,
+                });
+                let is_against_the_route =
+                    route.and_then(|route| route.options.source).is_some_and(|source| source != to);
+                matches!(&dead.what, Decided::Left(left) if dead.leg == Leg::Request && dead.namespace == decision.namespace
+                    && (is_against_the_route || !left.link.addresses.iter().any(|own| own.addr() == to)))
             }
             RuleEffect::Accept => matches!(dead.what, Decided::Left(_)) && dead.leg == Leg::Request,
             RuleEffect::Act(Act::Mark) if rule.hides.is_some() => true,
