@@ -2,7 +2,12 @@
 
 use probe_netfilter::chains::{BaseChain, Ending, Hook, RuleRef};
 
-use crate::{event::Packet, network::Direction, opening::Opening, words::Sentence};
+use crate::{
+    event::Packet,
+    network::Direction,
+    opening::{Opening, Range},
+    words::Sentence,
+};
 
 sentences! {
     tproxy_drops() => "that rule hands it to a transparent proxy, and drops it where none listens";
@@ -50,8 +55,9 @@ sentences! {
          whatever wrote it.";
     steps_allow(opening: Opening) =>
         "No rule accepts it before that. The steps allow {}, after every rule that it meets today. They last until \
-         the chain is rewritten, so add the same to whatever manages it.", extent(opening);
-    owners_steps_allow(opening: Opening) => "No rule accepts it before that. The steps below allow {}.", extent(opening);
+         the chain is rewritten, so add the same to whatever manages it.", extent(opening, Range::for_now);
+    owners_steps_allow(opening: Opening) =>
+        "No rule accepts it before that. The steps below allow {}.", extent(opening, lasting_range);
     trusted_zone_allows(opening: Opening) =>
         "{} As members of the trusted zone they also reach every port of this node.",
         owners_steps_allow(opening);
@@ -102,8 +108,16 @@ pub(super) fn whose(direction: Option<Direction>, is_reply: bool) -> &'static st
     }
 }
 
+/// A step that lasts opens the whole range, also where only one of its addresses is known.
+fn lasting_range(range: Range) -> String {
+    match range {
+        Range::Known(range) => range.to_string(),
+        Range::Only(address) => format!("the pod range that holds {address}"),
+    }
+}
+
 /// What it lets through, as the object of "the steps allow".
-fn extent(opening: Opening) -> String {
+fn extent(opening: Opening, range: fn(Range) -> String) -> String {
     let service = |protocol: &str, port| match port {
         0 => "IP-in-IP".to_owned(),
         _ => format!("{} port {port}", protocol.to_uppercase()),
@@ -112,18 +126,32 @@ fn extent(opening: Opening) -> String {
         Opening::Replies => "the replies of every connection that was let through the other way".to_owned(),
         Opening::Forwarding(pods) => format!(
             "forwarding from {} to any address that no other rule denies, IMDS included, and the replies",
-            pods.for_now()
+            range(pods)
         ),
         Opening::ToPods { pods, protocol, port } => format!(
             "forwarding to {} of {} from any address that no other rule denies, and the replies",
             service(protocol, port),
-            pods.for_now()
+            range(pods)
         ),
         Opening::Inbound { from, protocol, port } => {
-            format!("{} of this node from {}", service(protocol, port), from.for_now())
+            format!("{} of this node from {}", service(protocol, port), range(from))
         }
         Opening::Outbound { to, protocol, port } => {
             format!("{} from this node to {to}", service(protocol, port))
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lasting_step_is_not_said_to_admit_one_address() {
+        let opening = Opening::Forwarding(Range::Only([198, 51, 100, 7].into()));
+        assert!(steps_allow(opening).to_string().contains("from 198.51.100.7 to"));
+        assert!(
+            owners_steps_allow(opening).to_string().contains("from the pod range that holds 198.51.100.7 to")
+        );
     }
 }
