@@ -160,6 +160,7 @@ pub fn run(name: &str, sealed: Sealed) -> Result<()> {
     }
     let witnessed = witness.stop(Signal::SIGINT)?.of_type("finding");
     let findings = transcript.of_type("finding");
+    findings.iter().for_each(|finding| eprintln!("{finding}"));
     let (verdict, why) = match (&error, findings.is_empty()) {
         (None, true) => ("harmless", String::new()),
         (None, false) => ("wrong", "the request worked".to_owned()),
@@ -179,7 +180,6 @@ pub fn run(name: &str, sealed: Sealed) -> Result<()> {
     };
     let causes: Vec<&str> = findings.iter().filter_map(|finding| finding["cause"].as_str()).collect();
     println!("{verdict} {} {why}", causes.join(", "));
-    findings.iter().for_each(|finding| eprintln!("{finding}"));
     ensure!(matches!(verdict, "right" | "harmless"), "{verdict}: {why}");
     Ok(())
 }

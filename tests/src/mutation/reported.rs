@@ -2,7 +2,7 @@
 
 use super::{Change, Stage, mutations, netfilter::by_iptables};
 use crate::lab::{
-    Target, Wiring,
+    Target, Variant, Wiring,
     rules::{Backend, family},
 };
 
@@ -35,6 +35,15 @@ mutations!(
     a_vpn_rejects_all_other_dns,
     libvirt_rejects_what_leaves_its_bridge,
     a_kill_switch_in_the_pod_admits_only_its_vpn,
+    cloud_init_routes_the_nodes_address_by_its_uplink,
+    the_default_route_is_in_a_table_that_no_rule_asks,
+    a_compose_network_overlaps_the_vpc,
+    flannel_leaves_its_chain_empty,
+    a_mark_sends_a_service_request_by_the_wrong_eni,
+    masquerading_picks_the_address_of_a_point_to_point_link,
+    multus_takes_the_route_to_the_services,
+    multus_takes_the_servers_replies,
+    an_init_container_meets_the_meshs_rules_before_its_proxy,
 );
 
 /// Everything goes into a tunnel, but for what has the mark 0x80000, and what is for the pod.
@@ -281,4 +290,91 @@ fn a_kill_switch_in_the_pod_admits_only_its_vpn(stage: &mut Stage) -> Option<Cha
         add rule inet killswitch outgoing ct state established,related accept; add rule inet killswitch outgoing oifname eth0 udp dport 148 accept'";
     Change::script("pod", script, &["killswitch", "policy of outgoing"])
         .filter(|_| stage.client() == "pod" && !stage.variant.ipv6)
+}
+
+/// deckhouse/deckhouse, pull request 16625.
+fn cloud_init_routes_the_nodes_address_by_its_uplink(stage: &mut Stage) -> Option<Change> {
+    let script = "ip route add default via $GATEWAY table 101; $IP rule add pref 3100 from $NODE lookup 101";
+    Change::script("node", script, &["lookup 101"])
+        .filter(|_| !stage.has_pod() && stage.is_local && stage.is_service())
+}
+
+/// canonical/cloud-init, issue 3690.
+fn the_default_route_is_in_a_table_that_no_rule_asks(stage: &mut Stage) -> Option<Change> {
+    Change::script("node", "$IP route del default; ip route add default via $GATEWAY table 1", &["no route"])
+        .filter(|_| stage.target == Target::Imds)
+}
+
+/// shuttle-hq/shuttle, pull request 1254.
+fn a_compose_network_overlaps_the_vpc(stage: &mut Stage) -> Option<Change> {
+    let script =
+        "ip link add br-3f2a up type bridge; ip link add veth3f2a up master br-3f2a type veth peer name other
+        ip link set other up; ip address add 192.0.2.49/28 dev br-3f2a";
+    Change::script("node", script, &["br-3f2a", "192.0.2.48/28"])
+        .filter(|_| stage.is_udp() && !stage.is_local && !stage.variant.ipv6)
+}
+
+/// k3s-io/k3s, issue 7096.
+fn flannel_leaves_its_chain_empty(stage: &mut Stage) -> Option<Change> {
+    let script = "$IPTABLES -t nat -F POSTROUTING; $IPTABLES -t nat -N FLANNEL-POSTRTG
+        $IPTABLES -t nat -A POSTROUTING -m comment --comment 'flanneld masq' -j FLANNEL-POSTRTG";
+    Change::script("node", script, &["masquerad"])
+        .filter(|_| stage.has_pod() && !stage.is_local && stage.variant.backend == Backend::IptablesNft)
+}
+
+/// aws/amazon-vpc-cni-k8s, issue 3800.
+fn a_mark_sends_a_service_request_by_the_wrong_eni(stage: &mut Stage) -> Option<Change> {
+    let script = "ip link add ens6 type veth peer name up1 netns vpc; ip -n vpc link set up1 up
+        ip -n vpc address add 198.51.100.129/24 dev up1; ip address add 198.51.100.140/24 dev ens6; ip link set ens6 up
+        ip -n vpc route add $POD via 198.51.100.140; ip netns exec vpc sysctl -qw net.ipv4.conf.all.rp_filter=1
+        ip route add default via 198.51.100.129 table 2; $IPTABLES -t nat -F POSTROUTING
+        ip rule add pref 512 to $POD lookup main; ip rule add pref 1024 fwmark 0x80/0x80 lookup main
+        ip rule add pref 1536 from $POD lookup 2
+        $IPTABLES -t mangle -A PREROUTING -i eni+ ! -d 192.0.2.0/24 -j CONNMARK --set-xmark 0x80/0x80
+        $IPTABLES -t mangle -A PREROUTING -i eni+ -j CONNMARK --restore-mark --mask 0x80";
+    Change::script("node", script, &["fwmark 0x80", "belongs to ens6"]).filter(|_| {
+        let Variant { wiring, ipv6, backend } = stage.variant;
+        (wiring, ipv6, backend, stage.target) == (Wiring::Routed, false, Backend::IptablesNft, Target::Api)
+    })
+}
+
+/// kubernetes/kubernetes, pull request 75893.
+fn masquerading_picks_the_address_of_a_point_to_point_link(stage: &mut Stage) -> Option<Change> {
+    let own = stage.at.vpc(201).to_string();
+    let script = format!(
+        "ip address add {own}/31 dev ens5; ip address del $NODE/$VPC_BITS dev ens5; ip address add $NODE dev lo
+        ip route replace default via $GATEWAY dev ens5 onlink src $NODE"
+    );
+    Change::script("node", script, &[&own, "masquerad"])
+        .filter(|_| stage.has_pod() && stage.target == Target::Api && !stage.variant.ipv6)
+}
+
+/// Gives `pod` a second network on the uplink, with the default route.
+fn second_network_by_default(stage: &Stage, pod: &str) -> Option<Change> {
+    let script = format!(
+        "ip link add net1 link ens5 netns {pod} type macvlan mode bridge; ip -n {pod} link set net1 up
+        ip -n {pod} address add {}/$VPC_BITS dev net1; ip -n {pod} route replace default via $GATEWAY dev net1",
+        stage.at.vpc(90)
+    );
+    Change::script("node", script, &["dev net1"])
+}
+
+/// k3s-io/k3s, issue 11574.
+fn multus_takes_the_route_to_the_services(stage: &mut Stage) -> Option<Change> {
+    second_network_by_default(stage, "pod").filter(|_| stage.client() == "pod" && stage.is_udp())
+}
+
+/// k8snetworkplumbingwg/multus-cni, issue 847.
+fn multus_takes_the_servers_replies(stage: &mut Stage) -> Option<Change> {
+    second_network_by_default(stage, "server")
+        .filter(|_| stage.variant.wiring == Wiring::Routed && stage.is_local && !stage.is_udp())
+}
+
+/// istio/istio, issue 27382.
+fn an_init_container_meets_the_meshs_rules_before_its_proxy(stage: &mut Stage) -> Option<Change> {
+    let script = "nat=\"$IPTABLES -t nat\"; $nat -N ISTIO_OUTPUT; $nat -N ISTIO_REDIRECT; $nat -A OUTPUT -p tcp -j ISTIO_OUTPUT
+        $nat -A ISTIO_OUTPUT -m owner --uid-owner 1337 -j RETURN; $nat -A ISTIO_OUTPUT -j ISTIO_REDIRECT
+        $nat -A ISTIO_REDIRECT -p tcp -j REDIRECT --to-ports 15001";
+    Change::script("pod", script, &["istio_redirect", "--to-ports 15001"])
+        .filter(|_| stage.client() == "pod" && stage.target == Target::Api)
 }
