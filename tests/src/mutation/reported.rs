@@ -44,6 +44,16 @@ mutations!(
     multus_takes_the_route_to_the_services,
     multus_takes_the_servers_replies,
     an_init_container_meets_the_meshs_rules_before_its_proxy,
+    dockers_policy_overrules_another_tables_accept,
+    a_later_chain_accepts_only_what_was_translated,
+    the_bridge_keeps_the_nodes_former_range,
+    networkd_turns_forwarding_off_on_the_uplink,
+    only_some_devices_forward,
+    docker0_has_the_bridges_address,
+    a_local_proxy_takes_every_containers_web_requests,
+    a_published_port_53_hides_the_resolvers_rule,
+    a_chaos_experiment_leaves_its_partition_in_the_pod,
+    a_pods_block_of_the_metadata_address_takes_its_dns,
 );
 
 /// Everything goes into a tunnel, but for what has the mark 0x80000, and what is for the pod.
@@ -377,4 +387,90 @@ fn an_init_container_meets_the_meshs_rules_before_its_proxy(stage: &mut Stage) -
         $nat -A ISTIO_REDIRECT -p tcp -j REDIRECT --to-ports 15001";
     Change::script("pod", script, &["istio_redirect", "--to-ports 15001"])
         .filter(|_| stage.client() == "pod" && stage.target == Target::Api)
+}
+
+/// canonical/lxd, issue 8716.
+fn dockers_policy_overrules_another_tables_accept(stage: &mut Stage) -> Option<Change> {
+    let script =
+        "nft 'add table inet lxd; add chain inet lxd fwd.cni0 { type filter hook forward priority -1; }
+        add rule inet lxd fwd.cni0 oifname cni0 accept; add rule inet lxd fwd.cni0 iifname cni0 accept'
+        $IPTABLES -P FORWARD DROP";
+    Change::script("node", script, &["policy of forward"]).filter(|_| stage.is_bridged() && !stage.is_local)
+}
+
+/// containers/netavark, issue 977.
+fn a_later_chain_accepts_only_what_was_translated(stage: &mut Stage) -> Option<Change> {
+    let script = "nft 'add table inet wall; add chain inet wall late { type filter hook forward priority 1; policy drop; }
+        add rule inet wall late ct status dnat accept'";
+    Change::script("node", script, &["wall", "policy of late"])
+        .filter(|_| stage.has_pod() && !stage.is_local && !stage.is_service())
+}
+
+/// cloudnativelabs/kube-router, issue 496.
+fn the_bridge_keeps_the_nodes_former_range(stage: &mut Stage) -> Option<Change> {
+    let script = format!(
+        "ip address del $POD_GATEWAY/$POD_BITS dev cni0; ip address add {}/$SMALL_BITS dev cni0",
+        stage.at.vpc(225)
+    );
+    stage.is_cold = true;
+    Change::script("node", script, &[&stage.at.pod(1).to_string(), "cni0"])
+        .filter(|_| stage.is_bridged() && !stage.is_local)
+}
+
+/// systemd/systemd, issue 468.
+fn networkd_turns_forwarding_off_on_the_uplink(stage: &mut Stage) -> Option<Change> {
+    let key = "net.ipv4.conf.ens5.forwarding";
+    Change::script("node", format!("sysctl -qw {key}=0"), &[key])
+        .filter(|_| stage.has_pod() && !stage.is_local && !stage.variant.ipv6)
+}
+
+/// cilium/cilium, issue 8476.
+fn only_some_devices_forward(stage: &mut Stage) -> Option<Change> {
+    let script = "sysctl -qw net.ipv4.ip_forward=0 net.ipv4.conf.ens5.forwarding=1";
+    Change::script("node", script, &["ip_forward|forwarding is 0"])
+        .filter(|_| stage.variant.wiring == Wiring::Routed && stage.is_local && !stage.variant.ipv6)
+}
+
+/// flannel-io/flannel, issue 1013.
+fn docker0_has_the_bridges_address(stage: &mut Stage) -> Option<Change> {
+    let script = "ip link add docker0 up type bridge; ip address add $POD_GATEWAY/$POD_BITS dev docker0
+        ip route del $POD_RANGE/$POD_BITS dev cni0; ip route append $POD_RANGE/$POD_BITS dev cni0";
+    Change::script("node", script, &["dev docker0"])
+        .filter(|_| stage.is_bridged() && stage.target == Target::Api && !stage.variant.ipv6)
+}
+
+/// ysbaddaden/prax, issue 102.
+fn a_local_proxy_takes_every_containers_web_requests(stage: &mut Stage) -> Option<Change> {
+    let script = "$IPTABLES -t nat -A PREROUTING -p tcp --dport 80 -j REDIRECT --to-ports 20559";
+    Change::script("node", script, &["--to-ports 20559"])
+        .filter(|_| stage.is_bridged() && stage.target == Target::Imds && !stage.variant.ipv6)
+}
+
+/// containers/netavark, issue 1079.
+fn a_published_port_53_hides_the_resolvers_rule(stage: &mut Stage) -> Option<Change> {
+    let script = format!(
+        "nat=\"$IPTABLES -t nat\"; $nat -N NETAVARK-DN; $nat -I PREROUTING -p udp --dport 53 -j NETAVARK-DN
+        $nat -A NETAVARK-DN -j DNAT --to-destination {}",
+        stage.at.pod(40)
+    );
+    Change::script("node", script, &["of netavark-dn"])
+        .filter(|_| stage.is_bridged() && stage.is_udp() && stage.variant.backend == Backend::IptablesNft)
+}
+
+/// chaos-mesh/chaos-mesh, issue 1884.
+fn a_chaos_experiment_leaves_its_partition_in_the_pod(stage: &mut Stage) -> Option<Change> {
+    let script = format!(
+        "ipset create test_tgt hash:net; ipset add test_tgt {}; iptables-legacy -N CHAOS-INPUT; iptables-legacy -N INPUT/test_
+        iptables-legacy -A INPUT -j CHAOS-INPUT; iptables-legacy -A CHAOS-INPUT -j INPUT/test_
+        iptables-legacy -A INPUT/test_ -m set --match-set test_tgt src -j DROP",
+        stage.asked.ip()
+    );
+    Change::script("pod", script, &["input/test_", "test_tgt"])
+        .filter(|_| stage.client() == "pod" && !stage.variant.ipv6)
+}
+
+/// openshift/sdn, pull request 12.
+fn a_pods_block_of_the_metadata_address_takes_its_dns(stage: &mut Stage) -> Option<Change> {
+    Change::script("pod", "$IPTABLES -A OUTPUT -d $DNS -j REJECT", &["rule 1 of output", "in the pod"])
+        .filter(|_| stage.client() == "pod" && stage.is_udp())
 }
