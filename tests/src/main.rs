@@ -29,6 +29,9 @@ enum Command {
     Test {
         /// Only those whose names contain this
         filter: Option<String>,
+        /// Run every variant of each, as a filter does too
+        #[arg(long)]
+        full: bool,
         /// Keep the recordings of one variant of each in this folder
         #[arg(long)]
         record: Option<PathBuf>,
@@ -78,7 +81,11 @@ fn main() -> Result<ExitCode> {
             let is_wanted = |name: &&str| name.contains(filter.as_deref().unwrap_or_default());
             bench::NAMES.into_iter().filter(is_wanted).try_for_each(show)?
         }
-        Command::Test { filter, record } => return Ok(test(scenarios::cases(), filter, record.as_deref())),
+        Command::Test { filter, full, record } => {
+            let mut cases = scenarios::cases();
+            cases.retain(|case| case.is_usual || full || filter.is_some());
+            return Ok(test(cases, filter, record.as_deref()));
+        }
         Command::Mutate { first, count, filter, verbose } => {
             let is_right = mutation::survey(first..first.saturating_add(count), &filter, verbose, threads())?;
             return Ok(if is_right { ExitCode::SUCCESS } else { ExitCode::FAILURE });

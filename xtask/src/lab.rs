@@ -22,7 +22,7 @@ pub struct Selection {
     /// Only this guest kernel, or `none` for only this machine's [default: all]
     #[arg(long, value_parser = PossibleValuesParser::new(KERNELS.iter().map(|kernel| kernel.name).chain(["none"])))]
     kernel: Option<String>,
-    /// Run every scenario in the guests too, which is slow
+    /// Run every variant of every scenario, in the guests too, which is slow
     #[arg(long)]
     full: bool,
     /// Keep the scenarios' recordings in probe-user/tests/recordings, for `cargo test` to replay
@@ -97,7 +97,8 @@ pub fn test(shell: &Shell, selection: &Selection) -> Result<()> {
     if selection.includes_this_machine() {
         let record =
             selection.record.then(|| format!("--record={}", shell.current_dir().join(RECORDINGS).display()));
-        lab(shell, "test")?.args(&selection.filter).args(record).run()?;
+        let full = selection.full.then_some("--full");
+        lab(shell, "test")?.args(&selection.filter).args(full).args(record).run()?;
     }
     let kernels = selection.kernels();
     let record = selection.record.then(|| shell.current_dir().join(RECORDINGS));

@@ -13,7 +13,7 @@ use crate::lab::{
 };
 
 pub const ALL: &[Scenario] = &[
-    scenario!(a_deleted_route_is_put_back_as_it_was, ROUTED).on_every_kernel(),
+    scenario!(a_deleted_route_is_put_back_as_it_was, ROUTED).on_oldest_kernel(),
     scenario!(a_flushed_accept_is_blamed_and_not_the_old_policy, ROUTED),
     scenario!(flushed_service_rules_are_blamed_on_who_flushed_them, ROUTED),
     scenario!(a_change_in_a_pod_names_its_unit_and_stays_text, ROUTED).once().not_in_guests(),

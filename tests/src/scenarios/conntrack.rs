@@ -12,7 +12,7 @@ use crate::lab::{
 };
 
 pub const ALL: &[Scenario] = &[
-    scenario!(snat_has_no_port_left, EVERYWHERE).on_oldest_kernel(),
+    scenario!(snat_has_no_port_left, EVERYWHERE).recorded_on_oldest_kernel(),
     scenario!(a_reply_is_invalid_and_dropped, EVERYWHERE).recorded_on_oldest_kernel(),
     scenario!(an_invalid_reply_is_reset, ROUTED).once(),
     scenario!(an_entry_outlives_its_endpoint, EVERYWHERE).recorded_on_oldest_kernel(),

@@ -23,7 +23,7 @@ use crate::lab::{
 };
 
 pub const ALL: &[Scenario] = &[
-    scenario!(the_daemon_counts_a_hop_limit, PODS).on_every_kernel(),
+    scenario!(the_daemon_counts_a_hop_limit, PODS).on_oldest_kernel(),
     scenario!(the_daemon_explains_failures_by_their_second_try, PODS),
     scenario!(a_resting_daemon_sees_refusals_and_spares_tc_filters, ROUTED).on_oldest_kernel(),
     scenario!(the_daemon_ignores_the_requests_of_a_check, ROUTED).once(),

@@ -29,7 +29,7 @@ pub const ALL: &[Scenario] = &[
     scenario!(the_default_drops_the_hosts_requests_and_then_its_replies, &[crate::lab::Wiring::Host])
         .ipv4_only(),
     scenario!(another_rule_is_no_repeat, ROUTED).once(),
-    scenario!(base_chains_are_followed_as_they_come_and_go, ROUTED).once().on_every_kernel(),
+    scenario!(base_chains_are_followed_as_they_come_and_go, ROUTED).once().on_oldest_kernel(),
     scenario!(the_rule_is_found_among_ten_thousand_services, ROUTED),
 ];
 

@@ -30,7 +30,7 @@ pub const ALL: &[Scenario] = &[
     scenario!(an_idle_watch_is_no_failure, ROUTED).once(),
     scenario!(a_bulk_transfer_is_no_failure, &[Wiring::Nested]).recorded_on_oldest_kernel().once(),
     scenario!(a_reset_after_the_answer_is_no_failure, ROUTED).recorded_on_oldest_kernel().once(),
-    scenario!(cancelled_and_pipelined_requests_are_no_failures, ROUTED).once().on_oldest_kernel(),
+    scenario!(cancelled_and_pipelined_requests_are_no_failures, ROUTED).once(),
     scenario!(one_lost_keepalive_is_no_failure, ROUTED).once(),
     scenario!(a_handshake_that_ends_late_is_no_failure, ROUTED).once(),
     scenario!(a_connection_that_shares_the_source_port_is_not_mistaken, ROUTED).once(),

@@ -20,7 +20,7 @@ pub const ALL: &[Scenario] = &[
         &[crate::lab::Wiring::Routed, crate::lab::Wiring::Bridged, crate::lab::Wiring::Host]
     )
     .ipv4_only(),
-    scenario!(a_socket_load_balancer, ROUTED).on_every_kernel().once(),
+    scenario!(a_socket_load_balancer, ROUTED).recorded_on_oldest_kernel().once(),
     scenario!(node_local_dns, PODS),
     scenario!(a_sidecar_proxy, PODS).recorded_on_oldest_kernel(),
 ];

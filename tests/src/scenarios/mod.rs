@@ -159,6 +159,8 @@ pub struct Case {
     pub name: String,
     /// It stands for its scenario where one variant is enough.
     pub is_sample: bool,
+    /// It runs by default: it is the sample, or a variant next to it, which has the other family and another backend.
+    pub is_usual: bool,
     scenario: Scenario,
     variant: Variant,
 }
@@ -178,6 +180,8 @@ impl Case {
 /// point turns from one scenario to the next, so that those meet each other too.
 fn variants(index: usize, scenario: Scenario) -> Vec<Case> {
     let count = if scenario.once { 1 } else { scenario.wirings.len().max(BACKENDS.len()) };
+    let sample = index / 2 % count;
+    let second = if sample + 1 < count { sample + 1 } else { sample.saturating_sub(1) };
     let case = |turn| {
         let variant = Variant {
             wiring: scenario.wirings[turn % scenario.wirings.len()],
@@ -191,7 +195,13 @@ fn variants(index: usize, scenario: Scenario) -> Vec<Case> {
             if variant.ipv6 { 6 } else { 4 },
             variant.backend
         );
-        Case { name: name.to_lowercase(), is_sample: turn == index / 2 % count, scenario, variant }
+        Case {
+            name: name.to_lowercase(),
+            is_sample: turn == sample,
+            is_usual: turn == sample || turn == second,
+            scenario,
+            variant,
+        }
     };
     (0..count).map(case).collect()
 }

@@ -26,11 +26,11 @@ use crate::lab::{
 
 pub const ALL: &[Scenario] = &[
     scenario!(a_late_answer_withdraws_its_finding, ROUTED).once(),
-    scenario!(a_late_answer_raises_no_alert, ROUTED).once().on_oldest_kernel(),
+    scenario!(a_late_answer_raises_no_alert, ROUTED).once(),
     scenario!(a_query_that_is_sent_again_was_lost, ROUTED).not_in_guests(),
     scenario!(a_connection_that_gets_through_in_the_end_is_slow, ROUTED).not_in_guests(),
     scenario!(the_summary_says_when_a_fault_is_over, ROUTED).once(),
-    scenario!(an_answer_loses_its_later_fragments_outside, EVERYWHERE).on_every_kernel(),
+    scenario!(an_answer_loses_its_later_fragments_outside, EVERYWHERE).on_oldest_kernel(),
     scenario!(the_daemon_sees_that_a_middle_fragment_is_missing, ROUTED),
     scenario!(the_node_drops_the_later_fragments, PODS),
     scenario!(a_gateway_resets_a_connection_that_idled, EVERYWHERE),

@@ -24,9 +24,9 @@ use crate::lab::{
 
 pub const ALL: &[Scenario] = &[
     scenario!(any_counts_all_beside_a_busy_api_client, ROUTED).alone(),
-    scenario!(any_calls_no_black_hole_working, ROUTED).on_oldest_kernel(),
+    scenario!(any_calls_no_black_hole_working, ROUTED),
     scenario!(any_under_one_pod_says_what_it_does_not_count, ROUTED).once(),
-    scenario!(fast_open_may_write_late, ROUTED).on_oldest_kernel(),
+    scenario!(fast_open_may_write_late, ROUTED),
     scenario!(check_leaves_a_database_few_silent_connections, ROUTED).once(),
 ];
 

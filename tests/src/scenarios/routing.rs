@@ -12,7 +12,7 @@ use crate::lab::{
 };
 
 pub const ALL: &[Scenario] = &[
-    scenario!(forwarding_is_off, PODS).on_oldest_kernel(),
+    scenario!(forwarding_is_off, PODS).recorded_on_oldest_kernel(),
     scenario!(forwarding_is_off_only_for_replies, PODS).ipv4_only(),
     scenario!(forwarding_is_off_inside_the_pod, &[Wiring::Nested]).once(),
     scenario!(a_strict_reverse_path_filter_drops_replies, EVERYWHERE).recorded_on_oldest_kernel().ipv4_only(),

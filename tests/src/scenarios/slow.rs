@@ -42,7 +42,7 @@ pub const ALL: &[Scenario] = &[
     scenario!(glibc_is_slow_by_five_seconds_when_one_of_two_queries_is_lost, ROUTED).not_in_guests(),
     scenario!(a_slow_resolver_has_lost_nothing, PODS),
     scenario!(pauses_in_which_nothing_is_asked_are_not_slow, ROUTED).once(),
-    scenario!(the_daemon_and_check_time_slow_requests_too, ROUTED).on_oldest_kernel().once(),
+    scenario!(the_daemon_and_check_time_slow_requests_too, ROUTED).once(),
     scenario!(any_destination_can_be_slow, ROUTED).once(),
     scenario!(a_join_gives_a_slow_far_server_its_share, ROUTED).once(),
 ];

@@ -17,7 +17,7 @@ use crate::lab::{
 pub const ALL: &[Scenario] = &[
     scenario!(a_pod_names_no_target_that_the_node_knows, ROUTED).once(),
     scenario!(a_pods_query_cannot_pass_for_checks, ROUTED).once(),
-    scenario!(only_a_pods_answer_ends_a_cut_off, ROUTED).on_every_kernel(),
+    scenario!(only_a_pods_answer_ends_a_cut_off, ROUTED),
 ];
 
 fn a_pod_names_no_target_that_the_node_knows(lab: &mut Lab) -> Result<()> {

@@ -17,7 +17,7 @@ use crate::lab::{
 
 pub const ALL: &[Scenario] = &[
     scenario!(a_fault_on_the_servers_node_is_one_finding_there, PODS),
-    scenario!(a_closed_tunnel_port_is_found_on_the_node_or_between, ROUTED).once().on_oldest_kernel(),
+    scenario!(a_closed_tunnel_port_is_found_on_the_node_or_between, ROUTED).once(),
     scenario!(a_loss_between_nodes_has_a_direction_whatever_the_clocks_say, ROUTED).once(),
     scenario!(a_node_that_was_not_recording_proves_nothing, ROUTED).once(),
     scenario!(real_botocore_accepts_the_step_for_reachability_analyzer, ROUTED).not_in_guests(),
