@@ -29,7 +29,7 @@ enum Command {
     Test {
         /// Only those whose names contain this
         filter: Option<String>,
-        /// Run every variant of each, as a filter does too
+        /// Run every variant of each and every kind of mutation, as a filter does too
         #[arg(long)]
         full: bool,
         /// Keep the recordings of one variant of each in this folder
@@ -83,8 +83,10 @@ fn main() -> Result<ExitCode> {
         }
         Command::Test { filter, full, record } => {
             let mut cases = scenarios::cases();
-            cases.retain(|case| case.is_usual || full || filter.is_some());
-            return Ok(test(cases, filter, record.as_deref()));
+            let is_full = full || filter.is_some();
+            cases.retain(|case| case.is_usual || is_full);
+            let seeds = mutation::first_round().filter(|seed| mutation::is_usual(*seed) || is_full).collect();
+            return Ok(test(cases, seeds, filter, record.as_deref()));
         }
         Command::Mutate { first, count, filter, verbose } => {
             let is_right = mutation::survey(first..first.saturating_add(count), &filter, verbose, threads())?;
@@ -95,7 +97,7 @@ fn main() -> Result<ExitCode> {
         }
         Command::Guest { set, filter, record } => guest::main(|| {
             let folder = record.then_some(Path::new("/recordings"));
-            let passed = test(scenarios::for_guest(set), filter, folder) == ExitCode::SUCCESS;
+            let passed = test(scenarios::for_guest(set), Vec::new(), filter, folder) == ExitCode::SUCCESS;
             folder.is_none_or(|folder| recordings::print(folder).is_ok()) && passed
         })?,
         Command::Sealed { name } => {
@@ -134,13 +136,12 @@ fn threads() -> usize {
     std::thread::available_parallelism().map_or(2, |cores| (cores.get() * 2).min(8))
 }
 
-fn test(cases: Vec<Case>, filter: Option<String>, record: Option<&Path>) -> ExitCode {
+fn test(cases: Vec<Case>, seeds: Vec<u64>, filter: Option<String>, record: Option<&Path>) -> ExitCode {
     // In a guest they change the whole machine, and their order matters.
     let (alone, together): (Vec<_>, _) =
         cases.into_iter().partition(|case| guest::is_guest() || case.runs_alone());
     let of_case = |case: Case| trial(case.name, record.filter(|_| case.is_sample).map(Path::to_owned));
-    let mutants =
-        mutation::first_round().filter(|_| !guest::is_guest()).map(|seed| trial(mutation::name(seed), None));
+    let mutants = seeds.into_iter().map(|seed| trial(mutation::name(seed), None));
     let together = together.into_iter().map(of_case).chain(mutants).collect();
     let passed = [(together, threads()), (alone.into_iter().map(of_case).collect(), 1)]
         .map(|(trials, threads)| passes(trials, threads, filter.clone()));

@@ -22,7 +22,7 @@ pub struct Selection {
     /// Only this guest kernel, or `none` for only this machine's [default: all]
     #[arg(long, value_parser = PossibleValuesParser::new(KERNELS.iter().map(|kernel| kernel.name).chain(["none"])))]
     kernel: Option<String>,
-    /// Run every variant of every scenario, in the guests too, which is slow
+    /// Run every mutation and every variant of every scenario, those in the guests too, which is slow
     #[arg(long)]
     full: bool,
     /// Keep the scenarios' recordings in probe-user/tests/recordings, for `cargo test` to replay

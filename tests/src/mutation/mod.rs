@@ -111,6 +111,11 @@ pub fn first_round() -> Range<u64> {
     0..all().len() as u64
 }
 
+/// Whether it runs by default: every second kind does, and each whose actor must be named.
+pub fn is_usual(seed: u64) -> bool {
+    seed.is_multiple_of(2) || ATTRIBUTED.contains(&draw(seed).0)
+}
+
 fn draw(seed: u64) -> (&'static str, Stage, Change) {
     let (all, mut random) = (all(), Rng::with_seed(seed));
     let (name, mutate) = all[(seed % all.len() as u64) as usize];
