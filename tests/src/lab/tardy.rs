@@ -11,10 +11,11 @@ use std::{
 
 use anyhow::Result;
 use nix::{
+    libc,
     poll::{PollFd, PollFlags, PollTimeout, poll},
     time::{ClockId, clock_gettime},
 };
-use socket2::SockRef;
+use socket2::{Domain, SockRef, Socket, Type};
 
 use super::{scaled, within};
 
@@ -68,6 +69,20 @@ pub fn connect(namespace: &str, address: SocketAddr) -> Result<TcpStream> {
     // It does not pace, so a backlog lies in the qdisc.
     SockRef::from(&stream).set_tcp_congestion(b"reno")?;
     Ok(stream)
+}
+
+/// Starts to connect from a port that other sockets have too, as a busy client's do.
+pub fn dial_from_shared_port(namespace: &str, address: SocketAddr) -> Result<Socket> {
+    /// No other lab's sockets are given it.
+    const PORT: u16 = 20_404;
+    let socket = within(namespace, || Ok(Socket::new(Domain::IPV4, Type::STREAM, None)?))?;
+    socket.set_reuse_address(true)?;
+    socket.set_nonblocking(true)?;
+    socket.bind(&SocketAddr::from(([0; 4], PORT)).into())?;
+    match socket.connect(&address.into()) {
+        Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error.into()),
+        _ => Ok(socket),
+    }
 }
 
 /// Sends a line of so many bytes, and waits for its answer.

@@ -9,17 +9,20 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use nix::{libc, sys::signal::Signal};
-use socket2::{Domain, Socket, Type};
+use socket2::Socket;
 
 use super::{BRIDGED, EVERYWHERE, ROUTED, Scenario, scenario, services::resolver_on_the_bridge};
 use crate::lab::{
     Lab,
     Target::{self, Api, Dns, Imds},
     Wiring,
+    processes::eventually,
     rules::Rule,
     scaled,
     servers::Resolver,
-    set_option, within,
+    set_option,
+    tardy::dial_from_shared_port,
+    within,
 };
 
 pub const ALL: &[Scenario] = &[
@@ -169,14 +172,9 @@ fn a_connection_that_shares_the_source_port_is_not_mistaken(lab: &mut Lab) -> Re
     let (api, other) = (lab.address(Api), lab.at.spare_server());
     lab.servers.api("vpc", other)?;
     let daemon = lab.start_probe(&["daemon"])?;
-    let dial = |to: SocketAddr| {
-        within("pod", || {
-            let socket = Socket::new(Domain::IPV4, Type::STREAM, None)?;
-            socket.set_reuse_address(true)?;
-            socket.bind(&SocketAddr::from(([0; 4], 40_404)).into())?;
-            socket.connect(&to.into())?;
-            Ok(socket)
-        })
+    let dial = |to| {
+        let socket = dial_from_shared_port("pod", to)?;
+        eventually(|| Ok(socket.peer_addr()?)).map(|_| socket)
     };
     let (_watch, unrelated) = (dial(api)?, dial(other)?);
     lab.rule("node", &Rule::new("filter", "forward").to(other).drop())?;

@@ -15,7 +15,7 @@ use crate::lab::{
     probe::Probe,
     processes::eventually,
     rules::Rule,
-    tardy::{Tardy, ask, connect},
+    tardy::{Tardy, ask, connect, dial_from_shared_port},
     within,
 };
 
@@ -167,7 +167,7 @@ fn inbound_replies_leave_by_another_uplink(lab: &mut Lab) -> Result<()> {
 
 /// As under externalTrafficPolicy Cluster.
 fn inbound_requests_go_to_a_dead_endpoint_elsewhere(lab: &mut Lab) -> Result<()> {
-    web(lab)?;
+    let web = web(lab)?;
     let (asked, endpoint) = (SocketAddr::new(lab.at.node, 30081), lab.at.spare_server());
     Tardy::start("vpc", endpoint)?;
     publish(lab, asked, endpoint)?;
@@ -177,7 +177,17 @@ fn inbound_requests_go_to_a_dead_endpoint_elsewhere(lab: &mut Lab) -> Result<()>
     lab.security_group(endpoint.ip(), true)?;
     fails(lab.trace()?, "vpc", asked, "no-reply")?
         .detail("endpoint", endpoint.to_string())?
-        .has("/server", Value::Null)
+        .has("/server", Value::Null)?;
+
+    // The client uses the same port for another server while it waits.
+    lab.stop_trace()?;
+    lab.trace()?;
+    let _waiting = dial_from_shared_port("vpc", asked)?;
+    std::thread::sleep(Duration::from_millis(300));
+    let _unrelated = dial_from_shared_port("vpc", web.pod)?;
+    Finding(lab.trace()?.next_finding()?)
+        .has("/cause", "no-reply")?
+        .has("/address", asked.to_string())
         .map(drop)
 }
 

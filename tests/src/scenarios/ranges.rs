@@ -19,13 +19,16 @@ use crate::lab::{
     Target::{Api, Db},
     probe::Probe,
     processes::{contains_all, eventually},
-    scaled, within,
+    scaled,
+    tardy::dial_from_shared_port,
+    within,
 };
 
 pub const ALL: &[Scenario] = &[
     scenario!(any_counts_all_beside_a_busy_api_client, ROUTED).alone(),
     scenario!(any_calls_no_black_hole_working, ROUTED),
     scenario!(any_under_one_pod_says_what_it_does_not_count, ROUTED).once(),
+    scenario!(a_slow_handshake_is_followed_while_its_port_is_shared, ROUTED).once(),
     scenario!(fast_open_may_write_late, ROUTED),
     scenario!(check_leaves_a_database_few_silent_connections, ROUTED).once(),
 ];
@@ -68,6 +71,22 @@ fn any_under_one_pod_says_what_it_does_not_count(lab: &mut Lab) -> Result<()> {
     let text = trace.stop(Signal::SIGINT)?.text;
     ensure!(!text.contains("Nothing tried a target"), "{text}");
     contains_all(&text, &["under --pod, the others are not counted", "--expect no-reply:db matched nothing"])
+}
+
+fn a_slow_handshake_is_followed_while_its_port_is_shared(lab: &mut Lab) -> Result<()> {
+    let (database, other) = (lab.database, SocketAddr::new(lab.at.vpc(1), 9));
+    watch(lab, &format!("{}/25:{}", lab.at.vpc(0), database.port()))?;
+    lab.security_group(database.ip(), true)?;
+    lab.trace()?;
+    let waiting = dial_from_shared_port("pod", database)?;
+    // It is followed from its second SYN.
+    sleep(Duration::from_millis(1300));
+    let _unrelated = dial_from_shared_port("pod", other)?;
+    lab.security_group(database.ip(), false)?;
+    eventually(|| Ok(waiting.peer_addr()?))?;
+    let transcript = lab.stop_trace()?;
+    ensure!(transcript.summary()?["targets"]["db"] == json!({ "slow": 1 }), "{}", transcript.text);
+    Ok(())
 }
 
 fn turn_on(socket: &Socket, option: libc::c_int) -> Result<()> {

@@ -22,7 +22,17 @@ use crate::read::{
 /// Longer than the keepalive interval of Kubernetes clients.
 const TCP_MEMORY_SECONDS: u32 = 120;
 const UDP_MEMORY_SECONDS: u32 = 5;
+/// Long enough for a SYN to be sent five times.
+const HOLD_SECONDS: u32 = 16;
 const PACKETS_PER_WINDOW: u32 = 200;
+
+/// A connection in trouble. It stays followed even if its client uses the same port for another server.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+struct Hold {
+    until: u32,
+    first_seq: u32,
+}
 
 #[repr(C)]
 struct Client {
@@ -32,6 +42,7 @@ struct Client {
     packets: u32,
     /// The address before SNAT.
     origin: [u32; 4],
+    hold: Hold,
 }
 
 #[map]
@@ -80,7 +91,9 @@ pub fn remember(end: &Endpoint, first_seq: u32, conntrack: Conntrack) {
     match CLIENTS.get_ptr_mut(end) {
         // SAFETY: as in `client`.
         Some(client) if first_seq == 0 => unsafe { (*client).until = until },
-        _ => {
+        known => {
+            // SAFETY: as in `client`.
+            let hold = known.map(|known| unsafe { (*known).hold }).unwrap_or_default();
             let mut original = [*end; 2];
             if conntrack.has_entry() {
                 conntrack.read_original(&mut original);
@@ -88,10 +101,20 @@ pub fn remember(end: &Endpoint, first_seq: u32, conntrack: Conntrack) {
             // The map evicts rather than fills, so there is no failure to handle.
             _ = CLIENTS.insert(
                 end,
-                Client { until, first_seq, window: 0, packets: 0, origin: original[0].address },
+                Client { until, first_seq, window: 0, packets: 0, origin: original[0].address, hold },
                 0,
             );
         }
+    }
+}
+
+/// Starts following a connection that looks wrong, and that may bear no target's address.
+#[inline(always)]
+pub fn hold(end: &Endpoint, first_seq: u32) {
+    remember(end, first_seq, Conntrack::NONE);
+    if let Some(client) = CLIENTS.get_ptr_mut(end) {
+        // SAFETY: as in `client`.
+        unsafe { (*client).hold = Hold { until: seconds() + HOLD_SECONDS, first_seq } };
     }
 }
 
@@ -139,10 +162,14 @@ pub fn admit(headers: &Headers, conntrack: Conntrack, found: Match, rationed: bo
     let first_seq = first_seq(headers);
     if !found.by_target
         && first_seq != 0
-        && let Some(known) = client(end).filter(|known| known.first_seq != first_seq)
+        && let Some(known) = client(end)
+        && first_seq != known.first_seq
+        && first_seq != known.hold.first_seq
     {
         // The port now serves an unrelated connection.
-        known.until = 0;
+        if known.hold.until < seconds() {
+            known.until = 0;
+        }
         return None;
     }
     if found.by_target {

@@ -14,7 +14,6 @@ use crate::{
     filter::{clients, quotas, ranges},
     read::{
         config::port_has,
-        conntrack::Conntrack,
         headers::ACK,
         kernel::{Pointer, now},
         seen::{Seen, site},
@@ -139,8 +138,8 @@ fn follow(request: &mut Request, seen: &Seen, is_answer: bool) -> u32 {
     }
     request.flags |= FOLLOWED;
     slots::report(request);
-    clients::remember(&request.client, request.key, Conntrack::NONE);
-    clients::remember(clients::client_end(&seen.headers, is_answer.into()), request.key, Conntrack::NONE);
+    clients::hold(&request.client, request.key);
+    clients::hold(clients::client_end(&seen.headers, is_answer.into()), request.key);
     arrival::NOTED
 }
 

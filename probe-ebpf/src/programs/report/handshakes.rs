@@ -25,7 +25,6 @@ use crate::{
         ranges::{covers, range_of},
     },
     read::{
-        conntrack::Conntrack,
         headers::ACK,
         kernel::{Tcp, TcpSocket, now},
         seen::{Seen, site},
@@ -91,7 +90,7 @@ pub fn handshake_looks_wrong(sock: Tcp) {
     let mut local = kept.local;
     local.port = u16::from_be(sock.field(Field::SockLocalPort));
     let first_seq = socket::first_seq(sock);
-    clients::remember(&local, first_seq, Conntrack::NONE);
+    clients::hold(&local, first_seq);
     ring::report(&local, |caller: &mut Caller| *caller = Caller { local, first_seq, ..*kept });
     if let Some(mut slot) = own_slot(first_seq) {
         slots::report(slot.request);
@@ -108,7 +107,7 @@ pub fn stream_looks_wrong(sock: Tcp) {
     if !covers(&remote) {
         return;
     }
-    clients::remember(&local, 0, Conntrack::NONE);
+    clients::hold(&local, 0);
     // SAFETY: as in `established`.
     if let Some(kept) = unsafe { CONNECTING.get(sock.key()) } {
         ring::report(&local, |caller: &mut Caller| {

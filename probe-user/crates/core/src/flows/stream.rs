@@ -93,15 +93,20 @@ impl Stream {
     }
 
     /// Whether the packet's numbers are near this connection's, or those are not known.
-    pub fn may_hold(&self, packet: &Packet) -> bool {
+    pub fn may_hold(&self, packet: &Packet, first_seq: Option<u32>) -> bool {
         const NEAR: u32 = 32 << 20;
+        /// More than a client sends before its server acknowledges anything.
+        const FIRST_FLIGHT: u32 = 256 << 10;
         let clients = if packet.reply { packet.ack } else { packet.seq };
         let theirs = if packet.reply { packet.seq } else { packet.ack };
         let is_near = |known: Option<u32>, seq: u32| {
             known.is_none_or(|known| (seq.wrapping_sub(known) as i32).unsigned_abs() < NEAR)
         };
+        let is_past_its_start =
+            |first: u32| self.acked.is_some() || clients.wrapping_sub(first) < FIRST_FLIGHT;
         !packet.has(Packet::ACK)
-            || (is_near(self.acked, clients)
+            || (first_seq.is_none_or(is_past_its_start)
+                && is_near(self.acked, clients)
                 && (is_near(self.client_ack, theirs) || self.acked == Some(clients)))
     }
 

@@ -256,7 +256,7 @@ impl Flows {
                 Protocol::Udp => !packet.own_socket || flow.has_server(tuple.destination),
                 Protocol::Tcp => {
                     flow.has_server(tuple.destination)
-                        || (flow.may_have_unseen_server() && flow.stream.may_hold(packet))
+                        || (flow.may_have_unseen_server() && flow.stream.may_hold(packet, flow.first_seq))
                 }
             };
             // Containers in different pods can have the same address, so the nearer flow wins.
