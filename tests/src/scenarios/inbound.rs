@@ -29,7 +29,7 @@ pub const ALL: &[Scenario] = &[
     scenario!(inbound_requests_find_the_wrong_target_port, WIRINGS),
     scenario!(inbound_replies_leave_by_another_uplink, ROUTED),
     scenario!(inbound_requests_go_to_a_dead_endpoint_elsewhere, ROUTED).once(),
-    scenario!(inbound_scans_raise_nothing_and_hide_nothing, ROUTED).once(),
+    scenario!(inbound_scans_raise_nothing_and_hide_nothing, ROUTED).alone(),
     scenario!(inbound_requests_of_other_pods_are_left_out, ROUTED).once(),
 ];
 

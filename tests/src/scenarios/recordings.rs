@@ -23,7 +23,7 @@ pub const ALL: &[Scenario] = &[
     scenario!(a_diff_leads_with_what_explains_the_failure, ROUTED).once(),
     scenario!(the_daemon_keeps_a_recording_of_each_new_finding, ROUTED).once(),
     scenario!(a_recording_goes_through_a_pipe, ROUTED).once(),
-    scenario!(connections_that_work_are_only_counted, ROUTED).once(),
+    scenario!(connections_that_work_are_only_counted, ROUTED).alone(),
     scenario!(an_old_connection_that_fails_is_recorded_from_its_start, ROUTED).once(),
     scenario!(a_recording_names_nobody_whom_it_was_not_asked_to_watch, ROUTED).once(),
     scenario!(recordings_of_one_node_are_one_node, ROUTED).once(),

@@ -27,9 +27,9 @@ pub const ALL: &[Scenario] = &[
     scenario!(a_datagram_without_connect_is_followed_under_a_socket_balancer, ROUTED)
         .once()
         .on_every_kernel(),
-    scenario!(each_endpoint_has_exact_counts, ROUTED).once(),
+    scenario!(each_endpoint_has_exact_counts, ROUTED).alone(),
     scenario!(a_query_is_counted_and_retraced_when_snat_changes_its_port, ROUTED).once(),
-    scenario!(a_trace_counts_what_it_does_not_follow, ROUTED).once(),
+    scenario!(a_trace_counts_what_it_does_not_follow, ROUTED).alone(),
     scenario!(what_a_socket_sends_elsewhere_is_not_blamed_on_dns, ROUTED).once(),
     scenario!(real_coredns_is_followed_to_its_upstream, ROUTED).not_in_guests(),
     scenario!(real_coredns_resolves_a_target_for_each_client, ROUTED).not_in_guests(),
