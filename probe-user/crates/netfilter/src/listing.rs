@@ -112,6 +112,8 @@ mod tests {
             ("ttl set 1", "-j TTL --ttl-set 1", "ip ttl set 1"),
             ("dnat to 192.0.2.9:80", "-j DNAT --to-destination 192.0.2.9:80", "dnat to 192.0.2.9:80"),
             ("redirect to :15001", "-j REDIRECT --to-ports 15001", "redirect to :15001"),
+            ("snat to 192.0.2.9:40000", "-j SNAT --to-source 192.0.2.9:40000", "snat to 192.0.2.9:40000"),
+            ("masquerade to :1100", "-j MASQUERADE --to-ports 1100", "masquerade to :1100"),
             ("drop", "-j DROP", "drop"),
         ] {
             assert_eq!((for_iptables(phrase, true), for_nft(phrase, true)), (iptables.into(), nft.into()));

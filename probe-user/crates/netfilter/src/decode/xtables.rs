@@ -188,13 +188,30 @@ fn nat_ports(info: &[u8]) -> Option<[u16; 2]> {
 }
 
 fn nat_address(revision: u8, info: &[u8]) -> Option<SocketAddr> {
-    let (address, last, port) = if revision == 0 {
-        (info.get(8..12)?, info.get(12..16)?, 16)
+    let (address, last) = if revision == 0 {
+        (info.get(8..12)?, info.get(12..16)?)
     } else {
         // The struct has room for either family, and an IPv4 address leaves the rest zero.
         let width = if info.get(8..20)? == [0; 12] { 4 } else { 16 };
-        (info.get(4..4 + width)?, info.get(20..20 + width)?, 36)
+        (info.get(4..4 + width)?, info.get(20..20 + width)?)
     };
     // Port 0 stands for "unchanged".
-    (address == last).then_some(SocketAddr::new(ip_from(address)?, u16::from_be(short(info, port)?)))
+    let port = nat_ports(info).map_or(0, |[first, _]| u16::from_be(first));
+    (address == last).then_some(SocketAddr::new(ip_from(address)?, port))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn both_revisions_of_a_nat_target_give_its_address_and_port() {
+        let (address, ports) = ([192, 0, 2, 9], [0x9c, 0x40, 0x9c, 0x41]);
+        let old = [&[1, 0, 0, 0, 3, 0, 0, 0][..], &address, &address, &ports].concat();
+        let new = [&[3, 0, 0, 0][..], &address, &[0; 12], &address, &[0; 12], &ports].concat();
+        for (revision, info) in [(0, old), (1, new)] {
+            assert_eq!(nat_address(revision, &info), Some((address, 40_000).into()));
+            assert_eq!(nat_ports(&info).map(|ports| ports.map(u16::from_be)), Some([40_000, 40_001]));
+        }
+    }
 }
