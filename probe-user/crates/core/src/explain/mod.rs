@@ -8,6 +8,7 @@ mod blame;
 mod changes;
 pub mod cluster;
 mod conntrack;
+mod context;
 mod dataplanes;
 mod devices;
 mod firewall;
