@@ -50,8 +50,10 @@ pub fn beside_kube_proxy(lab: &Lab) -> Result<()> {
     let range = json!({ "apiVersion": "networking.k8s.io/v1", "kind": "ServiceCIDR", "metadata": { "name": "wide" }, "spec": { "cidrs": ["10.96.0.0/16"] } });
     lab.submit("create", &[range])?;
     let ports = json!([{ "name": "http", "port": 80 }]);
-    for client in 0..CLIENTS {
-        let objects = (client..SERVICES).step_by(CLIENTS as usize).flat_map(|number| {
+    // In one go it would take longer than a script may.
+    const ROUNDS: u32 = 4;
+    for part in 0..CLIENTS * ROUNDS {
+        let objects = (part..SERVICES).step_by((CLIENTS * ROUNDS) as usize).flat_map(|number| {
             let (name, ip) =
                 (format!("s{number}"), format!("10.96.{}.{}", 1 + number / 250, 1 + number % 250));
             let (metadata, spec) =
@@ -62,9 +64,13 @@ pub fn beside_kube_proxy(lab: &Lab) -> Result<()> {
             ]
         });
         let list = json!({ "apiVersion": "v1", "kind": "List", "items": Vec::from_iter(objects) });
-        fs::write(format!("/run/kube/services-{client}.json"), list.to_string())?;
+        fs::write(format!("/run/kube/services-{}-{part}.json", part % ROUNDS), list.to_string())?;
     }
-    lab.kube("ls /run/kube/services-* | xargs -P 0 -n 1 kubectl create --validate=false -f >/dev/null")?;
+    for round in 0..ROUNDS {
+        lab.kube(&format!(
+            "ls /run/kube/services-{round}-* | xargs -P 0 -n 1 kubectl create --validate=false -f >/dev/null"
+        ))?;
+    }
     for mode in ["nftables", "iptables"] {
         let mut ratios = Vec::new();
         for _ in 0..TURNS {
