@@ -126,7 +126,8 @@ pub fn add_target(rule: &mut Rule, name: &str, revision: u8, info: &[u8]) {
         snat_to.map(|to| Step::Load { field: Field::Constant(octets(to)), register: FIRST_REGISTER }),
     );
     if matches!(name, "REDIRECT" | "SNAT" | "MASQUERADE") {
-        rule.steps.extend(nat_ports(info).into_iter().flatten().map(|port| Step::Load {
+        let ports = nat_ports(info).filter(|[first, _]| *first != 0);
+        rule.steps.extend(ports.into_iter().flatten().map(|port| Step::Load {
             field: Field::Constant(port.to_ne_bytes().into()),
             register: PORT_REGISTER,
         }));
@@ -184,10 +185,11 @@ fn restored_bits(revision: u8, info: &[u8]) -> Option<u32> {
 fn nat_ports(info: &[u8]) -> Option<[u16; 2]> {
     // Revision 0 has another struct in each family, so only the size tells them apart.
     let at = if info.len() < 40 { 16 } else { 36 };
-    Some([short(info, at)?, short(info, at + 2)?]).filter(|[first, _]| *first != 0)
+    Some([short(info, at)?, short(info, at + 2)?])
 }
 
 fn nat_address(revision: u8, info: &[u8]) -> Option<SocketAddr> {
+    let info = info.get(..if revision == 0 { 20 } else { 40 })?;
     let (address, last) = if revision == 0 {
         (info.get(8..12)?, info.get(12..16)?)
     } else {
@@ -196,8 +198,8 @@ fn nat_address(revision: u8, info: &[u8]) -> Option<SocketAddr> {
         (info.get(4..4 + width)?, info.get(20..20 + width)?)
     };
     // Port 0 stands for "unchanged".
-    let port = nat_ports(info).map_or(0, |[first, _]| u16::from_be(first));
-    (address == last).then_some(SocketAddr::new(ip_from(address)?, port))
+    let [port, _] = nat_ports(info)?;
+    (address == last).then_some(SocketAddr::new(ip_from(address)?, u16::from_be(port)))
 }
 
 #[cfg(test)]
@@ -212,6 +214,7 @@ mod tests {
         for (revision, info) in [(0, old), (1, new)] {
             assert_eq!(nat_address(revision, &info), Some((address, 40_000).into()));
             assert_eq!(nat_ports(&info).map(|ports| ports.map(u16::from_be)), Some([40_000, 40_001]));
+            assert!((0..info.len()).all(|cut| nat_address(revision, &info[..cut]).is_none()));
         }
     }
 }
