@@ -73,7 +73,7 @@ pub fn connect(namespace: &str, address: SocketAddr) -> Result<TcpStream> {
 
 /// Starts to connect from a port that other sockets have too, as a busy client's do.
 pub fn dial_from_shared_port(namespace: &str, address: SocketAddr) -> Result<Socket> {
-    /// No other lab's sockets are given it.
+    /// Below the ephemeral range, so the kernel gives it to no other socket.
     const PORT: u16 = 20_404;
     let socket = within(namespace, || Ok(Socket::new(Domain::IPV4, Type::STREAM, None)?))?;
     socket.set_reuse_address(true)?;

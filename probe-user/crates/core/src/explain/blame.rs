@@ -14,7 +14,7 @@ use probe_model::{
 };
 use probe_netfilter::chains::{Act, Action};
 
-use super::context::{explains, is_first_route, refused_frame};
+use super::context::{explains, is_first_route, redirects, refused_frame};
 use crate::{
     history::{History, Symptom},
     memory::Memory,
@@ -313,7 +313,7 @@ fn spoilt_by(index: usize, decisions: &[Decision], history: &History) -> &'stati
                 ) || (next.namespace == decision.namespace
                     && refused_frame(next).is_some_and(|(link, _)| link.name != program.device))
             });
-            only_if(went_astray && program.filters.iter().any(|filter| filter.redirects), &[Custody])
+            only_if(went_astray && redirects(decision), &[Custody])
         }
         _ => &[],
     }

@@ -17,7 +17,7 @@ pub fn refused_frame(decision: &Decision) -> Option<(&Link, Mac)> {
     if let DeviceState::OtherHost(mac) = device.state { Some((&device.link, mac)) } else { None }
 }
 
-fn redirects(decision: &Decision) -> bool {
+pub fn redirects(decision: &Decision) -> bool {
     match &decision.what {
         Decided::Program(program) => program.filters.iter().any(|filter| filter.redirects),
         Decided::Rule(rule) => rule.effect == RuleEffect::Act(Act::Forward),

@@ -102,10 +102,10 @@ impl Stream {
         let is_near = |known: Option<u32>, seq: u32| {
             known.is_none_or(|known| (seq.wrapping_sub(known) as i32).unsigned_abs() < NEAR)
         };
-        let is_past_its_start =
+        let is_near_its_start =
             |first: u32| self.acked.is_some() || clients.wrapping_sub(first) < FIRST_FLIGHT;
         !packet.has(Packet::ACK)
-            || (first_seq.is_none_or(is_past_its_start)
+            || (first_seq.is_none_or(is_near_its_start)
                 && is_near(self.acked, clients)
                 && (is_near(self.client_ack, theirs) || self.acked == Some(clients)))
     }
